@@ -7,3 +7,7 @@ foreach(source IN LISTS sources)
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE qparity_engine benchmark::benchmark_main)
 endforeach()
+
+# The writer that speed/dumps.py times.
+add_executable(dump_speed speed/dumps.cc)
+target_link_libraries(dump_speed PRIVATE qparity_compare)

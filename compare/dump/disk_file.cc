@@ -8,7 +8,9 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <climits>
 #include <cstdio>
+#include <cstring>
 #include <system_error>
 
 #include "engine/core/status.h"
@@ -39,7 +41,17 @@ bool IsAt(int descriptor, const char* path) {
          opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
 }
 
+int CountForOneCall(Pieces pieces) { return std::min<size_t>(pieces.size(), IOV_MAX); }
+
 }  // namespace
+
+void DropFront(Pieces& pieces, uint64_t bytes) {
+  for (; !pieces.empty() && pieces[0].iov_len <= bytes; pieces.remove_prefix(1)) {
+    bytes -= pieces[0].iov_len;
+  }
+  if (pieces.empty()) return;
+  pieces[0] = {static_cast<char*>(pieces[0].iov_base) + bytes, pieces[0].iov_len - bytes};
+}
 
 DiskFile::DiskFile(int descriptor) : descriptor_(descriptor), owner_(getpid()) {}
 
@@ -119,16 +131,8 @@ uint64_t DiskFile::size() const {
 }
 
 bool DiskFile::Read(uint64_t offset, uint64_t size, char* into) {
-  for (uint64_t done = 0; done < size;) {
-    const ssize_t got = pread(descriptor_, into + done, size - done, offset + done);
-    if (got < 0 && errno == EINTR) continue;
-    if (got < 0) return false;
-    if (got == 0) {
-      std::fill(into + done, into + size, 0);
-      break;
-    }
-    done += got;
-  }
+  iovec piece = {into, size};
+  if (!ReadPieces(offset, {&piece, 1})) return false;
   for (auto page = held_.lower_bound(offset / kPageSize);
        page != held_.end() && page->first * kPageSize < offset + size; ++page) {
     const uint64_t begin = std::max(offset, page->first * kPageSize);
@@ -157,6 +161,33 @@ void DiskFile::GrowTo(uint64_t size) {
   }
 }
 
+bool DiskFile::ReadPieces(uint64_t offset, Pieces into) const {
+  for (DropFront(into, 0); !into.empty();) {
+    const ssize_t got = preadv(descriptor_, into.data(), CountForOneCall(into), offset);
+    if (got < 0 && errno == EINTR) continue;
+    if (got < 0) return false;
+    if (got == 0) break;
+    DropFront(into, got);
+    offset += got;
+  }
+  for (const iovec& piece : into) std::memset(piece.iov_base, 0, piece.iov_len);
+  return true;
+}
+
+void DiskFile::WritePieces(uint64_t offset, Pieces from) {
+  uint64_t end = offset;
+  for (const iovec& piece : from) end += piece.iov_len;
+  while (offset < end && MayWriteUpTo(end)) {
+    const ssize_t put = pwritev(descriptor_, from.data(), CountForOneCall(from), offset);
+    if (put > 0) {
+      DropFront(from, put);
+      offset += put;
+    } else if (put == 0 || errno != EINTR) {
+      Freeze(put == 0 ? ENOSPC : errno);
+    }
+  }
+}
+
 void DiskFile::ReleaseFirstPage() {
   WriteThrough(0, kPageSize, Held(0).data());
   if (status_.ok()) held_.erase(0);
@@ -175,14 +206,8 @@ bool DiskFile::MayWriteUpTo(uint64_t end) {
 }
 
 void DiskFile::WriteThrough(uint64_t offset, uint64_t size, const char* from) {
-  for (uint64_t done = 0; done < size && MayWriteUpTo(offset + size);) {
-    const ssize_t put = pwrite(descriptor_, from + done, size - done, offset + done);
-    if (put > 0) {
-      done += put;
-    } else if (put == 0 || errno != EINTR) {
-      Freeze(put == 0 ? ENOSPC : errno);
-    }
-  }
+  iovec piece = PieceOf(from, size);
+  WritePieces(offset, {&piece, 1});
 }
 
 void DiskFile::Freeze(int error) {

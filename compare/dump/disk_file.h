@@ -1,6 +1,7 @@
 #pragma once
 
 #include <sys/types.h>
+#include <sys/uio.h>
 
 #include <array>
 #include <cstdint>
@@ -9,11 +10,20 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
+#include "absl/types/span.h"
 
 namespace qparity::dump {
 
 // A kill can cut a write short, but only at a multiple of this.
 inline constexpr uint64_t kPageSize = 4096;
+
+// Stretches of memory that lie end to end in the file. Whatever is given them uses them up.
+using Pieces = absl::Span<iovec>;
+
+inline iovec PieceOf(const void* bytes, size_t size) { return {const_cast<void*>(bytes), size}; }
+
+// Also drops the empty pieces that are then in front.
+void DropFront(Pieces& pieces, uint64_t bytes);
 
 // The bytes under a dump. Writes never seem to fail, as HDF5 does not survive that. Instead the
 // first failure freezes the file, which leaves it just as a kill at that moment would.
@@ -35,6 +45,9 @@ class DiskFile {
   // What is `read_back` is kept in memory once the file is frozen.
   void Write(uint64_t offset, uint64_t size, const char* from, bool read_back);
   void GrowTo(uint64_t size);
+  // These two pass by the pages that are held in memory.
+  bool ReadPieces(uint64_t offset, Pieces into) const;
+  void WritePieces(uint64_t offset, Pieces from);
 
   // Between these, changes to the first page gather in memory. They then land all or none.
   void HoldFirstPage() { Held(0); }

@@ -20,6 +20,9 @@ constexpr char kName[] = "qparity";
 // A reader can catch a structure half written. The pauses double, and add up to milliseconds.
 constexpr unsigned kReadAttempts = 23;
 
+// Guarded by the h5::Lock.
+std::optional<uint64_t> values_address;
+
 struct Options {
   DiskFile* disk;
 };
@@ -67,11 +70,13 @@ H5FD_class_t DriverClass() {
     return 0;
   };
   driver.get_eof = [](const H5FD_t* file, H5FD_mem_t) -> haddr_t { return Of(file).disk->size(); };
-  driver.read = [](H5FD_t* file, H5FD_mem_t, hid_t, haddr_t at, size_t size, void* into) {
+  driver.read = [](H5FD_t* file, H5FD_mem_t kind, hid_t, haddr_t at, size_t size, void* into) {
+    if (kind == H5FD_MEM_DRAW) values_address = at;
     return Of(file).disk->Read(at, size, static_cast<char*>(into)) ? 0 : -1;
   };
   driver.write = [](H5FD_t* file, H5FD_mem_t kind, hid_t, haddr_t at, size_t size,
                     const void* from) {
+    if (kind == H5FD_MEM_DRAW) values_address = at;
     // The superblock states the file's length, and HDF5 refuses a file that is shorter.
     if (at == 0) Of(file).disk->GrowTo(Of(file).allocated);
     Of(file).disk->Write(at, size, static_cast<const char*>(from), kind != H5FD_MEM_DRAW);
@@ -118,5 +123,7 @@ absl::StatusOr<Handle> OpenHdf5(DiskFile& disk) {
   QP_RETURN_IF_ERROR(Check(H5Pset_metadata_read_attempts(access, kReadAttempts), kAction));
   return Own(H5Fopen(kName, H5F_ACC_RDONLY | H5F_ACC_SWMR_READ, access), kAction);
 }
+
+std::optional<uint64_t> TakeValuesAddress() { return std::exchange(values_address, std::nullopt); }
 
 }  // namespace qparity::dump

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "compare/dump/disk_file.h"
 #include "compare/dump/h5.h"
 
@@ -12,5 +14,9 @@ absl::StatusOr<h5::Handle> CreateHdf5(DiskFile& disk);
 
 // Also opens a file whose writer is running or was killed.
 absl::StatusOr<h5::Handle> OpenHdf5(DiskFile& disk);
+
+// Where in its file HDF5 last read or wrote a dataset's values, if it has since the call before.
+// Hold one h5::Lock over both calls.
+std::optional<uint64_t> TakeValuesAddress();
 
 }  // namespace qparity::dump

@@ -8,6 +8,10 @@
 
 #include "engine/core/status.h"
 
+// The same hash with the widest instructions that the CPU has. Not every build of xxHash offers it.
+extern "C" [[gnu::weak]] XXH64_hash_t XXH3_64bits_withSeed_dispatch(const void*, size_t,
+                                                                    XXH64_hash_t);
+
 namespace qparity::dump {
 namespace {
 
@@ -43,13 +47,16 @@ Handle IndexRowType() {
   return type;
 }
 
-absl::StatusOr<Journal> Streams(hid_t group, decltype(Stream::Open) get) {
+template <typename Get>
+absl::StatusOr<Journal> Streams(const Get& get) {
+  using Growth = Stream::Growth;
   Journal journal;
   // Commits first: what they vouch for is then there, even under a running writer.
-  QP_ASSIGN_OR_RETURN(journal.commits, get(group, "commits", CommitType()));
-  QP_ASSIGN_OR_RETURN(journal.index, get(group, "index", IndexRowType()));
-  QP_ASSIGN_OR_RETURN(journal.texts, get(group, "texts", Handle(H5Tcopy(H5T_STD_U8LE))));
-  QP_ASSIGN_OR_RETURN(journal.values, get(group, "values", Handle(H5Tcopy(H5T_IEEE_F32LE))));
+  QP_ASSIGN_OR_RETURN(journal.commits, get("commits", CommitType(), Growth::kExact));
+  QP_ASSIGN_OR_RETURN(journal.index, get("index", IndexRowType(), Growth::kExact));
+  QP_ASSIGN_OR_RETURN(journal.texts, get("texts", Handle(H5Tcopy(H5T_STD_U8LE)), Growth::kExact));
+  QP_ASSIGN_OR_RETURN(journal.values,
+                      get("values", Handle(H5Tcopy(H5T_IEEE_F32LE)), Growth::kByChunks));
   return journal;
 }
 
@@ -72,7 +79,7 @@ absl::Status CheckVersion(hid_t group) {
 
 }  // namespace
 
-absl::StatusOr<Journal> Journal::Create(hid_t file) {
+absl::StatusOr<Journal> Journal::Create(DiskFile& disk, hid_t file) {
   constexpr char kAction[] = "create the journal";
   const h5::Lock lock;
   QP_ASSIGN_OR_RETURN(
@@ -83,14 +90,18 @@ absl::StatusOr<Journal> Journal::Create(hid_t file) {
                                                            scalar, H5P_DEFAULT, H5P_DEFAULT),
                                                 kAction));
   QP_RETURN_IF_ERROR(Check(H5Awrite(version, H5T_NATIVE_INT64, &kFormatVersion), kAction));
-  return Streams(group, Stream::Create);
+  return Streams([&](const char* name, Handle type, Stream::Growth growth) {
+    return Stream::Create(disk, group, name, std::move(type), growth);
+  });
 }
 
-absl::StatusOr<Journal> Journal::Open(hid_t file) {
+absl::StatusOr<Journal> Journal::Open(DiskFile& disk, hid_t file) {
   const h5::Lock lock;
   QP_ASSIGN_OR_RETURN(const Handle group, At(kJournalGroup, h5::OpenMember(file, kJournalGroup)));
   QP_RETURN_IF_ERROR(CheckVersion(group));
-  return At(kJournalGroup, Streams(group, Stream::Open));
+  return At(kJournalGroup, Streams([&](const char* name, Handle type, Stream::Growth /*growth*/) {
+              return Stream::Open(disk, group, name, std::move(type));
+            }));
 }
 
 absl::StatusOr<bool> HasJournal(hid_t file) {
@@ -101,7 +112,14 @@ absl::StatusOr<bool> HasJournal(hid_t file) {
 }
 
 uint64_t HashBytes(const void* bytes, size_t size, uint64_t seed) {
-  return XXH3_64bits_withSeed(bytes, size, seed);
+  // The first call chooses the instructions, and must not race with another.
+  static const auto hash = [] {
+    if (XXH3_64bits_withSeed_dispatch == nullptr) return XXH3_64bits_withSeed;
+    const std::array<char, 1024> long_enough = {};
+    XXH3_64bits_withSeed_dispatch(long_enough.data(), long_enough.size(), 1);
+    return XXH3_64bits_withSeed_dispatch;
+  }();
+  return hash(bytes, size, seed);
 }
 
 uint64_t HashCommit(const Commit& commit, uint64_t previous_hash) {

@@ -54,8 +54,8 @@ static_assert(sizeof(Commit) == 64 && sizeof(IndexRow) == 64 && kMaxRank == 8);
 static_assert(std::endian::native == std::endian::little, "records are hashed as they are stored");
 
 struct Journal {
-  static absl::StatusOr<Journal> Create(hid_t file);
-  static absl::StatusOr<Journal> Open(hid_t file);
+  static absl::StatusOr<Journal> Create(DiskFile& disk, hid_t file);
+  static absl::StatusOr<Journal> Open(DiskFile& disk, hid_t file);
 
   Stream commits;
   Stream index;

@@ -10,6 +10,7 @@ namespace qparity::dump {
 namespace {
 
 constexpr uint64_t kCommitsPerRead = 4096;
+constexpr size_t kAbsent = SIZE_MAX;
 
 absl::Status Damaged(absl::string_view what) {
   return absl::DataLossError(absl::StrCat("damage in ", what, "; copy or record the dump again"));
@@ -21,7 +22,7 @@ class JournalReader final : public DumpReader {
       : name_(std::move(name)), disk_(std::move(disk)), file_(std::move(file)) {}
 
   absl::Status Load() {
-    QP_ASSIGN_OR_RETURN(journal_, Journal::Open(file_));
+    QP_ASSIGN_OR_RETURN(journal_, Journal::Open(*disk_, file_));
     file_size_ = disk_->size();
     if (journal_.commits.size() == 0) return Damaged("the list of steps");
     for (const Stream::Part& part : journal_.commits.parts()) {
@@ -52,8 +53,28 @@ class JournalReader final : public DumpReader {
   absl::StatusOr<StepRecord> Read(int64_t step) override {
     QP_RETURN_IF_ERROR(Seek(step));
     StepRecord record{*current_, {}};
+    // The tensors of a step lie end to end, so one read fills them all.
+    std::vector<const Tensor*> tensors;
+    std::vector<iovec> pieces;
+    tensors.reserve(rows_.size());
+    pieces.reserve(rows_.size());
+    uint64_t count = 0;
+    bool together = true;
     for (const IndexRow& row : rows_) {
-      QP_ASSIGN_OR_RETURN(record.tensors[keys_[row.key]], ReadTensor(step, row));
+      Shape shape = row.shape();
+      together = together && row.offset == rows_[0].offset + count;
+      count += ElementCount(shape);
+      if (count * sizeof(float) > file_size_) return AtTensor(step, row, Damaged("its values"));
+      Tensor& tensor = record.tensors[keys_[row.key]] = Tensor::Uninitialized(std::move(shape));
+      tensors.push_back(&tensor);
+      pieces.push_back({tensor.data(), tensor.size() * sizeof(float)});
+    }
+    const bool read = together && !rows_.empty() &&
+                      journal_.values.Read(rows_[0].offset, absl::MakeSpan(pieces)).ok();
+    for (size_t i = 0; i < rows_.size(); ++i) {
+      const std::string& key = keys_[rows_[i].key];
+      if (read && HashTensor(step, key, tensors[i]->view()) == rows_[i].hash) continue;
+      QP_ASSIGN_OR_RETURN(record.tensors[key], ReadTensor(step, rows_[i]));
     }
     return record;
   }
@@ -61,9 +82,8 @@ class JournalReader final : public DumpReader {
   absl::StatusOr<Tensor> Read(int64_t step, absl::string_view key) override {
     QP_RETURN_IF_ERROR(Seek(step));
     if (const auto number = numbers_.find(key); number != numbers_.end()) {
-      for (const IndexRow& row : rows_) {
-        if (row.key == number->second) return ReadTensor(step, row);
-      }
+      const size_t row = row_of_key_[number->second];
+      if (row != kAbsent) return ReadTensor(step, rows_[row]);
     }
     return At(StepPlace(name_, step), NoSuchTensor(key));
   }
@@ -148,13 +168,13 @@ class JournalReader final : public DumpReader {
     if (HashBytes(rows_.data(), rows_.size() * sizeof(IndexRow)) != table.hash) {
       return Damaged(kWhat);
     }
-    std::vector<bool> seen(keys_.size());
-    for (const IndexRow& row : rows_) {
-      if (row.key >= keys_.size() || seen[row.key] || row.rank > kMaxRank ||
-          !CheckShape(row.shape()).ok()) {
+    row_of_key_.assign(keys_.size(), kAbsent);
+    for (size_t i = 0; i < rows_.size(); ++i) {
+      const IndexRow& row = rows_[i];
+      if (row.key >= keys_.size() || std::exchange(row_of_key_[row.key], i) != kAbsent ||
+          row.rank > kMaxRank || !CheckShape(row.shape()).ok()) {
         return Damaged(kWhat);
       }
-      seen[row.key] = true;
     }
     return absl::OkStatus();
   }
@@ -168,8 +188,11 @@ class JournalReader final : public DumpReader {
       status = journal_.values.Read(row.offset, tensor.size(), tensor.data());
       if (status.ok() && HashTensor(step, key, tensor.view()) == row.hash) return tensor;
     }
-    return At(absl::StrCat(StepPlace(name_, step), ": ", Printable(key)),
-              status.ok() ? Damaged("its values") : status);
+    return AtTensor(step, row, status.ok() ? Damaged("its values") : status);
+  }
+
+  absl::Status AtTensor(int64_t step, const IndexRow& row, const absl::Status& status) const {
+    return At(absl::StrCat(StepPlace(name_, step), ": ", Printable(keys_[row.key])), status);
   }
 
   std::string name_;
@@ -189,6 +212,7 @@ class JournalReader final : public DumpReader {
 
   const StepContext* current_ = nullptr;
   std::vector<IndexRow> rows_;
+  std::vector<size_t> row_of_key_;
 };
 
 }  // namespace

@@ -10,9 +10,6 @@ namespace qparity {
 namespace dump {
 namespace {
 
-// Tensors below this many elements share a write.
-constexpr size_t kGatherLimit = 1 << 14;
-
 bool IsDump(DiskFile& disk) {
   const h5::Lock lock;
   const absl::StatusOr<h5::Handle> file = OpenHdf5(disk);
@@ -27,7 +24,7 @@ class JournalWriter final : public DumpWriter {
     QP_ASSIGN_OR_RETURN(disk_, DiskFile::CreateBeside(path));
     const h5::Lock lock;
     QP_ASSIGN_OR_RETURN(file_, CreateHdf5(*disk_));
-    QP_ASSIGN_OR_RETURN(journal_, Journal::Create(file_));
+    QP_ASSIGN_OR_RETURN(journal_, Journal::Create(*disk_, file_));
     std::string texts;
     for (const auto& [name, value] : properties) {
       AppendText(name, texts);
@@ -58,16 +55,21 @@ class JournalWriter final : public DumpWriter {
       return BadInput("a step holds at most ", kMaxTensorsPerStep, " tensors");
     }
     std::vector<IndexRow> rows;
+    std::vector<iovec> values;
+    rows.reserve(tensors.size());
+    values.reserve(tensors.size());
     std::string new_keys;
-    uint64_t offset = journal_.values.size();
     for (const KeyedView& tensor : tensors) {
-      absl::StatusOr<IndexRow> row = RowFor(context.step, tensor, new_keys);
+      const absl::StatusOr<IndexRow> row = RowFor(context.step, tensor, new_keys);
       if (!row.ok()) return At(Printable(tensor.key.substr(0, 200)), row.status());
-      row->offset = offset;
-      offset += tensor.value.size();
       rows.push_back(*row);
+      values.push_back(PieceOf(tensor.value.data, tensor.value.size() * sizeof(float)));
     }
-    QP_RETURN_IF_ERROR(WriteValues(tensors));
+    QP_ASSIGN_OR_RETURN(uint64_t offset, Put(journal_.values, absl::MakeSpan(values)));
+    for (size_t i = 0; i < rows.size(); ++i) {
+      rows[i].offset = offset;
+      offset += tensors[i].value.size();
+    }
     const CommitKind kind = context.training() ? CommitKind::kTrain : CommitKind::kEval;
     QP_RETURN_IF_ERROR(
         WriteCommit({.kind = kind, .step = context.step, .seed = context.seed}, rows, new_keys));
@@ -83,12 +85,12 @@ class JournalWriter final : public DumpWriter {
     QP_RETURN_IF_ERROR(CheckShape(shape));
     const auto [entry, is_new] = known_.try_emplace(tensor.key, Known{contents_.keys.size(), step});
     if (is_new) {
-      contents_.keys.push_back({tensor.key});
+      contents_.keys.push_back({tensor.key, shape});
       AppendText(tensor.key, new_keys);
     } else if (std::exchange(entry->second.last_step, step) == step) {
       return BadInput("two tensors have this name; rename one");
     }
-    ++contents_.keys[entry->second.number].steps;
+    Enclose(shape, contents_.keys[entry->second.number].largest);
     IndexRow row = {.key = entry->second.number,
                     .hash = HashTensor(step, tensor.key, tensor.value),
                     .epsilon = static_cast<float>(tensor.epsilon),
@@ -97,37 +99,32 @@ class JournalWriter final : public DumpWriter {
     return row;
   }
 
-  absl::Status WriteValues(const std::vector<KeyedView>& tensors) {
-    std::vector<float> gathered;
-    for (const KeyedView& tensor : tensors) {
-      const size_t size = tensor.value.size();
-      if (gathered.size() + size > kGatherLimit) {
-        QP_RETURN_IF_ERROR(journal_.values.Append(gathered.data(), gathered.size()));
-        gathered.clear();
-      }
-      if (size > kGatherLimit) {
-        QP_RETURN_IF_ERROR(journal_.values.Append(tensor.value.data, size));
-      } else {
-        gathered.insert(gathered.end(), tensor.value.begin(), tensor.value.end());
-      }
-    }
-    return journal_.values.Append(gathered.data(), gathered.size());
-  }
-
-  // The first flush puts all that the commit vouches for in the file; the second, the commit.
+  // All that the commit vouches for is in the file before the commit is.
   absl::Status WriteCommit(Commit commit, const std::vector<IndexRow>& rows,
                            const std::string& texts) {
     if (texts.size() > kMaxTextBytes) return BadInput("names and properties are limited to 1 GiB");
-    QP_RETURN_IF_ERROR(journal_.index.Append(rows.data(), rows.size()));
-    QP_RETURN_IF_ERROR(journal_.texts.Append(texts.data(), texts.size()));
-    QP_RETURN_IF_ERROR(Flush());
+    QP_RETURN_IF_ERROR(Put(journal_.index, rows.data(), rows.size() * sizeof(IndexRow)));
+    QP_RETURN_IF_ERROR(Put(journal_.texts, texts.data(), texts.size()));
     commit.index_end = journal_.index.size();
     commit.index_hash = HashBytes(rows.data(), rows.size() * sizeof(IndexRow));
     commit.texts_end = journal_.texts.size();
     commit.texts_hash = HashBytes(texts.data(), texts.size());
     commit.hash = last_hash_ = HashCommit(commit, last_hash_);
-    QP_RETURN_IF_ERROR(journal_.commits.Append(&commit, 1));
-    return Flush();
+    return Put(journal_.commits, &commit, sizeof commit);
+  }
+
+  absl::Status Put(Stream& stream, const void* bytes, size_t size) {
+    iovec piece = PieceOf(bytes, size);
+    return Put(stream, {&piece, 1}).status();
+  }
+
+  // Appends and flushes. Gives the position of the first piece.
+  absl::StatusOr<uint64_t> Put(Stream& stream, Pieces pieces) {
+    absl::StatusOr<uint64_t> begin = stream.Append(pieces);
+    const absl::Status flushed = begin.ok() ? stream.Flush() : begin.status();
+    QP_RETURN_IF_ERROR(disk_->status());
+    QP_RETURN_IF_ERROR(flushed);
+    return begin;
   }
 
   absl::Status Flush() {

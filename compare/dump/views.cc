@@ -1,14 +1,13 @@
 #include "compare/dump/views.h"
 
 #include <algorithm>
-#include <limits>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "absl/types/span.h"
+#include "compare/dump/view_builder.h"
 #include "engine/core/status.h"
 #include "engine/core/text.h"
 
@@ -18,170 +17,15 @@ namespace {
 using h5::Check;
 using h5::Handle;
 using h5::Own;
-using Extent = absl::InlinedVector<hsize_t, kMaxRank + 1>;
+using Placement = ViewBuilder::Placement;
 
 constexpr char kAction[] = "add a view";
-// Bounds the memory: the index is read once for each batch of keys.
-constexpr uint64_t kTensorsPerBatch = 1 << 20;
-// HDF5 is slow with many mappings, and quadratic in the size of an irregular one.
-constexpr size_t kTensorsPerMapping = 32;
-// The 1.10 format has 32 bits for the places in an irregular selection.
-constexpr uint64_t kIrregularLimit = std::numeric_limits<uint32_t>::max();
+// HDF5 takes about a kilobyte for each step of a view that is being made. So a longer run gets a
+// view for each segment of this many steps, and its named views join those.
+constexpr size_t kStepsPerSegment = 1024;
+// A segment's index is read once for each batch of this many keys.
+constexpr size_t kKeysPerBatch = 1024;
 constexpr size_t kMaxDepth = 32;
-
-// One tensor: its row in the view, and its place in the journal.
-struct Placement {
-  uint32_t row;
-  uint32_t shape;
-  uint64_t offset;
-};
-
-struct Batch {
-  std::vector<Shape> shapes;
-  std::vector<std::vector<Placement>> by_key;
-};
-
-absl::StatusOr<Batch> ReadBatch(const Journal& journal, const Contents& contents, size_t first_key,
-                                size_t end_key) {
-  Batch batch;
-  for (size_t key = first_key; key < end_key; ++key) {
-    batch.by_key.emplace_back().reserve(contents.keys[key].steps);
-  }
-  absl::flat_hash_map<Shape, uint32_t> numbers;
-  std::vector<IndexRow> rows;
-  uint64_t begin = 0;
-  for (uint32_t step = 0; step < contents.steps.size(); ++step) {
-    rows.resize(contents.steps[step].tensors);
-    QP_RETURN_IF_ERROR(journal.index.Read(begin, rows.size(), rows.data()));
-    begin += rows.size();
-    for (const IndexRow& row : rows) {
-      if (row.key < first_key || row.key >= end_key || row.rank > kMaxRank) continue;
-      const auto [shape, is_new] = numbers.try_emplace(row.shape(), batch.shapes.size());
-      if (is_new) batch.shapes.push_back(shape->first);
-      batch.by_key[row.key - first_key].push_back({step, shape->second, row.offset});
-    }
-  }
-  return batch;
-}
-
-// A step's tensor as a block of a view. A lower rank gains leading axes, as in broadcasting.
-Extent BlockOf(const Shape& shape, size_t view_rank) {
-  Extent block(view_rank - shape.size(), 1);
-  block.insert(block.end(), shape.begin(), shape.end());
-  return block;
-}
-
-// Collects one key's tensors into the mappings of a virtual dataset.
-class ViewBuilder {
- public:
-  ViewBuilder(const Stream& values, const std::vector<Shape>& shapes)
-      : values_(values), shapes_(shapes) {}
-
-  absl::Status Build(hid_t file, const std::string& path, hid_t links, size_t steps,
-                     std::vector<Placement> tensors) {
-    const Extent extent = Enclosing(steps, tensors);
-    double elements = 1;
-    for (const hsize_t size : extent) elements *= static_cast<double>(size);
-    // Shapes so unlike that HDF5 cannot count the elements of a block around them all.
-    if (elements > 0x1p60) return absl::OkStatus();
-    rank_ = extent.size();
-    QP_ASSIGN_OR_RETURN(view_, Own(H5Screate_simple(rank_, extent.data(), nullptr), kAction));
-    QP_ASSIGN_OR_RETURN(creation_, Own(H5Pcreate(H5P_DATASET_CREATE), kAction));
-    const float absent = std::numeric_limits<float>::quiet_NaN();
-    QP_RETURN_IF_ERROR(Check(H5Pset_fill_value(creation_, H5T_NATIVE_FLOAT, &absent), kAction));
-    std::erase_if(tensors, [&](const Placement& tensor) { return SizeOf(tensor) == 0; });
-    for (absl::Span<const Placement> rest = tensors; !rest.empty();) {
-      const size_t length = RunLength(rest);
-      QP_RETURN_IF_ERROR(AddRun(rest.first(length)));
-      rest.remove_prefix(length);
-    }
-    QP_RETURN_IF_ERROR(EndMapping());
-    return Own(H5Dcreate2(file, path.c_str(), H5T_IEEE_F32LE, view_, links, creation_, H5P_DEFAULT),
-               kAction)
-        .status();
-  }
-
- private:
-  hsize_t SizeOf(const Placement& tensor) const { return ElementCount(shapes_[tensor.shape]); }
-
-  Extent Enclosing(size_t steps, const std::vector<Placement>& tensors) const {
-    size_t rank = 1;
-    for (const Placement& tensor : tensors) rank = std::max(rank, shapes_[tensor.shape].size() + 1);
-    Extent extent(rank, 0);
-    extent[0] = steps;
-    for (const Placement& tensor : tensors) {
-      const Extent block = BlockOf(shapes_[tensor.shape], rank);
-      for (size_t axis = 1; axis < rank; ++axis) extent[axis] = std::max(extent[axis], block[axis]);
-    }
-    return extent;
-  }
-
-  // How many tensors at the front are alike and evenly spaced, so that one hyperslab takes them.
-  size_t RunLength(absl::Span<const Placement> tensors) const {
-    const size_t part = values_.PartOf(tensors[0].offset);
-    size_t length = 1;
-    for (; length < tensors.size(); ++length) {
-      const Placement& last = tensors[length - 1];
-      const Placement& next = tensors[length];
-      if (next.shape != last.shape || values_.PartOf(next.offset) != part ||
-          next.row - last.row != tensors[1].row - tensors[0].row ||
-          next.offset - last.offset != tensors[1].offset - tensors[0].offset) {
-        break;
-      }
-    }
-    return length;
-  }
-
-  // Rows and offsets both rise, so the two selections list their elements in the same order.
-  absl::Status AddRun(absl::Span<const Placement> run) {
-    const size_t part = values_.PartOf(run[0].offset);
-    const uint64_t begin = values_.parts()[part].begin;
-    const hsize_t size = SizeOf(run[0]);
-    if (part != part_ || mapped_ + run.size() > kTensorsPerMapping ||
-        run.back().offset - begin + size > kIrregularLimit) {
-      QP_RETURN_IF_ERROR(EndMapping());
-    }
-    if (mapped_ == 0) {
-      part_ = part;
-      const hsize_t length = values_.parts()[part].size;
-      QP_ASSIGN_OR_RETURN(source_, Own(H5Screate_simple(1, &length, nullptr), kAction));
-    }
-    const H5S_seloper_t join = mapped_ == 0 ? H5S_SELECT_SET : H5S_SELECT_OR;
-    mapped_ += run.size();
-
-    Extent start(rank_, 0);
-    Extent count(rank_, 1);
-    const Extent block = BlockOf(shapes_[run[0].shape], rank_);
-    Extent stride = block;
-    start[0] = run[0].row;
-    count[0] = run.size();
-    if (run.size() > 1) stride[0] = run[1].row - run[0].row;
-    QP_RETURN_IF_ERROR(Check(
-        H5Sselect_hyperslab(view_, join, start.data(), stride.data(), count.data(), block.data()),
-        kAction));
-    const hsize_t offset = run[0].offset - begin;
-    const hsize_t spacing = run.size() > 1 ? run[1].offset - run[0].offset : size;
-    return Check(H5Sselect_hyperslab(source_, join, &offset, &spacing, count.data(), &size),
-                 kAction);
-  }
-
-  absl::Status EndMapping() {
-    if (std::exchange(mapped_, 0) == 0) return absl::OkStatus();
-    const std::string source = absl::StrCat("/", kJournalGroup, "/values/", part_);
-    // "." is this file under whatever name it has.
-    return Check(H5Pset_virtual(creation_, view_, ".", source.c_str(), source_), kAction);
-  }
-
-  const Stream& values_;
-  const std::vector<Shape>& shapes_;
-  size_t rank_ = 0;
-  Handle creation_;
-  // The mapping in the making: `mapped_` tensors from one part.
-  Handle view_;
-  Handle source_;
-  size_t part_ = 0;
-  size_t mapped_ = 0;
-};
 
 bool IsPath(absl::string_view key) {
   const std::vector<absl::string_view> names = absl::StrSplit(key, '/');
@@ -237,36 +81,142 @@ absl::Status AddRowLabels(hid_t file, const std::vector<Contents::Step>& steps) 
   return AddColumn(file, "@modes", text, steps.size(), modes.data());
 }
 
-absl::StatusOr<Handle> LinkOptions() {
+// HDF5 keeps a view's mappings in its cache, and counts only the few bytes of its header.
+absl::Status ShrinkCache(hid_t file) {
   const h5::Lock lock;
-  QP_ASSIGN_OR_RETURN(Handle links, Own(H5Pcreate(H5P_LINK_CREATE), kAction));
-  QP_RETURN_IF_ERROR(Check(H5Pset_create_intermediate_group(links, 1), kAction));
-  QP_RETURN_IF_ERROR(Check(H5Pset_char_encoding(links, H5T_CSET_UTF8), kAction));
-  return links;
+  H5AC_cache_config_t cache = {.version = H5AC__CURR_CACHE_CONFIG_VERSION};
+  QP_RETURN_IF_ERROR(Check(H5Fget_mdc_config(file, &cache), kAction));
+  cache.set_initial_size = true;
+  cache.initial_size = cache.min_size = cache.max_size = 64 << 10;
+  return Check(H5Fset_mdc_config(file, &cache), kAction);
 }
+
+class Views {
+ public:
+  Views(hid_t file, Journal& journal, const Contents& contents, const DiskFile& disk)
+      : file_(file),
+        journal_(journal),
+        contents_(contents),
+        disk_(disk),
+        paths_(ViewPaths(contents.keys)),
+        segments_of_(paths_.size()) {}
+
+  absl::Status Add() {
+    for (size_t segment = 0; segment * kStepsPerSegment < contents_.steps.size(); ++segment) {
+      for (size_t first_key = 0; first_key < paths_.size(); first_key += kKeysPerBatch) {
+        QP_RETURN_IF_ERROR(AddBatch(segment, first_key));
+      }
+      for (const Contents::Step& step : StepsOf(segment)) index_begin_ += step.tensors;
+    }
+    for (size_t key = 0; key < paths_.size() && segmented(); ++key) {
+      QP_RETURN_IF_ERROR(Join(key));
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  struct Batch {
+    std::vector<Shape> shapes;
+    std::vector<std::vector<Placement>> by_key;
+  };
+
+  bool segmented() const { return contents_.steps.size() > kStepsPerSegment; }
+
+  absl::Span<const Contents::Step> StepsOf(size_t segment) const {
+    return absl::MakeSpan(contents_.steps).subspan(segment * kStepsPerSegment, kStepsPerSegment);
+  }
+
+  static std::string SegmentPath(size_t segment, size_t key) {
+    return absl::StrCat("/@segments/", segment, "/", key);
+  }
+
+  absl::StatusOr<Batch> ReadBatch(size_t segment, size_t first_key) {
+    Batch batch;
+    batch.by_key.resize(std::min(kKeysPerBatch, paths_.size() - first_key));
+    absl::flat_hash_map<Shape, uint32_t> numbers;
+    std::vector<IndexRow> rows;
+    uint64_t begin = index_begin_;
+    for (uint32_t step = 0; step < StepsOf(segment).size(); ++step) {
+      rows.resize(StepsOf(segment)[step].tensors);
+      QP_RETURN_IF_ERROR(journal_.index.Read(begin, rows.size(), rows.data()));
+      begin += rows.size();
+      for (const IndexRow& row : rows) {
+        if (row.key - first_key >= batch.by_key.size() || row.rank > kMaxRank) continue;
+        const auto [shape, is_new] = numbers.try_emplace(row.shape(), batch.shapes.size());
+        if (is_new) batch.shapes.push_back(shape->first);
+        if (ElementCount(shape->first) == 0) continue;
+        batch.by_key[row.key - first_key].push_back({step, shape->second, row.offset});
+      }
+    }
+    return batch;
+  }
+
+  absl::Status AddBatch(size_t segment, size_t first_key) {
+    QP_ASSIGN_OR_RETURN(const Batch batch, ReadBatch(segment, first_key));
+    for (size_t key = first_key; key < first_key + batch.by_key.size(); ++key) {
+      const std::vector<Placement>& tensors = batch.by_key[key - first_key];
+      if (segmented() && tensors.empty()) continue;
+      segments_of_[key].push_back(segment);
+      QP_RETURN_IF_ERROR(Make(key, segmented() ? SegmentPath(segment, key) : paths_[key],
+                              StepsOf(segment).size(), [&](ViewBuilder& view) {
+                                return view.AddTensors(journal_.values, batch.shapes, tensors);
+                              }));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Join(size_t key) {
+    return Make(key, paths_[key], contents_.steps.size(), [&](ViewBuilder& view) {
+      for (const size_t segment : segments_of_[key]) {
+        QP_RETURN_IF_ERROR(view.AddView(SegmentPath(segment, key), segment * kStepsPerSegment,
+                                        StepsOf(segment).size()));
+      }
+      return absl::OkStatus();
+    });
+  }
+
+  template <typename Fill>
+  absl::Status Make(size_t key, const std::string& path, size_t rows, const Fill& fill) {
+    const Contents::Key& about = contents_.keys[key];
+    auto elements = static_cast<double>(contents_.steps.size());
+    for (const int64_t size : about.largest) elements *= static_cast<double>(size);
+    // Shapes so unlike that HDF5 cannot count the elements of a block around them all.
+    if (elements > 0x1p60) return absl::OkStatus();
+    const h5::Lock lock;
+    absl::StatusOr<ViewBuilder> view = ViewBuilder::Begin(rows, about.largest);
+    absl::Status status = view.ok() ? fill(*view) : view.status();
+    if (status.ok()) status = view->Create(file_, path);
+    QP_RETURN_IF_ERROR(disk_.status());
+    return At(Printable(about.name), status);
+  }
+
+  hid_t file_;
+  Journal& journal_;
+  const Contents& contents_;
+  const DiskFile& disk_;
+  const std::vector<std::string> paths_;
+  // By key: the segments in which it has values.
+  std::vector<std::vector<size_t>> segments_of_;
+  // Of the segment in hand.
+  uint64_t index_begin_ = 0;
+};
 
 }  // namespace
 
-absl::Status AddViews(hid_t file, const Journal& journal, const Contents& contents,
-                      const DiskFile& disk) {
-  QP_RETURN_IF_ERROR(AddRowLabels(file, contents.steps));
-  QP_ASSIGN_OR_RETURN(const Handle links, LinkOptions());
-  const std::vector<std::string> paths = ViewPaths(contents.keys);
-  for (size_t first = 0, end = 0; first < paths.size(); first = end) {
-    for (uint64_t tensors = 0; end < paths.size() && tensors < kTensorsPerBatch; ++end) {
-      tensors += contents.keys[end].steps;
-    }
-    QP_ASSIGN_OR_RETURN(Batch batch, ReadBatch(journal, contents, first, end));
-    for (size_t key = first; key < end; ++key) {
-      const h5::Lock lock;
-      const absl::Status built = ViewBuilder(journal.values, batch.shapes)
-                                     .Build(file, paths[key], links, contents.steps.size(),
-                                            std::move(batch.by_key[key - first]));
-      QP_RETURN_IF_ERROR(disk.status());
-      QP_RETURN_IF_ERROR(At(Printable(contents.keys[key].name), built));
-    }
+void Enclose(const Shape& shape, Shape& largest) {
+  if (shape.size() > largest.size())
+    largest.insert(largest.begin(), shape.size() - largest.size(), 1);
+  const size_t gained = largest.size() - shape.size();
+  for (size_t axis = 0; axis < largest.size(); ++axis) {
+    largest[axis] = std::max<int64_t>(largest[axis], axis < gained ? 1 : shape[axis - gained]);
   }
-  return absl::OkStatus();
+}
+
+absl::Status AddViews(hid_t file, Journal& journal, const Contents& contents,
+                      const DiskFile& disk) {
+  QP_RETURN_IF_ERROR(ShrinkCache(file));
+  QP_RETURN_IF_ERROR(AddRowLabels(file, contents.steps));
+  return Views(file, journal, contents, disk).Add();
 }
 
 }  // namespace qparity::dump

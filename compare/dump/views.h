@@ -17,8 +17,8 @@ struct Contents {
   };
   struct Key {
     std::string name;
-    // How many steps have it.
-    uint64_t steps = 0;
+    // Encloses every shape that it had.
+    Shape largest;
   };
 
   std::vector<Step> steps;
@@ -26,9 +26,11 @@ struct Contents {
   std::vector<Key> keys;
 };
 
+// Grows `largest` to hold `shape`. A lower rank gains leading axes of length 1, as in broadcasting.
+void Enclose(const Shape& shape, Shape& largest);
+
 // Adds a virtual dataset for each key, with a row for each step, and "@steps" and "@modes", which
 // label the rows. Stops early if `disk` fails.
-absl::Status AddViews(hid_t file, const Journal& journal, const Contents& contents,
-                      const DiskFile& disk);
+absl::Status AddViews(hid_t file, Journal& journal, const Contents& contents, const DiskFile& disk);
 
 }  // namespace qparity::dump

@@ -1,5 +1,6 @@
 #include <sys/resource.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -37,11 +38,17 @@ bool IsStructure(const void* bytes, size_t size) {
 }  // namespace
 
 // Stands in for the C library's, which is how every byte of a dump reaches the disk.
-extern "C" ssize_t pwrite(int descriptor, const void* bytes, size_t size, off_t offset) {
+extern "C" ssize_t pwritev(int descriptor, const iovec* pieces, int count, off_t offset) {
+  std::string bytes;
+  for (int i = 0; i < count; ++i)
+    bytes.append(static_cast<char*>(pieces[i].iov_base), pieces[i].iov_len);
+  const auto put = [&](size_t size) {
+    return syscall(SYS_pwrite64, descriptor, bytes.data(), std::min(size, bytes.size()), offset);
+  };
   const size_t first_page = 4096 - offset % 4096;
-  if (first_page < size && IsStructure(bytes, size)) ++tearable_structures;
-  if (++writes != mishap.write) return syscall(SYS_pwrite64, descriptor, bytes, size, offset);
-  if (mishap.tears) syscall(SYS_pwrite64, descriptor, bytes, std::min(size, first_page), offset);
+  if (first_page < bytes.size() && IsStructure(bytes.data(), bytes.size())) ++tearable_structures;
+  if (++writes != mishap.write) return put(bytes.size());
+  if (mishap.tears) put(first_page);
   if (mishap.kills) raise(SIGKILL);
   errno = ENOSPC;
   return -1;
@@ -205,8 +212,7 @@ TEST_F(CrashTest, AFileSizeLimitEndsTheDumpAndNotTheProcess) {
   }
 }
 
-// A stream's first part ends at 8,000 chunks of 1,024 values. Its chunk index would have blocks
-// larger than a page from 8,180 chunks on.
+// Only a run's own writes count: those of the views land where nothing points yet.
 TEST_F(CrashTest, NoStructureCanBeTornInADumpOfManyChunks) {
   constexpr int64_t kBulk = 300'000;
   const auto writer = Must(DumpWriter::Create(path_, ExampleProperties()));

@@ -31,18 +31,22 @@ class ViewsTest : public DumpTest {
   }
 };
 
-TEST_F(ViewsTest, EachRowIsItsStepsTensorOrNan) {
-  constexpr int kSteps = 150;
-  Must(WriteExample(path_, kSteps));
+class ViewsOfRun : public ViewsTest, public ::testing::WithParamInterface<int> {};
+// A run of more than 1,024 steps has its views in segments.
+INSTANTIATE_TEST_SUITE_P(Steps, ViewsOfRun, ::testing::Values(150, 1024, 2049));
+
+TEST_P(ViewsOfRun, EachRowIsItsStepsTensorOrNan) {
+  const int steps = GetParam();
+  Must(WriteExample(path_, steps));
   const Tensor numbers = ReadView("@steps");
   // These vary only in their first axis, so a row begins with its step's values.
   for (const char* key :
        {"fc1.input_quant/scale", "data/x", "fc1/weight.grad", "fc1/weight@before"}) {
     const Tensor view = ReadView(key);
-    ASSERT_EQ(view.shape()[0], kSteps);
-    const int64_t width = view.size() / kSteps;
+    ASSERT_EQ(view.shape()[0], steps);
+    const int64_t width = view.size() / steps;
     Tensor expected(view.shape(), std::numeric_limits<float>::quiet_NaN());
-    for (int row = 0; row < kSteps; ++row) {
+    for (int row = 0; row < steps; ++row) {
       const StepRecord record = ExampleStep(row);
       ASSERT_EQ(numbers[row], record.context.step);
       if (const Tensor* tensor = record.Find(key)) {
@@ -51,7 +55,7 @@ TEST_F(ViewsTest, EachRowIsItsStepsTensorOrNan) {
     }
     EXPECT_TRUE(Identical(view.view(), expected.view())) << key;
   }
-  EXPECT_EQ(ReadView("couche é/vide").shape(), (Shape{kSteps, 0, 3}));
+  EXPECT_EQ(ReadView("couche é/vide").shape(), (Shape{steps, 0, 3}));
 }
 
 TEST_F(ViewsTest, RanksAndInnerAxesMayChange) {
