@@ -1,18 +1,22 @@
 #pragma once
 
 #include "eager/autograd/value.h"
+#include "engine/core/also_for_avx2.h"
 #include "engine/kernels/kernels.h"
 #include "engine/kernels/loops.h"
 
 // Whole-tensor arithmetic for the ops' rules. Nothing here is recorded.
 namespace qparity::eager {
 
+template <typename Function, typename... Pointers>
+QP_ALSO_FOR_AVX2 void MapElements(float* y, int64_t count, Function function, Pointers... x) {
+  for (int64_t i = 0; i < count; ++i) y[i] = function(x[i]...);
+}
+
 // y[i] = function(x[i]...), for operands of y's size. y may be one of them.
 template <typename Function, typename... Operands>
 void MapInto(const View& y, Function function, const Operands&... x) {
-  [function, out = y.data, size = y.size()](const auto*... in) {
-    for (int64_t i = 0; i < size; ++i) out[i] = function(in[i]...);
-  }(x.data()...);
+  MapElements(y.data, y.size(), function, x.data()...);
 }
 
 template <typename Function, typename... Operands>

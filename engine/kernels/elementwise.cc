@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "engine/core/also_for_avx2.h"
 #include "engine/kernels/loops.h"
 
 // libm's functions keep a loop scalar. These have no branch and no fused multiply-add, so they
@@ -41,7 +42,7 @@ float PowerOfTwo(int32_t n) { return std::bit_cast<float>(static_cast<uint32_t>(
 
 }  // namespace
 
-void Exp(const float* x, float* y, int64_t count) {
+QP_ALSO_FOR_AVX2 void Exp(const float* x, float* y, int64_t count) {
   for (int64_t i = 0; i < count; ++i) y[i] = ExpOf(x[i]);
 }
 
@@ -49,7 +50,7 @@ void Log(const float* x, float* y, int64_t count) {
   for (int64_t i = 0; i < count; ++i) y[i] = std::log(x[i]);
 }
 
-void Tanh(const float* x, float* y, int64_t count) {
+QP_ALSO_FOR_AVX2 void Tanh(const float* x, float* y, int64_t count) {
   for (int64_t i = 0; i < count; ++i) {
     const float a = std::abs(x[i]);
     // A least-squares fit of (tanh(a) / a - 1) / a^2 at Chebyshev nodes.
@@ -60,7 +61,7 @@ void Tanh(const float* x, float* y, int64_t count) {
   }
 }
 
-void Sigmoid(const float* x, float* y, int64_t count) {
+QP_ALSO_FOR_AVX2 void Sigmoid(const float* x, float* y, int64_t count) {
   for (int64_t i = 0; i < count; ++i) {
     // exp(-x) would overflow where the result is tiny but not 0.
     const float small = ExpOf(-std::abs(x[i]));
@@ -68,7 +69,7 @@ void Sigmoid(const float* x, float* y, int64_t count) {
   }
 }
 
-void Erf(const float* x, float* y, int64_t count) {
+QP_ALSO_FOR_AVX2 void Erf(const float* x, float* y, int64_t count) {
   for (int64_t i = 0; i < count; ++i) {
     const float a = std::abs(x[i]);
     // Least-squares fits of erf(a) / a - 1 up to 1, and of log(1 - erf(a)) from 1 to 4.

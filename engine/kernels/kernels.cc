@@ -15,7 +15,8 @@ struct Backend {
   std::shared_ptr<Kernels> (*make)();
 };
 
-constexpr Backend kBackends[] = {{"onednn", kernels::MakeOneDnnKernels},
+constexpr Backend kBackends[] = {{"auto", kernels::MakeAutoKernels},
+                                 {"onednn", kernels::MakeOneDnnKernels},
                                  {"unfold", kernels::MakeUnfoldKernels},
                                  {"plain", kernels::MakePlainKernels}};
 

@@ -41,9 +41,10 @@ class Kernels {
   virtual void Sum(const ConstView& x, const View& y) = 0;
 };
 
-// "onednn", the default; "unfold", which turns convolutions into matrix products and splits each
-// sum in two; "plain", sequential loops that allocate nothing.
-absl::StatusOr<std::shared_ptr<Kernels>> MakeKernels(absl::string_view backend = "onednn");
+// "onednn"; "auto", which has faster loops of its own for convolutions of few channels; "unfold",
+// which turns convolutions into matrix products and splits each sum in two; "plain", sequential
+// loops that allocate nothing.
+absl::StatusOr<std::shared_ptr<Kernels>> MakeKernels(absl::string_view backend = "auto");
 std::vector<std::string> KernelBackends();
 
 // How many threads oneDNN may use for the kernels that the calling thread runs; 1 unless set.

@@ -3,11 +3,8 @@
 #include <algorithm>
 #include <cstddef>
 
-// Every further target costs compile time, and these would gain nothing on their neighbours.
-#ifndef HWY_DISABLED_TARGETS
-#define HWY_DISABLED_TARGETS \
-  (HWY_SSSE3 | HWY_AVX3_DL | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128)
-#endif
+#include "engine/kernels/simd_targets.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "engine/kernels/symmetric.cc"
 #include "hwy/cache_control.h"

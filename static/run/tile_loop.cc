@@ -2,11 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cmath>
 #include <utility>
 
+#include "engine/core/also_for_avx2.h"
 #include "engine/kernels/elementwise.h"
+#include "engine/kernels/loops.h"
 
 namespace qparity::compiled {
 namespace {
@@ -18,18 +19,10 @@ float Clip(float x, float low, float high) {
   return raised > high ? high : raised;
 }
 
-// `condition ? a : b` by bits. GCC moves a product with `?:` into the branches, and then does not
-// vectorize it.
-float Choose(bool condition, float a, float b) {
-  const uint32_t mask = condition ? ~0U : 0U;
-  return std::bit_cast<float>((std::bit_cast<uint32_t>(a) & mask) |
-                              (std::bit_cast<uint32_t>(b) & ~mask));
-}
-
-void Evaluate(Function function, const float* a, const float* b, const float* c, float* y,
-              int64_t count) {
+QP_ALSO_FOR_AVX2 void Evaluate(Function function, const float* a, const float* b, const float* c,
+                               float* y, int64_t count) {
   // Loading all three first leaves no branch in the loop; the compiler drops the unused ones.
-  const auto each = [=](auto formula) {
+  const auto each = [=](auto formula) __attribute__((always_inline)) {
     for (int64_t i = 0; i < count; ++i) y[i] = formula(a[i], b[i], c[i]);
   };
   switch (function) {
@@ -59,7 +52,7 @@ void Evaluate(Function function, const float* a, const float* b, const float* c,
     case Function::kRelu:
       return each([](float x, float, float) { return x <= 0 ? 0.0F : x; });
     case Function::kLeakyRelu:
-      return each([](float x, float slope, float) { return x * Choose(x > 0, 1, slope); });
+      return each([](float x, float slope, float) { return x * kernels::Select(x > 0, 1, slope); });
     case Function::kClip:
       return each([](float x, float low, float high) { return Clip(x, low, high); });
     case Function::kHardSwish:
@@ -99,7 +92,7 @@ TileLoop::TileLoop(Expression expression, absl::Span<const ConstView> operands, 
 
 int64_t TileLoop::scratch_size() const { return std::ssize(terms_) * kTile; }
 
-void TileLoop::Operand::Expand(int64_t start, int64_t length, float* tile) const {
+QP_ALSO_FOR_AVX2 void TileLoop::Operand::Expand(int64_t start, int64_t length, float* tile) const {
   std::array<int64_t, kMaxRank> position = {};
   // Of the current run along the innermost axis.
   int64_t offset = 0;

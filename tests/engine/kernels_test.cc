@@ -1,6 +1,7 @@
 #include "engine/kernels/kernels.h"
 
 #include <gmock/gmock.h>
+#include <hwy/targets.h>
 
 #include <cmath>
 #include <filesystem>
@@ -179,6 +180,30 @@ TEST_P(KernelsTest, StartsNoThreadUnlessAsked) {
 
 INSTANTIATE_TEST_SUITE_P(Backends, KernelsTest, ::testing::ValuesIn(KernelBackends()),
                          [](const auto& each) { return each.param; });
+
+TEST(Kernels, FewChannelsMatchFloat64OnEveryTarget) {
+  for (const auto target : hwy::SupportedAndGeneratedTargets()) {
+    SCOPED_TRACE(hwy::TargetName(target));
+    hwy::SetSupportedTargetsForTest(target);
+    const auto kernels = Must(MakeKernels("auto"));
+    hwy::SetSupportedTargetsForTest(0);
+    // No batch is a whole number of vectors, and the first has more positions than a block.
+    CheckConvolution(*kernels, {.padding = {2, 2}}, {17, 1, 11, 11}, {6, 1, 5, 5});
+    CheckConvolution(*kernels, {}, {21, 3, 4, 5}, {7, 3, 3, 2});
+    CheckConvolution(*kernels, {{2, 3}, {1, 0}, {1, 2}}, {19, 2, 5, 9}, {4, 2, 3, 2});
+    CheckConvolution(*kernels, {.padding = {0, 3}}, {18, 7, 1, 1}, {1, 7, 1, 1});
+  }
+}
+
+TEST(Kernels, AutoHasLoopsOfItsOwnForFewChannels) {
+  const Tensor x = Noise({16, 3, 8, 8}, 1), y = Noise({16, 4, 6, 6}, 2);
+  std::vector<Tensor> weights;
+  for (const char* backend : {"onednn", "auto"}) {
+    Must(MakeKernels(backend))
+        ->ConvWeight({}, x.view(), y.view(), weights.emplace_back(Shape{4, 3, 3, 3}).view());
+  }
+  EXPECT_FALSE(Identical(weights[0].view(), weights[1].view()));
+}
 
 TEST(Kernels, UnfoldSumsInAnotherOrder) {
   const Tensor x = Noise({2, 8, 8, 8}, 1), w = Noise({8, 8, 3, 3}, 2);

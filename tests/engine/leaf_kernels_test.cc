@@ -44,15 +44,15 @@ TEST(Elementwise, IsWithinFourUlpsOfFloat64) {
 }
 
 TEST(MaxPool, TheFirstOfEqualsWinsAndNanBeatsAll) {
-  const Tensor x({1, 1, 2, 6}, {1, 5, 9, NAN, -INFINITY, -INFINITY,  //
-                                5, 2, NAN, 3, -INFINITY, -INFINITY});
+  const Tensor x({1, 1, 2, 10}, {1, 5, 9,   NAN, -INFINITY, -INFINITY, 0, 1, 2, 3,  //
+                                 5, 2, NAN, 3,   -INFINITY, -INFINITY, 4, 4, 1, 7});
   // The first stride has a loop of its own.
   for (const Pair stride : {Pair{2, 2}, Pair{1, 2}}) {
-    Tensor y({1, 1, 1, 3});
-    std::vector<int32_t> winners(3);
+    Tensor y({1, 1, 1, 5});
+    std::vector<int32_t> winners(5);
     MaxPool({{2, 2}, stride, {0, 0}}, x.view(), y.view(), winners.data());
-    EXPECT_THAT(winners, ElementsAre(1, 3, 4));
-    EXPECT_THAT(Values(y), ElementsAre(5, ::testing::IsNan(), -INFINITY));
+    EXPECT_THAT(winners, ElementsAre(1, 3, 4, 16, 19));
+    EXPECT_THAT(Values(y), ElementsAre(5, ::testing::IsNan(), -INFINITY, 4, 7));
   }
 }
 

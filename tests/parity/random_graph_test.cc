@@ -54,7 +54,7 @@ TEST(RandomGraphTest, TheEnginesAgreeWithEveryPassOnAndOff) {
 
 TEST(LockstepTest, TheEnginesAgreeOnEveryOpCaseWhicheverLeads) {
   for (const OpCase& each : OpCases()) {
-    EXPECT_EQ(Disagreement(each, {Eager("unfold"), Static("onednn")}), "") << each.name;
+    EXPECT_EQ(Disagreement(each, {Eager("unfold"), Static("auto")}), "") << each.name;
     EXPECT_EQ(Disagreement(each, {Static("plain"), Eager("onednn")}), "") << each.name;
   }
 }

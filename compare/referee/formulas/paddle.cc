@@ -55,19 +55,23 @@ struct OnGrid : StraightThrough {
     const bool divides = arithmetic == "divide";
     const int64_t run = RunLength(x);
     Rounding r = BlankRounding(x.shape);
-    for (int64_t i = 0; i < x.size(); ++i) {
-      const double scale = scales[i / run % scales.size()];
+    for (int64_t first = 0; first < x.size(); first += run) {
+      const double scale = scales[first / run % scales.size()];
       const double guarded = scale <= F32(1e-30) ? F32(scale + F32(1e-6)) : scale;
+      const double gain = F32(top * F32(1 / guarded));
+      const double spacing = dequantize ? scale / top : 1;
       const auto position = [&](double value) {
-        return divides ? F32(F32(value / guarded) * top) : F32(F32(top * F32(1 / guarded)) * value);
+        return divides ? F32(F32(value / guarded) * top) : F32(gain * value);
       };
-      r.position[i] = position(x[i]);
-      r.lowest[i] = even ? -top - 1 : -top;
-      r.highest[i] = top;
-      r.level[i] = even ? Clip(std::nearbyint(r.position[i]), -top - 1, top)
-                        : std::round(position(Clip(x[i], -scale, scale)));
-      r.spacing[i] = dequantize ? scale / top : 1;
-      r.output.value[i] = dequantize ? F32(F32(r.level[i] * scale) / top) : r.level[i];
+      for (int64_t i = first; i < first + run; ++i) {
+        r.position[i] = position(x[i]);
+        r.lowest[i] = even ? -top - 1 : -top;
+        r.highest[i] = top;
+        r.level[i] = even ? Clip(std::nearbyint(r.position[i]), -top - 1, top)
+                          : std::round(position(Clip(x[i], -scale, scale)));
+        r.spacing[i] = spacing;
+        r.output.value[i] = dequantize ? F32(F32(r.level[i] * scale) / top) : r.level[i];
+      }
     }
     return r;
   }

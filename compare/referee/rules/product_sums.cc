@@ -5,13 +5,7 @@
 
 #include "compare/referee/bounded.h"
 #include "compare/referee/rules/indexing.h"
-
-// Nearly all of the referee's time goes into one loop. Wider vectors don't change its results.
-#if defined(__x86_64__) && defined(__GNUC__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
-#define QP_ALSO_FOR_AVX2 __attribute__((target_clones("avx2", "default")))
-#else
-#define QP_ALSO_FOR_AVX2
-#endif
+#include "engine/core/also_for_avx2.h"
 
 namespace qparity::referee {
 namespace {

@@ -7,6 +7,7 @@
 // What the backends behind MakeKernels share.
 namespace qparity::kernels {
 
+std::shared_ptr<Kernels> MakeAutoKernels();
 std::shared_ptr<Kernels> MakeOneDnnKernels();
 std::shared_ptr<Kernels> MakeUnfoldKernels();
 std::shared_ptr<Kernels> MakePlainKernels();

@@ -1,6 +1,7 @@
 #include <array>
 #include <map>
 #include <oneapi/dnnl/dnnl.hpp>
+#include <tuple>
 
 #include "engine/kernels/backends/backends.h"
 #include "engine/kernels/backends/threads.h"
@@ -51,6 +52,21 @@ int64_t Room(const Layout& layout) {
   return static_cast<int64_t>(layout.get_size() + 63) / 64 * 16;
 }
 
+// oneDNN 2 and 3 take the same arguments in different orders. A backward pass has a `hint`.
+template <typename Primitive, typename... Hint, typename... Arguments>
+typename Primitive::primitive_desc Describe(const dnnl::engine& engine,
+                                            const dnnl::primitive_attr& attributes,
+                                            const std::tuple<Hint...>& hint,
+                                            const Arguments&... arguments) {
+  using Description = typename Primitive::primitive_desc;
+#if DNNL_VERSION_MAJOR >= 3
+  return Description(engine, arguments..., std::get<Hint>(hint)..., attributes);
+#else
+  return Description(typename Primitive::desc(arguments...), attributes, engine,
+                     std::get<Hint>(hint)...);
+#endif
+}
+
 Plan MakePlan(const dnnl::engine& engine, Unknown unknown, const ConvGeometry& geometry,
               const Shape& x, const Shape& w, const Shape& y) {
   std::array<dnnl::memory::dims, 3> sizes = {
@@ -66,19 +82,18 @@ Plan MakePlan(const dnnl::engine& engine, Unknown unknown, const ConvGeometry& g
   dnnl::primitive_attr attributes;
   attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
 
-  const dnnl::convolution_forward::primitive_desc forward(
-      {dnnl::prop_kind::forward_training, kDirect, any_x, any_w, any_y, stride, gaps, padding,
-       padding},
-      attributes, engine);
+  const auto forward = Describe<dnnl::convolution_forward>(
+      engine, attributes, std::tuple(), dnnl::prop_kind::forward_training, kDirect, any_x, any_w,
+      any_y, stride, gaps, padding, padding);
   dnnl::primitive_desc chosen = forward;
   if (unknown == kX) {
-    chosen = dnnl::convolution_backward_data::primitive_desc(
-        {kDirect, any_x, any_w, any_y, stride, gaps, padding, padding}, attributes, engine,
-        forward);
+    chosen = Describe<dnnl::convolution_backward_data>(engine, attributes, std::tie(forward),
+                                                       kDirect, any_x, any_w, any_y, stride, gaps,
+                                                       padding, padding);
   } else if (unknown == kW) {
-    chosen = dnnl::convolution_backward_weights::primitive_desc(
-        {kDirect, any_x, any_w, any_y, stride, gaps, padding, padding}, attributes, engine,
-        forward);
+    chosen = Describe<dnnl::convolution_backward_weights>(engine, attributes, std::tie(forward),
+                                                          kDirect, any_x, any_w, any_y, stride,
+                                                          gaps, padding, padding);
   }
 
   Plan plan;

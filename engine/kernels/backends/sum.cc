@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 
+#include "engine/core/also_for_avx2.h"
 #include "engine/kernels/backends/backends.h"
 #include "engine/kernels/loops.h"
 
@@ -9,7 +10,7 @@ namespace {
 
 using Nest = LoopNest<1>;
 
-double SumRun(const float* x, int64_t count, int64_t block) {
+QP_ALSO_FOR_AVX2 double SumRun(const float* x, int64_t count, int64_t block) {
   constexpr int kLanes = 8;
   double total = 0;
   int64_t at = 0;
