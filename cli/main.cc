@@ -1,6 +1,23 @@
+#include <malloc.h>
+
 #include "cli/commands/commands.h"
 #include "cli/frame/dispatch.h"
 
+namespace {
+
+// Each step frees and makes the same large tensors. By default glibc hands them back to the system,
+// and every step faults their pages in again.
+void KeepFreedMemory() {
+#ifdef __GLIBC__
+  constexpr int kMebibyte = 1 << 20;
+  mallopt(M_MMAP_THRESHOLD, 32 * kMebibyte);
+  mallopt(M_TRIM_THRESHOLD, 256 * kMebibyte);
+#endif
+}
+
+}  // namespace
+
 int main(int argc, char** argv) {
+  KeepFreedMemory();
   return qparity::cli::Dispatch(qparity::cli::AllCommands(), {argv + 1, argv + argc});
 }

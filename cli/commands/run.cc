@@ -1,3 +1,5 @@
+#include <sched.h>
+
 #include <atomic>
 #include <csignal>
 #include <optional>
@@ -25,20 +27,32 @@ void StopOnSignals() {
   }
 }
 
+// Those that this process may use, which in a container are often fewer than the machine's.
+int64_t Cores() {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0) return CPU_COUNT(&allowed);
+  return std::max(1U, std::thread::hardware_concurrency());
+}
+
 absl::StatusOr<SuiteOptions> OptionsFrom(const Arguments& arguments) {
-  SuiteOptions options{
-      .overrides = {arguments.Count("--steps"), arguments.Count("--seed"),
-                    arguments.Count("--bits")},
-      .fault = arguments.Text("--fault").value_or(""),
-      .compare = {.lockstep = arguments.Text("--mode") != "free",
-                  .keep_going = arguments.Has("--keep-going"),
-                  .out = arguments.Text("--out").value_or(""),
-                  .capture_all = arguments.Text("--capture") == "all"},
-      .baseline = arguments.Text("--baseline"),
-      .checkpoints = {arguments.Text("--checkpoint").value_or(""),
-                      arguments.Text("--resume").value_or("")},
-      .jobs = arguments.Count("--jobs").value_or(std::thread::hardware_concurrency())};
+  constexpr int64_t kMostThreads = 1024;
+  const int64_t threads = arguments.Count("--threads").value_or(std::min(Cores(), kMostThreads));
+  if (threads < 1 || threads > kMostThreads) {
+    return BadInput("--threads is ", threads, "; give a number from 1 to ", kMostThreads);
+  }
+  SuiteOptions options{.overrides = {arguments.Count("--steps"), arguments.Count("--seed"),
+                                     arguments.Count("--bits")},
+                       .fault = arguments.Text("--fault").value_or(""),
+                       .compare = {.lockstep = arguments.Text("--mode") != "free",
+                                   .keep_going = arguments.Has("--keep-going"),
+                                   .out = arguments.Text("--out").value_or(""),
+                                   .capture_all = arguments.Text("--capture") == "all"},
+                       .baseline = arguments.Text("--baseline"),
+                       .checkpoints = {arguments.Text("--checkpoint").value_or(""),
+                                       arguments.Text("--resume").value_or("")},
+                       .jobs = arguments.Count("--jobs").value_or(threads)};
   CompareOptions& compare = options.compare;
+  compare.threads = static_cast<int>(threads);
   compare.audit_every = arguments.Count("--audit-every").value_or(compare.audit_every);
   QP_ASSIGN_OR_RETURN(compare.rules, RulesFrom(arguments));
   return options;
@@ -105,8 +119,10 @@ Command RunCommand() {
             Takes::kPath, "FILE"},
            {"--resume", "Go on from a checkpoint; --steps counts the steps before it too",
             Takes::kPath, "FILE"},
-           {"--jobs", "How many scenarios run at once; one for each core by default", Takes::kCount,
+           {"--threads", "How many threads to use; one for each core by default", Takes::kCount,
             "N"},
+           {"--jobs", "How many scenarios run at once; one for each thread by default",
+            Takes::kCount, "N"},
            JUnitFlag(),
            JsonFlag()}),
       .examples = {{"qparity run fixtures/scenarios/lenet.toml --steps 200", "Check 200 steps"},

@@ -158,8 +158,8 @@ std::optional<Finding> Frame::Compare(const Entry& entry) {
 
 std::optional<Finding> Frame::Audit(const Entry& entry) const {
   if (tribunal() == nullptr || Changed(entry.key)) return std::nullopt;
-  int64_t checked = 0;
-  return tribunal()->Audit(kLeader, {entry}, records(), sides(), checked);
+  Verdict own{.sides = sides()};
+  return tribunal()->Audit(kLeader, {entry}, records(), own);
 }
 
 const std::optional<Finding>& Frame::FindingAt(int stop, bool audit) {

@@ -24,7 +24,7 @@ std::optional<Finding> AuditProbe(const RunHeader& header, StepRecord probe, Ver
   const std::vector<Entry> entries = ProbeEntries(graph, probe.context.mode);
   std::optional<Finding> finding =
       Tribunal({graph, graph}, {}, header.rules)
-          .Audit(0, entries, {std::move(probe), {}}, verdict.sides, verdict.compared);
+          .Audit(0, entries, {std::move(probe), {}}, verdict, &verdict.compared);
   if (finding) finding->probe = true;
   return finding;
 }
@@ -57,7 +57,7 @@ absl::StatusOr<Verdict> Audit(const OpenedDump& dump, const AuditOptions& option
     if (whole.ok()) {
       ++verdict.steps;
       verdict.first = tribunal.Audit(0, tribunal.examiner(0).Entries(context),
-                                     {*std::move(whole), {}}, verdict.sides, verdict.compared);
+                                     {*std::move(whole), {}}, verdict, &verdict.compared);
     } else if (verdict.reason.empty()) {
       verdict.reason = absl::StrCat("the dump lacks the ops' inputs of step ", context.step, " (",
                                     whole.status().message(), "); record it with --capture all");

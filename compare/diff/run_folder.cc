@@ -45,9 +45,8 @@ absl::StatusOr<std::optional<Finding>> AuditStep(const RunFolder& run, int64_t s
   const std::vector<Entry> entries =
       probed ? ProbeEntries(graphs[kLeader], probes[kLeader].context.mode)
              : tribunal.examiner(kLeader).Entries(records[kLeader].context);
-  int64_t checked = 0;
-  std::optional<Finding> finding =
-      tribunal.Audit(kLeader, entries, probed ? probes : records, run.verdict.sides, checked);
+  Verdict own{.sides = run.verdict.sides};
+  std::optional<Finding> finding = tribunal.Audit(kLeader, entries, probed ? probes : records, own);
   if (finding) finding->probe = probed;
   return finding;
 }

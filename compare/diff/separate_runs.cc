@@ -68,10 +68,7 @@ std::optional<Finding> SeparateRuns::Judge(const std::vector<Entry>& entries,
   const Graph& graph = tribunal_.examiner(0).graph();
   const bool captured = IsCaptured(records[0], graph) && IsCaptured(records[1], graph);
   if (captured) {
-    if (const std::optional<std::string> key = tribunal_.DeriveBounds(entries, records)) {
-      verdict.reason = absl::StrCat("the referee has no formula for ", *key,
-                                    ", so drift cannot be told from a fault; run in lockstep");
-    }
+    if (auto reason = tribunal_.DeriveBounds(entries, records)) verdict.reason = *std::move(reason);
   }
   if (!captured && settings_.empty()) return JudgePartlyStored(entries, records, verdict);
   std::optional<Finding> finding = tribunal_.Judge(entries, records, verdict);
@@ -94,10 +91,8 @@ std::optional<Finding> SeparateRuns::JudgePartlyStored(const std::vector<Entry>&
   for (const int side : {0, 1}) {
     const Examiner& examiner = tribunal_.examiner(side);
     if (!IsCaptured(records[side], examiner.graph())) continue;
-    int64_t checked = 0;
-    std::optional<Finding> wrong =
-        tribunal_.Audit(side, examiner.Entries(context), records, verdict.sides, checked);
-    if (wrong) return wrong;
+    if (auto wrong = tribunal_.Audit(side, examiner.Entries(context), records, verdict))
+      return wrong;
   }
 
   if (!counters_) counters_ = Counters(tribunal_.examiner(0).graph());

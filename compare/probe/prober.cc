@@ -43,8 +43,7 @@ absl::StatusOr<std::optional<Finding>> Prober::Run(const StepContext& context, b
   const std::vector<Entry>& entries = entries_.at(context.mode);
   std::optional<Finding> finding = JudgeProbe(tribunal_, entries, records_, verdict);
   if (finding || !audit) return finding;
-  int64_t checked = 0;
-  finding = tribunal_.Audit(kLeader, entries, records_, verdict.sides, checked);
+  finding = tribunal_.Audit(kLeader, entries, records_, verdict);
   if (finding) finding->probe = true;
   return finding;
 }

@@ -48,6 +48,10 @@ struct CompareOptions {
   std::function<bool(const Both<StepRecord>&)> on_step;
   // At the end of a run that found nothing: what the probes showed of its quantizers.
   std::function<void(std::vector<Convention>)> on_conventions;
+
+  // With more than one, the leader runs ahead, and it, `Steps::at`, the probes and the dumps work
+  // beside the follower on other threads. The verdict and every tensor stay the same.
+  int threads = 1;
 };
 
 // Trains `graph` on both sides and gives the verdict. The second side leads. An error means that

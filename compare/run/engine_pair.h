@@ -22,7 +22,8 @@ struct Side {
 };
 
 // Runs a step and records its batch, its tensors and the state around it. With `leader`, the
-// engine goes on from the leader's value of each tensor.
+// engine goes on from the leader's value of each tensor. Equal tensors of records may share their
+// memory, so replace one rather than write into it.
 absl::StatusOr<StepRecord> RecordStep(Engine& engine, const Step& step,
                                       const StepRecord* leader = nullptr);
 
@@ -34,15 +35,24 @@ class EnginePair {
 
   absl::StatusOr<Both<StepRecord>> Run(const Step& step);
 
-  Engine& engine(int side) { return *engines_[side]; }
+  // The two halves of Run. Each touches its own side alone, so they may run on two threads, and the
+  // leader may be steps ahead.
+  absl::StatusOr<StepRecord> Lead(const Step& step);
+  absl::StatusOr<Both<StepRecord>> Follow(const Step& step, StepRecord leader);
+
+  Engine& engine(int side);
   // As declared.
   const Both<Graph>& graphs() const { return graphs_; }
   Both<ElisionsByMode> Elided() const;
 
  private:
+  absl::StatusOr<StepRecord> Record(int side, const Step& step, const StepRecord* leader);
+
   Both<std::string> names_;
   Both<Graph> graphs_;
   Both<std::unique_ptr<Engine>> engines_;
+  // Each side's last `@after` as its next `@before`. Empty once anybody else has had the engine.
+  Both<TensorMap> next_start_;
   bool lockstep_ = true;
 };
 

@@ -124,34 +124,29 @@ bool Examiner::SameInputs(const Both<StepRecord>& records, const Entry& entry,
   });
 }
 
-std::optional<Difference> Examiner::Audit(const StepRecord& record,
-                                          const std::vector<Entry>& entries, const Elisions& elided,
-                                          const Rules& rules, int64_t& checked) const {
-  for (const Entry& entry : entries) {
-    const Tensor* actual = record.Find(entry.key);
-    if (actual == nullptr || elided.contains(entry.key)) continue;
-    if (rules.AcceptedFor(entry) != nullptr) continue;
-    absl::StatusOr<referee::Expected> expected = Expect(record, entry, elided);
-    if (!expected.ok()) continue;
-    ++checked;
-    if (auto finding = LayoutFinding(record.context, entry, {"recorded", "referee"},
-                                     {&actual->shape(), &expected->value.shape})) {
-      return Difference{entry, *std::move(finding)};
-    }
-    if (const ToleranceOverride* tolerance = rules.ToleranceFor(entry)) {
-      // An override is for the two sides; it must not hold one of them to more than float32 can.
-      for (int64_t i = 0; i < actual->size(); ++i) {
-        expected->bound[i] += Allowance(*tolerance, (*actual)[i], expected->value[i]);
-      }
-    }
-    if (const std::optional<Mismatch> mismatch = FindMismatch(*actual, *expected)) {
-      Finding finding = ValueFinding(record.context, entry, actual->shape(), *mismatch);
-      finding.kind = Finding::Kind::kAudit;
-      finding.expected = mismatch->values[1];
-      return Difference{entry, std::move(finding)};
+Examiner::Audited Examiner::Audit(const StepRecord& record, const Entry& entry,
+                                  const Elisions& elided, const Rules& rules) const {
+  const Tensor* actual = record.Find(entry.key);
+  if (actual == nullptr || elided.contains(entry.key)) return {};
+  if (rules.AcceptedFor(entry) != nullptr) return {};
+  absl::StatusOr<referee::Expected> expected = Expect(record, entry, elided);
+  if (!expected.ok()) return {};
+  if (auto finding = LayoutFinding(record.context, entry, {"recorded", "referee"},
+                                   {&actual->shape(), &expected->value.shape})) {
+    return {true, std::move(finding)};
+  }
+  if (const ToleranceOverride* tolerance = rules.ToleranceFor(entry)) {
+    // An override is for the two sides; it must not hold one of them to more than float32 can.
+    for (int64_t i = 0; i < actual->size(); ++i) {
+      expected->bound[i] += Allowance(*tolerance, (*actual)[i], expected->value[i]);
     }
   }
-  return std::nullopt;
+  const std::optional<Mismatch> mismatch = FindMismatch(*actual, *expected);
+  if (!mismatch) return {true};
+  Finding finding = ValueFinding(record.context, entry, actual->shape(), *mismatch);
+  finding.kind = Finding::Kind::kAudit;
+  finding.expected = mismatch->values[1];
+  return {true, std::move(finding)};
 }
 
 }  // namespace qparity

@@ -36,11 +36,14 @@ class Examiner {
   bool SameInputs(const Both<StepRecord>& records, const Entry& entry,
                   const Elisions& elided) const;
 
-  // The first of `entries` that is not what the referee expects. It counts those it checked in
-  // `checked`, and leaves out any that a rule covers or that the referee cannot replay.
-  std::optional<Difference> Audit(const StepRecord& record, const std::vector<Entry>& entries,
-                                  const Elisions& elided, const Rules& rules,
-                                  int64_t& checked) const;
+  struct Audited {
+    // False for an entry that a rule covers or that the referee cannot replay.
+    bool checked = false;
+    // If it is not what the referee expects.
+    std::optional<Finding> finding;
+  };
+  Audited Audit(const StepRecord& record, const Entry& entry, const Elisions& elided,
+                const Rules& rules) const;
 
  private:
   struct Lists {

@@ -5,6 +5,9 @@
 namespace qparity {
 
 std::optional<Mismatch> FindMismatch(const Tensor& actual, const referee::Expected& expected) {
+  int64_t met = 0;
+  while (met < actual.size() && Meets(actual[met], expected, met)) ++met;
+  if (met == actual.size()) return std::nullopt;
   // Meets also accepts the nearest float32, which no bound of 0 and no overflow would.
   referee::Array nearest = expected.value;
   for (int64_t i = 0; i < nearest.size(); ++i) {

@@ -4,6 +4,7 @@
 
 #include "compare/diagnosis/diagnosis.h"
 #include "compare/verdict/mismatch.h"
+#include "engine/core/thread_pool.h"
 
 namespace qparity {
 namespace {
@@ -33,6 +34,14 @@ bool BlownUp(const Examiner& examiner, const StepRecord& record, const Entry& en
   });
 }
 
+void NoteBlownUp(const Finding& finding, Verdict& verdict) {
+  if (!verdict.reason.empty()) return;
+  verdict.reason =
+      absl::StrCat("training has blown up: at step ", finding.step, ", layer ", finding.layer,
+                   " is given values so large, or not finite, that two correct engines may "
+                   "differ; lower the learning rate");
+}
+
 float RoundedUp(double bound) {
   const auto nearest = static_cast<float>(bound);
   return nearest >= bound ? nearest : std::nextafter(nearest, INFINITY);
@@ -40,8 +49,9 @@ float RoundedUp(double bound) {
 
 }  // namespace
 
-Tribunal::Tribunal(Both<Graph> graphs, const Both<ElisionsByMode>& elided, Rules rules)
-    : rules_(std::move(rules)) {
+Tribunal::Tribunal(Both<Graph> graphs, const Both<ElisionsByMode>& elided, Rules rules,
+                   ThreadPool* pool)
+    : rules_(std::move(rules)), pool_(pool) {
   for (const int side : {kFollower, kLeader}) {
     examiners_[side] = std::make_unique<Examiner>(std::move(graphs[side]));
     own_[side] = {examiner(side).Permitted(Mode::kTrain, elided[side].train),
@@ -89,18 +99,28 @@ std::optional<Tensor> Tribunal::BoundFor(const Entry& entry,
 
 std::optional<std::string> Tribunal::DeriveBounds(const std::vector<Entry>& entries,
                                                   Both<StepRecord>& records) const {
-  std::optional<std::string> unknown;
+  std::vector<const Entry*> differing;
   for (const Entry& entry : entries) {
     const Tensor* a = records[0].Find(entry.key);
     const Tensor* b = records[1].Find(entry.key);
     if (a == nullptr || b == nullptr || a->shape() != b->shape()) continue;
-    if (Identical(a->view(), b->view())) continue;
-    std::optional<Tensor> bound = BoundFor(entry, records);
-    if (!bound && !unknown) unknown = entry.key;
-    records[kFollower].tensors[BoundKey(entry.key)] =
-        bound ? *std::move(bound) : Tensor::Scalar(INFINITY);
+    if (!Identical(a->view(), b->view())) differing.push_back(&entry);
   }
-  return unknown;
+  std::vector<std::optional<Tensor>> bounds(differing.size());
+  ThreadPool::ForEach(pool_, bounds.size(),
+                      [&](size_t i) { bounds[i] = BoundFor(*differing[i], records); });
+
+  std::optional<std::string> reason;
+  for (size_t i = 0; i < bounds.size(); ++i) {
+    const std::string& key = differing[i]->key;
+    if (!bounds[i] && !reason) {
+      reason = absl::StrCat("the referee has no formula for ", key,
+                            ", so drift cannot be told from a fault; run in lockstep");
+    }
+    records[kFollower].tensors[BoundKey(key)] =
+        std::move(bounds[i]).value_or(Tensor::Scalar(INFINITY));
+  }
+  return reason;
 }
 
 std::optional<Finding> Tribunal::Judge(const std::vector<Entry>& entries,
@@ -111,27 +131,31 @@ std::optional<Finding> Tribunal::Judge(const std::vector<Entry>& entries,
   const Finding& finding = difference->finding;
   if (finding.kind == Finding::Kind::kValue &&
       BlownUp(examiner(kLeader), records[kLeader], difference->entry, Elided(finding.mode))) {
-    if (verdict.reason.empty()) {
-      verdict.reason =
-          absl::StrCat("training has blown up: at step ", finding.step, ", layer ", finding.layer,
-                       " is given values so large, or not finite, that two correct engines may "
-                       "differ; lower the learning rate");
-    }
+    NoteBlownUp(finding, verdict);
     return std::nullopt;
   }
   return Diagnosed(*std::move(difference), records, verdict.sides);
 }
 
 std::optional<Finding> Tribunal::Audit(int side, const std::vector<Entry>& entries,
-                                       const Both<StepRecord>& records,
-                                       const Both<std::string>& names, int64_t& checked) const {
+                                       const Both<StepRecord>& records, Verdict& verdict,
+                                       int64_t* checked) const {
   const StepRecord& record = records[side];
   const Elisions& elided = Elided(side, record.context.mode);
-  std::optional<Difference> difference =
-      examiner(side).Audit(record, entries, elided, rules_, checked);
-  if (!difference || BlownUp(examiner(side), record, difference->entry, elided))
-    return std::nullopt;
-  return Diagnosed(*std::move(difference), records, names);
+  std::vector<Examiner::Audited> results(entries.size());
+  ThreadPool::ForEach(pool_, entries.size(), [&](size_t i) {
+    results[i] = examiner(side).Audit(record, entries[i], elided, rules_);
+  });
+  for (size_t i = 0; i < entries.size(); ++i) {
+    if (checked != nullptr && results[i].checked) ++*checked;
+    std::optional<Finding>& finding = results[i].finding;
+    if (!finding) continue;
+    if (!BlownUp(examiner(side), record, entries[i], elided)) {
+      return Diagnosed({entries[i], *std::move(finding)}, records, verdict.sides);
+    }
+    NoteBlownUp(*finding, verdict);
+  }
+  return std::nullopt;
 }
 
 int64_t Tribunal::CountNearTies(const Both<StepRecord>& records) const {

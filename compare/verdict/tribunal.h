@@ -9,6 +9,8 @@
 
 namespace qparity {
 
+class ThreadPool;
+
 // What an engine does away with, in each mode.
 struct ElisionsByMode {
   Elisions train;
@@ -21,7 +23,9 @@ struct ElisionsByMode {
 // a cause named. The graphs differ only where a side declares another formula.
 class Tribunal {
  public:
-  Tribunal(Both<Graph> graphs, const Both<ElisionsByMode>& elided, Rules rules);
+  // The referee's work is spread over `pool`, if there is one. That changes no result.
+  Tribunal(Both<Graph> graphs, const Both<ElisionsByMode>& elided, Rules rules,
+           ThreadPool* pool = nullptr);
 
   const Examiner& examiner(int side) const { return *examiners_[side]; }
   const Elisions& Elided(int side, Mode mode) const { return own_[side].In(mode); }
@@ -30,7 +34,8 @@ class Tribunal {
   const Rules& rules() const { return rules_; }
 
   // Gives the follower's record an `@bound` for each of `entries` in which the sides differ.
-  // Returns the key of one that got none because the referee cannot replay it, if there is any.
+  // If the referee cannot replay one, it excuses anything there, and this says why that allows
+  // no verdict.
   std::optional<std::string> DeriveBounds(const std::vector<Entry>& entries,
                                           Both<StepRecord>& records) const;
 
@@ -38,10 +43,10 @@ class Tribunal {
   std::optional<Finding> Judge(const std::vector<Entry>& entries, const Both<StepRecord>& records,
                                Verdict& verdict) const;
 
-  // One side against the referee, and a diagnosis of what that finds.
+  // One side against the referee, and a diagnosis of what that finds. `checked` counts the entries.
   std::optional<Finding> Audit(int side, const std::vector<Entry>& entries,
-                               const Both<StepRecord>& records, const Both<std::string>& names,
-                               int64_t& checked) const;
+                               const Both<StepRecord>& records, Verdict& verdict,
+                               int64_t* checked = nullptr) const;
 
   int64_t CountNearTies(const Both<StepRecord>& records) const;
 
@@ -54,6 +59,7 @@ class Tribunal {
   Both<ElisionsByMode> own_;
   ElisionsByMode either_;
   Rules rules_;
+  ThreadPool* pool_;
 };
 
 }  // namespace qparity

@@ -11,7 +11,13 @@
 namespace qparity {
 namespace {
 
-constexpr std::align_val_t kCacheLine{64};
+std::shared_ptr<float[]> Allocate(int64_t size) {
+  static constexpr std::align_val_t kCacheLine{64};
+  // Most tensors are scalars, and aligned memory is slow to get.
+  if (size == 1) return std::make_shared<float[]>(1);
+  return {static_cast<float*>(::operator new(size * sizeof(float), kCacheLine)),
+          [](float* data) { ::operator delete(data, kCacheLine); }};
+}
 
 }  // namespace
 
@@ -55,8 +61,16 @@ Tensor Tensor::Uninitialized(Shape shape) {
   Tensor tensor;
   tensor.size_ = ElementCount(shape);
   tensor.shape_ = std::move(shape);
-  tensor.data_.reset(static_cast<float*>(::operator new(tensor.size_ * sizeof(float), kCacheLine)));
+  tensor.data_ = Allocate(tensor.size_);
   return tensor;
+}
+
+Tensor Tensor::Share() const {
+  Tensor twin;
+  twin.shape_ = shape_;
+  twin.size_ = size_;
+  twin.data_ = data_;
+  return twin;
 }
 
 Tensor& Tensor::operator=(Tensor&& other) noexcept {
@@ -66,12 +80,11 @@ Tensor& Tensor::operator=(Tensor&& other) noexcept {
   return *this;
 }
 
-void Tensor::Release::operator()(float* data) const { ::operator delete(data, kCacheLine); }
-
 bool Identical(const ConstView& a, const ConstView& b) {
   if (a.shape != b.shape) return false;
   const size_t bytes = a.size() * sizeof(float);
-  return bytes == 0 || std::memcmp(static_cast<const void*>(a.data), b.data, bytes) == 0;
+  return bytes == 0 || a.data == b.data ||
+         std::memcmp(static_cast<const void*>(a.data), b.data, bytes) == 0;
 }
 
 }  // namespace qparity

@@ -57,6 +57,8 @@ class Tensor {
   Tensor(Tensor&& other) noexcept { *this = std::move(other); }
   Tensor& operator=(const Tensor& other) { return *this = Tensor(other); }
   Tensor& operator=(Tensor&& other) noexcept;
+  // The same memory, not a copy. For tensors that are never written again.
+  Tensor Share() const;
 
   const Shape& shape() const { return shape_; }
   int64_t size() const { return size_; }
@@ -72,13 +74,9 @@ class Tensor {
   ConstView view() const { return {data(), shape_}; }
 
  private:
-  struct Release {
-    void operator()(float* data) const;
-  };
-
   Shape shape_ = {0};
   int64_t size_ = 0;
-  std::unique_ptr<float[], Release> data_;
+  std::shared_ptr<float[]> data_;
 };
 
 // Same shape and same bits.

@@ -68,7 +68,8 @@ absl::StatusOr<std::optional<Finding>> AuditQuantizer(const Both<RecordedCall>& 
     std::erase_if(entries,
                   [](const Entry& entry) { return entry.layer != kLayer || entry.node < 0; });
     int64_t checked = 0;
-    std::optional<Finding> finding = tribunal.Audit(side, entries, records, names, checked);
+    Verdict own{.sides = names};
+    std::optional<Finding> finding = tribunal.Audit(side, entries, records, own, &checked);
     if (checked == 0) return BadInput("the call lacks what the referee needs");
     if (!finding) continue;
     finding->tensor = std::string(NameOf(finding->tensor));

@@ -1,0 +1,44 @@
+#include "compare/run/run_dumps.h"
+
+#include "compare/run/run_header.h"
+#include "engine/core/status.h"
+
+namespace qparity {
+
+absl::StatusOr<RunDumps> RunDumps::Open(const EnginePair& engines, const Both<std::string>& sides,
+                                        int64_t planned_steps, const CompareOptions& options) {
+  std::error_code error;
+  std::filesystem::create_directories(options.out, error);
+  if (error) {
+    return BadInput(options.out.string(), ": cannot make this folder (", error.message(),
+                    "); name another");
+  }
+  const std::string run_id = NewRunId();
+  const Both<ElisionsByMode> elided = engines.Elided();
+  RunDumps dumps;
+  for (const int side : {kFollower, kLeader}) {
+    const RunHeader header{
+        sides[side],  run_id,       options.lockstep, planned_steps, engines.graphs()[side],
+        elided[side], options.rules};
+    QP_ASSIGN_OR_RETURN(dumps.writers_[side],
+                        DumpWriter::Create(options.out / (header.side + ".h5"),
+                                           WriteHeader(header, options.properties)));
+  }
+  return dumps;
+}
+
+absl::Status RunDumps::Write(const Tribunal& tribunal, const Both<StepRecord>& records,
+                             Capture capture, const Both<StepRecord>* probe, bool stops) {
+  for (const int side : {kFollower, kLeader}) {
+    QP_RETURN_IF_ERROR(WriteStep(*writers_[side], tribunal.examiner(side), records[side], capture,
+                                 probe != nullptr ? &(*probe)[side] : nullptr, stops));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RunDumps::Close() {
+  for (const std::unique_ptr<DumpWriter>& writer : writers_) QP_RETURN_IF_ERROR(writer->Close());
+  return absl::OkStatus();
+}
+
+}  // namespace qparity

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "compare/run/capture.h"
+#include "compare/run/compare.h"
+
+namespace qparity {
+
+// The two dumps of a live run, in the folder `options.out`.
+class RunDumps {
+ public:
+  static absl::StatusOr<RunDumps> Open(const EnginePair& engines, const Both<std::string>& sides,
+                                       int64_t planned_steps, const CompareOptions& options);
+
+  // As WriteStep, for each side.
+  absl::Status Write(const Tribunal& tribunal, const Both<StepRecord>& records, Capture capture,
+                     const Both<StepRecord>* probe, bool stops);
+  absl::Status Close();
+
+ private:
+  Both<std::unique_ptr<DumpWriter>> writers_;
+};
+
+}  // namespace qparity
