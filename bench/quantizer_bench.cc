@@ -1,4 +1,4 @@
-// A quantizer's forward pass beside a memcpy of the same tensor.
+// A quantizer's forward or backward pass beside a memcpy of the same tensor.
 #include <chrono>
 #include <cstring>
 #include <vector>
@@ -10,6 +10,8 @@
 namespace qparity {
 namespace {
 
+enum class Pass { kForward, kBackward };
+
 template <typename Work>
 double Seconds(const Work& work) {
   const auto start = std::chrono::steady_clock::now();
@@ -19,13 +21,14 @@ double Seconds(const Work& work) {
 }
 
 // The two take turns, so that whatever else loads the machine slows both alike.
-void ObserveAndQuantize(benchmark::State& state, const char* kind, const Settings& settings) {
-  Tensor x({state.range(0)});
+void Quantize(benchmark::State& state, const QuantizerSpec& spec, Pass pass) {
+  Tensor x({state.range(0), state.range(0)});
   const RandomStream random(0, "x");
   for (int64_t i = 0; i < x.size(); ++i) x[i] = random.Normal(i);
+  const Tensor dy(x.shape(), 1);
   Tensor y(x.shape());
 
-  const QuantizerPtr quantizer = MakeQuantizer({kind, settings}).value();
+  const QuantizerPtr quantizer = MakeQuantizer(spec).value();
   QuantizerState start = quantizer->InitialState(x.shape()).value();
   QuantizerState next = start;
   std::vector<ConstView> before, after;
@@ -33,31 +36,44 @@ void ObserveAndQuantize(benchmark::State& state, const char* kind, const Setting
   for (NamedTensor& buffer : start.buffers) before.push_back(buffer.value.view());
   for (NamedTensor& buffer : next.buffers) updated.push_back(buffer.value.view());
   after.assign(updated.begin(), updated.end());
+  const QuantizerCall observed = {.x = x.view(), .buffers = after};
+  const auto forward = [&] {
+    quantizer->Observe({.x = x.view(), .buffers = before}, updated);
+    quantizer->Apply(observed, y.view());
+  };
+  const auto backward = [&] { quantizer->InputGradient(observed, dy.view(), {y.view()}); };
+  forward();
 
   double copying = 0, quantizing = 0;
   for ([[maybe_unused]] auto iteration : state) {
     copying += Seconds([&] { std::memcpy(y.data(), x.data(), x.size() * sizeof(float)); });
-    const double seconds = Seconds([&] {
-      quantizer->Observe({.x = x.view(), .buffers = before}, updated);
-      quantizer->Apply({.x = x.view(), .buffers = after}, y.view());
-    });
+    const double seconds = pass == Pass::kForward ? Seconds(forward) : Seconds(backward);
     state.SetIterationTime(seconds);
     quantizing += seconds;
   }
   state.SetItemsProcessed(state.iterations() * x.size());
-  state.counters["memcpy_ms"] = 1e3 * copying / static_cast<double>(state.iterations());
   state.counters["times_memcpy"] = quantizing / copying;
 }
 
-void Sizes(benchmark::internal::Benchmark* bench) {
-  bench->Arg(1 << 18)->Arg(1 << 24)->UseManualTime()->Unit(benchmark::kMillisecond);
-}
+// The argument is the side of a square: 256K floats, or 16M.
+void InCache(benchmark::internal::Benchmark* bench) { bench->Arg(512)->UseManualTime(); }
+void AlsoInMemory(benchmark::internal::Benchmark* bench) { bench->Apply(InCache)->Arg(4096); }
 
-constexpr char kMovingAverage[] = "paddle.moving_average_abs_max";
-BENCHMARK_CAPTURE(ObserveAndQuantize, moving_average, kMovingAverage, {})->Apply(Sizes);
-BENCHMARK_CAPTURE(ObserveAndQuantize, moving_average_even, kMovingAverage,
-                  Settings{{"rounding", std::string("even")}})
-    ->Apply(Sizes);
+QuantizerSpec Paddle() { return {"paddle.moving_average_abs_max"}; }
+QuantizerSpec Fused() { return {"torch.fused"}; }
+QuantizerSpec PerChannel() {
+  return {"torch.fused",
+          {{"per_channel", true}, {"signed", true}, {"scheme", std::string("symmetric")}}};
+}
+QuantizerSpec PerGroup() { return {"torchao.per_group"}; }
+
+BENCHMARK_CAPTURE(Quantize, paddle_forward, Paddle(), Pass::kForward)->Apply(AlsoInMemory);
+BENCHMARK_CAPTURE(Quantize, fused_forward, Fused(), Pass::kForward)->Apply(AlsoInMemory);
+BENCHMARK_CAPTURE(Quantize, fused_backward, Fused(), Pass::kBackward)->Apply(InCache);
+BENCHMARK_CAPTURE(Quantize, per_channel_forward, PerChannel(), Pass::kForward)->Apply(InCache);
+BENCHMARK_CAPTURE(Quantize, per_channel_backward, PerChannel(), Pass::kBackward)->Apply(InCache);
+BENCHMARK_CAPTURE(Quantize, per_group_forward, PerGroup(), Pass::kForward)->Apply(InCache);
+BENCHMARK_CAPTURE(Quantize, per_group_backward, PerGroup(), Pass::kBackward)->Apply(InCache);
 
 }  // namespace
 }  // namespace qparity
