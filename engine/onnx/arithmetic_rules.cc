@@ -63,6 +63,9 @@ Result Clip(Call& call) {
   return x;
 }
 
+// Before opset 7, an op trains unless it is told not to.
+bool TrainsByDefault(Call& call) { return call.opset < 7 && call.Int("is_test", 0) == 0; }
+
 Result Dropout(Call& call) {
   ops::Dropout op = {call.Get("ratio", 0.5)};
   call.Int("seed", 0);
@@ -70,7 +73,7 @@ Result Dropout(Call& call) {
     QP_ASSIGN_OR_RETURN(op.rate, call.Number(1));
   }
   QP_ASSIGN_OR_RETURN(const double training, call.Has(2) ? call.Number(2) : 0.0);
-  if (training != 0 && op.rate != 0) return BadInput(kTrainingMode);
+  if ((TrainsByDefault(call) || training != 0) && op.rate != 0) return BadInput(kTrainingMode);
   return Unary(call, op);
 }
 
@@ -99,7 +102,10 @@ Value Filled(int64_t size, double value) {
 }
 
 Result BatchNorm(Call& call) {
-  if (call.Int("training_mode", 0) != 0) return BadInput(kTrainingMode);
+  // Before opset 14, it is the outputs for the statistics that say so.
+  const bool trains = call.opset < 14 ? call.output_count() > 1 || TrainsByDefault(call)
+                                      : call.Int("training_mode", 0) != 0;
+  if (trains) return BadInput(kTrainingMode);
   call.Int("spatial", 1);
   QP_ASSIGN_OR_RETURN(const Value x, call.Float(0));
   const ops::BatchNorm op = {call.Get("epsilon", 1e-5), 1 - call.Get("momentum", 0.9)};

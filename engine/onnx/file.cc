@@ -87,8 +87,14 @@ class Reader {
     }
     const proto::GraphProto& graph = model.graph();
     if (graph.output().empty()) return BadInput("it has no graph with an output; export it again");
-    if (graph.node_size() > kMostNodes) return BadInput("it has over ", kMostNodes, " nodes");
+    if (graph.node_size() > kMostNodes) {
+      return BadInput("it is over the limit of ", kMostNodes, " nodes; export a part of the model");
+    }
+    if (!graph.sparse_initializer().empty()) {
+      return BadInput("it stores sparse tensors; export it with dense ones");
+    }
     for (const auto& tensor : graph.initializer()) {
+      if (file.initializers.contains(tensor.name())) return Twice("tensor", tensor.name());
       QP_ASSIGN_OR_RETURN(file.initializers[tensor.name()],
                           At("tensor " + Printable(tensor.name()), ReadConstant(tensor)));
     }
@@ -102,6 +108,9 @@ class Reader {
                    {from.input().begin(), from.input().end()},
                    {from.output().begin(), from.output().end()}};
       for (const auto& attribute : from.attribute()) {
+        if (node.attributes.contains(attribute.name())) {
+          return At("node " + Printable(node.name), Twice("attribute", attribute.name()));
+        }
         QP_ASSIGN_OR_RETURN(node.attributes[attribute.name()],
                             At("node " + Printable(node.name), ReadAttribute(attribute)));
       }
@@ -132,6 +141,11 @@ class Reader {
  private:
   static bool IsStandard(const std::string& domain) {
     return domain.empty() || domain == "ai.onnx";
+  }
+
+  static absl::Status Twice(const char* kind, const std::string& name) {
+    return BadInput("it has the ", kind, " \"", Printable(name),
+                    "\" twice; export the model again");
   }
 
   static Port ReadPort(const proto::ValueInfoProto& info) {
@@ -177,6 +191,16 @@ class Reader {
       if (into.type == Type::kDouble) take(tensor.double_data());
       if (into.type == Type::kInt64) take(tensor.int64_data());
       if (std::is_integral_v<Element> && into.type != Type::kInt64) take(tensor.int32_data());
+      // Narrower integers are stored as int32.
+      for (const double value : into.values) {
+        if (sizeof(Element) >= 4 ||
+            (value >= static_cast<double>(std::numeric_limits<Element>::lowest()) &&
+             value <= static_cast<double>(std::numeric_limits<Element>::max()))) {
+          continue;
+        }
+        return BadInput(TypeName(into.type), " cannot hold its value ", value,
+                        "; export the model again");
+      }
       if (std::ssize(into.values) == count) return absl::OkStatus();
       return Misfit(into.shape, Counted(std::ssize(into.values), "value"));
     }
@@ -212,15 +236,23 @@ class Reader {
       return BadInput(place, " has an offset or length that is no count; export the model again");
     }
     if (length != bytes) return Misfit(shape, Counted(length, "byte"));
-    // Links are followed first, so that none leads out.
-    std::error_code error;
-    const fs::path location = fields["location"];
-    const fs::path path = fs::weakly_canonical(folder_ / location, error);
-    const fs::path inside = path.lexically_relative(folder_);
-    if (error || location.is_absolute() || inside.empty() || *inside.begin() == "..") {
-      return BadInput(place, " lies outside the model's folder; keep a copy beside the model");
-    }
+    QP_ASSIGN_OR_RETURN(const fs::path path, At(place, Beside(fields["location"])));
     return At(place, ReadBytes(path, offset, length));
+  }
+
+  // The file in the model's folder or below it, with every link on the way followed.
+  absl::StatusOr<fs::path> Beside(const fs::path& location) const {
+    const auto leads_out = [](const fs::path& relative) {
+      return relative.empty() || relative.is_absolute() || *relative.begin() == "..";
+    };
+    if (!leads_out(location.lexically_normal())) {
+      std::error_code error;
+      fs::path path = fs::canonical(folder_ / location, error);
+      if (error)
+        return BadInput("cannot read it (", error.message(), "); keep it beside the model");
+      if (!leads_out(path.lexically_relative(folder_))) return path;
+    }
+    return BadInput("it lies outside the model's folder; keep a copy beside the model");
   }
 
   fs::path folder_;

@@ -18,6 +18,7 @@ using Names = std::vector<std::string>;
 
 // Old opsets need no limit: what has changed since came with attributes, which are refused.
 constexpr int64_t kNewestOpset = 25;
+constexpr int64_t kMostComputed = int64_t{1} << 29;
 constexpr size_t kMostProblemsShown = 12;
 
 const RuleTable& Rules() {
@@ -38,6 +39,21 @@ std::map<std::string, int> CountUses(const File& file) {
     for (const std::string& name : node.inputs) ++uses[name];
   }
   return uses;
+}
+
+// ONNX gives each tensor once, and what follows relies on that.
+absl::Status CheckSingleAssignment(const File& file) {
+  Names given;
+  for (const auto& entry : file.initializers) given.push_back(entry.first);
+  for (const Port& port : file.inputs) given.push_back(port.name);
+  for (const Node& node : file.nodes) {
+    given.insert(given.end(), node.outputs.begin(), node.outputs.end());
+  }
+  std::erase(given, "");
+  std::sort(given.begin(), given.end());
+  const auto twice = std::adjacent_find(given.begin(), given.end());
+  if (twice == given.end()) return absl::OkStatus();
+  return BadInput("it gives the tensor \"", Printable(*twice), "\" twice; export the model again");
 }
 
 void DropUnusedNodes(File& file) {
@@ -313,7 +329,10 @@ class Importer {
         uses_[node.outputs[0]] == 1 && (node.type == "MatMul" || node.type == "Gemm");
     if (value.constant != nullptr && value.constant.use_count() == 1) {
       computed_ += std::ssize(value.constant->values);
-      if (computed_ > kMaxElements / 4) return BadInput("the constants to compute are too large");
+      if (computed_ > kMostComputed) {
+        return BadInput("the constants to compute are over the limit of ", kMostComputed,
+                        " elements; export the model with constant folding");
+      }
     }
     values_[node.outputs[0]] = std::move(value);
     // A weight is held several times over on its way to a layer.
@@ -378,6 +397,7 @@ absl::StatusOr<Model> Import(File file, const ImportOptions& options) {
     return BadInput("it has opset ", file.opset, ", and this qparity reads 1 to ", kNewestOpset,
                     "; export it for one of those");
   }
+  QP_RETURN_IF_ERROR(CheckSingleAssignment(file));
   JoinGelus(file);
   DropUnusedNodes(file);
   return Importer(std::move(file), options).Run();

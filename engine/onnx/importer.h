@@ -106,6 +106,7 @@ class Call {
         inputs_(std::move(inputs)) {}
 
   size_t input_count() const { return inputs_.size(); }
+  size_t output_count() const { return node_.outputs.size(); }
   bool Has(size_t input) const { return input < inputs_.size() && inputs_[input].has_value(); }
   bool IsConstant(size_t input) const { return Has(input) && inputs_[input]->constant != nullptr; }
   // The rule's table entry says how many inputs are sure to be there.

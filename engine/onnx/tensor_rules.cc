@@ -289,7 +289,7 @@ Result Slice(Call& call) {
   for (size_t i = 0; i < starts.size(); ++i) {
     const int64_t axis = FromStart(axes[i], x.rank());
     const int64_t size = x.shape()[axis];
-    const int64_t step = steps[i];
+    const int64_t step = std::clamp(steps[i], -size, size);
     for (const int64_t end : {starts[i], ends[i]}) {
       const double distance = std::abs(static_cast<double>(end));
       if (distance < kBatchUnit / 2 || distance >= 0x1p62) continue;

@@ -53,8 +53,10 @@ absl::StatusOr<Window> ReadWindow(Call& call, const Ints& kernel_otherwise) {
   Window window = {{kernel[0], kernel[1]}, {stride[0], stride[1]},
                    {gaps[0], gaps[1]},     {pads[0], pads[1]},
                    {pads[2], pads[3]},     call.Get<std::string>("auto_pad", "NOTSET")};
-  if (window.same() || window.auto_pad == "NOTSET" || window.auto_pad == "VALID") return window;
-  return BadInput("attribute: its auto_pad is unknown");
+  if (window.same() || window.auto_pad == "NOTSET") return window;
+  if (window.auto_pad != "VALID") return BadInput("attribute: its auto_pad is unknown");
+  if (pads != Ints(4, 0)) return BadInput("attribute: it has pads, and an auto_pad of VALID");
+  return window;
 }
 
 // Gives x `before` and `after` more rows or columns of `fill`. No op pads, so one edge is pooled
