@@ -38,10 +38,13 @@ size_t EditDistance(const std::string& a, const std::string& b) {
 std::string Suggestion(absl::string_view typed, const std::vector<std::string>& known) {
   constexpr size_t kLongestList = 40;
   if (known.empty()) return "there is none to choose from";
+  const std::string folded = Folded(typed);
   const std::string* closest = nullptr;
   size_t least = std::max<size_t>(2, typed.size() / 3) + 1;
   for (const std::string& name : known) {
-    const size_t distance = EditDistance(Folded(typed), Folded(name));
+    // Too far apart anyway, and slow to measure if `typed` is long.
+    if (folded.size() >= 2 * name.size()) continue;
+    const size_t distance = EditDistance(folded, Folded(name));
     if (distance < least && distance < name.size()) {
       least = distance;
       closest = &name;

@@ -2,10 +2,10 @@
 #include <set>
 #include <utility>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/cord.h"
 #include "engine/core/status.h"
 #include "engine/core/text.h"
+#include "engine/model/checks.h"
 #include "engine/model/graph.h"
 
 namespace qparity {
@@ -21,28 +21,6 @@ absl::Status BlameLayer(const std::string& layer, const absl::Status& cause) {
       [&](absl::string_view url, const absl::Cord& payload) { status.SetPayload(url, payload); });
   status.SetPayload(kLayerPayload, absl::Cord(layer));
   return status;
-}
-
-// Names become HDF5 paths, and `@` marks a tensor's companions in a dump.
-absl::Status CheckName(const std::string& name) {
-  const bool reserved = name.empty() || name == "." || name == ".." || name == kDataLayer;
-  const bool unfit = std::any_of(name.begin(), name.end(), [](unsigned char letter) {
-    return letter == '/' || letter == '@' || absl::ascii_iscntrl(letter);
-  });
-  if (!reserved && !unfit) return absl::OkStatus();
-  return BadSetting(
-      "name", absl::StrCat("\"", Printable(name), "\" cannot be a name; pick one ",
-                           "that is not empty, \".\" or \"", kDataLayer, "\" and has no / or @"));
-}
-
-absl::Status CheckSizes(const ModelInput& input) {
-  const auto fits = [](int64_t size) { return size > 0 || size == kBatch; };
-  if (input.shape.size() <= kMaxRank && std::all_of(input.shape.begin(), input.shape.end(), fits)) {
-    return absl::OkStatus();
-  }
-  return BadSetting("shape",
-                    absl::StrCat("input ", input.name, " is ", ShapeText(input.shape),
-                                 "; each size must be 1 or more, on at most ", kMaxRank, " axes"));
 }
 
 template <typename Map>
@@ -61,7 +39,7 @@ class GraphBuilder {
     shapes_ = InputShapes(graph_, kTrialBatch);
     for (const ModelInput& input : model.inputs) {
       QP_RETURN_IF_ERROR(Claim(input.name));
-      QP_RETURN_IF_ERROR(CheckSizes(input));
+      QP_RETURN_IF_ERROR(CheckInput(input));
       results_[input.name] = InputKey(input.name);
     }
     if (model.layers.empty()) return BadInput("the model has no layers; add one");

@@ -71,3 +71,23 @@ def test_arrays_as_numpy_saves_them_give_numpys_loss(qparity, dtype, order, pack
     loss = np.mean(np.log(np.exp(scores).sum(axis=1)) - scores[range(5), y])
     with h5py.File(qparity.folder / "out" / "eager.h5") as dump:
         assert dump["loss/output"][0] == pytest.approx(loss, rel=1e-6)
+
+
+def test_the_sample_of_format_1_keeps_its_meaning(qparity, root):
+    qparity("run", root / "fixtures/samples/scenario_v1.toml", "--out", "out", code=0)
+
+    x = (np.array([[1, 3], [5, -1], [9, 7]]) - 1) / 4
+    weight = np.round(np.array([[0.875, -0.3], [0.1, 0.52]]) / 0.125) * 0.125
+    hidden = x
+    for _ in range(2):
+        hidden = np.maximum(hidden @ weight.T + 0.25, 0)
+    output = (hidden + x) * 0.5 @ np.array([[1, 2], [3, -4]]).T
+    loss = np.mean((output - [[0, 1], [1, 0], [1, 1]]) ** 2)
+    with h5py.File(qparity.folder / "out" / "eager.h5") as dump:
+        assert dump["loss/output"][0] == pytest.approx(loss, rel=1e-6)
+
+
+def test_a_newer_format_is_refused_by_name(qparity):
+    (qparity.folder / "s.toml").write_text("format = 2\n[novelty]\n")
+    error = qparity("run", "s.toml", code=2).stderr
+    assert "s.toml:1: this is scenario format 2, and this qparity reads up to 1" in error
