@@ -6,6 +6,7 @@ option(QPARITY_BUILD_BENCHMARKS "Build the benchmarks" OFF)
 option(QPARITY_BUILD_PYTHON "Build the Python package; needs nanobind" OFF)
 
 include(cmake/toolchain.cmake)
+include(cmake/sanitizers.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 

@@ -27,6 +27,7 @@ qparity_test(compare qparity_compare)
 qparity_test(fixtures qparity_fixtures ZLIB::ZLIB)
 qparity_test(rewrite qparity_fixtures)
 qparity_test(parity op_cases qparity_fixtures rapidcheck)
+add_subdirectory(fuzz)
 
 # A case that `qparity reduce` wrote. cli/test_reduce.py runs it, since it has to fail.
 add_executable(reduced_case reduce/case_test.cc)
