@@ -1,8 +1,8 @@
 """Our quantizers beside PyTorch's, torchao's and Paddle's, on one thread."""
 
 from collections.abc import Callable, Iterator
+from importlib.metadata import version
 
-import paddle
 import torch
 from timing import our_seconds, print_table, seconds
 from torch_models import activation_quantizer, weight_quantizer
@@ -21,6 +21,9 @@ def torch_passes(quantizer: torch.nn.Module, side: int) -> dict[str, Work]:
 
 
 def paddle_forward(side: int) -> Work:
+    # After torch, since conda's needs a newer C++ library than Paddle would load.
+    import paddle
+
     quantizer = paddle.nn.quant.quant_layers.FakeQuantMovingAverageAbsMax()
     x = paddle.randn([side, side])
     return lambda: quantizer(x)
@@ -51,7 +54,7 @@ def rows() -> Iterator[list[str]]:
 
 def main() -> None:
     torch.set_num_threads(1)
-    print(f"PyTorch {torch.__version__}, Paddle {paddle.__version__}\n")
+    print(f"PyTorch {torch.__version__}, Paddle {version('paddlepaddle')}\n")
     print_table(["Kernel", "Floats", "Ours, ns", "Peer, ns", "Faster by", "Times `memcpy`"], rows())
 
 

@@ -11,6 +11,9 @@
 #include "hwy/foreach_target.h"
 #include "hwy/highway.h"
 
+// It must follow foreach_target.h.
+#include "engine/kernels/map-inl.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace qparity::kernels::HWY_NAMESPACE {
 namespace {
@@ -20,24 +23,6 @@ using FullTag = hn::ScalableTag<float>;
 using DoubleTag = hn::ScalableTag<double>;
 // As many floats as a vector holds doubles.
 using HalfTag = hn::Rebind<float, DoubleTag>;
-
-// out = body(a, b). The tail goes through the same body, by way of copies padded with zeros.
-template <typename Tag, typename Body>
-HWY_INLINE void Map(const float* a, const float* b, float* out, int64_t count, Body&& body) {
-  constexpr Tag kTag;
-  constexpr int64_t kLanes = hn::MaxLanes(kTag);
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
-    hn::StoreU(body(hn::LoadU(kTag, a + i), hn::LoadU(kTag, b + i)), kTag, out + i);
-  }
-  if (i == count) return;
-  float rest_a[kLanes] = {};
-  float rest_b[kLanes] = {};
-  std::copy(a + i, a + count, rest_a);
-  std::copy(b + i, b + count, rest_b);
-  hn::StoreU(body(hn::LoadU(kTag, rest_a), hn::LoadU(kTag, rest_b)), kTag, rest_a);
-  std::copy_n(rest_a, count - i, out + i);
-}
 
 // A grid in every lane.
 template <typename Tag>
@@ -163,19 +148,23 @@ Range MinMaxOnTarget(const float* x, int64_t count) {
   Full min = hn::Set(kTag, std::numeric_limits<float>::infinity());
   Full max = hn::Neg(min);
   auto any_nan = hn::FirstN(kTag, 0);
-  const auto take = [&](const float* from) HWY_ATTR {
-    const Full value = hn::LoadU(kTag, from);
-    min = hn::Min(min, value);
-    max = hn::Max(max, value);
-    any_nan = hn::Or(any_nan, hn::IsNaN(value));
+  const auto take = [&](const float* from, const float* and_from) HWY_ATTR {
+    const Full a = hn::LoadU(kTag, from);
+    const Full b = hn::LoadU(kTag, and_from);
+    min = hn::Min(min, hn::Min(a, b));
+    max = hn::Max(max, hn::Max(a, b));
+    any_nan = hn::Or(any_nan, hn::Or(hn::IsNaN(a), hn::IsNaN(b)));
   };
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) take(x + i);
-  if (i < count) {
+  // From the end, which leaves the start in the cache for the pass that follows.
+  int64_t left = count;
+  for (; left >= 2 * kLanes; left -= 2 * kLanes) take(x + left - kLanes, x + left - 2 * kLanes);
+  if (left > 0 && count >= kLanes) {
+    take(x, x + std::max<int64_t>(left - kLanes, 0));
+  } else if (left > 0) {
     float rest[kLanes];
-    std::fill_n(rest, kLanes, x[i]);
-    std::copy(x + i, x + count, rest);
-    take(rest);
+    std::fill_n(rest, kLanes, x[0]);
+    std::copy_n(x, count, rest);
+    take(rest, rest);
   }
   if (!hn::AllFalse(kTag, any_nan)) return {std::nanf(""), std::nanf("")};
   // Which of 0 and -0 wins depends on the lane; adding 0 settles it.

@@ -7,9 +7,11 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "engine/kernels/symmetric.cc"
-#include "hwy/cache_control.h"
 #include "hwy/foreach_target.h"
 #include "hwy/highway.h"
+
+// It must follow foreach_target.h.
+#include "engine/kernels/map-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace qparity::kernels::HWY_NAMESPACE {
@@ -21,24 +23,26 @@ using Floats = hn::Vec<Tag>;
 constexpr Tag kTag;
 constexpr int64_t kLanes = hn::MaxLanes(kTag);
 
-// An output of this many floats would leave the cache before it is read, so it is written past it.
-constexpr int64_t kStreamFrom = int64_t{1} << 22;
-
-// Comparisons, because what Min and Max do with NaN depends on the target.
+// A NaN in x stays, and one in the limit is passed over. Only x86's Min and Max are sure to do
+// that.
+#if HWY_ARCH_X86 && HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128
+HWY_INLINE Floats AtLeast(Floats x, Floats low) { return hn::Max(low, x); }
+HWY_INLINE Floats AtMost(Floats x, Floats high) { return hn::Min(high, x); }
+#else
 HWY_INLINE Floats AtLeast(Floats x, Floats low) { return hn::IfThenElse(hn::Lt(x, low), low, x); }
 HWY_INLINE Floats AtMost(Floats x, Floats high) { return hn::IfThenElse(hn::Gt(x, high), high, x); }
+#endif
 
-// Adding 2^23 rounds to even. Highway's own Round loses the sign of zero on its scalar target.
+// Highway's own Round loses the sign of zero on its scalar target.
 template <bool kTiesToEven>
 HWY_INLINE Floats Rounded(Floats x) {
-  const Floats shift = hn::Set(kTag, 0x1p23F);
   const Floats size = hn::Abs(x);
-  Floats whole = hn::Sub(hn::Add(size, shift), shift);
-  if constexpr (!kTiesToEven) {
-    const auto tie_went_down = hn::Eq(hn::Sub(size, whole), hn::Set(kTag, 0.5F));
-    whole = hn::Add(whole, hn::IfThenElseZero(tie_went_down, hn::Set(kTag, 1.0F)));
+  if constexpr (kTiesToEven) {
+    const Floats shift = hn::Set(kTag, 0x1p23F);
+    return hn::CopySignToAbs(hn::Sub(hn::Add(size, shift), shift), x);
   }
-  return hn::CopySignToAbs(whole, x);
+  // Adding 0.5 itself would round the float just below 0.5 up to 1.
+  return hn::CopySignToAbs(hn::Trunc(hn::Add(size, hn::Set(kTag, 0x1.fffffep-2F))), x);
 }
 
 template <bool kTiesToEven, bool kDivides>
@@ -53,32 +57,12 @@ HWY_INLINE Floats Quantized(const SymmetricGrid& grid, Floats x) {
   return hn::Div(hn::Mul(level, hn::Set(kTag, grid.scale)), hn::Set(kTag, grid.levels));
 }
 
-// Fewer elements than a vector holds go through the same body, by way of a padded copy.
-template <bool kTiesToEven, bool kDivides>
-void QuantizeFew(const SymmetricGrid& grid, const float* x, float* y, int64_t count) {
-  if (count == 0) return;
-  HWY_ALIGN float padded[kLanes] = {};
-  std::copy_n(x, count, padded);
-  hn::Store(Quantized<kTiesToEven, kDivides>(grid, hn::Load(kTag, padded)), kTag, padded);
-  std::copy_n(padded, count, y);
-}
-
 // The grid is a copy, so that the compiler knows that stores to y leave it alone.
 template <bool kTiesToEven, bool kDivides>
 void QuantizeAll(const SymmetricGrid grid, const float* x, float* y, int64_t count) {
-  int64_t i = 0;
-  if (count >= kStreamFrom) {
-    while (reinterpret_cast<uintptr_t>(y + i) % sizeof(Floats) != 0) ++i;
-    QuantizeFew<kTiesToEven, kDivides>(grid, x, y, i);
-    for (; i + kLanes <= count; i += kLanes) {
-      hn::Stream(Quantized<kTiesToEven, kDivides>(grid, hn::LoadU(kTag, x + i)), kTag, y + i);
-    }
-    hwy::FlushStream();
-  }
-  for (; i + kLanes <= count; i += kLanes) {
-    hn::StoreU(Quantized<kTiesToEven, kDivides>(grid, hn::LoadU(kTag, x + i)), kTag, y + i);
-  }
-  QuantizeFew<kTiesToEven, kDivides>(grid, x + i, y + i, count - i);
+  Map<Tag>(x, x, y, count, [&](Floats value, Floats) HWY_ATTR {
+    return Quantized<kTiesToEven, kDivides>(grid, value);
+  });
 }
 
 void QuantizeOnTarget(const SymmetricGrid& grid, const float* x, float* y, int64_t count) {
@@ -95,18 +79,18 @@ HWY_INLINE Floats Larger(Floats largest, const float* x) {
 }
 
 float AbsMaxOnTarget(const float* x, int64_t count) {
-  // Four chains hide the latency of each.
+  // Four chains hide the latency of each. From the end, which leaves the start in the cache for the
+  // pass that follows.
   Floats a = hn::Zero(kTag), b = a, c = a, d = a;
-  int64_t i = 0;
-  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
-    a = Larger(a, x + i);
-    b = Larger(b, x + i + kLanes);
-    c = Larger(c, x + i + 2 * kLanes);
-    d = Larger(d, x + i + 3 * kLanes);
+  for (; count >= 4 * kLanes; count -= 4 * kLanes) {
+    a = Larger(a, x + count - kLanes);
+    b = Larger(b, x + count - 2 * kLanes);
+    c = Larger(c, x + count - 3 * kLanes);
+    d = Larger(d, x + count - 4 * kLanes);
   }
-  for (; i + kLanes <= count; i += kLanes) a = Larger(a, x + i);
+  for (; count >= kLanes; count -= kLanes) a = Larger(a, x + count - kLanes);
   float padded[kLanes] = {};
-  std::copy(x + i, x + count, padded);
+  std::copy_n(x, count, padded);
   a = Larger(a, padded);
   return hn::GetLane(hn::MaxOfLanes(kTag, hn::Max(hn::Max(a, b), hn::Max(c, d))));
 }

@@ -22,17 +22,17 @@ constexpr int64_t kLanes = hn::MaxLanes(kTag);
 // Twelve sums, three left factors and one right factor fill AVX2's sixteen registers.
 constexpr int kColumns = 4;
 
-// Calls take(row, column, sum over i of left(row, i) * right(column)(i)) for one tile. A row or a
-// column past the end repeats the last one, and is not taken.
+// Calls take(row, column, sum over i of left(row, i) * right(column, i)) for one tile, whose rows
+// are `apart`. A column past the end repeats the last one, and is not taken.
 template <int kRows, typename Left, typename Right, typename Take>
-HWY_INLINE void SumTile(int64_t row, int64_t rows, int64_t column, int64_t columns, int64_t terms,
+HWY_INLINE void SumTile(int64_t row, int64_t apart, int64_t column, int64_t columns, int64_t terms,
                         const Left& left, const Right& right, const Take& take) {
   const float* lefts[kRows];
   const float* rights[kColumns];
   Floats sums[kRows][kColumns];
 #pragma GCC unroll 4
   for (int r = 0; r < kRows; ++r) {
-    lefts[r] = left.Start(std::min(row + r, rows - 1));
+    lefts[r] = left.Start(row + r * apart);
 #pragma GCC unroll 4
     for (int c = 0; c < kColumns; ++c) sums[r][c] = hn::Zero(kTag);
   }
@@ -51,30 +51,33 @@ HWY_INLINE void SumTile(int64_t row, int64_t rows, int64_t column, int64_t colum
     }
   } while (++i < terms);
 #pragma GCC unroll 4
-  for (int r = 0; r < kRows; ++r) {
+  for (int c = 0; c < kColumns; ++c) {
+    if (HWY_UNLIKELY(column + c == columns)) break;
 #pragma GCC unroll 4
-    for (int c = 0; c < kColumns; ++c) {
-      if (row + r < rows && column + c < columns) take(row + r, column + c, sums[r][c]);
+    for (int r = 0; r < kRows; ++r) take(row + r * apart, column + c, sums[r][c]);
+  }
+}
+
+// Takes kRows * `tiles` rows from `first` on. A tile's rows lie far apart, since neighbouring taps
+// add to the same places and would wait for each other. The operands are copies, so that the
+// compiler knows that stores leave them alone.
+template <int kRows, typename Left, typename Right, typename Take>
+HWY_NOINLINE void SumRows(int64_t first, int64_t tiles, int64_t columns, int64_t terms, Left left,
+                          Right right, Take take) {
+  for (int64_t row = first; row < first + tiles; ++row) {
+    for (int64_t column = 0; column < columns; column += kColumns) {
+      SumTile<kRows>(row, tiles, column, columns, terms, left, right, take);
     }
   }
 }
 
-// The operands are copies, so that the compiler knows that stores leave them alone.
-template <typename Left, typename Right, typename Take>
-HWY_INLINE void SumAll(int64_t rows, int64_t columns, int64_t terms, Left left, Right right,
-                       Take take) {
-  int64_t row = 0;
+template <typename... Operands>
+void SumAll(int64_t rows, int64_t columns, int64_t terms, const Operands&... operands) {
+  if (rows == 1) return SumRows<1>(0, 1, columns, terms, operands...);
   // Four rows that are left go as two and two.
-  for (; rows - row >= 3 && rows - row != 4; row += 3) {
-    for (int64_t column = 0; column < columns; column += kColumns) {
-      SumTile<3>(row, rows, column, columns, terms, left, right, take);
-    }
-  }
-  for (; row < rows; row += 2) {
-    for (int64_t column = 0; column < columns; column += kColumns) {
-      SumTile<2>(row, rows, column, columns, terms, left, right, take);
-    }
-  }
+  const int64_t pairs = (3 - rows % 3) % 3;
+  SumRows<3>(2 * pairs, (rows - 2 * pairs) / 3, columns, terms, operands...);
+  SumRows<2>(0, pairs, columns, terms, operands...);
 }
 
 // Operands of SumAll. Steps and offsets count floats.
