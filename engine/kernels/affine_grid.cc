@@ -79,11 +79,15 @@ using Half = hn::Vec<HalfTag>;
 
 HWY_INLINE hn::Vec<DoubleTag> Widened(Half x) { return hn::PromoteTo(DoubleTag(), x); }
 
-void SnapOnTarget(const AffineGrid& grid, const float* x, float* y, int64_t count) {
-  const Lanes<FullTag> g(grid);
-  Map<FullTag>(x, x, y, count, [&](Full value, Full) HWY_ATTR {
-    return hn::Mul(hn::Sub(g.Clipped(g.Level(value)), g.zero_point), g.scale);
-  });
+void SnapOnTarget(absl::Span<const AffineGrid> grids, const float* x, float* y, int64_t size) {
+  for (const AffineGrid& grid : grids) {
+    const Lanes<FullTag> g(grid);
+    Map<FullTag>(x, x, y, size, [&](Full value, Full) HWY_ATTR {
+      return hn::Mul(hn::Sub(g.Clipped(g.Level(value)), g.zero_point), g.scale);
+    });
+    x += size;
+    y += size;
+  }
 }
 
 void MaskOnTarget(const AffineGrid& grid, const float* x, const float* dy, float* dx,
@@ -94,13 +98,17 @@ void MaskOnTarget(const AffineGrid& grid, const float* x, const float* dy, float
   });
 }
 
-void ChainOnTarget(const AffineGrid& grid, const float* x, const float* dy, float* dx,
-                   int64_t count) {
-  const Lanes<FullTag> g(grid);
-  Map<FullTag>(x, dy, dx, count, [&](Full value, Full gradient) HWY_ATTR {
-    return hn::Mul(hn::IfThenElseZero(g.Inside(g.Level(value)), hn::Mul(gradient, g.scale)),
-                   g.inverse);
-  });
+void ChainOnTarget(absl::Span<const AffineGrid> grids, const float* x, const float* dy, float* dx,
+                   int64_t size) {
+  int64_t start = 0;
+  for (const AffineGrid& grid : grids) {
+    const Lanes<FullTag> g(grid);
+    Map<FullTag>(x + start, dy + start, dx + start, size, [&](Full value, Full gradient) HWY_ATTR {
+      return hn::Mul(hn::IfThenElseZero(g.Inside(g.Level(value)), hn::Mul(gradient, g.scale)),
+                     g.inverse);
+    });
+    start += size;
+  }
 }
 
 void SnapFloatOnTarget(const AffineGrid& grid, const float* x, float* y, int64_t count) {
@@ -142,7 +150,7 @@ void GridGradientOnTarget(const AffineGrid& grid, float factor, GridGradient& su
   sum.zero_point += hn::GetLane(hn::SumOfLanes(DoubleTag(), zero_point_sum));
 }
 
-Range MinMaxOnTarget(const float* x, int64_t count) {
+HWY_INLINE Range RangeOf(const float* x, int64_t count) {
   constexpr FullTag kTag;
   constexpr int64_t kLanes = hn::MaxLanes(kTag);
   Full min = hn::Set(kTag, std::numeric_limits<float>::infinity());
@@ -172,6 +180,13 @@ Range MinMaxOnTarget(const float* x, int64_t count) {
           hn::GetLane(hn::MaxOfLanes(kTag, max)) + 0.0F};
 }
 
+void MinMaxOnTarget(const float* x, int64_t size, absl::Span<Range> ranges) {
+  for (Range& range : ranges) {
+    range = RangeOf(x, size);
+    x += size;
+  }
+}
+
 }  // namespace
 }  // namespace qparity::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -188,11 +203,21 @@ HWY_EXPORT(MaskFloatOnTarget);
 HWY_EXPORT(GridGradientOnTarget);
 
 Range MinMax(const float* x, int64_t count) {
-  return HWY_DYNAMIC_DISPATCH(MinMaxOnTarget)(x, count);
+  Range range;
+  MinMaxOfBlocks(x, count, {&range, 1});
+  return range;
+}
+
+void MinMaxOfBlocks(const float* x, int64_t size, absl::Span<Range> ranges) {
+  HWY_DYNAMIC_DISPATCH(MinMaxOnTarget)(x, size, ranges);
+}
+
+void SnapBlocks(absl::Span<const AffineGrid> grids, const float* x, float* y, int64_t size) {
+  HWY_DYNAMIC_DISPATCH(SnapOnTarget)(grids, x, y, size);
 }
 
 void SnapToGrid(const AffineGrid& grid, const float* x, float* y, int64_t count) {
-  HWY_DYNAMIC_DISPATCH(SnapOnTarget)(grid, x, y, count);
+  SnapBlocks({&grid, 1}, x, y, count);
 }
 
 void MaskOffGrid(const AffineGrid& grid, const float* x, const float* dy, float* dx,
@@ -200,9 +225,9 @@ void MaskOffGrid(const AffineGrid& grid, const float* x, const float* dy, float*
   HWY_DYNAMIC_DISPATCH(MaskOnTarget)(grid, x, dy, dx, count);
 }
 
-void ChainThroughGrid(const AffineGrid& grid, const float* x, const float* dy, float* dx,
-                      int64_t count) {
-  HWY_DYNAMIC_DISPATCH(ChainOnTarget)(grid, x, dy, dx, count);
+void ChainThroughBlocks(absl::Span<const AffineGrid> grids, const float* x, const float* dy,
+                        float* dx, int64_t size) {
+  HWY_DYNAMIC_DISPATCH(ChainOnTarget)(grids, x, dy, dx, size);
 }
 
 void SnapToFloatGrid(const AffineGrid& grid, const float* x, float* y, int64_t count) {

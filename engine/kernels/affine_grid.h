@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "absl/types/span.h"
+
 // Quantization onto levels with a scale and a zero point, in PyTorch's arithmetic. Ties go to
 // even, and a NaN goes to the lowest level and counts as clipped.
 namespace qparity::kernels {
@@ -27,9 +29,14 @@ struct AffineGrid {
 void SnapToGrid(const AffineGrid& grid, const float* x, float* y, int64_t count);
 // dy times 0 where q was clipped, and times 1 elsewhere.
 void MaskOffGrid(const AffineGrid& grid, const float* x, const float* dy, float* dx, int64_t count);
+
+// For neighbouring blocks of `size` elements, with a range or a grid each. Short blocks are slow
+// one at a time, as each would wait for its own divisions.
+void MinMaxOfBlocks(const float* x, int64_t size, absl::Span<Range> ranges);
+void SnapBlocks(absl::Span<const AffineGrid> grids, const float* x, float* y, int64_t size);
 // As autograd takes it through each operation: (dy * scale, or 0 where clipped) * (1 / scale).
-void ChainThroughGrid(const AffineGrid& grid, const float* x, const float* dy, float* dx,
-                      int64_t count);
+void ChainThroughBlocks(absl::Span<const AffineGrid> grids, const float* x, const float* dy,
+                        float* dx, int64_t size);
 
 // For any zero point: q = round(fma(x, 1 / scale, zero_point)), clipped, and taken back in float64.
 void SnapToFloatGrid(const AffineGrid& grid, const float* x, float* y, int64_t count);

@@ -1,6 +1,7 @@
 // The two halves of torchao's int8-activation, int4-weight QAT. Both take their scales afresh from
 // each input, so they keep no state.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -12,6 +13,8 @@
 namespace qparity {
 namespace pytorch {
 namespace {
+
+using Grids = absl::Span<const AffineGrid>;
 
 constexpr float kEps = std::numeric_limits<float>::epsilon();
 
@@ -37,11 +40,11 @@ class BlockQuantizer : public Quantizer {
   void Observe(const QuantizerCall&, absl::Span<const View>) const final {}
 
   void Apply(const QuantizerCall& call, const View& y) const final {
-    ForEachBlock(call.x, [&](const AffineGrid& grid, int64_t start, int64_t count) {
-      if (std::isfinite(grid.scale)) {
-        kernels::SnapToGrid(grid, call.x.data + start, y.data + start, count);
-      } else {
-        std::fill_n(y.data + start, count, std::nanf(""));
+    ForEachBatch(call.x, [&](Grids grids, int64_t start, int64_t size) {
+      kernels::SnapBlocks(grids, call.x.data + start, y.data + start, size);
+      for (const AffineGrid& grid : grids) {
+        if (!std::isfinite(grid.scale)) std::fill_n(y.data + start, size, std::nanf(""));
+        start += size;
       }
     });
   }
@@ -63,17 +66,26 @@ class BlockQuantizer : public Quantizer {
   virtual int64_t BlockSize(const Shape& input) const = 0;
   virtual AffineGrid Qparams(Range range, Ends ends) const = 0;
 
+  // Calls body(grids, first element, block size) for as many blocks at a time as stay in the cache.
   template <typename Body>
-  void ForEachBlock(const ConstView& x, Body body) const {
+  void ForEachBatch(const ConstView& x, Body body) const {
+    constexpr int64_t kMostBlocks = 64;
+    constexpr int64_t kCachedElements = 4096;
+    std::array<Range, kMostBlocks> ranges;
+    std::array<AffineGrid, kMostBlocks> grids;
     const int64_t size = BlockSize(x.shape);
-    for (int64_t start = 0, end = x.size(); start < end; start += size) {
-      body(Qparams(kernels::MinMax(x.data + start, size), ends_), start, size);
+    const int64_t batch = std::clamp<int64_t>(kCachedElements / size, 1, kMostBlocks);
+    for (int64_t start = 0, end = x.size(); start < end; start += batch * size) {
+      const auto count = static_cast<size_t>(std::min(batch, (end - start) / size));
+      kernels::MinMaxOfBlocks(x.data + start, size, {ranges.data(), count});
+      for (size_t i = 0; i < count; ++i) grids[i] = Qparams(ranges[i], ends_);
+      body(Grids(grids.data(), count), start, size);
     }
   }
 
   void ChainedGradient(const ConstView& x, const ConstView& dy, const View& dx) const {
-    ForEachBlock(x, [&](const AffineGrid& grid, int64_t start, int64_t count) {
-      kernels::ChainThroughGrid(grid, x.data + start, dy.data + start, dx.data + start, count);
+    ForEachBatch(x, [&](Grids grids, int64_t start, int64_t size) {
+      kernels::ChainThroughBlocks(grids, x.data + start, dy.data + start, dx.data + start, size);
     });
   }
 
