@@ -7,52 +7,15 @@ The last two download their weights, and need transformers and torchao.
 import copy
 import sys
 import time
-from collections import OrderedDict
 from typing import Any
 
 import fashion_mnist
+import qat_resnet
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import qparity
-
-
-class Quantizer(nn.Module):  # type: ignore[misc]
-    """Paddle's moving average of the largest magnitude."""
-
-    def __init__(self, bits: int) -> None:
-        super().__init__()
-        self.levels = 2 ** (bits - 1) - 1
-        for name in ("state", "accum", "scale"):
-            self.register_buffer(name, torch.ones(()))
-
-    def forward(self, x: Any) -> Any:
-        if self.training:
-            self.state.mul_(0.9).add_(1)
-            self.accum.mul_(0.9).add_(x.detach().abs().max())
-            self.scale.copy_(self.accum / self.state)
-        level = (x.detach() / self.scale * self.levels).round().clamp(-self.levels, self.levels)
-        return x + (level * self.scale / self.levels - x.detach())
-
-
-class Quantized(nn.Module):  # type: ignore[misc]
-    def __init__(self, layer: Any, bits: int) -> None:
-        super().__init__()
-        self.weight, self.bias = layer.weight, layer.bias
-        self.window = (layer.stride, layer.padding) if isinstance(layer, nn.Conv2d) else None
-        self.input_quant, self.weight_quant = Quantizer(bits), Quantizer(bits)
-
-    def forward(self, x: Any) -> Any:
-        operands = self.input_quant(x), self.weight_quant(self.weight), self.bias
-        return F.conv2d(*operands, *self.window) if self.window else F.linear(*operands)
-
-
-def prepared(model: Any, bits: int) -> Any:
-    for name, layer in list(model.named_modules()):
-        if isinstance(layer, (nn.Conv2d, nn.Linear)):
-            model.set_submodule(name, Quantized(layer, bits))
-    return model
 
 
 def lenet(bits: int) -> tuple[Any, Any, dict[str, Any]]:
@@ -61,48 +24,23 @@ def lenet(bits: int) -> tuple[Any, Any, dict[str, Any]]:
     head = [nn.Linear(400, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)]
     options = {"before_step": lambda model, step: model.train(step % 20 != 19)}
     return (
-        prepared(nn.Sequential(*features, *head), bits),
+        qat_resnet.prepared(nn.Sequential(*features, *head), bits),
         fashion_mnist.batches("train", 100),
         options,
     )
-
-
-class Block(nn.Module):  # type: ignore[misc]
-    def __init__(self, wide_in: int, wide: int) -> None:
-        super().__init__()
-        stride = wide // wide_in
-        self.conv1, self.bn1 = (
-            nn.Conv2d(wide_in, wide, 3, stride, 1, bias=False),
-            nn.BatchNorm2d(wide),
-        )
-        self.conv2, self.bn2 = nn.Conv2d(wide, wide, 3, 1, 1, bias=False), nn.BatchNorm2d(wide)
-        self.downsample = nn.Sequential()
-        if stride > 1:
-            self.downsample.extend(
-                [nn.Conv2d(wide_in, wide, 1, 2, bias=False), nn.BatchNorm2d(wide)]
-            )
-
-    def forward(self, x: Any) -> Any:
-        y = self.bn2(self.conv2(F.relu(self.bn1(self.conv1(x)))))
-        return F.relu(y + self.downsample(x))
 
 
 def resnet18() -> tuple[Any, Any, dict[str, Any]]:
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
 
-    layers = OrderedDict(conv1=nn.Conv2d(3, 64, 7, 2, 3, bias=False), bn1=nn.BatchNorm2d(64))
-    layers.update(act1=nn.ReLU(inplace=True), maxpool=nn.MaxPool2d(3, 2, 1))
-    for index, wide in enumerate((64, 128, 256, 512), 1):
-        layers[f"layer{index}"] = nn.Sequential(Block(max(wide // 2, 64), wide), Block(wide, wide))
-    layers.update(pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(512, 1000))
-    model = nn.Sequential(layers)
+    model = qat_resnet.resnet18()
     model.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
     data = [
         (F.interpolate(torch.from_numpy(x), 64).repeat(1, 3, 1, 1), target)
         for x, target in fashion_mnist.batches("train", 5, size=4)
     ]
-    return prepared(model, 8).train(), data, {}
+    return qat_resnet.prepared(model, 8).train(), data, {}
 
 
 def distilgpt2() -> tuple[Any, Any, dict[str, Any]]:

@@ -10,6 +10,8 @@ import numpy.typing as npt
 Array: TypeAlias = "npt.NDArray[Any]"
 
 FLOAT32_EPSILON = 2.0**-23
+TF32_EPSILON = 2.0**-10
+_BLOCK = 1 << 17
 
 
 def floats(array: Array) -> Array:
@@ -19,9 +21,15 @@ def floats(array: Array) -> Array:
 
 
 def same(a: Array, b: Array) -> bool:
-    if a is b or np.array_equal(a, b):
-        return True
-    return a.shape == b.shape and bool(np.all((a == b) | ((a != a) & (b != b))))
+    """NaN is the same as NaN."""
+    if a is b or a.shape != b.shape:
+        return a is b
+    if a.size > _BLOCK and a.flags.c_contiguous and b.flags.c_contiguous:
+        # Arrays that differ mostly do so at once.
+        a, b = a.reshape(-1), b.reshape(-1)
+        return all(same(a[i : i + _BLOCK], b[i : i + _BLOCK]) for i in range(0, a.size, _BLOCK))
+    equal = a == b
+    return bool(equal.all() or (equal | ((a != a) & (b != b))).all())
 
 
 def is_float(array: Array) -> bool:
@@ -49,7 +57,11 @@ def largest(array: Array) -> float:
 def gap(a: Array, b: Array) -> Array:
     """|a - b|, and 0 where that is not finite."""
     with np.errstate(invalid="ignore", over="ignore"):
-        return np.nan_to_num(np.asarray(np.abs(floats(a) - floats(b))), copy=False, posinf=0)
+        result = np.asarray(floats(a) - floats(b))
+    np.abs(result, out=result)
+    if not np.isfinite(result.max(initial=0)):
+        np.nan_to_num(result, copy=False, posinf=0)
+    return result
 
 
 def shaped_like(array: Array, like: Array) -> Array:

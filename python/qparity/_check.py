@@ -38,7 +38,8 @@ def check(
     Args:
         reference: A torch.nn.Module or a paddle.nn.Layer. It is trained in place.
         candidate: The same model compiled, exported, rewritten, converted, on another device, in
-            the other framework, or implemented again. It is trained in place too.
+            the other framework, or implemented again. It is trained in place too. A Paddle
+            static Program may come in a pair with its outputs.
         batches: Pairs of input and target. An input may be a tuple or a dict.
         loss: Gives a scalar from output and target. Without it only forward passes are compared.
         optimizer: Makes an optimizer from a list of parameters. This and `loss` may be a pair,
@@ -121,9 +122,12 @@ def _summary(lockstep: Lockstep, players: list[Player]) -> list[tuple[str, str]]
     if verdict.steps == 0:
         return []
     if count := lockstep.steps_changed_by_taps:
+        on_cpu = "cpu" in players[1].side.device()
+        unsteady = "" if on_cpu else " (or its kernels vary from run to run)"
         verdict.note(
-            f"taps changed the {players[1].side.name}'s result in {_counted(count, 'step')}, so it "
-            "was also judged untapped, against the noise that each step's near-ties allow"
+            f"taps changed the {players[1].side.name}'s result in {_counted(count, 'step')}"
+            f"{unsteady}, so it was also judged untapped, against the noise that each step's "
+            "near-ties allow"
         )
     for player, keys in zip(players, lockstep.pairing.unpaired, strict=True):
         if keys and players[1].side.trains():

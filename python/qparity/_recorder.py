@@ -3,6 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import json
+import logging
+import os
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,14 +16,27 @@ from typing import Any
 from qparity import _native
 from qparity._arrays import Array, same
 from qparity._check import make_rules
-from qparity._dump import Dump, PathLike, diff
+from qparity._dump import Dump, PathLike
 from qparity._frameworks import side_for
-from qparity._keys import ROOT, layer_of
+from qparity._keys import ROOT, layer_of, name_of
 from qparity._lockstep import journal
 from qparity._lockstep.noise import Row, update_bound
-from qparity._lockstep.replay import Replay
+from qparity._lockstep.replay import Replay, dropouts
+from qparity._lockstep.tap import Trace
 from qparity._native import Entry, Phase
 from qparity._result import Result
+
+# By default, a model whose borders take more than this in a step has them recorded just twice.
+_MOST_BORDER_BYTES = 64 << 20
+_NO_ROOM = [os.strerror(each) for each in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+_JUDGED_WHOLE = (
+    "some steps were judged as a whole, with wider bounds, since the dump that was followed has no "
+    "modules' borders for them; record it with layers=True to have them in every step"
+)
+
+
+def _is_border(key: str) -> bool:
+    return bool(re.search(r"(^|\.)(input\d*|output)($|[.#])", name_of(key)))
 
 
 def _rank() -> int | None:
@@ -43,14 +61,18 @@ class Recorder:
         optimizer: If given, its state is recorded and followed too.
         follow: An earlier run's dump. This run then adopts its values, in lockstep, and stores how
             far each may differ. The two must see the same batches.
-        layers: Whether to record each module's inputs, outputs and gradients, which a follower
-            needs. The default is yes, but no under torch.distributed, where they differ by rank.
+        layers: Whether to record each module's inputs, outputs and gradients, with which a
+            follower judges each module on its own. By default they are recorded in the first
+            training and the first eval step, and in every step if they take at most 64 MiB.
+            Under torch.distributed, where they differ by rank, the default is False.
         tolerance, accept: As for check.
     """
 
     path: Path
     result: Result | None
     """After a run that followed another has ended: the verdict on the two."""
+    error: str | None
+    """Why recording stopped, if the dump could not be written. Training goes on without it."""
 
     def __init__(
         self,
@@ -66,6 +88,12 @@ class Recorder:
         self._rank = _rank()
         self.path = self._for_rank(path)
         self.result = None
+        self.error = None
+        self._closed = False
+        self._every_step = bool(layers)
+        # By mode, once a step in that mode has shown it: whether the borders are too large.
+        self._too_large: dict[bool, bool] = {}
+        self._notes: dict[str, None] = {}
         self._layers = (self._rank is None or follow is not None) if layers is None else layers
         self._side = side_for(model, self.path.stem)
         if self._layers and not self._side.eager:
@@ -84,10 +112,20 @@ class Recorder:
                 raise ValueError(
                     f"to follow {self._leader.path}, record both runs with layers=True"
                 )
-            run_id = _native.Reader(self._leader.path).run_id()
-        self._writer: _native.Writer | None = journal.create(
-            self.path, self._side, run_id, self._rules
-        )
+            self._reader = _native.Reader(self._leader.path)
+            run_id = self._reader.run_id()
+        self._writer: _native.Writer | None = None
+        try:
+            self._writer = journal.create(self.path, self._side, run_id, self._rules)
+        except (_native.Error, OSError) as error:
+            if not any(reason in str(error) for reason in _NO_ROOM):
+                raise
+            self._stop(error)
+
+    def _stop(self, error: Exception) -> None:
+        self.error, self._writer = str(error), None
+        # Not a warning, which a filter may turn into an exception.
+        logging.getLogger("qparity").error("qparity has stopped recording: %s", error)
 
     def _for_rank(self, path: PathLike) -> Path:
         path = Path(path)
@@ -96,52 +134,91 @@ class Recorder:
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
         """Goes around one step: a forward pass and, in training, backward and the optimizer."""
-        if self._writer is None:
+        if self._closed:
             raise ValueError("the recorder is closed")
+        if self._writer is None:
+            yield
+            return
         side = self._side
-        theirs = self._leaders_step()
-        before = side.state()
-        stored = []
-        if self._step == 0:
-            stored += [journal.stored(f"{key}@before", each) for key, each in before.items()]
-        self._adopt(theirs, "@before")
+        leader = self._leaders_step()
+        before = side.state() if self._step == 0 or leader.values else {}
+        self._adopt(leader.values, "@before")
+        rows, epsilon = [], side.state_epsilon()
         if self._layers:
-            replay = Replay(side, theirs)
+            mode = bool(side.root.training)
+            replay = Replay(side, leader, self._taps_modules(leader, mode))
             with replay.recording():
                 yield
-            rows = replay.rows(self._rules)
+            rows = replay.rows(self._rules, self._product_errors())
+            self._notes |= dict.fromkeys(replay.notes)
+            self._too_large.setdefault(mode, self._border_bytes(rows) > _MOST_BORDER_BYTES)
+            epsilon = max(epsilon, replay.trace.epsilon)
         else:
             yield
-            rows = []
-        for key, array in self._state().items():
-            other = theirs.get(f"{key}@after", array)
-            rows.append(Row(Entry(f"{key}@after", layer_of(key), Phase.END), (array, other)))
-            if array.shape == rows[-1].values[1].shape and not same(*rows[-1].values):
-                moved = next((row for row in rows if row.entry.key == key), None)
-                rows[-1].bound = update_bound(array, before.get(key), side.state_epsilon(), False)
-                if moved is not None and moved.bound is not None:
-                    rows[-1].bound = rows[-1].bound + moved.bound
-        self._adopt(theirs, "@after")
-        whole = any(row.bound is not None and not row.passes(self._rules) for row in rows)
-        epsilon = side.state_epsilon()
-        for row in rows:
-            stored.append(journal.stored(row.entry.key, row.values[0], epsilon))
-            stored += journal.stored_bound(row, whole)
-        self._writer.append(self._step, bool(side.root.training), stored)
+        rows += self._end_rows(rows, before, leader.values)
+        self._adopt(leader.values, "@after")
+        self._write(before if self._step == 0 else {}, rows, epsilon)
         self._step += 1
 
-    def _leaders_step(self) -> dict[str, Array]:
+    def _taps_modules(self, leader: Trace, mode: bool) -> bool:
+        if not leader.values:
+            return self._every_step or not self._too_large.get(mode)
+        inner = self._side.modules().keys() - {ROOT} - dropouts(self._side)
+        if not inner or any(layer_of(key) in inner for key in leader.values if _is_border(key)):
+            return True
+        self._notes[_JUDGED_WHOLE] = None
+        return False
+
+    def _border_bytes(self, rows: list[Row]) -> int:
+        return sum(row.values[0].nbytes for row in rows if _is_border(row.entry.key))
+
+    def _end_rows(
+        self, passes: list[Row], before: dict[str, Array], theirs: dict[str, Array]
+    ) -> list[Row]:
+        side, rows = self._side, []
+        bounds = {row.entry.key: row.bound for row in passes if row.bound is not None}
+        epsilon = side.state_epsilon()
+        for key, tensor in self._tensors().items():
+            other = theirs.get(f"{key}@after")
+            # A follower's tensors are overwritten before the step is written.
+            own = side.keep(tensor, other) if theirs else side.peek(tensor)
+            entry = Entry(f"{key}@after", layer_of(key), Phase.END)
+            rows.append(row := Row(entry, (own, own if other is None else other)))
+            if own.shape == row.values[1].shape and not same(*row.values):
+                row.bound = update_bound(own, before.get(key), epsilon, False) + bounds.get(key, 0)
+        return rows
+
+    def _write(self, start: dict[str, Array], rows: list[Row], passes_epsilon: float) -> None:
+        assert self._writer is not None
+        whole = any(row.bound is not None and not row.passes(self._rules) for row in rows)
+        stored = [journal.stored(f"{key}@before", each) for key, each in start.items()]
+        state_epsilon = self._side.state_epsilon()
+        for row in rows:
+            epsilon = passes_epsilon if _is_border(row.entry.key) else state_epsilon
+            stored.append(journal.stored(row.entry.key, row.values[0], epsilon))
+            stored += journal.stored_bound(row, whole)
+        try:
+            self._writer.append(self._step, bool(self._side.root.training), stored)
+        except _native.Error as error:
+            self._stop(error)
+
+    def _leaders_step(self) -> Trace:
         if self._leader is None:
-            return {}
+            return Trace()
         if self._step not in self._leader.steps:
             raise ValueError(f"{self._leader.path} has no step {self._step} to follow; stop there")
-        return dict(self._leader.step(self._step))
+        trace = Trace(values=dict(self._leader.step(self._step)))
+        trace.epsilon = max(trace.epsilon, *(each for *_, each in self._reader.list(self._step)))
+        return trace
+
+    def _product_errors(self) -> dict[str, dict[str, float]]:
+        if self._leader is None:
+            return {}
+        theirs = json.loads(self._reader.properties().get("product_errors", "{}"))
+        return {self._leader.side: theirs, self._side.name: self._side.product_errors()}
 
     def _tensors(self) -> dict[str, Any]:
         return self._side.tensors() | self._side.slots(self._optimizer)
-
-    def _state(self) -> dict[str, Array]:
-        return {key: self._side.to_array(each) for key, each in self._tensors().items()}
 
     def _adopt(self, theirs: dict[str, Array], suffix: str) -> None:
         for key, tensor in self._tensors().items():
@@ -151,13 +228,28 @@ class Recorder:
                     self._side.assign(tensor, theirs[key + suffix])
 
     def close(self) -> None:
-        if self._writer is None:
+        if self._closed:
             return
-        writer, self._writer = self._writer, None
-        writer.close()
+        self._closed = True
+        try:
+            if self._writer is not None:
+                self._writer.close()
+        except _native.Error as error:
+            self._stop(error)
         if self._leader is not None:
             self._leader.close()
-            self.result = diff(self.path, self._leader.path)
+            del self._reader
+            self.result = self._verdict(self._leader.path)
+
+    def _verdict(self, followed: Path) -> Result:
+        if self._step > 0:
+            verdict = _native.diff(self.path, followed)
+        else:
+            verdict = _native.Verdict()
+            verdict.reason = self.error or "no step was recorded"
+        for note in self._notes:
+            verdict.note(note)
+        return Result(verdict)
 
     def __enter__(self) -> Recorder:
         return self
@@ -166,5 +258,5 @@ class Recorder:
         if error is not None and self._writer is not None:
             # The dump then counts as cut off, and cannot pass for a whole run.
             self._writer.abandon()
-            self._writer = None
+            self._closed = True
         self.close()

@@ -169,6 +169,32 @@ def check(reference, candidate, data=None, **options):
     return qparity.check(reference, candidate, data, **defaults | options)
 
 
+def train(model, path=None, steps=6, seed=5, autocast=False, data=None, **options):
+    torch.manual_seed(seed)
+    optimizer = sgd(model.parameters())
+
+    def step(x, target):
+        device = next(model.parameters()).device
+        with torch.autocast(device.type, enabled=autocast):
+            loss = F.cross_entropy(model(x.to(device)), target.to(device))
+        if model.training:
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    if path is None:
+        for number, batch in enumerate(data or batches(steps)):
+            one_eval_step(model, number)
+            step(*batch)
+        return None
+    with qparity.Recorder(path, model, optimizer, **options) as recorder:
+        for number, batch in enumerate(data or batches(steps)):
+            one_eval_step(model, number)
+            with recorder.step():
+                step(*batch)
+    return recorder.result
+
+
 def found(result):
     assert result.verdict == "diverge", result
     return result.first.step, result.first.layer, result.first.cause

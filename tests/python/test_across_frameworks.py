@@ -1,10 +1,14 @@
 """PyTorch against Paddle: other names, transposed weights, other generators."""
 
+import itertools
+
 import numpy as np
-import paddle
 import pytest
-import torch
+import torch  # Before Paddle, whose OpenMP library would otherwise mix with conda's, and may hang.
 from models import HomeMade, QLinear, batches, found
+
+# isort: split
+import paddle
 from paddle.nn.quant.quant_layers import FakeQuantMovingAverageAbsMax
 
 import qparity
@@ -65,6 +69,23 @@ def test_the_same_model_agrees():
     result = check(*pair())
     result.assert_agree()
     assert not result.notes
+
+
+def test_dropout_is_followed_in_the_run_without_taps_too():
+    class Unsteady(paddle.nn.Layer):
+        """Differs in the last bit from one run to the next, as a GPU's atomic sums do."""
+
+        runs = itertools.count()
+
+        def forward(self, x):
+            return x * (1 + 2**-23 * (next(self.runs) % 2))
+
+    ours, theirs = pair()
+    ours.append(torch.nn.Identity())
+    theirs.add_sublayer("4", Unsteady())
+    result = check(ours, theirs)
+    result.assert_agree()
+    assert "also judged untapped" in result.notes[0]
 
 
 @pytest.mark.parametrize(

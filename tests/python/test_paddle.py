@@ -182,6 +182,88 @@ def test_a_saved_program(tmp_path):
     check(reference, paddle.jit.load(str(tmp_path / "m")), before_step=None).assert_agree()
 
 
+def program_of(make, shape=(1, 8, 8)):
+    """With the seed that the layer had, and so with its weights."""
+    paddle.seed(0)
+    paddle.enable_static()
+    try:
+        main, startup = paddle.static.Program(), paddle.static.Program()
+        with paddle.static.program_guard(main, startup):
+            output = make()(paddle.static.data("x", [None, *shape]))
+        paddle.static.Executor().run(startup)
+    finally:
+        paddle.disable_static()
+    return main, output
+
+
+def test_a_raw_program_is_trained_in_place():
+    reference = float_model()
+    program, _ = program_of(float_model)
+    result = check(reference, program)
+    result.assert_agree()
+    assert not result.notes
+    (name,) = (
+        each.name for each in program.global_block().all_parameters() if each.shape == [72, 10]
+    )
+    trained = np.array(paddle.static.global_scope().find_var(name).get_tensor())
+    np.testing.assert_array_equal(trained, reference[4].weight.numpy())
+
+
+def with_quantizers(rate=0.9):
+    def quantizer(rate):
+        return FakeQuanterWithAbsMaxObserver(moving_rate=rate)._instance(None)
+
+    return nn.Sequential(nn.Linear(10, 10), quantizer(0.9), nn.Linear(10, 10), quantizer(rate))
+
+
+@pytest.mark.parametrize("rate", [0.9, 0.99])
+def test_qat_against_a_raw_program(rate):
+    reference = with_quantizers()
+    program = program_of(lambda: with_quantizers(rate), [10])
+    result = check(reference, program, batches(shape=(8, 10)), before_step=None)
+    if rate == 0.9:
+        result.assert_agree()
+    else:
+        assert found(result)[:2] == (0, "3")
+
+
+def test_a_raw_program_with_a_wrong_gradient():
+    class Leaky(nn.Layer):
+        def forward(self, x):
+            return x if paddle.in_dynamic_mode() else x / 2 + (x / 2).detach()
+
+    def make():
+        return nn.Sequential(nn.Linear(10, 10), Leaky(), nn.Linear(10, 10))
+
+    result = check(make(), program_of(make, [10]), batches(shape=(8, 10)))
+    assert found(result) == (0, "0", "gradient-scaled")
+
+
+def test_dropout_in_a_raw_program():
+    def make():
+        return nn.Sequential(nn.Linear(10, 10), nn.Dropout(0.5), nn.Linear(10, 10))
+
+    check(make(), program_of(make, [10]), batches(shape=(8, 10))).assert_agree()
+
+
+def test_programs_that_cannot_be_checked():
+    with pytest.raises(ValueError, match="empty"):
+        check(float_model(), paddle.static.Program())
+    program, output = program_of(float_model)
+    with pytest.raises(ValueError, match=r"takes \['x'\]"):
+        qparity.check(program, program.clone(), [((np.ones(1), np.ones(1)), None)])
+    paddle.enable_static()
+    try:
+        with pytest.raises(ValueError, match="disable_static"):
+            qparity.check(program, program.clone(), [])
+        with paddle.static.program_guard(program, paddle.static.Program()):
+            paddle.optimizer.SGD(0.1).minimize(output.mean())
+    finally:
+        paddle.disable_static()
+    with pytest.raises(ValueError, match="trains itself"):
+        check(float_model(), program)
+
+
 def test_nothing_made_static_is_inconclusive():
     reference = nn.Linear(10, 10)
     candidate = paddle.jit.to_static(copy.deepcopy(reference), full_graph=True)

@@ -7,11 +7,20 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from faults import (
+    ANY_QUANTIZER,
+    AT,
+    HOME_MADE,
+    STOCK,
+    override,
+    stock_with,
+    swaps_in_identity,
+    with_gradient,
+)
 from models import (
     EVAL_STEP,
     HomeMade,
     Net,
-    Round,
     batches,
     check,
     found,
@@ -24,12 +33,6 @@ from models import (
 from torch import nn
 from torch.ao import quantization as ao
 
-AT = "fc1.input_quant"
-
-
-def override(module, **methods):
-    module.__class__ = type(type(module).__name__, (type(module),), methods)
-
 
 def planted(quantizer, plant, side="candidate", **options):
     """The sides also add up in different orders, as two real implementations would."""
@@ -37,71 +40,6 @@ def planted(quantizer, plant, side="candidate", **options):
     reorder_sums(candidate)
     plant(candidate if side == "candidate" else reference)
     return check(reference, candidate, **options)
-
-
-class Gradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, rule):
-        ctx.rule, ctx.x = rule, x
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, dy):
-        return ctx.rule(dy, ctx.x), None
-
-
-def with_gradient(rule):
-    def plant(model):
-        module = model.get_submodule(AT)
-        forward = type(module).forward
-        override(module, forward=lambda self, x: forward(self, Gradient.apply(x, rule)))
-
-    return plant
-
-
-def skips_weight_quantizer(model):
-    override(
-        model.fc1, forward=lambda self, x: F.linear(self.input_quant(x), self.weight, self.bias)
-    )
-
-
-def swaps_in_identity(model):
-    model.fc1.weight_quant = nn.Identity()
-
-
-def starts_elsewhere(model):
-    model.get_submodule(AT).scale.zero_()
-
-
-def resets_eps(model):
-    model.bn.eps = 1e-5
-
-
-def resets_momentum(model):
-    model.bn.momentum = 0.1
-
-
-def stays_training(name):
-    return lambda model: override(model.get_submodule(name), train=lambda self, mode=True: self)
-
-
-ANY_QUANTIZER = {
-    "wrong grad functor": (with_gradient(lambda dy, x: dy / 2), 0, AT, "gradient-scaled"),
-    "dropped gradient": (with_gradient(lambda dy, x: dy * 0), 0, AT, "gradient-dropped"),
-    "one rule for all": (
-        with_gradient(lambda dy, x: dy * (x.abs() <= 1)),
-        0,
-        AT,
-        "gradient-clipped",
-    ),
-    "weight quantizer skipped": (skips_weight_quantizer, 0, "fc1.weight_quant", "left-in-float"),
-    "weight quantizer removed": (swaps_in_identity, 0, "fc1.weight_quant", "left-in-float"),
-    "start values": (starts_elsewhere, 0, AT, "start-values"),
-    "eps reset": (resets_eps, 0, "bn", "attribute-changed"),
-    "momentum reset": (resets_momentum, 0, "bn", "attribute-changed"),
-    "dropout frozen": (stays_training("drop"), EVAL_STEP, "drop", "mode-frozen"),
-    "batch norm frozen": (stays_training("bn"), EVAL_STEP, "bn", "mode-frozen"),
-}
 
 
 @pytest.mark.parametrize("quantizer", [HomeMade, stock])
@@ -116,50 +54,6 @@ def test_in_either_kind_of_quantizer(fault, quantizer):
     )
 
 
-def observes_in_eval(self, x):
-    self.observe(x)
-    return Round.apply(x, self.scale.clone(), self)
-
-
-def uses_old_scale(self, x):
-    scale = self.scale.clone()
-    if self.training:
-        self.observe(x)
-    return Round.apply(x, scale, self)
-
-
-def observes_twice(self, x):
-    HomeMade.observe(self, x)
-    HomeMade.observe(self, x)
-
-
-def fixed_rate(self, x):
-    self.state.mul_(0.99).add_(1)
-    self.accum.mul_(0.99).add_(x.detach().abs().max())
-    self.scale.copy_(self.accum / self.state)
-
-
-def rounds_half_away(self, x, scale):
-    position = self.position(x, scale).double()
-    return (
-        (position.sign() * (position.abs() + 0.5).floor()).clamp(-self.levels, self.levels).float()
-    )
-
-
-def casts_before_clamping(self, x, scale):
-    return self.position(x, scale).round().long().clamp(-self.levels, self.levels).float()
-
-
-HOME_MADE = {
-    "is_test ignored": ({"forward": observes_in_eval}, EVAL_STEP, "observer-updated-in-eval"),
-    "old scale": ({"forward": uses_old_scale}, 0, "stale-scale"),
-    "update removed": ({"observe": lambda self, x: None}, 0, "observer-not-updated"),
-    "fixed rate": ({"observe": fixed_rate}, 0, "moving-rate"),
-    "tie rounding": ({"rounded": rounds_half_away}, 0, "tie-rounding"),
-    "infinity": ({"rounded": casts_before_clamping}, 0, "infinity-not-clamped"),
-}
-
-
 @pytest.mark.parametrize("side", ["reference", "candidate"])
 @pytest.mark.parametrize("fault", HOME_MADE)
 def test_in_a_home_made_quantizer(fault, side):
@@ -169,45 +63,17 @@ def test_in_a_home_made_quantizer(fault, side):
     assert result.first.side in (side, None)
 
 
-def fake_quantize(self, x, scale, rounded):
-    low, high = self.activation_post_process.quant_min, self.activation_post_process.quant_max
-    level = rounded(x.detach() * (1 / scale))
-    inside = (level >= low) & (level <= high)
-    y = level.clamp(low, high) * scale
-    return y + torch.where(inside, x - x.detach(), 0)
-
-
-def stock_with(rounded=torch.round, stale=False):
-    def forward(self, x):
-        old = self.scale.clone()
-        ao.FakeQuantize.forward(self, x)
-        return fake_quantize(self, x, old if stale else self.scale.clone(), rounded)
-
-    return lambda model: override(model.get_submodule(AT), forward=forward)
-
-
-def stock_fixed_rate(model):
-    model.get_submodule(AT).activation_post_process.averaging_constant = 0.1
-
-
-STOCK = {
-    "old scale": (stock_with(stale=True), 0, "stale-scale"),
-    "tie rounding": (
-        stock_with(lambda u: u.sign() * (u.abs().double() + 0.5).floor().float()),
-        0,
-        "tie-rounding",
-    ),
-    "infinity": (stock_with(lambda u: u.round().long().float()), 0, "infinity-not-clamped"),
-    # The first input sets the range, whatever the rate.
-    "fixed rate": (stock_fixed_rate, 1, "moving-rate"),
-}
-
-
 @pytest.mark.parametrize("fault", STOCK)
 def test_in_a_stock_quantizer(fault):
     plant, step, cause = STOCK[fault]
     at_step, layer, named = found(planted(stock, plant))
     assert (at_step, layer.removesuffix(".activation_post_process"), named) == (step, AT, cause)
+
+
+@pytest.mark.parametrize("quantizer", [HomeMade, stock])
+@pytest.mark.parametrize("plant", [with_gradient(lambda dy, x: dy), lambda model: None])
+def test_the_clean_twins(quantizer, plant):
+    planted(quantizer, plant).assert_agree()
 
 
 def test_the_clean_twin_of_the_rewritten_stock_quantizer():
@@ -216,15 +82,19 @@ def test_the_clean_twin_of_the_rewritten_stock_quantizer():
 
 @pytest.mark.parametrize("quantizer", [stock, fused])
 def test_a_stock_observer_that_runs_on_in_eval(quantizer):
-    reference, candidate = twins(Net, quantizer)
+    def run(faulty):
+        reference, candidate = twins(Net, quantizer)
 
-    def before_step(model, step):
-        one_eval_step(model, step)
-        model.apply(ao.enable_observer if model.training else ao.disable_observer)
-        if model is candidate:
-            model.get_submodule(AT).enable_observer()
+        def before_step(model, step):
+            one_eval_step(model, step)
+            model.apply(ao.enable_observer if model.training else ao.disable_observer)
+            if faulty and model is candidate:
+                model.get_submodule(AT).enable_observer()
 
-    assert found(check(reference, candidate, before_step=before_step))[:2] == (EVAL_STEP, AT)
+        return check(reference, candidate, before_step=before_step)
+
+    run(faulty=False).assert_agree()
+    assert found(run(faulty=True))[:2] == (EVAL_STEP, AT)
 
 
 @pytest.mark.parametrize("quantizer", [HomeMade, stock])
@@ -251,13 +121,80 @@ def test_statistics_that_weight_decay_moves(quantizer):
 
 
 @pytest.mark.parametrize("quantizer", [HomeMade, stock])
-@pytest.mark.parametrize("times", [0, 2])
-def test_a_hook_that_is_lost_or_runs_twice(quantizer, times):
+@pytest.mark.parametrize(
+    ("places", "cause"),
+    [
+        (["after fc1"], None),
+        ([], "hook-lost"),
+        (["after fc1", "after fc1"], "hook-ran-twice"),
+        (["before fc1"], "hook-moved"),
+        (["after fc2"], "hook-moved"),
+    ],
+)
+def test_a_hook_that_is_lost_doubled_or_moved(quantizer, places, cause):
+    def halve(module, args, output=None):
+        return (args[0] if output is None else output) / 2
+
     reference, candidate = twins(Net, quantizer)
-    for model, count in ((reference, 1), (candidate, times)):
-        for _ in range(count):
-            model.fc1.register_forward_hook(lambda module, args, output: output * 0.5)
-    assert found(check(reference, candidate)) == (0, "fc1", "hook-lost")
+    reference.fc1.register_forward_hook(halve)
+    for when, path in map(str.split, places):
+        module = candidate.get_submodule(path)
+        (module.register_forward_hook if when == "after" else module.register_forward_pre_hook)(
+            halve
+        )
+    result = check(reference, reorder_sums(candidate))
+    if cause is None:
+        result.assert_agree()
+    else:
+        assert found(result) == (0, "fc1", cause)
+
+
+@pytest.mark.parametrize("quantizer", [HomeMade, stock])
+def test_a_pre_hook_that_moves_behind_the_quantizer(quantizer):
+    def shift(module, args, output=None):
+        return (args[0] if output is None else output) + 0.25
+
+    reference, candidate = twins(Net, quantizer)
+    reference.fc1.register_forward_pre_hook(shift)
+    candidate.get_submodule(AT).register_forward_hook(shift)
+    result = check(reference, candidate)
+    assert found(result) == (0, "fc1", "hook-moved")
+    assert f"before fc1 in reference, and after {AT} in candidate" in result.first.explanation
+
+
+@pytest.mark.parametrize("quantizer", [HomeMade, stock])
+def test_the_rule_for_weights_used_on_an_input(quantizer):
+    def plant(model):
+        with_gradient(lambda dy, x: dy * (1 - x.tanh() ** 2))(model)
+
+    result = planted(quantizer, plant)
+    assert (*found(result)[:2], result.first.tensor) == (0, AT, f"{AT}/input.grad")
+
+
+class MinMax(nn.Module):
+    """Levels from -8 to 7 around 0, for the range of the last training batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.ones(()))
+
+    def formula(self, low, high):
+        return torch.maximum(low / -8, high / 7)
+
+    def forward(self, x):
+        if self.training:
+            self.scale.copy_(self.formula(*x.detach().aminmax()))
+        return x + ((x / self.scale).round().clamp(-8, 7) * self.scale - x).detach()
+
+
+def test_two_scale_formulas_in_a_home_made_quantizer():
+    def plant(formula):
+        return lambda model: override(model.get_submodule(AT), formula=formula)
+
+    clean = planted(MinMax, plant(lambda self, low, high: torch.maximum(-low / 8, high * (1 / 7))))
+    clean.assert_agree()
+    result = planted(MinMax, plant(lambda self, low, high: torch.maximum(-low, high) / 7.5))
+    assert found(result) == (0, AT, "scale-formula")
 
 
 @pytest.mark.parametrize("quantizer", [HomeMade, stock])
@@ -308,10 +245,10 @@ def test_a_range_widened_to_zero(quantizer):
 
 
 class Residual(nn.Module):
-    def __init__(self):
+    def __init__(self, quantizer):
         super().__init__()
         self.first = nn.Linear(10, 10)
-        self.quant = HomeMade()
+        self.quant = quantizer()
         self.skip = nn.Identity()
 
     def forward(self, x):
@@ -319,28 +256,55 @@ class Residual(nn.Module):
         return self.quant(x) + self.skip(x)
 
 
-def test_a_gradient_dropped_at_a_fan_out():
-    def forward(self, x):
-        x = self.first(x)
-        return self.quant(x) + self.skip(x.detach().requires_grad_())
-
-    reference, candidate = twins(lambda: nn.Sequential(Residual()))
+def rewired(quantizer, forward, reference_forward=Residual.forward):
+    reference, candidate = twins(lambda: nn.Sequential(Residual(quantizer)))
+    override(reference[0], forward=reference_forward)
     override(candidate[0], forward=forward)
-    result = check(reference, candidate, batches(shape=(8, 10)))
+    return check(reference, candidate, batches(shape=(8, 10)))
+
+
+@pytest.mark.parametrize("quantizer", [HomeMade, stock])
+def test_a_gradient_dropped_at_a_fan_out(quantizer):
+    def branching(fork):
+        def forward(self, x):
+            x = self.first(x)
+            return self.quant(x) + self.skip(fork(x))
+
+        return rewired(quantizer, forward)
+
+    branching(torch.clone).assert_agree()
+    result = branching(lambda x: x.detach().requires_grad_())
     assert found(result) == (0, "0", "gradient-part-dropped")
 
 
-def test_a_value_overwritten_while_it_is_live():
-    reference, candidate = twins(Residual)
-    reference.quant, candidate.quant = nn.ReLU(), nn.ReLU(inplace=True)
-    assert found(check(reference, candidate, batches(shape=(8, 10))))[:2] == (0, "")
+@pytest.mark.parametrize("quantizer", [HomeMade, stock])
+def test_a_value_overwritten_while_it_is_live(quantizer):
+    def writing_into(buffer):
+        def forward(self, x):
+            x = self.first(x)
+            y = self.quant(x.clone())
+            return buffer(x).copy_(y) + self.skip(x)
+
+        return rewired(quantizer, forward)
+
+    writing_into(torch.empty_like).assert_agree()
+    assert found(writing_into(lambda x: x))[:2] == (0, "0")
 
 
-def test_two_stateful_calls_merged():
-    reference, candidate = twins(Residual)
-    override(reference, forward=lambda self, x: self.first(self.quant(x) + self.quant(x)))
-    override(candidate, forward=lambda self, x: self.first(2 * self.quant(x)))
-    assert found(check(reference, candidate, batches(shape=(8, 10))))[:2] == (0, "quant")
+@pytest.mark.parametrize("quantizer", [HomeMade, stock])
+def test_two_stateful_calls_merged(quantizer):
+    def twice(self, x):
+        return self.first(self.quant(x) + self.quant(x))
+
+    rewired(quantizer, twice, twice).assert_agree()
+    result = rewired(quantizer, lambda self, x: self.first(2 * self.quant(x)), twice)
+    step, layer, cause = found(result)
+    # A stock observer starts at its first input, so seeing that twice changes nothing.
+    assert step == (0 if quantizer is HomeMade else 1)
+    assert (layer.removesuffix(".activation_post_process"), cause) == (
+        "0.quant",
+        "stateful-calls-merged",
+    )
 
 
 def test_a_fault_that_begins_later():
@@ -364,6 +328,30 @@ def test_a_small_error_in_a_product():
         0,
         "fc1",
     )
+
+
+def test_a_small_error_in_the_gradient_of_a_tied_weight():
+    """Run on its own, a module gives only its part of that gradient, which is no noise."""
+
+    def tied():
+        model = nn.Sequential(nn.Linear(10, 10), nn.Tanh(), nn.Linear(10, 10))
+        model[2].weight = model[0].weight
+        return model
+
+    reference, candidate = twins(tied)
+    candidate[0].weight.register_hook(lambda gradient: gradient * 1.001)
+    result = check(reference, candidate, batches(shape=(8, 10)))
+    assert found(result) == (0, "0", "gradient-scaled")
+
+
+def test_a_small_error_beside_dropout_within_one_module():
+    class Dropping(nn.Module):
+        def forward(self, x):
+            return F.dropout(x, 0.5) * self.gain[0]
+
+    reference, candidate = twins(lambda: nn.Sequential(nn.Dropout(), Dropping()))
+    reference[1].gain, candidate[1].gain = [1], [1.001]
+    assert found(check(reference, candidate, batches(shape=(8, 10))))[:2] == (0, "1")
 
 
 def test_a_fault_in_bfloat16():

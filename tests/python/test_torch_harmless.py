@@ -5,10 +5,23 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from models import HomeMade, Net, QLinear, batches, check, fused, reorder_sums, stock, twins
+from models import (
+    HomeMade,
+    Net,
+    QConv,
+    QLinear,
+    batches,
+    check,
+    fused,
+    reorder_sums,
+    sgd,
+    stock,
+    twins,
+)
 from torch import nn
 from torch.ao import quantization as ao
 from torch.ao.quantization.quantize_fx import prepare_qat_fx
+from torch.utils.checkpoint import checkpoint
 
 
 @pytest.mark.parametrize("quantizer", [HomeMade, stock, fused])
@@ -75,6 +88,89 @@ def test_half_types(dtype):
     reference, candidate = twins(Net, lambda: HomeMade(4))
     data = [(x.to(dtype), target) for x, target in batches()]
     check(reference.to(dtype), reorder_sums(candidate).to(dtype), data).assert_agree()
+
+
+def test_small_weights_in_float16():
+    reference, candidate = twins(lambda: nn.Sequential(nn.Linear(10, 10)))
+    for model in (reference, candidate):
+        model[0].weight.data[0] *= 1e-5
+    check(reference, candidate.half(), batches(shape=(8, 10))).assert_agree()
+
+
+def test_autocast_behind_borders_in_float32():
+    class Mixed(nn.Sequential):
+        def forward(self, x):
+            with torch.autocast("cpu"):
+                return super().forward(x)
+
+    reference, candidate = twins(lambda: nn.Sequential(QLinear(HomeMade, 10, 10)))
+    check(reference, Mixed(*reorder_sums(candidate)), batches(shape=(8, 10))).assert_agree()
+
+
+def test_autocast_around_the_check():
+    """Autocast's cache of weights must not outlive a run, or they would never seem to change."""
+    reference, candidate = twins(
+        lambda: nn.Sequential(nn.Linear(10, 10), QLinear(HomeMade, 10, 10))
+    )
+    plain, data = copy.deepcopy(reference), batches(shape=(8, 10))
+    with torch.autocast("cpu"):
+        check(reference, candidate, data, before_step=None).assert_agree()
+    optimizer = sgd(plain.parameters())
+    for x, target in data:
+        optimizer.zero_grad()
+        with torch.autocast("cpu"):
+            loss = F.cross_entropy(plain(x), target)
+        loss.backward()
+        optimizer.step()
+    torch.testing.assert_close(reference.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+def test_tf32_is_allowed_for_only_where_the_settings_declare_it(monkeypatch):
+    """The candidate cuts its operands to TF32 by hand, as a GPU would."""
+
+    def cut(x):
+        return x + ((x.detach().view(torch.int32) & -(2**13)).view(torch.float32) - x.detach())
+
+    class Coarse(QConv):
+        def forward(self, x):
+            x, weight = self.input_quant(x), self.weight_quant(self.weight)
+            return F.conv2d(cut(x), cut(weight), self.bias, padding=self.padding)
+
+    def run(error=1.0):
+        reference, candidate = twins()
+        candidate.conv.__class__ = Coarse
+        candidate.fc1.register_forward_hook(lambda module, args, output: output * error)
+        return check(reference, candidate)
+
+    assert run().first.layer == "conv"
+    monkeypatch.setattr(
+        "qparity._frameworks.torch_products.errors",
+        lambda model, device: {"convolution": 2**-10} if type(model.conv) is Coarse else {},
+    )
+    result = run()
+    result.assert_agree()
+    assert "candidate may compute convolutions in TF32" in result.notes[0]
+    assert run(error=1.0002).first.layer == "fc1"
+
+
+def test_sparse_gradients():
+    reference, candidate = twins(
+        lambda: nn.Sequential(nn.Embedding(10, 10, sparse=True), QLinear(HomeMade, 10, 10))
+    )
+    data = [(target.flip(0), target) for _, target in batches()]
+    check(reference, candidate.double(), data, optimizer=torch.optim.SGD).assert_agree()
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+def test_activation_checkpointing():
+    reference, candidate = twins(
+        lambda: Checkpointed(QLinear(HomeMade, 10, 10), nn.Tanh(), nn.Linear(10, 10))
+    )
+    check(reference, reorder_sums(candidate), batches(shape=(8, 10))).assert_agree()
 
 
 class Recurrent(nn.Module):

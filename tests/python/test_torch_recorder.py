@@ -1,39 +1,24 @@
 """Dumps from the user's own loop."""
 
+import resource
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
-from models import EVAL_STEP, batches, found, one_eval_step, reorder_sums, sgd, twins
+from models import (
+    EVAL_STEP,
+    HomeMade,
+    Net,
+    batches,
+    found,
+    reorder_sums,
+    train,
+    twins,
+)
 
 import qparity
-
-
-def train(model, path=None, steps=6, seed=5, **options):
-    torch.manual_seed(seed)
-    optimizer = sgd(model.parameters())
-
-    def step(x, target):
-        loss = F.cross_entropy(model(x), target)
-        if model.training:
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-    if path is None:
-        for number, batch in enumerate(batches(steps)):
-            one_eval_step(model, number)
-            step(*batch)
-        return None
-    with qparity.Recorder(path, model, optimizer, **options) as recorder:
-        for number, batch in enumerate(batches(steps)):
-            one_eval_step(model, number)
-            with recorder.step():
-                step(*batch)
-    return recorder.result
 
 
 def test_recording_does_not_change_the_run(tmp_path):
@@ -78,6 +63,83 @@ def test_what_cannot_be_followed(tmp_path):
         train(second, tmp_path / "b.h5", follow=tmp_path / "state.h5")
     with pytest.raises(ValueError, match="no step 2"):
         train(second, tmp_path / "b.h5", follow=tmp_path / "a.h5")
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """Makes the small model count as one whose borders are too large for every step."""
+    monkeypatch.setattr("qparity._recorder._MOST_BORDER_BYTES", 1000)
+
+
+def test_a_large_model_has_its_borders_recorded_once_in_each_mode(tmp_path, large, command):
+    first, second = twins()
+    train(first, tmp_path / "a.h5", steps=20)
+    with qparity.open(tmp_path / "a.h5") as dump:
+        assert dump.steps_of("fc1/output") == [0, EVAL_STEP]
+        assert len(dump.steps_of("fc1/weight.grad")) == 19
+    result = train(reorder_sums(second), tmp_path / "b.h5", 20, seed=6, follow=tmp_path / "a.h5")
+    result.assert_agree()
+    assert "layers=True" in result.notes[0]
+    assert command("diff", tmp_path / "a.h5", tmp_path / "b.h5")["verdict"] == "agree"
+    train(first, tmp_path / "all.h5", layers=True)
+    assert len(qparity.open(tmp_path / "all.h5").steps_of("fc1/output")) == 6
+
+
+def test_a_fault_in_a_step_without_borders(tmp_path, large):
+    first, second = twins()
+    train(first, tmp_path / "a.h5")
+    second.fc1.input_quant.register_forward_pre_hook(
+        lambda module, args: setattr(module, "rate", 0.99 if module.state > 2 else 0.9)
+    )
+    result = train(reorder_sums(second), tmp_path / "b.h5", follow=tmp_path / "a.h5")
+    assert found(result)[:2] == (2, "fc1.input_quant")
+
+
+def test_a_follower_under_autocast(tmp_path):
+    first, second = twins(Net, lambda: HomeMade(4))
+    train(first, tmp_path / "a.h5", autocast=True)
+    train(
+        reorder_sums(second), tmp_path / "b.h5", follow=tmp_path / "a.h5", autocast=True
+    ).assert_agree()
+
+
+def test_an_eval_step_in_inference_mode(tmp_path):
+    first, second = twins()
+    for model, name, follow in (
+        (first, "a.h5", None),
+        (reorder_sums(second), "b.h5", tmp_path / "a.h5"),
+    ):
+        with qparity.Recorder(tmp_path / name, model.eval(), follow=follow) as recorder:
+            with recorder.step(), torch.inference_mode():
+                model(batches()[0][0])
+    recorder.result.assert_agree()
+
+
+@pytest.mark.parametrize("share", [0, 0.5, 0.999])
+def test_a_full_disk_does_not_stop_the_training(tmp_path, caplog, share):
+    """There is no room to begin, for a step, or for the views that closing adds."""
+    whole, recorded = twins()
+    train(whole, tmp_path / "whole.h5", 20)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    room = int(share * (tmp_path / "whole.h5").stat().st_size)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        train(recorded, tmp_path / "cut.h5", 20)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    torch.testing.assert_close(recorded.state_dict(), whole.state_dict(), rtol=0, atol=0)
+    (message,) = caplog.messages
+    assert "stopped recording" in message and "cut.h5" in message
+    if share:
+        kept = qparity.open(tmp_path / "cut.h5").steps
+        assert f"keeps {len(kept)} steps" in message and kept
+    if share == 0.5:
+        assert qparity.diff(tmp_path / "whole.h5", tmp_path / "cut.h5").verdict == "inconclusive"
+
+
+def test_every_step_that_ended_survives_a_kill(tmp_path):
+    script = Path(__file__).with_name("killed_runs.py")
+    subprocess.run([sys.executable, script, tmp_path, "10"], check=True, timeout=300)
 
 
 def test_observers_that_drift_apart_between_ranks(tmp_path, command):

@@ -18,7 +18,12 @@ def side_for(model: Any, name: str) -> Side:
         from qparity._frameworks.paddle_side import PaddleSide
 
         return PaddleSide(model, name)
+    program, outputs = model if isinstance(model, tuple) and len(model) == 2 else (model, None)
+    if paddle and isinstance(program, paddle.static.Program):
+        from qparity._frameworks.paddle_program import ProgramSide
+
+        return ProgramSide(program, outputs, name)
     raise TypeError(
-        f"the {name} is a {type(model).__name__}; pass a torch.nn.Module or a paddle.nn.Layer "
-        "(of a compiled model, the module and not its forward method)"
+        f"the {name} is a {type(model).__name__}; pass a torch.nn.Module, a paddle.nn.Layer or a "
+        "paddle.static.Program (of a compiled model, the module and not its forward method)"
     )

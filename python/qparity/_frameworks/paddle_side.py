@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 from unittest import mock
@@ -65,6 +66,15 @@ class PaddleSide(Side):
     def named_modules(self) -> Iterator[tuple[str, Any]]:
         yield from self.root.named_sublayers(include_self=True)
 
+    def origins(self) -> dict[str, tuple[str, int]]:
+        # Paddle names a tensor after its layer's class, with a counter: `linear_3.w_0`.
+        names = {key: each.name.partition("_deepcopy")[0] for key, each in self.tensors().items()}
+        return {
+            key: (found[1] + found[3], int(found[2]))
+            for key, name in names.items()
+            if (found := re.fullmatch(r"(.*?)_(\d+)((?:\..*)?)", name))
+        }
+
     def stock(self, module: Any) -> Stock | None:
         classes = [each for each in type(module).__mro__ if each.__module__.startswith("paddle.")]
         if not classes or classes[0].__name__ not in _STOCK or "cpu" not in self.device():
@@ -73,14 +83,14 @@ class PaddleSide(Side):
         settings = {name: getattr(module, each) for name, each in attributes.items()}
         unmodified = (
             type(module) is classes[0]
-            and not self.hook_count(module)
+            and not any(self.forward_hooks(module))
             and "forward" not in vars(module)
             and getattr(module, "_reduce_type", None) is None
         )
         return Stock(f"paddle.{kind}", settings, {name: f"_{name}" for name in state}, unmodified)
 
-    def hook_count(self, module: Any) -> int:
-        return len(module._forward_pre_hooks) + len(module._forward_post_hooks)
+    def forward_hooks(self, module: Any) -> tuple[list[Any], list[Any]]:
+        return [*module._forward_pre_hooks.values()], [*module._forward_post_hooks.values()]
 
     def dropout_rate(self, module: Any) -> float:
         if type(module) is not paddle.nn.Dropout or not module.training:

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from qparity._arrays import FLOAT32_EPSILON, Array
+from qparity._arrays import FLOAT32_EPSILON, Array, same
 from qparity._keys import ROOT, map_outputs, name_of, state_key
 
 if TYPE_CHECKING:
+    from qparity._lockstep.shake import Shake
     from qparity._lockstep.tap import Tap
 
 
@@ -45,6 +46,10 @@ class Side(abc.ABC):
     may_lose_taps = False
     # Whether it draws the same random numbers as eager code of its framework.
     shares_generator = True
+    # Whether `shaking` does anything.
+    shakes_products = False
+    # False if its state has no names but those that the framework made up.
+    has_names = True
 
     def __init__(self, model: Any, name: str) -> None:
         # What the user calls, and the module inside any wrapper.
@@ -71,8 +76,14 @@ class Side(abc.ABC):
         """Without the names that wrappers add."""
         return dotted
 
-    def state(self) -> dict[str, Array]:
-        return {key: self.to_array(tensor) for key, tensor in self.tensors().items()}
+    def state(self, like: dict[str, Array] | None = None) -> dict[str, Array]:
+        """Arrays that are the same as in `like` are shared with it."""
+        known = like or {}
+        return {key: self.keep(each, known.get(key)) for key, each in self.tensors().items()}
+
+    def origins(self) -> dict[str, tuple[str, int]]:
+        """By key, where the framework notes it: what made a tensor, and its serial number."""
+        return {}
 
     def is_statistic(self, key: str, tensor: Any) -> bool:
         """Whether a forward pass may move it. A scale can look trainable: Paddle's quantizers lose
@@ -91,7 +102,7 @@ class Side(abc.ABC):
     def load(self, state: dict[str, Array]) -> None:
         tensors = self.tensors()
         for key, array in state.items():
-            if key in tensors:
+            if key in tensors and not same(self.peek(tensors[key]), array):
                 self.assign(tensors[key], array)
 
     def frozen_state(self) -> dict[str, Array]:
@@ -110,7 +121,8 @@ class Side(abc.ABC):
         return None
 
     @abc.abstractmethod
-    def hook_count(self, module: Any) -> int: ...
+    def forward_hooks(self, module: Any) -> tuple[list[Any], list[Any]]:
+        """The user's, that run before the module and after it."""
 
     @abc.abstractmethod
     def dropout_rate(self, module: Any) -> float:
@@ -151,8 +163,20 @@ class Side(abc.ABC):
     def running(self, gradients: bool) -> contextlib.AbstractContextManager[Any]:
         """Surrounds a forward and a backward pass."""
 
-    def shaking(self, size: float, seed: int) -> contextlib.AbstractContextManager[Any]:
-        """Moves the operands of sums of products by up to `size` of their value, if it can."""
+    def autocast_now(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+        """Gives a way to enter the present mixed-precision settings again."""
+        return contextlib.nullcontext
+
+    def autocast_epsilon(self) -> float:
+        """Of the type that products are cast to at this moment, and 0 if they are not."""
+        return 0.0
+
+    def product_errors(self) -> dict[str, float]:
+        """For "convolution" and "matmul", the kernels' error if it exceeds their type's."""
+        return {}
+
+    def shaking(self, shake: Shake) -> contextlib.AbstractContextManager[Any]:
+        """Moves the operands of sums of products."""
         return contextlib.nullcontext()
 
     @abc.abstractmethod
@@ -196,6 +220,18 @@ class Side(abc.ABC):
     @abc.abstractmethod
     def to_array(self, tensor: Any) -> Array:
         """A copy that loses nothing."""
+
+    def peek(self, tensor: Any) -> Array:
+        """As to_array, but it may be the tensor's own memory, read-only and good for a moment."""
+        return self.to_array(tensor)
+
+    def keep(self, tensor: Any, *known: Array | None) -> Array:
+        """As to_array, but one of `known` if that is the same, which saves time and memory."""
+        seen = self.peek(tensor)
+        for each in known:
+            if each is not None and each.dtype == seen.dtype and same(each, seen):
+                return each
+        return seen if seen.flags.writeable else seen.copy()
 
     @abc.abstractmethod
     def from_array(self, array: Array, like: Any = None) -> Any:

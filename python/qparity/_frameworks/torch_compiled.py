@@ -63,7 +63,12 @@ def _tap_gradient(ctx: Any, gradient: Any) -> Any:
 
 # The program goes on from its result, so no compiler can delete it as it would a mere observer.
 _op = torch.library.custom_op(
-    "qparity::tap", _tap, mutates_args=(), schema="(Tensor x, str path, str name) -> Tensor"
+    "qparity::tap",
+    _tap,
+    mutates_args=(),
+    schema="(Tensor x, str path, str name) -> Tensor",
+    # It copies to the host, which a CUDA graph cannot hold.
+    **({"tags": [torch.Tag.cudagraph_unsafe]} if hasattr(torch.Tag, "cudagraph_unsafe") else {}),
 )
 _op.register_fake(lambda x, path, name: x.clone())
 _op.register_autograd(_tap_gradient, setup_context=_remember)

@@ -3,44 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from qparity._arrays import Array
-from qparity._frameworks import torch_stock
+from qparity._frameworks import torch_products, torch_stock
 from qparity._frameworks.side import Side, Stock
+from qparity._lockstep.shake import Shake
 
-_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution", "convolution_backward")
-
-
-class _ShakenProducts(TorchDispatchMode):  # type: ignore[misc]
-    """Rounding to levels swallows the noise put on a module's input, so a product that follows it
-    within the same module needs noise of its own."""
-
-    def __init__(self, size: float, seed: int) -> None:
-        super().__init__()
-        self._size = size
-        self._random = torch.Generator().manual_seed(seed)
-
-    def _shake(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor) or not value.is_floating_point():
-            return value
-        noise = torch.empty(value.shape).uniform_(-1, 1, generator=self._random)
-        return torch.addcmul(value, value, noise.to(value), value=self._size)
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.overloadpacket.__name__ in _PRODUCTS:
-            args = [self._shake(each) for each in args]
-        return op(*args, **(kwargs or {}))
+# Below this many elements, a copy costs less than avoiding one.
+_SMALL = 4096
 
 
 class TorchSide(Side):
     framework = "torch"
     keeps_aliases = True
+    shakes_products = True
 
     def __init__(self, model: Any, name: str) -> None:
         super().__init__(model, name)
@@ -48,6 +30,8 @@ class TorchSide(Side):
         while isinstance(self.root, wrappers) or "_orig_mod" in self.root._modules:
             self.root = self.root.module if isinstance(self.root, wrappers) else self.root._orig_mod
         self._device = next((each.device for each in self.tensors().values()), torch.device("cpu"))
+        # On a GPU, which element gets which number depends on the tensor's type and layout.
+        self.shares_generator &= self._device.type == "cpu"
 
     def named_modules(self) -> Iterator[tuple[str, Any]]:
         yield from self.root.named_modules()
@@ -69,11 +53,17 @@ class TorchSide(Side):
         return torch_stock.reduced_ceiling(module)
 
     def stock(self, module: Any) -> Stock | None:
-        return torch_stock.describe(module) if self._device.type == "cpu" else None
+        found = torch_stock.describe(module)
+        # The referee has the CPU's fused kernel, and CUDA's treats a small scale in another way.
+        portable = found is not None and found.kind == "torch.fake_quantize"
+        return found if self._device.type in (("cpu", "cuda") if portable else ("cpu",)) else None
 
-    def hook_count(self, module: Any) -> int:
-        hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-        return sum(not getattr(each, "__module__", "").startswith("torch.") for each in hooks)
+    def forward_hooks(self, module: Any) -> tuple[list[Any], list[Any]]:
+        before, after = (
+            [h for h in hooks.values() if not getattr(h, "__module__", "").startswith("torch.")]
+            for hooks in (module._forward_pre_hooks, module._forward_hooks)
+        )
+        return before, after
 
     def dropout_rate(self, module: Any) -> float:
         return float(module.p) if type(module) is torch.nn.Dropout and module.training else 0.0
@@ -87,15 +77,32 @@ class TorchSide(Side):
         ]
 
     def running(self, gradients: bool) -> contextlib.AbstractContextManager[Any]:
+        # Autocast keeps its casts of the weights, which an earlier run or step has outdated.
+        torch.clear_autocast_cache()
         # The class takes effect as soon as it is made, and gives the old mode back at its exit.
         context: contextlib.AbstractContextManager[Any] = torch.set_grad_enabled(gradients)
         return context
 
-    def shaking(self, size: float, seed: int) -> contextlib.AbstractContextManager[Any]:
-        return _ShakenProducts(size, seed)
+    def autocast_now(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+        kind = self._device.type
+        settings = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        return functools.partial(torch.autocast, kind, *settings)
+
+    def autocast_epsilon(self) -> float:
+        kind = self._device.type
+        cast = torch.is_autocast_enabled(kind)
+        return float(torch.finfo(torch.get_autocast_dtype(kind)).eps) if cast else 0.0
+
+    def product_errors(self) -> dict[str, float]:
+        return torch_products.errors(self.root, self._device)
+
+    def shaking(self, shake: Shake) -> contextlib.AbstractContextManager[Any]:
+        return torch_products.ShakenProducts(shake)
 
     def backward(self, outputs: list[Any], gradients: list[Any] | None = None) -> None:
-        torch.autograd.backward(outputs, gradients)
+        # Autocast is for forward passes only, and the user's may be around the whole check.
+        with torch.autocast(self._device.type, enabled=False):
+            torch.autograd.backward(outputs, gradients)
 
     def random_state(self) -> Any:
         if self._device.type == "cpu":
@@ -109,7 +116,9 @@ class TorchSide(Side):
             torch.get_device_module(self._device.type).set_rng_state(state[1], self._device)
 
     def reseed(self, seed: int) -> None:
-        torch.manual_seed(seed)
+        # torch.manual_seed would reseed the other side's device too.
+        devices = ["cpu"] if self._device.type == "cpu" else ["cpu", self._device]
+        self.set_random_state([torch.Generator(at).manual_seed(seed).get_state() for at in devices])
 
     def device(self) -> str:
         return str(self._device)
@@ -150,17 +159,32 @@ class TorchSide(Side):
             tensor = torch.view_as_real(tensor.resolve_conj())
         elif tensor.layout != torch.strided:
             tensor = tensor.to_dense()
-        if tensor.is_floating_point() and tensor.dtype != torch.float64:
-            tensor = tensor.float()
+        if tensor.is_floating_point():
+            # NumPy asks for huge pages, which fill several times as fast.
+            array = np.empty(tensor.shape, "f8" if tensor.dtype == torch.float64 else "f4")
+            torch.from_numpy(array).copy_(tensor)
+            return array
         # numpy() on the tensor itself would make its storage refuse resize_() for ever.
         return np.asarray(tensor.to("cpu", copy=True).contiguous().numpy())
+
+    def peek(self, tensor: Any) -> Array:
+        tensor = tensor.detach()
+        form = type(tensor), tensor.device.type, tensor.dtype, tensor.layout
+        if form != (torch.Tensor, "cpu", torch.float32, torch.strided) or (
+            tensor.numel() < _SMALL or not tensor.is_contiguous() or tensor.is_neg()
+        ):
+            return self.to_array(tensor)
+        view = np.from_dlpack(tensor).view()
+        view.flags.writeable = False
+        return view
 
     def from_array(self, array: Array, like: Any = None) -> Any:
         if like is None:
             return torch.from_numpy(np.array(array)).to(self._device)
         tensor = torch.empty_like(like if like.layout == torch.strided else like.to_dense())
         self.assign(tensor, array)
-        return tensor
+        # A hook must give a gradient back in the layout that it came in.
+        return tensor.to_sparse(like.sparse_dim()) if like.is_sparse else tensor
 
     def assign(self, tensor: Any, array: Array) -> None:
         source = torch.from_numpy(np.require(array, requirements="CW"))
@@ -172,7 +196,7 @@ class TorchSide(Side):
             tensor.data = source.to(tensor, copy=True)
 
     def version(self, tensor: Any) -> int:
-        return int(tensor._version)
+        return 0 if tensor.is_inference() else int(tensor._version)
 
     def write_back(self, original: Any, changed: Any) -> None:
         (original.data if original.is_leaf and original.requires_grad else original).copy_(changed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import platform
 import sys
 from collections.abc import Iterable
@@ -31,9 +32,10 @@ def create(path: Path, side: Side, run_id: str, rules: _native.Rules) -> _native
     path.parent.mkdir(parents=True, exist_ok=True)
     framework = f"{side.framework} {sys.modules[side.framework].__version__}"
     where = f"Python {platform.python_version()}, {platform.platform()}, {side.device()}"
-    return _native.Writer(
-        path, side.name, run_id, rules, {"framework": framework, "machine": where}
-    )
+    properties = {"framework": framework, "machine": where}
+    if errors := side.product_errors():
+        properties["product_errors"] = json.dumps(errors)
+    return _native.Writer(path, side.name, run_id, rules, properties)
 
 
 class Journal:

@@ -8,14 +8,18 @@ next to a tie changes its level in these runs too, and so is excused, and no oth
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
+import operator
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from qparity import _native
 from qparity._arrays import (
     FLOAT32_EPSILON,
+    TF32_EPSILON,
     Array,
     floats,
     gap,
@@ -24,13 +28,19 @@ from qparity._arrays import (
     same,
     shaped_like,
 )
+from qparity._frameworks.side import Side
 from qparity._keys import LOSS, ROOT, name_of
-from qparity._lockstep.tap import Shake, Trace
+from qparity._lockstep.shake import Shake
+from qparity._lockstep.tap import Trace
 from qparity._native import Entry, Phase
 
 # Each pair has a noise and its opposite, so one of them crosses any tie that is near enough.
 # Sampling stops as soon as every difference is explained.
 _PAIRS = 8
+_QUARTILE_SAMPLE = 50_000
+
+# Gives the follower's values under a shake, for those of the keys that it can.
+Rerun = Callable[[Shake, list[str]], dict[str, Array]]
 
 
 @dataclasses.dataclass
@@ -43,13 +53,25 @@ class Row:
 
     def __post_init__(self) -> None:
         self.values = self.values[0], shaped_like(self.values[1], self.values[0])
+        self._passed: tuple[object, ...] = ()
 
     def judge(
         self, verdict: _native.Verdict, rules: _native.Rules, step: int = 0, training: bool = True
     ) -> _native.Finding | None:
+        if self._has_passed() and not rules.covers(self.entry):
+            verdict.compared += 1
+            return None
         first, second = map(floats, self.values)
         bound = None if self.bound is None else floats(self.bound)
-        return verdict.judge(rules, step, training, self.entry, first, second, bound)
+        finding = verdict.judge(rules, step, training, self.entry, first, second, bound)
+        self._passed = () if finding else (self.values, self.bound)
+        return finding
+
+    def _has_passed(self) -> bool:
+        """One array on both sides needs no judge, nor does a row need one twice."""
+        now = self.values, self.bound
+        unchanged = bool(self._passed) and all(map(operator.is_, self._passed, now))
+        return unchanged or self.values[0] is self.values[1]
 
     def passes(self, rules: _native.Rules) -> bool:
         return self.judge(_native.Verdict(), rules) is None
@@ -60,6 +82,11 @@ def shake_size(epsilon: float) -> float:
     return 16 * epsilon if epsilon <= FLOAT32_EPSILON else 2 * epsilon
 
 
+def magnitude(value: Any, epsilon: float) -> Any:
+    """What a rounding error is relative to. Small numbers in float16 are evenly spaced."""
+    return np.maximum(np.abs(value), 2.0**-14 if epsilon == 2.0**-10 else 0)
+
+
 def update_bound(value: Array, before: Array | None, epsilon: float, alike: bool) -> Array:
     """For an optimizer's step from equal inputs. Adam's bias correction loses most of its digits in
     float32, and unless the sides are `alike`, one of them may compute it there."""
@@ -67,7 +94,14 @@ def update_bound(value: Array, before: Array | None, epsilon: float, alike: bool
         return np.zeros(())
     change = value if before is None or before.shape != value.shape else gap(value, before)
     share = max(16 * epsilon, 0 if alike else 2.0**-11)
-    return np.asarray(2 * epsilon * np.abs(value) + share * largest(change))
+    return np.asarray(2 * epsilon * magnitude(value, epsilon) + share * largest(change))
+
+
+def _upper_quartile(array: Array) -> float:
+    flat = array.reshape(-1)
+    if flat.size > _QUARTILE_SAMPLE:
+        flat = flat[np.random.default_rng(0).integers(flat.size, size=_QUARTILE_SAMPLE)]
+    return float(np.quantile(flat, 0.75))
 
 
 def rows_of(own: Trace, other: Trace) -> dict[str, Row]:
@@ -85,36 +119,76 @@ def rows_of(own: Trace, other: Trace) -> dict[str, Row]:
 class Noise:
     """Gives bounds to the rows of one run of both sides."""
 
-    def __init__(self, own: Trace, other: Trace, rules: _native.Rules, whole_model: bool) -> None:
+    def __init__(
+        self,
+        follower: Side,
+        own: Trace,
+        other: Trace,
+        rules: _native.Rules,
+        whole_model: bool,
+        product_errors: dict[str, dict[str, float]],
+    ) -> None:
+        """`product_errors` goes by the sides' names."""
         self._own = own
         self._other = other
         self._rules = rules
         self._whole_model = whole_model
+        self._product_errors = product_errors
+        self._coarsest = {
+            kind: max(each.get(kind, 0) for each in product_errors.values())
+            for errors in product_errors.values()
+            for kind in errors
+        }
         self._epsilon = max(own.epsilon, other.epsilon)
+        if TF32_EPSILON in self._coarsest.values() and not follower.shakes_products:
+            self._epsilon = max(self._epsilon, TF32_EPSILON)
         self.near_ties = 0
+        self.notes: list[str] = []
 
-    def bound(self, rows: dict[str, Row], rerun: Callable[[Shake], Trace]) -> None:
+    def bound(self, rows: dict[str, Row], *reruns: Rerun) -> None:
+        """What the noise of one of `reruns` does not explain is left to the next."""
         floors = {}
         for key, row in rows.items():
             if row.values[0].shape == row.values[1].shape and not same(*row.values):
                 row.bound = floors[key] = np.asarray(self._floor(key, row))
-        failing = [key for key in floors if not rows[key].passes(self._rules)]
-        spreads = {key: np.zeros(rows[key].values[0].shape, np.float32) for key in failing}
-        size = shake_size(self._epsilon)
-        for seed in range(_PAIRS):
-            if not failing:
-                break
-            for sample in (rerun(Shake(sign * size, seed)) for sign in (1, -1)):
-                for key in failing:
-                    own, moved = rows[key].values[0], sample.values.get(key)
-                    if moved is not None and moved.shape == own.shape:
-                        np.maximum(spreads[key], gap(own, moved), out=spreads[key])
-            for key in failing:
-                rows[key].bound = floors[key] + self._allowance(rows[key], spreads[key])
-            failing = [key for key in failing if not rows[key].passes(self._rules)]
-        for key in spreads:
-            if key not in failing and rows[key].entry.phase == Phase.FORWARD:
-                self.near_ties += int((gap(*rows[key].values) > 16 * floors[key]).sum())
+        noisy = {key: rows[key] for key in floors if not rows[key].passes(self._rules)}
+        for rerun in reruns:
+            failing = {key: row for key, row in noisy.items() if not row.passes(self._rules)}
+            self._sample(failing, floors, rerun)
+        for key, row in noisy.items():
+            if row.entry.phase == Phase.FORWARD and row.passes(self._rules):
+                self.near_ties += int((gap(*row.values) > 16 * floors[key]).sum())
+        if noisy:
+            self._note_tf32()
+
+    def _sample(self, failing: dict[str, Row], floors: dict[str, Array], rerun: Rerun) -> None:
+        spreads = {key: np.zeros(row.values[0].shape, np.float32) for key, row in failing.items()}
+        for seed, sign in itertools.product(range(_PAIRS), (1, -1)):
+            size = shake_size(self._epsilon)
+            if self._epsilon > FLOAT32_EPSILON and seed >= _PAIRS // 2:
+                size *= 2  # A quantizer rounds five times on its way to a level.
+            shake = Shake(sign * size, seed, self._coarsest)
+            if not failing or not (sample := rerun(shake, list(failing))):
+                return
+            for key in failing.keys() & sample.keys():
+                row = failing[key]
+                if sample[key].shape == row.values[0].shape:
+                    np.maximum(spreads[key], gap(row.values[0], sample[key]), out=spreads[key])
+                    row.bound = floors[key] + self._allowance(row, spreads[key])
+                if row.passes(self._rules):
+                    del failing[key]
+
+    def _note_tf32(self) -> None:
+        sides = [
+            name for name, each in self._product_errors.items() if TF32_EPSILON in each.values()
+        ]
+        kinds = [f"{kind}s" for kind, error in self._coarsest.items() if error == TF32_EPSILON]
+        if sides:
+            self.notes.append(
+                f"{' and '.join(sides)} may compute {' and '.join(kinds)} in TF32, with 3 digits, "
+                "and the bounds allow for that; switch TF32 off in torch.backends for a "
+                "tighter check"
+            )
 
     def _floor(self, key: str, row: Row) -> float:
         """What another order of summation may do, which grows with the root of the sum's length."""
@@ -131,7 +205,7 @@ class Noise:
         relative = shake_size(self._epsilon) + FLOAT32_EPSILON * math.sqrt(terms)
         # An integer kernel rounds in another way, which moves a value by one level at most.
         level = max(self._own.levels.get(key, 0), self._other.levels.get(key, 0))
-        return relative * largest(own) + level
+        return relative * float(magnitude(largest(own), self._epsilon)) + level
 
     def _allowance(self, row: Row, spread: Array) -> Array:
         if not is_float(row.values[0]) or spread.size == 0:
@@ -139,7 +213,7 @@ class Noise:
         margin = 4 if self._epsilon <= FLOAT32_EPSILON else 2
         if not self._whole_model:
             # Where flips reach most elements, which of them a few samples spare is chance.
-            return np.asarray(margin * np.maximum(spread, np.quantile(spread, 0.75)))
+            return np.asarray(margin * np.maximum(spread, _upper_quartile(spread)))
         # One flip sets off others in later layers, anywhere in the same example.
         if row.entry.phase == Phase.FORWARD and spread.ndim > 1:
             by_example = spread.max(axis=tuple(range(1, spread.ndim)), keepdims=True)

@@ -50,12 +50,9 @@ class Pairing:
         self.state: dict[str, str] = {}
         self.twins = {path: path for path in self._modules[LEADER] if path in self._modules[0]}
         self._transposed: set[str] = set()
-        self._pair_state()
-        self.unpaired = [
-            [key for key in states[FOLLOWER] if key not in set(self.state.values())],
-            [key for key in states[LEADER] if key not in self.state],
-        ]
+        self._pair_state(sides)
         self._paired = set(self.state.values())
+        self.unpaired = [self._left(FOLLOWER), self._left(LEADER)]
         self.keys = [set(state) for state in states]
         self._states = []
 
@@ -67,13 +64,15 @@ class Pairing:
         self.fused: dict[str, set[str]] = defaultdict(set)
         self._leader_paths = {own: other for other, own in self.twins.items()}
 
-    def _pair_state(self) -> None:
+    def _pair_state(self, sides: list[Side]) -> None:
         own, other = self._states
         for key in other:
             if key in own:
                 self._pair(key, key)
         self._pair_by(lambda side, key: (layer_of(key), _plain_name(key)))
         self._pair_by_values()
+        if not all(side.has_names for side in sides):
+            self._pair_by_origin([side.origins() for side in sides])
         self._pair_by(self._place_in_twin)
         self._pair_by(self._kind, in_order=True)
         self._pair_by(self._place_in_twin)
@@ -114,6 +113,17 @@ class Pairing:
                 if match is not None:
                     left.remove(match)
                     self._pair(key, match)
+
+    def _pair_by_origin(self, origins: list[dict[str, tuple[str, int]]]) -> None:
+        """Code that builds a model twice makes its tensors in the same order."""
+        groups: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+        for side in (FOLLOWER, LEADER):
+            for key, (kind, _) in sorted(origins[side].items(), key=lambda item: item[1][1]):
+                if key in self._left(side):
+                    groups[kind][side].append(key)
+        for own, other in groups.values():
+            for key, other_key in zip(own, other, strict=True) if len(own) == len(other) else ():
+                self._pair(key, other_key)
 
     def _place_in_twin(self, side: int, key: str) -> Hashable:
         path = layer_of(key)

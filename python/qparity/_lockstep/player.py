@@ -6,13 +6,15 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from qparity._arrays import Array
 from qparity._frameworks.side import Side
-from qparity._keys import ROOT
+from qparity._keys import ROOT, is_within, layer_of
+from qparity._lockstep.shake import Shake
 from qparity._lockstep.snapshot import Snapshot
-from qparity._lockstep.tap import Shake, Tap, Trace
+from qparity._lockstep.tap import Tap, Trace
 
 
 @dataclasses.dataclass
@@ -48,8 +50,16 @@ def split_batch(batch: Any, forward: Callable[..., Any]) -> Batch:
     return spread
 
 
-def shake_state(side: Side, start: Snapshot, shake: Shake) -> None:
+def shake_state(side: Side, start: Snapshot, shake: Shake, paths: Collection[str] = ()) -> None:
+    """Of the modules at `paths`, or of all."""
+    elsewhere = {
+        id(tensor)
+        for key, tensor in (side.tensors() if paths else {}).items()
+        if not any(is_within(layer_of(key), path) for path in paths)
+    }
     for index, (tensor, array) in enumerate(start.tensors()):
+        if id(tensor) in elsewhere:
+            continue
         if side.epsilon(tensor) and (moved := shake(str(index), array)) is not array:
             # An expanded constant cannot be written to.
             with contextlib.suppress(RuntimeError):
@@ -74,9 +84,16 @@ class Player:
         self._batch = functools.partial(self.side.take, parts, source, cast)
         self.training = training and self._loss is not None
 
-    def mark_start(self) -> None:
-        self.start = Snapshot(self.side)
+    def mark_start(self, like: Snapshot | None = None) -> None:
+        self.start = Snapshot(self.side, like=like)
         self.random = self.side.random_state()
+
+    def now(self) -> Snapshot:
+        return Snapshot(self.side, like=self.start)
+
+    def slots(self, like: dict[str, Array] | None = None) -> dict[str, Array]:
+        known, slots = like or {}, self.side.slots(self.optimizer)
+        return {key: self.side.keep(each, known.get(key)) for key, each in slots.items()}
 
     def rewind(self) -> None:
         self.start.restore()
@@ -98,7 +115,7 @@ class Player:
             stack.enter_context(side.running(self.training))
             if shake is not None:
                 shake_state(side, self.start, shake)
-                stack.enter_context(side.shaking(shake.size, shake.seed))
+                stack.enter_context(side.shaking(shake))
             args, kwargs = tap.enter(ROOT, args, kwargs)
             output = side.call_tapped(tap, args, kwargs) if hooked else side.call(args, kwargs)
             output = tap.leave(ROOT, output)

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from qparity._arrays import FLOAT32_EPSILON, Array, is_whole, largest, same
+from qparity._causes.modules import settings_of
 from qparity._keys import ROOT, is_within, layer_of, name_of
 from qparity._lockstep.audit import Witness
-from qparity._lockstep.causes import INFINITY, TIE_ROUNDING, settings_of
 from qparity._lockstep.noise import Row
 from qparity._lockstep.snapshot import Snapshot
 from qparity._native import Entry, Phase
@@ -146,7 +146,9 @@ def _probe_ties(benches: list[_Bench], layer: str, spacing: float) -> Probe | No
                 f"{each.side.name} rounds ties {rule[0]}"
                 for each, rule in zip(benches, rules, strict=True)
             ]
-            return Probe(_rows(layer, ties, outputs, exact / 4), TIE_ROUNDING, ", and ".join(said))
+            return Probe(
+                _rows(layer, ties, outputs, exact / 4), "tie-rounding", ", and ".join(said)
+            )
     return None
 
 
@@ -164,7 +166,7 @@ def _probe_infinity(benches: list[_Bench], layer: str, spacing: float) -> Probe 
     ):
         return None
     rows = _rows(layer, x[:2], [each[:2] for each in outputs], 2 * spacing)
-    return Probe(rows, INFINITY, "the sides give an infinite input different levels")
+    return Probe(rows, "infinity-not-clamped", "the sides give an infinite input different levels")
 
 
 class Prober:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import numpy as np
 
 from qparity import _native
 from qparity._arrays import Array
@@ -13,23 +15,33 @@ from qparity._keys import ROOT, map_fields, numbered
 from qparity._lockstep.noise import Noise, Row, rows_of
 from qparity._lockstep.pairing import FOLLOWER, Pairing
 from qparity._lockstep.player import shake_state
+from qparity._lockstep.shake import Shake
 from qparity._lockstep.snapshot import Snapshot
-from qparity._lockstep.tap import Shake, Tap, Trace
+from qparity._lockstep.tap import Tap, Trace
+
+
+def dropouts(side: Side) -> set[str]:
+    return {path for path, module in side.modules().items() if side.dropout_rate(module)}
 
 
 class Replay:
     """Taps one step of the user's loop, and runs the model's part of it again to measure noise."""
 
-    def __init__(self, side: Side, theirs: dict[str, Array]) -> None:
+    def __init__(self, side: Side, leader: Trace, inner: bool) -> None:
+        """Without `inner`, only the model's own border is tapped, and dropout for its masks."""
         self._side = side
-        self._leader = Trace(values=theirs)
-        self._start = Snapshot(side)
-        self._pairing = Pairing([side, side], [self._start.state] * 2)
-        tensors = side.tensors().items()
-        self._statistics = [key for key, each in tensors if side.is_statistic(key, each)]
-        self._calls: list[tuple[Any, Any]] = []
+        self._leader = leader
+        self._inner = inner
+        # Only a follower runs a step again.
+        self._start = Snapshot(side) if leader.values else None
+        tensors = side.tensors()
+        self._pairing = Pairing([side, side], [dict.fromkeys(tensors, np.zeros(()))] * 2)
+        self._statistics = [key for key, each in tensors.items() if side.is_statistic(key, each)]
+        self.notes: list[str] = []
+        self._dropouts = dropouts(side)
+        self._calls: list[tuple[Any, Any, Callable[[], Any]]] = []
 
-    def _tap(self, shake: Shake | None = None) -> Tap:
+    def _tap(self, shake: Shake | None = None, wanted: list[str] | None = None) -> Tap:
         return Tap(
             self._side,
             self._pairing,
@@ -37,7 +49,9 @@ class Replay:
             self._statistics,
             leader=self._leader,
             shake=shake,
-            adopt_dropout=True,
+            masks=self._leader,
+            inner=self._inner or shake is not None or self._dropouts,
+            wanted=wanted,
         )
 
     @contextlib.contextmanager
@@ -46,7 +60,8 @@ class Replay:
         enter, leave = tap.hooks(ROOT)
 
         def enter_model(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            self._calls.append((side.take((args, kwargs), side, False), side.random_state()))
+            given = side.take((args, kwargs), side, False) if self._start else None
+            self._calls.append((given, side.random_state(), side.autocast_now()))
             return enter(module, args, kwargs)
 
         def leave_model(module: Any, args: Any, output: Any) -> Any:
@@ -62,10 +77,10 @@ class Replay:
             yield
         if not self._calls:
             raise ValueError("the model was not called in this step; call model(x), not forward(x)")
-        self._own = tap.finish()
+        self.trace = tap.finish()
 
-    def rows(self, rules: _native.Rules) -> list[Row]:
-        own = self._own
+    def rows(self, rules: _native.Rules, product_errors: dict[str, dict[str, float]]) -> list[Row]:
+        own = self.trace
         rows = rows_of(own, self._leader) if self._leader.values else {}
         if rows:
             side = self._side
@@ -74,8 +89,10 @@ class Replay:
             gradients = [
                 None if each.grad is None else side.to_array(each.grad) for each in trained
             ]
+            noise = Noise(side, own, self._leader, rules, not self._inner, product_errors)
             try:
-                Noise(own, self._leader, rules, whole_model=False).bound(rows, self._rerun)
+                noise.bound(rows, self._rerun)
+                self.notes = noise.notes
             finally:
                 now.restore()
                 side.set_random_state(random)
@@ -91,20 +108,21 @@ class Replay:
             if key in own.values
         ]
 
-    def _rerun(self, shake: Shake) -> Trace:
-        side, tap = self._side, self._tap(shake)
+    def _rerun(self, shake: Shake, keys: list[str]) -> dict[str, Array]:
+        side, tap = self._side, self._tap(shake, keys)
+        assert self._start is not None
         self._start.restore()
         shake_state(side, self._start, shake)
         outputs, gradients = [], []
         with contextlib.ExitStack() as stack:
             stack.callback(tap.close)
-            stack.enter_context(side.running(bool(self._own.gradients)))
-            stack.enter_context(side.shaking(shake.size, shake.seed))
+            stack.enter_context(side.running(bool(self.trace.gradients)))
+            stack.enter_context(side.shaking(shake))
             stack.enter_context(side.hooked(tap))
-            for call, (given, random) in enumerate(self._calls, 1):
+            for call, (given, random, autocast) in enumerate(self._calls, 1):
 
                 def collect(name: str, value: Any, call: int = call) -> Any:
-                    gradient = self._own.used(f"{ROOT}/{numbered(name, call)}.grad")
+                    gradient = self.trace.used(f"{ROOT}/{numbered(name, call)}.grad")
                     if gradient is not None:
                         outputs.append(value)
                         gradients.append(side.from_array(gradient, value))
@@ -112,9 +130,11 @@ class Replay:
 
                 side.set_random_state(random)
                 args, kwargs = tap.enter(ROOT, *side.take(given, side, False))
-                map_fields(collect, tap.leave(ROOT, side.root(*args, **kwargs)))
+                with autocast():
+                    output = side.root(*args, **kwargs)
+                map_fields(collect, tap.leave(ROOT, output))
             tap.record_statistics()
             tap.watch_parameters()
             if outputs:
                 side.backward(outputs, gradients)
-        return tap.finish()
+        return tap.finish().values

@@ -18,25 +18,31 @@ class Snapshot:
     """Parameters and buffers, and the plain attributes in which home-made modules keep state."""
 
     def __init__(self, side: Side, path: str = ROOT, like: Snapshot | None = None) -> None:
-        """Of the module at `path`. Arrays that are unchanged since `like` are shared with it."""
+        """Of the module at `path`. Arrays that are the same as in `like` are shared with it."""
         self._side = side
-        self._earlier = like._tensors if like else {}
         self._attributes: list[tuple[Any, dict[str, Any]]] = []
         self._containers: list[tuple[Any, Any]] = []
         self._tensors: dict[int, tuple[Any, Array]] = {}
         self._hidden: list[tuple[Any, dict[str, Any]]] = []
+        named = {
+            key: each for key, each in side.tensors().items() if is_within(layer_of(key), path)
+        }
+        # By a tensor's id: its own earlier value, or that of the other side's tensor of its name.
+        self._earlier: dict[int, Array | None] = {}
+        if like is not None:
+            self._earlier |= {id(each): like.state.get(key) for key, each in named.items()}
+            self._earlier |= {id(each): array for each, array in like.tensors()}
         for module in [each for at, each in side.modules().items() if is_within(at, path)]:
             attributes = {name: each for name, each in vars(module).items() if self._is_data(each)}
             self._hidden.append((module, side.hidden_attributes(module)))
             self._attributes.append((module, attributes))
             for value in attributes.values():
                 self._keep(value)
-        named = {
-            key: each for key, each in side.tensors().items() if is_within(layer_of(key), path)
-        }
         for tensor in named.values():
             self._keep(tensor)
-        self.state = {key: self._tensors[id(tensor)][1] for key, tensor in named.items()}
+        self.state: dict[str, Array] = {
+            key: self._tensors[id(tensor)][1] for key, tensor in named.items()
+        }
         self._earlier = {}
 
     def _is_data(self, value: Any) -> bool:
@@ -49,10 +55,7 @@ class Snapshot:
             value = list(value.values())
         for tensor in value if isinstance(value, (list, tuple, deque)) else [value]:
             if self._side.is_tensor(tensor) and id(tensor) not in self._tensors:
-                array = self._side.to_array(tensor)
-                _, earlier = self._earlier.get(id(tensor), (None, None))
-                if earlier is not None and same(array, earlier):
-                    array = earlier
+                array = self._side.keep(tensor, self._earlier.get(id(tensor)))
                 self._tensors[id(tensor)] = tensor, array
 
     def tensors(self) -> list[tuple[Any, Array]]:
@@ -71,7 +74,7 @@ class Snapshot:
         for container, saved in self._containers:
             _refill(container, saved)
         for tensor, array in self._tensors.values():
-            if not same(self._side.to_array(tensor), array):
+            if not same(self._side.peek(tensor), array):
                 self._side.assign(tensor, array)
 
 

@@ -9,13 +9,12 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
-from qparity._arrays import FLOAT32_EPSILON, Array, is_whole, same, shaped_like
+from qparity._arrays import FLOAT32_EPSILON, Array, same, shaped_like
 from qparity._frameworks.side import Side
 from qparity._keys import (
     LOSS,
@@ -29,25 +28,8 @@ from qparity._keys import (
     numbered,
 )
 from qparity._lockstep.pairing import FOLLOWER, LEADER, Pairing
+from qparity._lockstep.shake import Shake
 from qparity._native import Entry, Phase
-
-
-@dataclasses.dataclass(frozen=True)
-class Shake:
-    """Noise of the size of rounding errors. A negative size gives the opposite noise."""
-
-    size: float
-    seed: int
-
-    def __call__(self, key: str, array: Array) -> Array:
-        if is_whole(array):
-            return array
-        random = np.random.default_rng([self.seed, zlib.crc32(key.encode())])
-        noise = np.asarray(random.random(array.shape, np.float32))
-        noise -= 0.5
-        noise *= 2 * self.size
-        with np.errstate(invalid="ignore", over="ignore"):
-            return np.where(np.isfinite(array), array + array * noise, array)
 
 
 @dataclasses.dataclass
@@ -68,6 +50,8 @@ class Trace:
     transposed_calls: set[str] = dataclasses.field(default_factory=set)
     # For true integer tensors, the distance between levels.
     levels: dict[str, float] = dataclasses.field(default_factory=dict)
+    # What the follower's modules were called with, by path.
+    arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
     # Of the coarsest type seen.
     epsilon: float = FLOAT32_EPSILON
 
@@ -86,22 +70,36 @@ class Tap:
         statistics: list[str],
         *,
         leader: Trace | None = None,
+        known: Trace | None = None,
+        masks: Trace | None = None,
         shake: Shake | None = None,
-        inner: bool = True,
+        inner: bool | Collection[str] = True,
+        wanted: Collection[str] | None = None,
         aliases: bool = True,
-        adopt_dropout: bool = False,
     ) -> None:
-        """`statistics` are the keys of the state that a forward pass may move. Without `inner`,
-        the modules' values are left alone, and only their order is noted."""
+        """
+        Args:
+            statistics: The keys of the state that a forward pass may move.
+            leader: The run whose values are adopted.
+            known: A run whose arrays are likely to come again.
+            masks: The run whose dropout masks are adopted.
+            inner: Whether modules are tapped, or which. Of the others only the order is noted.
+            wanted: The only borders to record, if the run is just for those.
+        """
         self.trace = Trace()
         self._side = side
         self._pairing = pairing
         self._role = role
         self._leader = leader.values if leader else {}
+        self._known = leader or known or Trace()
+        # By shape. What one module gives is mostly what the next one takes.
+        self._latest: dict[tuple[int, ...], Array] = {}
         self._shake = shake
-        self._inner = inner
+        self._all_inner = inner is True
+        self._tapped = {ROOT} if isinstance(inner, bool) else {ROOT, *inner}
         self._aliases = aliases and side.keeps_aliases
-        self._adopt_dropout = adopt_dropout
+        self._masks = masks.values if masks else {}
+        self._wanted = wanted
         # The innermost first: an observer before its quantizer.
         self._unplaced = sorted(statistics, key=lambda key: -layer_of(key).count("."))
         self._statistics = statistics
@@ -146,14 +144,18 @@ class Tap:
             inputs.append((value, copy, self._side.version(copy)))
             return copy
 
-        return map_inputs(visit, args, kwargs)
+        self.trace.epsilon = max(self.trace.epsilon, self._side.autocast_epsilon())
+        given = map_inputs(visit, args, kwargs)
+        if self._leader and self._wanted is None:
+            self.trace.arguments[path] = given
+        return given
 
     def leave(self, path: str, output: Any, dropout: float = 0.0) -> Any:
         _, call, inputs = self._stack.pop()
         for original, copy, version in inputs:
             if self._aliases and copy is not original and self._side.version(copy) != version:
                 self._side.write_back(original, copy)
-        if dropout and self._adopt_dropout:
+        if dropout and self._masks:
             output = self._with_leaders_mask(path, call, inputs[0][1], output, dropout)
         self._place_statistics(path)
         caller = self._stack[-1][0] if self._stack else LOSS
@@ -177,7 +179,7 @@ class Tap:
         self.trace.sizes[path] = max(self.trace.sizes.get(path, 0), math.prod(tensor.shape))
         self.trace.epsilon = max(self.trace.epsilon, side.epsilon(tensor))
         layer = self._pairing.site(self._role, path, name)
-        if layer is None or not (self._inner or path == ROOT):
+        if layer is None or not (self._all_inner or path in self._tapped):
             return tensor
         key = f"{layer}/{name}"
         replacement = self._meet(key, _entry(key, maker, Phase.FORWARD), tensor)
@@ -201,7 +203,8 @@ class Tap:
 
     def _meet(self, key: str, entry: Entry, tensor: Any) -> Array | None:
         """Records a tensor, and gives the value to go on from if that is another."""
-        own = self._record(key, tensor)
+        passing = self._wanted is not None and key not in self._wanted
+        own = self._side.peek(tensor) if passing else self._record(key, tensor)
         self.trace.entries.setdefault(key, entry)
         if self._role == LEADER:
             return None
@@ -210,7 +213,7 @@ class Tap:
         if used.shape != own.shape:
             used = own
         elif used is not own and same(used, own):
-            self.trace.values[key] = own = used  # One copy will do for both sides.
+            own = used
         if used is not own:
             self.trace.adopted[key] = used
         if self._shake is not None:
@@ -218,7 +221,9 @@ class Tap:
         return None if used is own else used
 
     def _record(self, key: str, tensor: Any) -> Array:
-        array = self._side.to_array(tensor)
+        shape = tuple(tensor.shape)
+        array = self._side.keep(tensor, self._known.values.get(key), self._latest.get(shape))
+        self._latest[shape] = array
         turned = self._role == LEADER and layer_of(key) in self._pairing.transposed_calls
         self.trace.values[key] = array.T if turned and array.ndim == 2 else array
         self.trace.epsilon = max(self.trace.epsilon, self._side.epsilon(tensor))
@@ -236,15 +241,16 @@ class Tap:
 
     def _with_leaders_mask(self, path: str, call: int, x: Any, own: Any, rate: float) -> Any:
         """Dropout for sides with different generators, if the leader drops as many as it should."""
-        y = self._leader.get(f"{path}/{numbered('output', call)}")
+        y = self._masks.get(f"{path}/{numbered('output', call)}")
         if y is None or y.shape != tuple(x.shape) or rate >= 1:
             return own
-        telling = self._side.to_array(x) != 0
+        given = self._masks.get(f"{path}/{numbered('input', call)}")
+        telling = (self._side.to_array(x) if given is None else given.reshape(y.shape)) != 0
         dropped, count = int((telling & (y == 0)).sum()), int(telling.sum())
         if abs(dropped - rate * count) > 6 * math.sqrt(count * rate * (1 - rate)) + 1:
             return own
         kept = y != 0
-        gradient = self._leader.get(f"{path}/{numbered('input', call)}.grad")
+        gradient = self._masks.get(f"{path}/{numbered('input', call)}.grad")
         if gradient is not None:
             kept |= gradient != 0
         return x * self._side.from_array(np.where(kept, 1 / (1 - rate), 0), x)
@@ -262,14 +268,14 @@ class Tap:
         def hook(gradient: Any) -> Any:
             if gradient is None:
                 return None
-            own = self._side.to_array(gradient)
+            name = f"{key}.grad"
+            own = self._side.keep(gradient, self._known.values.get(name))
             earlier = self.trace.gradients.get(key)
             self.trace.gradients[key] = own if earlier is None else earlier + own
-            name = f"{key}.grad"
             if self._role == FOLLOWER:
                 self.trace.entries[name] = Entry(name, layer_of(key), Phase.BACKWARD)
             other = self._leader.get(name)
-            if other is None or earlier is not None or other.shape != own.shape:
+            if other is None or other is own or earlier is not None or other.shape != own.shape:
                 return gradient
             return self._side.from_array(other, gradient)
 
@@ -280,7 +286,7 @@ class Tap:
         wanted = set(self._statistics)
         keys = self._pairing.state if self._role == LEADER else {key: key for key in wanted}
         state = {
-            own: self._side.to_array(tensors[own])
+            own: self._side.keep(tensors[own], self._known.values.get(key))
             for own, key in keys.items()
             if key in wanted and own in tensors
         }

@@ -1,0 +1,147 @@
+"""Hypotheses about how the modules are wired and set up."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from qparity._arrays import same
+from qparity._causes.case import Case, Cause, close
+from qparity._keys import ROOT, parent_of
+from qparity._lockstep.audit import Witness
+from qparity._lockstep.pairing import class_name
+from qparity._native import Phase
+
+_BOOKKEEPING = r".*name.*|inplace|_built|_is_full_backward_hook|_cast_to_low_precision"
+_BY_ATTRIBUTE = {
+    r".*(rate|averaging_constant|momentum|decay)": "moving-rate",
+    r".*(q(uant)?_?(min|max)|bits?|bit_length|reduce_range)": "level-range",
+}
+
+
+def _hooks_of(witness: Witness, layer: str) -> list[tuple[str, str]]:
+    """Each hook's name, and whether it runs before or after the module."""
+    module = witness.module(layer)
+    found = witness.side.forward_hooks(module) if module is not None else ([], [])
+    return [
+        (getattr(hook, "__name__", type(hook).__name__), when)
+        for when, each in zip(("before", "after"), found, strict=True)
+        for hook in each
+    ]
+
+
+def hooks(case: Case) -> Cause | None:
+    if None in case.modules or not all(each.side.shows_hooks for each in case.witnesses):
+        return None
+    own, other = (_hooks_of(each, case.layer) for each in case.witnesses)
+    if [when for _, when in own] == [when for _, when in other]:
+        return None
+    if moved := _moved_hook(case):
+        return moved
+    if len(own) != len(other) and set(own) == set(other):
+        side = int(len(other) > len(own))
+        return Cause("hook-ran-twice", f"{case.names[side]} has a forward hook twice", side)
+    said = f"{len(own)} in {case.names[0]} and {len(other)} in {case.names[1]}"
+    return Cause("hook-lost", f"the module's forward hooks number {said}")
+
+
+def _moved_hook(case: Case) -> Cause | None:
+    """Each side has a hook of one name in a place where the other has not, and one is here."""
+    places = [
+        {(*hook, path) for path in case.witnesses[0].modules for hook in _hooks_of(witness, path)}
+        for witness in case.witnesses
+    ]
+    for own, other in itertools.product(
+        sorted(places[0] - places[1]), sorted(places[1] - places[0])
+    ):
+        if own[0] == other[0] and case.layer in (own[2], other[2]):
+            said = [f"{when} {path}" for _, when, path in (own, other)]
+            text = f"a hook runs {said[0]} in {case.names[0]}, and {said[1]} in {case.names[1]}"
+            return Cause("hook-moved", text)
+    return None
+
+
+def merged_calls(case: Case) -> Cause | None:
+    calls = [each.calls(case.layer) for each in case.witnesses]
+    if case.phase != Phase.OBSERVE or 0 in calls or calls[0] == calls[1]:
+        return None
+    said = f"{calls[0]} in {case.names[0]} and {calls[1]} in {case.names[1]}"
+    return Cause("stateful-calls-merged", f"the module's calls in a step number {said}")
+
+
+def bypassed(case: Case) -> Cause | None:
+    """A quantizer that one side calls and the other does not, or that hands its input on."""
+    if case.phase not in (Phase.OBSERVE, Phase.FORWARD) or case.is_norm_or_dropout:
+        return None
+    for side, witness in enumerate(case.witnesses):
+        other = case.witnesses[1 - side]
+        for path in other.trace.calls if witness.side.tappable else ():
+            near = case.layer in (path, parent_of(path)) or parent_of(case.layer) == path
+            if not near or not re.search(
+                "(?i)quant", class_name(other.modules.get(path)) + path.rpartition(".")[2]
+            ):
+                continue
+            module = other.modules.get(path)
+            switched_on = bool(getattr(module, "fake_quant_enabled", True))
+            if path == ROOT or f"{path}/weight" in other.side.tensors() or not switched_on:
+                continue
+            if path not in witness.trace.calls and (
+                path in witness.modules or _is_alone(path, witness, other)
+            ):
+                return case.left_in_float(side, f"never calls {path}")
+            x, y = witness.trace.used(f"{path}/input"), witness.trace.values.get(f"{path}/output")
+            theirs = other.trace.values.get(f"{path}/output")
+            if x is not None and y is not None and theirs is not None:
+                if same(x, y) and not close(x, theirs) and path == case.layer:
+                    return case.left_in_float(side, "hands the input on as it is")
+    return None
+
+
+def _is_alone(path: str, lacking: Witness, having: Witness) -> bool:
+    """No module of the other side could be the same under another name."""
+    siblings = {each for each in lacking.trace.calls if parent_of(each) == parent_of(path)}
+    return siblings <= set(having.modules) and not lacking.side.frozen_state()
+
+
+def settings_of(module: Any, *ignored: str) -> dict[str, object]:
+    return {
+        name: value
+        for name, value in (vars(module) if module is not None else {}).items()
+        if isinstance(value, (bool, int, float, str))
+        and name not in ignored
+        and not re.fullmatch(_BOOKKEEPING, name)
+    }
+
+
+def _related(case: Case) -> Iterator[str]:
+    """The layer, what was fused into it, and parts that it reads without calling them."""
+    own = case.witnesses[0]
+    yield case.layer
+    yield from sorted(own.pairing.fused.get(case.layer, ()))
+    for path in own.modules:
+        if path != ROOT and parent_of(path) == case.layer and not own.calls(path):
+            yield path
+
+
+def attributes(case: Case) -> Cause | None:
+    first, second = case.names
+    for path in _related(case):
+        modules = [each.module(path) for each in case.witnesses]
+        # A rewrite may leave a new module in training mode, to no effect.
+        ignored = () if class_name(modules[0]) == class_name(modules[1]) else ("training",)
+        own, other = (settings_of(each, *ignored) for each in modules)
+        differing = [name for name in own if other.get(name, own[name]) != own[name]]
+        if not differing:
+            continue
+        text = "; ".join(
+            f"{path}.{name} is {own[name]!r} in {first} and {other[name]!r} in {second}"
+            for name in differing
+        )
+        if "training" in differing:
+            return Cause("mode-frozen", text)
+        patterns = {} if "Norm" in class_name(modules[0]) else _BY_ATTRIBUTE
+        known = (cause for each, cause in patterns.items() if re.fullmatch(each, differing[0]))
+        return Cause(next(known, "attribute-changed"), text)
+    return None

@@ -1,0 +1,91 @@
+"""One step of a check: what the sides started from, what they gave, and the judge's word on it."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NoReturn
+
+from qparity import _native
+from qparity._arrays import Array
+from qparity._causes import explain
+from qparity._causes.case import Case
+from qparity._keys import LOSS_KEY, layer_of
+from qparity._lockstep.audit import Witness
+from qparity._lockstep.noise import Row
+from qparity._lockstep.pairing import FOLLOWER, LEADER, Pairing
+from qparity._lockstep.player import Player
+from qparity._lockstep.tap import Trace
+from qparity._native import Entry, Phase
+
+
+class Over(Exception):
+    """The verdict has its finding, or its reason to be inconclusive."""
+
+
+@dataclasses.dataclass
+class Step:
+    players: list[Player]
+    pairing: Pairing
+    rules: _native.Rules
+    verdict: _native.Verdict
+    training: bool
+    # Each side's state, by the follower's keys.
+    starts: list[dict[str, Array]]
+
+    def __post_init__(self) -> None:
+        self.number = self.verdict.steps
+        self.rows: list[Row] = []
+        self.traces = [Trace(), Trace()]
+        follower, leader = (player.side for player in self.players)
+        self.alike = (follower.framework, follower.device()) == (leader.framework, leader.device())
+        self.state_epsilon = max(follower.state_epsilon(), leader.state_epsilon())
+
+    def witnesses(self) -> list[Witness]:
+        return [
+            Witness(player.side, role, self.pairing, self.starts[role], self.traces[role])
+            for role, player in enumerate(self.players)
+        ]
+
+    def judge(self, rows: dict[str, Row]) -> None:
+        self.rows += rows.values()
+        for key, row in rows.items():
+            finding = row.judge(self.verdict, self.rules, self.number, self.training)
+            if finding is not None:
+                explain(Case(key, row, self.witnesses(), self.number, self.training), finding)
+                self.settle(finding)
+
+    def settle(self, finding: _native.Finding) -> NoReturn:
+        self.verdict.first = finding
+        raise Over
+
+    def give_up(self, reason: str) -> NoReturn:
+        self.verdict.reason = reason
+        raise Over
+
+    def essential_rows(self) -> list[Row]:
+        """What a dump keeps of a step that agreed."""
+
+        def is_essential(entry: Entry) -> bool:
+            if entry.phase in (Phase.START, Phase.OBSERVE):
+                return entry.phase == Phase.OBSERVE or self.number == 0
+            return entry.key == LOSS_KEY or entry.key.removesuffix(".grad") in self.starts[FOLLOWER]
+
+        return [row for row in self.rows if is_essential(row.entry)]
+
+    def inputs_of(self, layer: str) -> list[Row]:
+        """What the layer was handed, under its own name, for whoever looks at the dump."""
+        trace = self.traces[FOLLOWER]
+        return [
+            Row(Entry(key, layer, entry.phase), (used, used))
+            for key, entry in trace.entries.items()
+            if layer_of(key) == layer and entry.key != key and (used := trace.used(key)) is not None
+        ]
+
+
+def state_rows(states: list[dict[str, Array]], phase: Phase) -> dict[str, Row]:
+    suffix = "@before" if phase == Phase.START else "@after"
+    return {
+        key: Row(Entry(key + suffix, layer_of(key), phase), (own, states[LEADER][key]))
+        for key, own in states[FOLLOWER].items()
+        if key in states[LEADER]
+    }
