@@ -6,6 +6,7 @@
 #include "absl/strings/str_split.h"
 #include "compare/diff/audit.h"
 #include "compare/diff/diff.h"
+#include "compare/dump/driver.h"
 #include "compare/dump/format.h"
 #include "engine/core/status.h"
 #include "tests/fuzz/target.h"
@@ -51,6 +52,13 @@ void SealRow(IndexRow& row, int64_t step, const Inputs& keys, const std::vector<
   row.hash = dump::HashTensor(step, keys[row.key], {held.data(), row.shape()});
 }
 
+template <typename List>
+void Put(const List& list, dump::Stream& stream) {
+  iovec piece = dump::PieceOf(list.data(), list.size() * sizeof(list[0]));
+  Must(stream.Append({&piece, 1}));
+  Must(stream.Flush());
+}
+
 void WriteJournal(const Inputs& parts, const std::filesystem::path& path) {
   std::string texts;
   for (const absl::string_view line : absl::StrSplit(parts[kProperties], '\n')) {
@@ -75,18 +83,20 @@ void WriteJournal(const Inputs& parts, const std::filesystem::path& path) {
     commit.hash = dump::HashCommit(commit, last.hash);
     last = commit;
   }
+  const auto disk = Must(dump::DiskFile::CreateBeside(path));
   const h5::Lock lock;
-  const h5::Handle file(H5Fcreate(path.c_str(), H5F_ACC_TRUNC, H5P_DEFAULT, H5P_DEFAULT));
-  dump::Journal journal = Must(dump::Journal::Create(file));
-  Must(journal.commits.Append(commits.data(), commits.size()));
-  Must(journal.index.Append(rows.data(), rows.size()));
-  Must(journal.texts.Append(texts.data(), texts.size()));
-  Must(journal.values.Append(values.data(), values.size()));
+  const h5::Handle file = Must(dump::CreateHdf5(*disk));
+  dump::Journal journal = Must(dump::Journal::Create(*disk, file));
+  Put(commits, journal.commits);
+  Put(rows, journal.index);
+  Put(texts, journal.texts);
+  Put(values, journal.values);
+  Must(disk->Publish(path, [](dump::DiskFile& /*earlier*/) { return true; }));
 }
 
 // What opens is also judged, which holds its graph and shapes against the referee's expectations.
 absl::Status RunDump(const std::string& input) {
-  const std::filesystem::path path = FileOf("", "input.h5");
+  const std::filesystem::path path = Scratch().path() / "input.h5";
   WriteJournal(PartsOf(input), path);
   QP_ASSIGN_OR_RETURN(const OpenedDump dump, OpenedDump::Open(path));
   for (const StepContext& step : dump.reader->steps()) {
