@@ -8,7 +8,7 @@ from timing import Cost, command, print_table
 
 SCENARIO = """
 [model]
-layers = [{layers} {{ op = "linear", out_features = 10 }}]
+layers = [{layers} {{ name = "head", op = "linear", out_features = 10 }}]
 [[quantize]]
 input = "paddle.moving_average_abs_max"
 weight = "paddle.abs_max"
@@ -27,9 +27,12 @@ steps = 1
 
 def perceptron(folder: Path, layers: int, width: int) -> Path:
     """Half of the layers are linear, each with two quantizers."""
-    pair = f'{{ op = "linear", out_features = {width} }}, {{ op = "tanh" }},\n'
+    pairs = "".join(
+        f'{{ name = "fc{i}", op = "linear", out_features = {width} }}, {{ op = "tanh" }},\n'
+        for i in range(layers // 2)
+    )
     path = folder / f"{layers}x{width}.toml"
-    path.write_text(SCENARIO.format(layers=pair * (layers // 2), width=width))
+    path.write_text(SCENARIO.format(layers=pairs, width=width))
     return path
 
 

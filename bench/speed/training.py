@@ -8,7 +8,11 @@ import torch_models
 from timing import command, our_seconds, print_table, seconds
 from torch._dynamo.utils import counters
 
-STEPS = 1000
+# By the name of the PyTorch twin: the scenario and its batch size.
+MODELS = {
+    "lenet": ("bench/speed/lenet.toml", 32),
+    "resnet20": ("fixtures/scenarios/resnet20.toml", 8),
+}
 
 
 class Wrapped(torch.nn.Module):  # type: ignore[misc]
@@ -33,7 +37,7 @@ def pytorch_step(model: torch.nn.Module, batch_size: int, threads: int) -> float
 
 def step_rows() -> Iterator[list[str]]:
     ours = {}
-    for name, batch_size in (("lenet", 32), ("resnet20", 8)):
+    for name, (_, batch_size) in MODELS.items():
         theirs = pytorch_step(getattr(torch_models, name)(), batch_size, 1)
         for engine in ("static", "eager"):
             ours[name, engine] = our_seconds("training_bench", f"{name}_{engine}")["seconds"]
@@ -45,12 +49,13 @@ def step_rows() -> Iterator[list[str]]:
 
 
 def run_rows(out: str) -> Iterator[list[str]]:
-    """A step's cost is what 1,000 more steps add, so it has its share of the referee's."""
-    for threads in (1, 2):
-        run = ["run", "bench/speed/lenet.toml", "--out", out, "--threads", threads, "--steps"]
-        short, long = (command(*run, steps, rounds=3).seconds for steps in (100, 100 + STEPS))
-        theirs = pytorch_step(torch_models.lenet(), 32, threads)
-        yield row(f"`run`, threads: {threads}", (long - short) / STEPS, "eager", theirs)
+    """A step's cost is what more steps add, so it has its share of the referee's."""
+    for name, threads, steps in (("lenet", 1, 1000), ("lenet", 2, 1000), ("resnet20", 2, 100)):
+        scenario, batch_size = MODELS[name]
+        run = ["run", scenario, "--out", out, "--threads", threads, "--steps"]
+        short, long = (command(*run, count, rounds=3).seconds for count in (20, 20 + steps))
+        theirs = pytorch_step(getattr(torch_models, name)(), batch_size, threads)
+        yield row(f"`run` of {name}, threads: {threads}", (long - short) / steps, "eager", theirs)
 
 
 def main() -> None:
