@@ -1,4 +1,4 @@
-#pragma once
+#pragma once  // Public API.
 
 // The define-by-run library; see docs/eager.md.
 #include "eager/autograd/runtime.h"

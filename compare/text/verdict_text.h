@@ -1,4 +1,4 @@
-#pragma once
+#pragma once  // Public API: VerdictText only.
 
 #include <string>
 #include <utility>

@@ -1,4 +1,4 @@
-#pragma once
+#pragma once  // Public API.
 
 #include <cstdint>
 #include <vector>
