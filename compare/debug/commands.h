@@ -6,12 +6,15 @@
 #include <vector>
 
 #include "compare/debug/cursor.h"
+#include "compare/debug/selection.h"
 #include "compare/debug/values.h"
 #include "compare/text/terminal.h"
 
 namespace qparity::debug {
 
 using Words = std::vector<std::string>;
+
+inline std::string First(const Words& words) { return words.empty() ? "" : words[0]; }
 
 // What commands work on.
 struct Workspace {
@@ -54,6 +57,7 @@ inline constexpr size_t kManyWords = 100;
 std::vector<Command> MoveCommands();
 std::vector<Command> BreakCommands();
 std::vector<Command> LookCommands();
+std::vector<Command> SurveyCommands();
 std::vector<Command> ChangeCommands();
 
 // The current stop, with its line of the op list.

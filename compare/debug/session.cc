@@ -10,6 +10,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "compare/debug/names.h"
 #include "compare/debug/views.h"
 #include "engine/core/status.h"
 #include "engine/core/text.h"
@@ -101,11 +102,9 @@ std::set<std::string> NamesFor(const Workspace& workspace, Command::Names kind,
 Session::Session(std::unique_ptr<Timeline> timeline, const Terminal& terminal, std::ostream& out,
                  std::ostream& errors)
     : timeline_(std::move(timeline)), workspace_{*timeline_, terminal}, out_(out), errors_(errors) {
-  groups_ = {{"Move", MoveCommands()},
-             {"Stop", BreakCommands()},
-             {"Look", LookCommands()},
-             {"What if", ChangeCommands()},
-             {"Session", OwnCommands()}};
+  groups_ = {{"Move", MoveCommands()},      {"Stop", BreakCommands()},
+             {"Look", LookCommands()},      {"Survey", SurveyCommands()},
+             {"What if", ChangeCommands()}, {"Session", OwnCommands()}};
 }
 
 absl::Status Session::Open(const std::string& name, std::optional<int64_t> step,

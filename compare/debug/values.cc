@@ -1,29 +1,15 @@
 #include "compare/debug/values.h"
 
 #include <algorithm>
-#include <bit>
-#include <cerrno>
 #include <cmath>
-#include <cstring>
-#include <fstream>
-#include <set>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/numbers.h"
-#include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
 #include "compare/verdict/mismatch.h"
 #include "engine/core/status.h"
-#include "engine/core/text.h"
 
 namespace qparity::debug {
 namespace {
 
 using referee::Array;
-
-bool Recorded(const Frame& frame, absl::string_view key) {
-  return frame.records()[0].Find(key) != nullptr || frame.records()[1].Find(key) != nullptr;
-}
 
 // `used` takes the values that the sides went on from, in place of their own.
 Values FromRecords(const Frame& frame, const std::string& key, bool used) {
@@ -128,44 +114,6 @@ absl::StatusOr<Values> LookInside(const Frame& frame, const Stop& stop) {
   return values;
 }
 
-absl::StatusOr<int64_t> ParseIndex(absl::string_view text, int64_t otherwise) {
-  int64_t index = otherwise;
-  text = absl::StripAsciiWhitespace(text);
-  if (text.empty() || absl::SimpleAtoi(text, &index)) return index;
-  return BadInput("\"", text, "\" is not an index; write a subscript such as [3, 0:8]");
-}
-
-// The positions along one axis, and whether the axis stays.
-absl::StatusOr<std::pair<std::vector<int64_t>, bool>> SelectAxis(absl::string_view text,
-                                                                 int64_t size) {
-  const std::vector<absl::string_view> parts = absl::StrSplit(text, ':');
-  QP_ASSIGN_OR_RETURN(const int64_t first, ParseIndex(parts[0], 0));
-  if (parts.size() == 1) {
-    if (absl::StripAsciiWhitespace(text).empty()) return BadInput("an index is missing");
-    if (first >= -size && first < size) {
-      return std::pair(std::vector{first < 0 ? first + size : first}, false);
-    }
-    return BadInput("index ", first, " is outside an axis of size ", size);
-  }
-  QP_ASSIGN_OR_RETURN(const int64_t last, ParseIndex(parts[1], size));
-  QP_ASSIGN_OR_RETURN(const int64_t stride, ParseIndex(parts.size() > 2 ? parts[2] : "", 1));
-  if (parts.size() > 3 || stride < 1) return BadInput("write a range as FROM:TO or FROM:TO:STRIDE");
-  const auto within = [&](int64_t at) {
-    return std::clamp<int64_t>(at < 0 ? at + size : at, 0, size);
-  };
-  std::vector<int64_t> positions;
-  for (int64_t at = within(first); at < within(last); at += std::min(stride, size)) {
-    positions.push_back(at);
-  }
-  return std::pair(std::move(positions), true);
-}
-
-template <typename Real, typename Bits>
-void AppendLittleEndian(double value, std::string& bytes) {
-  const auto bits = std::bit_cast<Bits>(static_cast<Real>(value));
-  for (size_t i = 0; i < sizeof(Bits); ++i) bytes += static_cast<char>(bits >> (8 * i));
-}
-
 }  // namespace
 
 const referee::Expected* Values::referee() const {
@@ -249,102 +197,6 @@ int64_t CountClipped(const referee::Rounding& rounding) {
     count += position < rounding.lowest[i] - 0.5 || position > rounding.highest[i] + 0.5 ? 1 : 0;
   }
   return count;
-}
-
-std::vector<std::string> Keys(const Frame& frame) {
-  std::set<std::string> keys;
-  for (const Stop& stop : frame.stops()) keys.insert(stop.key);
-  for (const StepRecord& record : frame.records()) {
-    for (const auto& each : record.tensors) {
-      if (!each.first.ends_with(kBeforeSuffix)) continue;
-      keys.insert(each.first);
-      keys.emplace(BaseKey(each.first));
-    }
-  }
-  return {keys.begin(), keys.end()};
-}
-
-absl::StatusOr<std::string> Resolve(const Frame& frame, int here, const std::string& name) {
-  const Stop& stop = frame.stops()[here];
-  if (name.empty()) return stop.key;
-  std::vector<std::string> meanings = {name, Key(stop.entry.layer, name), OutputKey(name)};
-  for (const absl::string_view layer :
-       {OwnerOf(stop.entry.layer), absl::string_view(stop.fused_head)}) {
-    const std::string part = absl::StrCat(layer, ".", name);
-    meanings.insert(meanings.end(), {Key(layer, name), part, OutputKey(part)});
-    if (name != kInputName) meanings.push_back(absl::StrCat(layer, ".input_quant/", name));
-  }
-  for (const std::string& key : meanings) {
-    const std::optional<int> at = frame.Find(key);
-    const bool pending = at && *at > here && frame.stops()[*at].stage == Stage::kOptimizer;
-    if ((at && !pending) || (!at && Recorded(frame, key))) return key;
-    if (Recorded(frame, BeforeKey(key))) return BeforeKey(key);
-  }
-  for (const std::string& key : {name, Key(stop.entry.layer, name)}) {
-    const Node* node = frame.graph() == nullptr ? nullptr : frame.graph()->FindNode(LayerOf(key));
-    if (node == nullptr || node->inputs.empty() || NameOf(key) != kInputName) continue;
-    return Resolve(frame, here, node->inputs[0]);
-  }
-  std::vector<std::string> known;
-  for (const std::string& key : Keys(frame)) {
-    if (name.find('/') != std::string::npos) {
-      known.push_back(key);
-    } else if (LayerOf(key) == stop.entry.layer && BaseKey(key) == key) {
-      known.emplace_back(NameOf(key));
-    }
-  }
-  std::string mend = Suggestion(name, known);
-  if (!mend.ends_with('?') && known.size() > 12) mend = "`info tensors` lists them";
-  if (!frame.context().training() && name.ends_with(".grad"))
-    mend = "an eval step has no gradients";
-  return absl::NotFoundError(absl::StrCat("there is no tensor \"", name, "\" here; ", mend));
-}
-
-absl::StatusOr<Selection> Select(const Shape& shape, absl::string_view subscript) {
-  std::vector<absl::string_view> axes;
-  if (!subscript.empty()) {
-    if (!absl::ConsumePrefix(&subscript, "[") || !absl::ConsumeSuffix(&subscript, "]")) {
-      return BadInput("a subscript ends with ], as in [3, 0:8]");
-    }
-    if (!subscript.empty()) axes = absl::StrSplit(subscript, ',');
-  }
-  if (axes.size() > shape.size()) {
-    return BadInput("too many indices for the shape ", ShapeText(shape));
-  }
-  axes.resize(shape.size(), ":");
-  Selection selection{{}, {0}};
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    QP_ASSIGN_OR_RETURN(const auto chosen, SelectAxis(axes[axis], shape[axis]));
-    if (chosen.second) selection.shape.push_back(std::ssize(chosen.first));
-    std::vector<int64_t> indices;
-    indices.reserve(selection.indices.size() * chosen.first.size());
-    for (const int64_t outer : selection.indices) {
-      for (const int64_t inner : chosen.first) indices.push_back(outer * shape[axis] + inner);
-    }
-    selection.indices = std::move(indices);
-  }
-  if (selection.indices.empty()) return BadInput("that selects nothing of ", ShapeText(shape));
-  return selection;
-}
-
-absl::Status WriteNpy(const std::filesystem::path& path, const Array& array,
-                      const Selection& selection, bool wide) {
-  constexpr size_t kPreamble = 10;
-  constexpr size_t kAlignment = 64;
-  std::string header =
-      absl::StrCat("{'descr': '<f", wide ? 8 : 4, "', 'fortran_order': False, 'shape': (");
-  for (const int64_t size : selection.shape) absl::StrAppend(&header, size, ",");
-  header += ")}";
-  header.append(kAlignment - 1 - (kPreamble + header.size()) % kAlignment, ' ') += '\n';
-  std::string bytes = "\x93NUMPY";
-  bytes += {1, 0, static_cast<char>(header.size()), static_cast<char>(header.size() >> 8)};
-  bytes += header;
-  const auto append =
-      wide ? AppendLittleEndian<double, uint64_t> : AppendLittleEndian<float, uint32_t>;
-  for (const int64_t index : selection.indices) append(array[index], bytes);
-  std::ofstream file(path, std::ios::binary);
-  if (file << bytes << std::flush) return absl::OkStatus();
-  return BadInput("cannot write ", path.string(), " (", std::strerror(errno), ")");
 }
 
 }  // namespace qparity::debug

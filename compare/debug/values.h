@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
@@ -48,25 +47,5 @@ absl::StatusOr<Values> Look(Frame& frame, const std::string& key);
 absl::StatusOr<referee::Rounding> InsideOf(const Frame& frame, const Node& quantizer, int side);
 // The elements that lie beyond the first or the last level by more than rounding would move them.
 int64_t CountClipped(const referee::Rounding& rounding);
-
-// Every key that Look accepts.
-std::vector<std::string> Keys(const Frame& frame);
-
-// The key that a user means by `name`, standing at stop `here`: a key, a layer for its output, or
-// a name within the current layer. A parameter is the one that the step reads until it is updated.
-absl::StatusOr<std::string> Resolve(const Frame& frame, int here, const std::string& name);
-
-// Some elements of a tensor.
-struct Selection {
-  Shape shape;
-  std::vector<int64_t> indices;
-};
-
-// `subscript` is as in NumPy: "[3, -1]", "[0, :4]", "[::2]". Empty selects everything.
-absl::StatusOr<Selection> Select(const Shape& shape, absl::string_view subscript);
-
-// Writes float32, or float64 if `wide`.
-absl::Status WriteNpy(const std::filesystem::path& path, const referee::Array& array,
-                      const Selection& selection, bool wide);
 
 }  // namespace qparity::debug

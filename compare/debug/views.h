@@ -1,22 +1,15 @@
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
-#include "compare/debug/target.h"
+#include "compare/debug/layout.h"
+#include "compare/debug/selection.h"
 #include "compare/debug/values.h"
 #include "compare/text/terminal.h"
 
-// What the debugger prints. Every text ends with a new line, and names in it are made printable.
+// How the debugger shows a stop or a tensor.
 namespace qparity::debug {
-
-// Indented, and wrapped to the terminal.
-std::string Paragraph(const Terminal& terminal, absl::string_view text, int indent = 2);
-// With a label in the margin, as in a verdict.
-std::string Labelled(const Terminal& terminal, absl::string_view label, absl::string_view text);
-// In columns; the first row is the heading.
-std::string Table(const Terminal& terminal, std::vector<std::vector<std::string>> rows);
 
 // As the float32 nearest to it.
 std::string ValueText(double value);
@@ -40,10 +33,6 @@ std::string ElementsText(const Frame& frame, const Values& values,
                          const Terminal& terminal);
 std::string StatisticsText(const Frame& frame, const Values& values, const Selection& selection,
                            const Terminal& terminal);
-
-// The lines from `first` up to `last`, with an arrow at `current`.
-std::string ListingText(const std::vector<Instruction>& lines, int first, int last,
-                        std::optional<int> current, const Terminal& terminal);
 
 // With the levels of the quantizer that the tensor goes into or comes out of, if there is one.
 absl::StatusOr<std::string> HistogramText(Frame& frame, const Values& values,

@@ -207,6 +207,14 @@ def test_a_replayed_step_and_a_live_one_have_the_bits_that_a_full_capture_stored
         np.testing.assert_allclose(referee, expected, atol=1e-5)
 
 
+def test_save_replaces_its_own_files_and_no_other(debug):
+    data = (debug.folder / "x.npy").read_bytes()
+    debug("clean", "save static fc1 own.npy", "save static fc2 own.npy")
+    assert np.load(debug.folder / "own.npy").shape == (8, 3)
+    debug("clean", "save static fc1 x.npy", errors=1)
+    assert (debug.folder / "x.npy").read_bytes() == data
+
+
 def test_seed_and_bits_reach_a_live_scenario(debug):
     debug.record("other", "--seed", 5, "--bits", 4, "--steps", 3, "--capture", "all", code=0)
     debug("model.toml --seed 5 --bits 4 --step 2", "save static fc2 live.npy")
