@@ -5,7 +5,8 @@
 #include "engine/core/status.h"
 #include "engine/core/text.h"
 #include "engine/onnx/onnx.h"
-#include "fixtures/harness/workflow.h"
+#include "fixtures/harness/experiment.h"
+#include "fixtures/harness/stages.h"
 
 namespace qparity::cli {
 namespace {

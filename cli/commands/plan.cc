@@ -2,7 +2,7 @@
 
 #include "cli/commands/commands.h"
 #include "engine/core/status.h"
-#include "fixtures/harness/workflow.h"
+#include "fixtures/harness/stages.h"
 
 namespace qparity::cli {
 namespace {

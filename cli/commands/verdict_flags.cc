@@ -6,9 +6,9 @@
 #include <fstream>
 #include <iostream>
 
-#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
+#include "cli/commands/output_file.h"
 #include "compare/text/verdict_json.h"
 #include "compare/text/verdict_text.h"
 #include "engine/core/status.h"
@@ -88,11 +88,7 @@ absl::Status CheckCiFlags(const Arguments& arguments) {
   const std::optional<std::string> path = arguments.Text("--junit");
   std::error_code ignored;
   if (!path || !std::filesystem::is_regular_file(*path, ignored)) return absl::OkStatus();
-  std::string start(200, '\0');
-  std::ifstream file(*path);
-  file.read(start.data(), std::ssize(start));
-  if (file.gcount() == 0 || absl::StrContains(start, "<testsuite")) return absl::OkStatus();
-  return BadInput(*path, ": this is no JUnit report and would be lost; give --junit another file");
+  return CheckReplaceable(*path, "<testsuite");
 }
 
 absl::Status TellCi(const Arguments& arguments, const std::vector<CheckedCase>& cases) {

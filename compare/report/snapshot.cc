@@ -4,6 +4,8 @@
 #include <cmath>
 #include <map>
 
+#include "compare/inspect/inspection.h"
+
 namespace qparity::report {
 namespace {
 
@@ -11,19 +13,9 @@ constexpr int64_t kBins = 32;
 constexpr size_t kWorstElements = 5;
 
 Distribution Describe(const Shape& shape, const std::vector<double>& values) {
-  Distribution distribution{shape, NAN, NAN};
-  double sum = 0;
-  for (const double value : values) {
-    if (!std::isfinite(value)) {
-      ++distribution.not_finite;
-      continue;
-    }
-    distribution.min = std::fmin(distribution.min, value);
-    distribution.max = std::fmax(distribution.max, value);
-    sum += value;
-  }
-  distribution.mean = sum / static_cast<double>(std::ssize(values) - distribution.not_finite);
-  return distribution;
+  TensorSample sample;
+  Summarize(values, sample);
+  return {shape, sample.min, sample.max, sample.mean, sample.nans + sample.infinities};
 }
 
 std::vector<int64_t> Bins(const std::vector<double>& values, double low, double high) {
