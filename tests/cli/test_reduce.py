@@ -1,3 +1,4 @@
+import re
 import subprocess
 
 import h5py
@@ -5,6 +6,7 @@ import pytest
 import tomllib
 
 SMALL = "fixtures/faults/scenarios/small.toml"
+HOOKS = "fixtures/faults/scenarios/hooks.toml"
 FAULTS = [
     "is-test-ignored",
     "wrong-grad-functor",
@@ -54,6 +56,68 @@ def test_a_fault_reduces_to_two_layers_and_two_steps(qparity, root, catalogue, f
     assert path.stat().st_size < 2000
     take_out_the_fault(path)
     qparity("run", "case.toml", code=0)
+
+
+@pytest.mark.parametrize(
+    ("fault", "hooks", "fused"),
+    [
+        ("hook-lost", 1, False),
+        ("watching-hook-lost", 1, False),
+        ("hook-moved", 1, False),
+        ("truncation,layer=conv.weight_quant", 0, False),
+        ("attributes-reset,layer=conv.fold", 0, True),
+    ],
+)
+def test_hooks_and_fusion_stay_only_where_the_finding_needs_them(
+    qparity, root, fault, hooks, fused
+):
+    case = reduced(qparity, root / HOOKS, "--fault", fault)
+    assert len(case["model"]["layers"]) <= 2
+    assert (len(case.get("hook", [])), "fuse" in case["model"]) == (hooks, fused)
+    take_out_the_fault(qparity.folder / "case.toml")
+    qparity("run", "case.toml", code=0)
+
+
+def with_stages(qparity, root, *stages):
+    """The scenario with hooks, not yet fused. Only its last stage has a step 6."""
+    text = (root / HOOKS).read_text().replace("fuse = true\n", "")
+    if "prepare" not in stages:
+        text = re.sub(r"\[\[quantize]]\n(.+\n)+", "", text)
+    for number, stage in enumerate(stages, 1):
+        kind, _, more = stage.partition("\n")
+        steps = 8 if number == len(stages) else 4
+        text += f'[[stage]]\nkind = "{kind}"\nsteps = {steps}\n{more}\n'
+    (qparity.folder / "stages.toml").write_text(text)
+    return "stages.toml"
+
+
+@pytest.mark.parametrize(
+    ("stages", "fault"),
+    [
+        (['train\noptimizer = { kind = "adam" }'], "adam-eps"),
+        (["fuse"], "hook-lost"),
+        (['fuse\nfor = "inference"'], "bias-dropped,layer=conv"),
+        (["fuse", "prepare"], "is-test-ignored"),
+        (["fuse", "prepare", "train"], "attributes-reset,layer=conv.fold"),
+        (["fuse", "prepare", "train", "convert"], "bias-dropped,layer=conv"),
+        (["fuse", "calibrate"], "truncation"),
+        (["fuse", "dynamic"], "weight-left-in-float"),
+    ],
+)
+def test_a_stage_reduces_to_a_scenario_without_stages(qparity, root, stages, fault):
+    scenario = with_stages(qparity, root, "train", *stages)
+    case = reduced(qparity, scenario, "--fault", f"{fault},step=6")
+    assert len(list((qparity.folder / "run").glob("?-*"))) == 1 + len(stages)
+    assert "stage" not in case
+    assert len(case["model"]["layers"]) <= 3
+    take_out_the_fault(qparity.folder / "case.toml")
+    qparity("run", "case.toml", code=0)
+
+
+def test_an_agreeing_stage_says_which_check_its_dumps_hold(qparity, root):
+    qparity("run", with_stages(qparity, root, "train", "fuse"), "--out", "run", code=0)
+    said = " ".join(qparity("reduce", "run/2-fuse", code=2).stderr.split())
+    assert "only that of the engines" in said
 
 
 def test_the_written_test_fails_until_the_fault_is_mended(qparity, root):
