@@ -1,9 +1,11 @@
 cmake_minimum_required(VERSION 3.22)
-project(qparity VERSION 0.1.0 LANGUAGES C CXX)
+project(qparity VERSION 0.1.0 LANGUAGES C CXX
+  DESCRIPTION "Parity harness and debugger for quantization-aware training")
 
 option(QPARITY_BUILD_TESTS "Build the tests and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(QPARITY_BUILD_BENCHMARKS "Build the benchmarks" OFF)
 option(QPARITY_BUILD_PYTHON "Build the Python package; needs nanobind" OFF)
+option(QPARITY_INSTALL "Build libqparity.so, and add the install rules" ${PROJECT_IS_TOP_LEVEL})
 
 include(cmake/toolchain.cmake)
 include(cmake/sanitizers.cmake)
@@ -33,6 +35,15 @@ target_compile_options(qparity PRIVATE -O0)
 set_source_files_properties(cli/frame/dispatch.cc PROPERTIES
   COMPILE_DEFINITIONS QPARITY_VERSION="${PROJECT_VERSION}")
 
+# The names that the installed package has, for add_subdirectory.
+add_library(qparity::qparity ALIAS qparity_fixtures)
+add_executable(qparity::command ALIAS qparity)
+
+# scikit-build sets SKBUILD; the wheel's rules are in python/.
+if(QPARITY_INSTALL AND NOT SKBUILD AND NOT QPARITY_SANITIZE)
+  include(cmake/install.cmake)
+  include(cmake/deb.cmake)
+endif()
 if(QPARITY_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)

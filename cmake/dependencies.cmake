@@ -1,3 +1,9 @@
+# A conda compiler goes with the libraries of its environment, whatever else the system has.
+cmake_path(SET compiler_prefix NORMALIZE ${CMAKE_CXX_COMPILER}/../..)
+if(IS_DIRECTORY ${compiler_prefix}/conda-meta)
+  list(APPEND CMAKE_PREFIX_PATH ${compiler_prefix})
+endif()
+
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 find_package(absl REQUIRED)
@@ -20,7 +26,13 @@ target_link_libraries(qparity_onednn INTERFACE ${ONEDNN_LIBRARY})
 # Of ONNX only the messages are used.
 find_path(ONNX_INCLUDE_DIR onnx/onnx_pb.h REQUIRED)
 find_library(ONNX_PROTO_LIBRARY onnx_proto REQUIRED)
-find_library(PROTOBUF_LIBRARY protobuf REQUIRED)
+# From version 22 on, protobuf has a CMake package, which names the parts of Abseil that it needs.
+find_package(Protobuf CONFIG QUIET)
+if(Protobuf_FOUND)
+  set(PROTOBUF_LIBRARY protobuf::libprotobuf)
+else()
+  find_library(PROTOBUF_LIBRARY protobuf REQUIRED)
+endif()
 add_library(qparity_onnx INTERFACE IMPORTED)
 target_include_directories(qparity_onnx INTERFACE ${ONNX_INCLUDE_DIR})
 target_link_libraries(qparity_onnx INTERFACE ${ONNX_PROTO_LIBRARY} ${PROTOBUF_LIBRARY})

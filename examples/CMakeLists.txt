@@ -6,3 +6,7 @@ foreach(source ${example_sources})
   target_link_libraries(${name} PRIVATE qparity_fixtures)
   add_test(NAME example_${name} COMMAND ${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endforeach()
+
+# project/ is built by tests/install, against an installed qparity. This lets the linter see it.
+add_library(project_example OBJECT EXCLUDE_FROM_ALL project/parity_test.cc)
+target_link_libraries(project_example PRIVATE qparity_fixtures)

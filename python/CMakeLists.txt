@@ -23,5 +23,5 @@ foreach(source IN LISTS sources)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/qparity/${source} ${package}/${source} SYMBOLIC)
 endforeach()
 
-install(TARGETS _native LIBRARY DESTINATION qparity COMPONENT python)
-install(PROGRAMS $<TARGET_FILE:qparity> DESTINATION qparity/bin COMPONENT python)
+install(TARGETS _native LIBRARY DESTINATION qparity COMPONENT python EXCLUDE_FROM_ALL)
+install(PROGRAMS $<TARGET_FILE:qparity> DESTINATION qparity/bin COMPONENT python EXCLUDE_FROM_ALL)

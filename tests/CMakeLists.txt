@@ -36,7 +36,10 @@ target_link_libraries(reduced_case PRIVATE qparity_fixtures GTest::gmock_main)
 # Debian's pytest and h5py belong to the system's interpreter, which may not be first on PATH.
 find_program(QPARITY_TEST_PYTHON python3 HINTS /usr/bin REQUIRED)
 file(GLOB python_tests CONFIGURE_DEPENDS cli/test_*.py layout/test_*.py)
-foreach(file IN LISTS python_tests)
+if(TARGET qparity_shared)
+  file(GLOB install_tests CONFIGURE_DEPENDS install/test_*.py)
+endif()
+foreach(file IN LISTS python_tests install_tests)
   string(REGEX REPLACE ".*/([^/]*)/test_([^/]*)\\.py" "\\1.\\2" name ${file})
   add_test(NAME ${name} COMMAND ${QPARITY_TEST_PYTHON} -m pytest -p no:cacheprovider ${file}
            WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})

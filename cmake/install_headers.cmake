@@ -1,0 +1,27 @@
+# Runs while installing. Copies to DESTINATION the headers under ROOT that are marked as public, and
+# those that they include.
+cmake_policy(VERSION 3.22)
+
+foreach(folder engine eager static compare fixtures)
+  file(GLOB_RECURSE headers RELATIVE ${ROOT} ${ROOT}/${folder}/*.h)
+  foreach(header IN LISTS headers)
+    file(STRINGS ${ROOT}/${header} mark REGEX "^#pragma once +// Public API")
+    if(mark)
+      list(APPEND waiting ${header})
+    endif()
+  endforeach()
+endforeach()
+
+cmake_path(ABSOLUTE_PATH DESTINATION BASE_DIRECTORY "${CMAKE_INSTALL_PREFIX}/")
+while(waiting)
+  list(POP_FRONT waiting header)
+  if(header IN_LIST copied OR NOT EXISTS ${ROOT}/${header})
+    continue()
+  endif()
+  list(APPEND copied ${header})
+  cmake_path(GET header PARENT_PATH folder)
+  file(INSTALL ${ROOT}/${header} DESTINATION ${DESTINATION}/${folder})
+  file(STRINGS ${ROOT}/${header} included REGEX "^#include \"")
+  list(TRANSFORM included REPLACE "^#include \"([^\"]*)\".*" "\\1")
+  list(APPEND waiting ${included})
+endwhile()

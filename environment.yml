@@ -1,0 +1,32 @@
+# What qparity needs to build and to run its tests, from conda-forge. See docs/install.md.
+name: qparity
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - binutils
+  - c-compiler
+  - cxx-compiler
+  - cmake >=3.22
+  - make
+  - pkg-config
+  - cli11
+  - hdf5 >=1.10 nompi*
+  - libabseil
+  - libedit
+  - libhwy
+  - libonnx
+  - libprotobuf
+  - nlohmann_json
+  - onednn * omp*
+  - tomlplusplus
+  - xxhash
+  - zlib
+  # For the tests.
+  - gmock
+  - gtest
+  - rapidcheck
+  - python >=3.10
+  - h5py
+  - numpy
+  - pytest
