@@ -209,9 +209,9 @@ def test_a_replayed_step_and_a_live_one_have_the_bits_that_a_full_capture_stored
 
 def test_save_replaces_its_own_files_and_no_other(debug):
     data = (debug.folder / "x.npy").read_bytes()
-    debug("clean", "save static fc1 own.npy", "save static fc2 own.npy")
+    debug("clean", "save static relu own.npy", "save static fc2 own.npy")
     assert np.load(debug.folder / "own.npy").shape == (8, 3)
-    debug("clean", "save static fc1 x.npy", errors=1)
+    debug("clean", "save static fc2 x.npy", errors=1)
     assert (debug.folder / "x.npy").read_bytes() == data
 
 
