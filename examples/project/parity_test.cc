@@ -14,7 +14,7 @@ TEST(Parity, TheyAgreeWithFourBits) {
 
 // Step 5 is the first eval step, in which an observer must stand still.
 TEST(Parity, APlantedFaultIsFound) {
-  EXPECT_THAT(RunScenario("model.toml", {}, "is-test-ignored"), DivergesAt(5, "fc.input_quant"));
+  EXPECT_THAT(RunScenario("model.toml", {}, "is-test-ignored"), DivergesAt(5, "conv.input_quant"));
 }
 
 }  // namespace
