@@ -143,7 +143,8 @@ class Recorder:
         leader = self._leaders_step()
         before = side.state() if self._step == 0 or leader.values else {}
         self._adopt(leader.values, "@before")
-        rows, epsilon = [], side.state_epsilon()
+        self._epsilon = side.state_epsilon()
+        rows, epsilon = [], self._epsilon
         if self._layers:
             mode = bool(side.root.training)
             replay = Replay(side, leader, self._taps_modules(leader, mode))
@@ -177,7 +178,6 @@ class Recorder:
     ) -> list[Row]:
         side, rows = self._side, []
         bounds = {row.entry.key: row.bound for row in passes if row.bound is not None}
-        epsilon = side.state_epsilon()
         for key, tensor in self._tensors().items():
             other = theirs.get(f"{key}@after")
             # A follower's tensors are overwritten before the step is written.
@@ -185,16 +185,17 @@ class Recorder:
             entry = Entry(f"{key}@after", layer_of(key), Phase.END)
             rows.append(row := Row(entry, (own, own if other is None else other)))
             if own.shape == row.values[1].shape and not same(*row.values):
-                row.bound = update_bound(own, before.get(key), epsilon, False) + bounds.get(key, 0)
+                row.bound = update_bound(own, before.get(key), self._epsilon, False) + bounds.get(
+                    key, 0
+                )
         return rows
 
     def _write(self, start: dict[str, Array], rows: list[Row], passes_epsilon: float) -> None:
         assert self._writer is not None
         whole = any(row.bound is not None and not row.passes(self._rules) for row in rows)
         stored = [journal.stored(f"{key}@before", each) for key, each in start.items()]
-        state_epsilon = self._side.state_epsilon()
         for row in rows:
-            epsilon = passes_epsilon if _is_border(row.entry.key) else state_epsilon
+            epsilon = passes_epsilon if _is_border(row.entry.key) else self._epsilon
             stored.append(journal.stored(row.entry.key, row.values[0], epsilon))
             stored += journal.stored_bound(row, whole)
         try:
@@ -221,7 +222,7 @@ class Recorder:
         return self._side.tensors() | self._side.slots(self._optimizer)
 
     def _adopt(self, theirs: dict[str, Array], suffix: str) -> None:
-        for key, tensor in self._tensors().items():
+        for key, tensor in self._tensors().items() if theirs else ():
             # A dump holds float32, which would spoil a large integer.
             if key + suffix in theirs and self._side.epsilon(tensor):
                 if theirs[key + suffix].squeeze().shape == tuple(n for n in tensor.shape if n != 1):

@@ -20,7 +20,6 @@ from qparity._keys import (
     LOSS,
     LOSS_KEY,
     ROOT,
-    is_within,
     layer_of,
     map_fields,
     map_inputs,
@@ -168,7 +167,8 @@ class Tap:
         return map_fields(visit, output)
 
     def _place_statistics(self, path: str) -> None:
-        for key in [key for key in self._unplaced if is_within(layer_of(key), path)]:
+        prefixes = ("",) if path == ROOT else (f"{path}.", f"{path}/")
+        for key in [key for key in self._unplaced if key.startswith(prefixes)]:
             self._unplaced.remove(key)
             self.trace.entries[key] = Entry(key, layer_of(key), Phase.OBSERVE)
 
