@@ -53,6 +53,12 @@ void DropFront(Pieces& pieces, uint64_t bytes) {
   pieces[0] = {static_cast<char*>(pieces[0].iov_base) + bytes, pieces[0].iov_len - bytes};
 }
 
+std::filesystem::path ThroughLinks(const std::filesystem::path& path) {
+  std::error_code error;
+  const std::filesystem::path target = std::filesystem::weakly_canonical(path, error);
+  return error ? path : target;
+}
+
 DiskFile::DiskFile(int descriptor) : descriptor_(descriptor), owner_(getpid()) {}
 
 DiskFile::~DiskFile() {

@@ -25,6 +25,9 @@ inline iovec PieceOf(const void* bytes, size_t size) { return {const_cast<void*>
 // Also drops the empty pieces that are then in front.
 void DropFront(Pieces& pieces, uint64_t bytes);
 
+// What is replaced through a symbolic link is its target.
+std::filesystem::path ThroughLinks(const std::filesystem::path& path);
+
 // The bytes under a dump. Writes never seem to fail, as HDF5 does not survive that. Instead the
 // first failure freezes the file, which leaves it just as a kill at that moment would.
 class DiskFile {

@@ -8,14 +8,14 @@
 namespace qparity::h5 {
 namespace {
 
-std::recursive_mutex& Mutex() {
+std::recursive_mutex*& Mutex() {
   // Never destroyed, so that a dump can be closed while the process exits.
-  static auto* const mutex = [] {
+  static auto* mutex = [] {
     // HDF5's own clean-up at exit crashes on a file that it once failed to close.
     H5dont_atexit();
     return new std::recursive_mutex;
   }();
-  return *mutex;
+  return mutex;
 }
 
 herr_t KeepInnermost(unsigned /*depth*/, const H5E_error2_t* error, void* reason) {
@@ -32,7 +32,7 @@ herr_t RefuseExternalLink(const char* /*parent_file*/, const char* /*parent_grou
 
 }  // namespace
 
-Lock::Lock() : guard_(Mutex()) {
+Lock::Lock() : guard_(*Mutex()) {
   H5Eget_auto2(H5E_DEFAULT, &printer_, &printer_data_);
   if (printer_ != nullptr) H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
 }
@@ -40,6 +40,8 @@ Lock::Lock() : guard_(Mutex()) {
 Lock::~Lock() {
   if (printer_ != nullptr) H5Eset_auto2(H5E_DEFAULT, printer_, printer_data_);
 }
+
+void RenewLockAfterFork() { Mutex() = new std::recursive_mutex; }
 
 Handle::~Handle() {
   if (id_ < 0) return;

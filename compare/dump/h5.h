@@ -26,6 +26,9 @@ class Lock {
   void* printer_data_ = nullptr;
 };
 
+// For a child that was forked under a Lock: it could never take that again.
+void RenewLockAfterFork();
+
 // Owns an identifier of any kind.
 class Handle {
  public:

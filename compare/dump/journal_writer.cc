@@ -2,6 +2,7 @@
 #include "compare/dump/driver.h"
 #include "compare/dump/dump.h"
 #include "compare/dump/format.h"
+#include "compare/dump/readers.h"
 #include "compare/dump/views.h"
 #include "engine/core/status.h"
 #include "engine/core/text.h"
@@ -9,12 +10,6 @@
 namespace qparity {
 namespace dump {
 namespace {
-
-bool IsDump(DiskFile& disk) {
-  const h5::Lock lock;
-  const absl::StatusOr<h5::Handle> file = OpenHdf5(disk);
-  return file.ok() && HasJournal(*file).value_or(false);
-}
 
 class JournalWriter final : public DumpWriter {
  public:
@@ -185,11 +180,8 @@ class JournalWriter final : public DumpWriter {
 absl::StatusOr<std::unique_ptr<DumpWriter>> DumpWriter::Create(const std::filesystem::path& path,
                                                                const DumpProperties& properties) {
   const std::string name = Printable(path.string());
-  // Through a symbolic link, it is the target that is replaced.
-  std::error_code error;
-  const std::filesystem::path target = std::filesystem::weakly_canonical(path, error);
   auto writer = std::make_unique<dump::JournalWriter>(name);
-  QP_RETURN_IF_ERROR(At(name, writer->Begin(error ? path : target, properties)));
+  QP_RETURN_IF_ERROR(At(name, writer->Begin(dump::ThroughLinks(path), properties)));
   return writer;
 }
 

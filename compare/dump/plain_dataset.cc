@@ -6,6 +6,7 @@
 #include <string>
 
 #include "compare/dump/format.h"
+#include "compare/dump/worker.h"
 #include "engine/core/status.h"
 #include "engine/core/text.h"
 
@@ -18,6 +19,7 @@ using h5::Own;
 
 constexpr char kRead[] = "read it";
 constexpr size_t kMaxTextSize = 1 << 26;
+constexpr double kMaxDecompressedBytes = 0x1p32;
 
 absl::StatusOr<Shape> ShapeOf(hid_t space) {
   if (H5Sget_simple_extent_type(space) == H5S_NULL) return Shape{0};
@@ -62,23 +64,62 @@ absl::Status CheckFilters(hid_t creation) {
   return absl::OkStatus();
 }
 
-// HDF5 makes up zeros for what was never written, and two such files would agree.
-absl::Status CheckWritten(hid_t dataset, hid_t creation, hid_t space, const Shape& shape) {
-  if (ElementCount(shape) == 0) return absl::OkStatus();
-  bool whole = H5Dget_storage_size(dataset) > 0;
-  if (whole && H5Pget_layout(creation) == H5D_CHUNKED) {
-    std::array<hsize_t, kMaxRank> chunk = {};
-    QP_RETURN_IF_ERROR(Check(H5Pget_chunk(creation, kMaxRank, chunk.data()), "read its layout"));
-    hsize_t needed = 1;
-    for (size_t axis = 0; axis < shape.size(); ++axis) {
-      needed *= (shape[axis] - 1) / std::max<hsize_t>(chunk[axis], 1) + 1;
-    }
-    hsize_t written = 0;
-    QP_RETURN_IF_ERROR(Check(H5Dget_num_chunks(dataset, space, &written), "count its chunks"));
-    whole = written >= needed;
+// What a dataset claims of its size. In floating point, as the claims may be wild.
+struct Storage {
+  // Without compression, and in whole chunks.
+  double bytes = 0;
+  // 0 if it is not chunked.
+  double chunks = 0;
+  bool filtered = false;
+};
+
+absl::StatusOr<Storage> StorageOf(hid_t dataset) {
+  constexpr char kAction[] = "read its layout";
+  QP_ASSIGN_OR_RETURN(const Handle type, Own(H5Dget_type(dataset), kAction));
+  QP_ASSIGN_OR_RETURN(const Handle space, Own(H5Dget_space(dataset), kAction));
+  QP_ASSIGN_OR_RETURN(const Handle creation, Own(H5Dget_create_plist(dataset), kAction));
+  QP_ASSIGN_OR_RETURN(const Shape shape, ShapeOf(space));
+  Storage storage = {.bytes = static_cast<double>(H5Tget_size(type))};
+  if (H5Pget_layout(creation) != H5D_CHUNKED) {
+    storage.bytes *= static_cast<double>(ElementCount(shape));
+    return storage;
   }
-  if (whole) return absl::OkStatus();
-  return BadInput("some or all of its values were never written; fill it, or make it smaller");
+  std::array<hsize_t, kMaxRank> chunk = {};
+  QP_RETURN_IF_ERROR(Check(H5Pget_chunk(creation, kMaxRank, chunk.data()), kAction));
+  storage.filtered = H5Pget_nfilters(creation) > 0;
+  storage.chunks = 1;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    const auto length = static_cast<double>(std::max<hsize_t>(chunk[axis], 1));
+    const double count = std::ceil(static_cast<double>(shape[axis]) / length);
+    storage.chunks *= count;
+    storage.bytes *= count * length;
+  }
+  return storage;
+}
+
+// Before any memory is set aside for the values.
+absl::Status CheckStored(hid_t dataset, hid_t space, const Storage& storage) {
+  if (storage.bytes == 0) return absl::OkStatus();
+  if (storage.filtered && storage.bytes > kMaxDecompressedBytes) {
+    return BadInput("decompressed, it is beyond the limit of 4 GiB; split it");
+  }
+  QP_ASSIGN_OR_RETURN(const Handle file, Own(H5Iget_file_id(dataset), kRead));
+  hsize_t file_size = 0;
+  QP_RETURN_IF_ERROR(Check(H5Fget_filesize(file, &file_size), kRead));
+  AllowWork(0, std::min(storage.chunks, static_cast<double>(file_size) / 8));
+  const hsize_t stored = H5Dget_storage_size(dataset);
+  hsize_t chunks = 0;
+  if (stored > 0 && storage.chunks > 0) {
+    QP_RETURN_IF_ERROR(Check(H5Dget_num_chunks(dataset, space, &chunks), "count its chunks"));
+  }
+  // HDF5 makes up zeros for what was never written, and two such files would agree.
+  if (stored == 0 || static_cast<double>(chunks) < storage.chunks) {
+    return BadInput("some or all of its values were never written; fill it, or make it smaller");
+  }
+  if (stored > file_size || (!storage.filtered && static_cast<double>(stored) < storage.bytes)) {
+    return absl::DataLossError("it is damaged: its shape does not fit what the file holds");
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::string> ReadText(hid_t dataset) {
@@ -126,6 +167,10 @@ absl::Status CheckIntegersFit(hid_t dataset, const std::vector<double>& values) 
 
 }  // namespace
 
+void AllowWork(double bytes, double chunks) {
+  Worker::Limit(5 + bytes / 5e6 + chunks / 1e4, 0x1p31 + 6 * bytes + 0x1p14 * chunks);
+}
+
 absl::StatusOr<DumpReader::Stored> DescribeDataset(hid_t dataset) {
   QP_RETURN_IF_ERROR(h5::CheckSelfContained(dataset));
   QP_ASSIGN_OR_RETURN(const Handle type, Own(H5Dget_type(dataset), "read its type"));
@@ -135,8 +180,10 @@ absl::StatusOr<DumpReader::Stored> DescribeDataset(hid_t dataset) {
   QP_ASSIGN_OR_RETURN(stored.epsilon, EpsilonOf(type));
   QP_ASSIGN_OR_RETURN(stored.shape, ShapeOf(space));
   QP_RETURN_IF_ERROR(CheckFilters(creation));
-  QP_RETURN_IF_ERROR(CheckWritten(dataset, creation, space, stored.shape));
+  QP_ASSIGN_OR_RETURN(const Storage storage, StorageOf(dataset));
+  QP_RETURN_IF_ERROR(CheckStored(dataset, space, storage));
   if (H5Tget_class(type) == H5T_STRING) {
+    AllowWork(storage.bytes, storage.chunks);
     QP_ASSIGN_OR_RETURN(const std::string text, ReadText(dataset));
     stored.shape = {std::ssize(text)};
     stored.text = true;
@@ -145,7 +192,10 @@ absl::StatusOr<DumpReader::Stored> DescribeDataset(hid_t dataset) {
 }
 
 absl::StatusOr<std::vector<double>> ReadDataset(hid_t dataset, const DumpReader::Stored& stored) {
-  std::vector<double> values(ElementCount(stored.shape));
+  QP_ASSIGN_OR_RETURN(const Storage storage, StorageOf(dataset));
+  const int64_t size = ElementCount(stored.shape);
+  AllowWork(std::max(storage.bytes, static_cast<double>(size * sizeof(double))), storage.chunks);
+  std::vector<double> values(size);
   if (values.empty()) return values;
   if (stored.text) {
     QP_ASSIGN_OR_RETURN(std::string text, ReadText(dataset));

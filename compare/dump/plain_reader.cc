@@ -1,92 +1,62 @@
-#include <algorithm>
-#include <array>
 #include <cmath>
-#include <map>
-#include <new>
 #include <optional>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
-#include "compare/dump/plain_dataset.h"
+#include "compare/dump/format.h"
+#include "compare/dump/plain_file.h"
 #include "compare/dump/readers.h"
+#include "compare/dump/worker.h"
 #include "engine/core/status.h"
 #include "engine/core/text.h"
 
 namespace qparity::dump {
 namespace {
 
-using h5::Handle;
+using Message = Worker::Message;
 
-constexpr int kMaxDepth = 64;
-// Counts every way to an object, as a few links can make very many.
-constexpr size_t kMaxObjectsPerStep = 100'000;
+// A question's numbers are one of these and its argument. The answers are:
+//   kOpen: the steps as numbers, and the notes as texts.
+//   kList: for each tensor a text (its key), a value (its epsilon) and numbers (whether it is a
+//          text, its rank, its sizes); then the notes.
+//   kRead: the values.
+enum Question : int64_t { kOpen, kList, kRead };
 
-// "step_3", "3" and "iter0003" are step 3. "conv3" is a layer.
-std::optional<int64_t> StepNumber(absl::string_view name) {
-  constexpr std::array kWords = {"", "step", "global_step", "iter", "iteration", "epoch", "batch"};
-  const size_t digits = name.find_last_not_of("0123456789") + 1;
-  absl::string_view word = name.substr(0, digits);
-  if (absl::EndsWith(word, " ") || absl::EndsWith(word, "=")) word.remove_suffix(1);
-  int64_t step = 0;
-  if (absl::SimpleAtoi(name.substr(digits), &step) &&
-      std::any_of(kWords.begin(), kWords.end(), [&](absl::string_view known) {
-        return known.empty() ? word.empty() : SameKeyword(word, known);
-      })) {
-    return step;
+absl::StatusOr<Message> Answer(PlainFile& file, const std::filesystem::path& path,
+                               const Message& question) {
+  const int64_t argument = question.numbers[1];
+  Message answer;
+  if (question.numbers[0] == kRead) {
+    QP_ASSIGN_OR_RETURN(answer.values, file.Read(argument));
+    return answer;
   }
-  return std::nullopt;
-}
-
-absl::StatusOr<std::vector<std::string>> MembersOf(hid_t group) {
-  std::vector<std::string> names;
-  const auto keep = [](hid_t, const char* name, const H5L_info_t*, void* into) {
-    static_cast<std::vector<std::string>*>(into)->emplace_back(name);
-    return 0;
-  };
-  // The order of writing is likely that of the computation, but few files keep it.
-  if (H5Literate(group, H5_INDEX_CRT_ORDER, H5_ITER_INC, nullptr, keep, &names) >= 0) return names;
-  names.clear();
-  QP_RETURN_IF_ERROR(h5::Check(H5Literate(group, H5_INDEX_NAME, H5_ITER_INC, nullptr, keep, &names),
-                               "list its members"));
-  return names;
-}
-
-bool HasAttributes(hid_t object) {
-  const auto stop = [](hid_t, const char*, const H5A_info_t*, void*) { return 1; };
-  return H5Aiterate2(object, H5_INDEX_NAME, H5_ITER_NATIVE, nullptr, stop, nullptr) != 0;
-}
-
-absl::Status AtPath(const std::string& path, const absl::Status& status) {
-  if (absl::StrContains(status.message(), "version")) {
-    return At(absl::StrCat(Printable(path), ": it is damaged, or in a newer HDF5 format; write it ",
-                           "without libver='latest'"),
-              status);
+  if (question.numbers[0] == kOpen) {
+    QP_ASSIGN_OR_RETURN(answer.numbers, file.Open(path));
+  } else {
+    QP_ASSIGN_OR_RETURN(const std::vector<DumpReader::Stored> listed, file.List(argument));
+    for (const DumpReader::Stored& each : listed) {
+      answer.texts.push_back(each.key);
+      answer.values.push_back(each.epsilon);
+      answer.numbers.insert(answer.numbers.end(), {each.text ? 1 : 0, std::ssize(each.shape)});
+      answer.numbers.insert(answer.numbers.end(), each.shape.begin(), each.shape.end());
+    }
   }
-  return At(Printable(path), status);
+  for (std::string& note : file.Notes()) answer.texts.push_back(std::move(note));
+  return answer;
 }
 
+// Asks a PlainFile in a Worker.
 class PlainReader final : public DumpReader {
  public:
-  PlainReader(std::string name, Handle file) : name_(std::move(name)), file_(std::move(file)) {}
+  explicit PlainReader(std::string name) : name_(std::move(name)) {}
 
-  absl::Status FindSteps() {
-    QP_ASSIGN_OR_RETURN(const Handle root, h5::OpenMember(file_, "/"));
-    QP_ASSIGN_OR_RETURN(const std::vector<std::string> names, MembersOf(root));
-    if (HasAttributes(root)) with_attributes_ = "the root";
-    for (const std::string& name : names) {
-      const absl::StatusOr<Handle> member = h5::OpenMember(root, name.c_str());
-      if (!member.ok()) return AtPath(absl::StrCat("/", name), member.status());
-      const std::optional<int64_t> step = StepNumber(name);
-      if (!step || H5Iget_type(*member) != H5I_GROUP) {
-        loose_.push_back(name);
-      } else if (!groups_.emplace(*step, name).second) {
-        return BadInput("the groups ", Printable(groups_[*step]), " and ", Printable(name),
-                        " are both step ", *step, "; rename one");
-      }
-    }
-    for (const auto& group : groups_) steps_.push_back({.step = group.first});
-    if (steps_.empty()) steps_.emplace_back();
+  absl::Status Start(const std::filesystem::path& path) {
+    PlainFile file;
+    QP_ASSIGN_OR_RETURN(worker_, Worker::Start([&](const Message& question) {
+                          return Answer(file, path, question);
+                        }));
+    QP_ASSIGN_OR_RETURN(Message answer, worker_->Ask({.numbers = {kOpen, 0}}));
+    for (const int64_t step : answer.numbers) steps_.push_back({.step = step});
+    notes_ = std::move(answer.texts);
     return absl::OkStatus();
   }
 
@@ -94,34 +64,17 @@ class PlainReader final : public DumpReader {
   bool finished() const override { return true; }
   const DumpProperties& properties() const override { return properties_; }
   const std::vector<StepContext>& steps() const override { return steps_; }
-
-  std::vector<std::string> notes() const override {
-    std::vector<std::string> notes;
-    if (!groups_.empty() && !loose_.empty()) {
-      notes.push_back(absl::StrCat("what lies beside the step groups, such as /",
-                                   Printable(loose_[0]), ", counts as part of step ",
-                                   steps_[0].step));
-    }
-    if (!with_text_.empty()) {
-      notes.push_back(
-          absl::StrCat("texts, such as ", Printable(with_text_), ", are read as bytes"));
-    }
-    if (!with_attributes_.empty()) {
-      notes.push_back(absl::StrCat("attributes, such as those of ", Printable(with_attributes_),
-                                   ", are not read"));
-    }
-    return notes;
-  }
+  std::vector<std::string> notes() const override { return notes_; }
 
   absl::StatusOr<std::vector<Stored>> List(int64_t step) override {
     QP_RETURN_IF_ERROR(Seek(step));
-    return listing_.stored;
+    return stored_;
   }
 
   absl::StatusOr<StepRecord> Read(int64_t step) override {
     QP_RETURN_IF_ERROR(Seek(step));
     StepRecord record{{.step = step}, {}};
-    for (const Stored& stored : listing_.stored) {
+    for (const Stored& stored : stored_) {
       QP_ASSIGN_OR_RETURN(record.tensors[stored.key], Read(step, stored.key));
     }
     return record;
@@ -129,13 +82,11 @@ class PlainReader final : public DumpReader {
 
   absl::StatusOr<Tensor> Read(int64_t step, absl::string_view key) override {
     QP_ASSIGN_OR_RETURN(const std::vector<double> values, ReadExact(step, key));
-    const Location& location = listing_.locations.at(key);
-    Tensor tensor = Tensor::Uninitialized(listing_.stored[location.position].shape);
+    Tensor tensor = Tensor::Uninitialized(stored_[positions_.at(key)].shape);
     for (int64_t i = 0; i < tensor.size(); ++i) {
       tensor[i] = static_cast<float>(values[i]);
       if (std::isinf(tensor[i]) && !std::isinf(values[i])) {
-        return At(StepPlace(name_, step),
-                  AtPath(location.path, BadInput("the value ", values[i], " is beyond float32")));
+        return AtTensor(step, key, BadInput("the value ", values[i], " is beyond float32"));
       }
     }
     return tensor;
@@ -143,107 +94,68 @@ class PlainReader final : public DumpReader {
 
   absl::StatusOr<std::vector<double>> ReadExact(int64_t step, absl::string_view key) override {
     QP_RETURN_IF_ERROR(Seek(step));
-    const auto found = listing_.locations.find(key);
-    if (found == listing_.locations.end()) return At(StepPlace(name_, step), NoSuchTensor(key));
-    absl::StatusOr<std::vector<double>> values = ReadAt(found->second);
-    if (values.ok()) return values;
-    return At(StepPlace(name_, step), AtPath(found->second.path, values.status()));
+    const auto found = positions_.find(key);
+    if (found == positions_.end()) return At(StepPlace(name_, step), NoSuchTensor(key));
+    absl::StatusOr<Message> answer = worker_->Ask({.numbers = {kRead, found->second}});
+    if (!answer.ok()) return AtTensor(step, key, answer.status());
+    if (std::ssize(answer->values) != ElementCount(stored_[found->second].shape)) {
+      return AtTensor(step, key, absl::DataLossError("it is damaged"));
+    }
+    return std::move(answer->values);
   }
 
  private:
-  struct Location {
-    std::string path;
-    size_t position;
-  };
-  struct Listing {
-    std::optional<int64_t> step;
-    std::vector<Stored> stored;
-    absl::flat_hash_map<std::string, Location> locations;
-    size_t objects = 0;
-  };
-
-  absl::StatusOr<std::vector<double>> ReadAt(const Location& location) {
-    const h5::Lock lock;
-    QP_ASSIGN_OR_RETURN(const Handle dataset, h5::OpenMember(file_, location.path.c_str()));
-    try {
-      return ReadDataset(dataset, listing_.stored[location.position]);
-    } catch (const std::bad_alloc&) {
-      return absl::ResourceExhaustedError("it does not fit in memory; split it");
-    }
+  absl::Status AtTensor(int64_t step, absl::string_view key, const absl::Status& status) const {
+    return At(absl::StrCat(StepPlace(name_, step), ": ", Printable(key)), status);
   }
 
-  // Makes `listing_` that of `step`.
   absl::Status Seek(int64_t step) {
-    if (listing_.step == step) return absl::OkStatus();
-    listing_ = {};
-    QP_RETURN_IF_ERROR(At(StepPlace(name_, step), FindStep(steps_, step).status()));
-    const h5::Lock lock;
-    if (!groups_.empty()) {
-      const std::string& group = groups_[step];
-      QP_RETURN_IF_ERROR(
-          At(name_, Walk(file_, group, absl::StrCat("/", group), group.size() + 2, 0)));
-    }
-    if (step == steps_[0].step) {
-      // Beside step groups a key keeps its leading slash, so it cannot be one of the step's own.
-      for (const std::string& name : loose_) {
-        QP_RETURN_IF_ERROR(
-            At(name_, Walk(file_, name, absl::StrCat("/", name), groups_.empty() ? 1 : 0, 0)));
-      }
-    }
-    listing_.step = step;
+    if (listed_ == step) return absl::OkStatus();
+    listed_ = std::nullopt;
+    QP_RETURN_IF_ERROR(At(StepPlace(name_, step), FetchList(step)));
+    listed_ = step;
     return absl::OkStatus();
   }
 
-  // Lists the datasets at or below a member of `parent`. A key is a path from `key_begin` on.
-  absl::Status Walk(hid_t parent, const std::string& name, const std::string& path,
-                    size_t key_begin, int depth) {
-    if (depth > kMaxDepth) {
-      return AtPath(path.substr(0, 60) + "...",
-                    BadInput("links form a cycle, or groups nest beyond the limit of ", kMaxDepth,
-                             "; remove the link that leads back"));
-    }
-    if (++listing_.objects > kMaxObjectsPerStep) {
-      return BadInput("a step is beyond the limit of ", kMaxObjectsPerStep, " groups and datasets");
-    }
-    const absl::StatusOr<Handle> member = h5::OpenMember(parent, name.c_str());
-    if (!member.ok()) return AtPath(path, member.status());
-    if (with_attributes_.empty() && HasAttributes(*member)) with_attributes_ = path;
-    if (H5Iget_type(*member) == H5I_DATASET) {
-      absl::StatusOr<Stored> stored = DescribeDataset(*member);
-      if (!stored.ok()) return AtPath(path, stored.status());
-      if (stored->text && with_text_.empty()) with_text_ = path;
-      stored->key = path.substr(key_begin);
-      listing_.locations[stored->key] = {path, listing_.stored.size()};
-      listing_.stored.push_back(*std::move(stored));
-    } else if (H5Iget_type(*member) == H5I_GROUP) {
-      const absl::StatusOr<std::vector<std::string>> names = MembersOf(*member);
-      if (!names.ok()) return AtPath(path, names.status());
-      for (const std::string& child : *names) {
-        QP_RETURN_IF_ERROR(
-            Walk(*member, child, absl::StrCat(path, "/", child), key_begin, depth + 1));
+  absl::Status FetchList(int64_t step) {
+    QP_RETURN_IF_ERROR(FindStep(steps_, step).status());
+    QP_ASSIGN_OR_RETURN(const Message answer, worker_->Ask({.numbers = {kList, step}}));
+    stored_.assign(answer.values.size(), {});
+    positions_.clear();
+    size_t next = 0;
+    for (int64_t i = 0; i < std::ssize(stored_); ++i) {
+      Stored& stored = stored_[i];
+      stored = {answer.texts.at(i), {}, answer.values[i], answer.numbers.at(next++) != 0};
+      for (int64_t axes = answer.numbers.at(next++); axes > 0; --axes) {
+        stored.shape.push_back(answer.numbers.at(next++));
+      }
+      QP_RETURN_IF_ERROR(CheckShape(stored.shape));
+      if (!positions_.emplace(stored.key, i).second) {
+        return absl::DataLossError(
+            absl::StrCat("it is damaged: two datasets are named ", Printable(stored.key)));
       }
     }
+    notes_.assign(answer.texts.begin() + std::ssize(stored_), answer.texts.end());
     return absl::OkStatus();
   }
 
   std::string name_;
-  Handle file_;
+  std::unique_ptr<Worker> worker_;
   DumpProperties properties_;
   std::vector<StepContext> steps_;
-  // The root's members: the step groups, and the rest.
-  std::map<int64_t, std::string> groups_;
-  std::vector<std::string> loose_;
-  // The first path met of each kind.
-  std::string with_text_;
-  std::string with_attributes_;
-  Listing listing_;
+  std::vector<std::string> notes_;
+
+  std::optional<int64_t> listed_;
+  std::vector<Stored> stored_;
+  absl::flat_hash_map<std::string, int64_t> positions_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<DumpReader>> OpenPlain(std::string name, Handle file) {
-  auto reader = std::make_unique<PlainReader>(std::move(name), std::move(file));
-  QP_RETURN_IF_ERROR(reader->FindSteps());
+absl::StatusOr<std::unique_ptr<DumpReader>> OpenPlain(std::string name,
+                                                      const std::filesystem::path& path) {
+  auto reader = std::make_unique<PlainReader>(std::move(name));
+  QP_RETURN_IF_ERROR(reader->Start(path));
   return reader;
 }
 

@@ -13,7 +13,49 @@ namespace qparity {
 namespace dump {
 namespace {
 
-// Puts the likely cause in front of HDF5's words.
+// From version 3 of the superblock on, a file's structures have checksums. HDF5 can then be trusted
+// to open it in this process.
+bool HasChecksums(DiskFile& disk) {
+  constexpr absl::string_view kStart = "\x89HDF\r\n\x1A\n\x03";
+  std::string start(kStart.size(), '\0');
+  return disk.Read(0, start.size(), start.data()) && start == kStart;
+}
+
+// Null if the file is plain HDF5, or none.
+absl::StatusOr<std::unique_ptr<DumpReader>> TryJournal(const std::string& name,
+                                                       std::unique_ptr<DiskFile>& disk) {
+  const h5::Lock lock;
+  absl::StatusOr<h5::Handle> file = OpenHdf5(*disk);
+  if (!file.ok()) return nullptr;
+  const absl::StatusOr<bool> ours = HasJournal(*file);
+  if (!ours.ok()) return ExplainRefusal(ours.status());
+  if (!*ours) return nullptr;
+  return OpenJournal(name, std::move(disk), *std::move(file));
+}
+
+absl::StatusOr<std::unique_ptr<DumpReader>> OpenEither(const std::filesystem::path& path,
+                                                       const std::string& name) {
+  QP_ASSIGN_OR_RETURN(std::unique_ptr<DiskFile> disk, DiskFile::OpenToRead(path));
+  absl::StatusOr<std::unique_ptr<DumpReader>> reader = nullptr;
+  if (HasChecksums(*disk)) reader = TryJournal(name, disk);
+  if (!reader.ok() || *reader != nullptr) return reader;
+  reader = OpenPlain(name, path);
+  if (!absl::IsAlreadyExists(reader.status())) return reader;
+  // A copy that another tool made of a dump may have an older superblock.
+  reader = TryJournal(name, disk);
+  if (!reader.ok() || *reader != nullptr) return reader;
+  return absl::UnavailableError("it changed while it was being opened; try again");
+}
+
+}  // namespace
+
+bool IsDump(DiskFile& disk) {
+  if (!HasChecksums(disk)) return false;
+  const h5::Lock lock;
+  const absl::StatusOr<h5::Handle> file = OpenHdf5(disk);
+  return file.ok() && HasJournal(*file).value_or(false);
+}
+
 absl::Status ExplainRefusal(const absl::Status& status) {
   struct Cause {
     const char* sign;
@@ -31,27 +73,6 @@ absl::Status ExplainRefusal(const absl::Status& status) {
   }
   return At("it is damaged", status);
 }
-
-absl::StatusOr<std::unique_ptr<DumpReader>> OpenEither(const std::filesystem::path& path,
-                                                       const std::string& name) {
-  QP_ASSIGN_OR_RETURN(std::unique_ptr<DiskFile> disk, DiskFile::OpenToRead(path));
-  const h5::Lock lock;
-  if (absl::StatusOr<h5::Handle> file = OpenHdf5(*disk); file.ok()) {
-    const absl::StatusOr<bool> ours = HasJournal(*file);
-    if (!ours.ok()) return ExplainRefusal(ours.status());
-    if (*ours) return OpenJournal(name, std::move(disk), *std::move(file));
-  }
-  // Without hashes to rely on, we want HDF5's checks for a cut file and for a running writer.
-  absl::StatusOr<h5::Handle> file =
-      h5::Own(H5Fopen(path.c_str(), H5F_ACC_RDONLY, H5P_DEFAULT), "open it");
-  if (!file.ok()) return ExplainRefusal(file.status());
-  if (HasJournal(*file).value_or(true)) {
-    return absl::UnavailableError("it changed while it was being opened; try again");
-  }
-  return OpenPlain(name, *std::move(file));
-}
-
-}  // namespace
 
 absl::StatusOr<size_t> FindStep(const std::vector<StepContext>& steps, int64_t step) {
   const auto found = std::partition_point(steps.begin(), steps.end(),

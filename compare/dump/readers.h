@@ -14,7 +14,15 @@ absl::StatusOr<std::unique_ptr<DumpReader>> OpenJournal(std::string name,
                                                         std::unique_ptr<DiskFile> disk,
                                                         h5::Handle file);
 
-absl::StatusOr<std::unique_ptr<DumpReader>> OpenPlain(std::string name, h5::Handle file);
+// AlreadyExists if the file has a journal.
+absl::StatusOr<std::unique_ptr<DumpReader>> OpenPlain(std::string name,
+                                                      const std::filesystem::path& path);
+
+// Whether qparity wrote the file, in whatever version.
+bool IsDump(DiskFile& disk);
+
+// Puts the likely cause in front of HDF5's words.
+absl::Status ExplainRefusal(const absl::Status& status);
 
 // The position of a step in `steps`, or NotFound.
 absl::StatusOr<size_t> FindStep(const std::vector<StepContext>& steps, int64_t step);

@@ -19,7 +19,7 @@ class Stream {
     h5::Handle dataset;
     uint64_t begin = 0;
     uint64_t size = 0;
-    // In elements. 0 if only HDF5 can read the part, as after h5repack has compressed it.
+    // In elements. 0 if only HDF5 can read the part, as when another tool has compressed it.
     uint64_t chunk = 0;
   };
 

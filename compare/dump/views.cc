@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "absl/container/flat_hash_map.h"
+#include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
@@ -133,7 +133,6 @@ class Views {
   absl::StatusOr<Batch> ReadBatch(size_t segment, size_t first_key) {
     Batch batch;
     batch.by_key.resize(std::min(kKeysPerBatch, paths_.size() - first_key));
-    absl::flat_hash_map<Shape, uint32_t> numbers;
     std::vector<IndexRow> rows;
     uint64_t begin = index_begin_;
     for (uint32_t step = 0; step < StepsOf(segment).size(); ++step) {
@@ -142,10 +141,14 @@ class Views {
       begin += rows.size();
       for (const IndexRow& row : rows) {
         if (row.key - first_key >= batch.by_key.size() || row.rank > kMaxRank) continue;
-        const auto [shape, is_new] = numbers.try_emplace(row.shape(), batch.shapes.size());
-        if (is_new) batch.shapes.push_back(shape->first);
-        if (ElementCount(shape->first) == 0) continue;
-        batch.by_key[row.key - first_key].push_back({step, shape->second, row.offset});
+        std::vector<Placement>& tensors = batch.by_key[row.key - first_key];
+        const auto sizes = absl::MakeSpan(row.sizes).first(row.rank);
+        if (!tensors.empty() && absl::c_equal(batch.shapes[tensors.back().shape], sizes)) {
+          tensors.push_back({step, tensors.back().shape, row.offset});
+        } else if (!absl::c_linear_search(sizes, 0U)) {
+          tensors.push_back({step, static_cast<uint32_t>(batch.shapes.size()), row.offset});
+          batch.shapes.push_back(row.shape());
+        }
       }
     }
     return batch;

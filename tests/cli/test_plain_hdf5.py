@@ -94,6 +94,12 @@ def write_half(file):
     file.create_dataset("w", (4,), "f4", chunks=(2,), compression="gzip")[:2] = 1
 
 
+def claim_much(file):
+    """One small chunk, in a dataset that says that it has 8 GiB."""
+    dataset = file.create_dataset("w", (2**30,), "f8", chunks=(2**28,), compression="gzip")
+    dataset.id.write_direct_chunk((0,), b"x")
+
+
 def link_cycle(file):
     inner = file.create_group("a/b")
     inner["up"] = file["a"]
@@ -111,7 +117,7 @@ def link_explosion(file):
     [
         (lambda f: f.update(w=np.array([1j])), "/w: it holds complex"),
         (lambda f: f.update(w=np.void(b"x")), "/w: its type"),
-        (lambda f: f.update(w=[2**53 + 1]), "/w: it holds integers beyond 2^53"),
+        (lambda f: f.update(w=[2**53 + 1]), "step 0: w: it holds integers beyond 2^53"),
         (lambda f: f.update(w=np.zeros((1,) * 9)), "/w: it has 9 axes"),
         (lambda f: f.update(w=h5py.SoftLink("/gone")), "/w: cannot open"),
         (lambda f: f.update({"step_1/w": 1, "01/w": 1}), "both step 1"),
@@ -119,6 +125,7 @@ def link_explosion(file):
         (lambda f: f.create_dataset("w", (4,), "f4"), "never written"),
         (lambda f: f.create_dataset("w", (2**40, 2**10), "f4", chunks=(1, 1)), "limit"),
         (write_half, "never written"),
+        (claim_much, "limit of 4 GiB"),
         (link_cycle, "cycle"),
         (link_explosion, "limit of 100000"),
     ],
@@ -161,3 +168,17 @@ def test_a_cut_file_is_refused(qparity, tmp_path, file):
     path = tmp_path / "plain.h5"
     path.write_bytes(path.read_bytes()[:-100])
     assert "cut short" in qparity.json("inspect", "plain.h5", code=2)["error"]
+
+
+def test_a_shape_beyond_the_stored_values_is_damage(qparity, tmp_path, file):
+    file["w"], file["z"] = np.ones(77), np.ones(500)
+    file.close()
+    path = tmp_path / "plain.h5"
+    sizes = [size.to_bytes(8, "little") * 2 for size in (77, 99)]
+    path.write_bytes(path.read_bytes().replace(*sizes))
+    assert "/w: " in qparity.json("inspect", "plain.h5", "w", code=2)["error"]
+
+
+def test_many_tiny_chunks_are_within_the_limits(file, read):
+    file.create_dataset("w", data=np.arange(20_000), chunks=(1,))
+    assert read() == {"w": {0: list(range(20_000))}}

@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <chrono>
 #include <csignal>
+#include <iostream>
 #include <random>
 #include <thread>
 
@@ -130,23 +131,31 @@ class CrashTest : public DumpTest {
 TEST_F(CrashTest, AKillAtARandomMomentLosesNoStep) {
   constexpr int kSteps = 30;
   std::mt19937 random(1);
+  const int wanted = Tries("QPARITY_KILLS", 36);
+  int kills = 0;
   int while_closing = 0;
-  for (int i = 0; i < Tries("QPARITY_KILLS", 36); ++i) {
+  for (int i = 0; kills < wanted; ++i) {
+    ASSERT_LT(i, 100 * wanted) << "the writer always ends before the kill";
     const int64_t bulk = 1 + random() % 20'000;
     Child child([&](Child& self) { Record(self, kSteps, bulk); });
     child.AwaitReports(i % 3 == 0 ? kSteps + 1 : 1 + random() % kSteps);
-    std::this_thread::sleep_for(std::chrono::microseconds(random() % 1500));
+    std::this_thread::sleep_for(std::chrono::microseconds(random() % 1000));
     child.Kill();
-    child.Join();
-    while_closing += child.reports() == kSteps + 1 ? 1 : 0;
+    const int status = child.Join();
     ExpectKept(child.reports(), kSteps, bulk);
+    // A kill that comes after the close shows nothing.
+    if (child.reports() == kSteps + 2) continue;
+    ASSERT_TRUE(WIFSIGNALED(status));
+    ++kills;
+    while_closing += child.reports() == kSteps + 1 ? 1 : 0;
   }
-  RecordProperty("while_closing", while_closing);
+  std::cout << kills << " kills, " << while_closing << " of them while closing\n";
 }
 
 TEST_F(CrashTest, AKillDuringAnyWriteLosesNoStep) {
-  constexpr int kSteps = 4;
-  constexpr int64_t kBulk = 1500;
+  constexpr int kSteps = 5;
+  // The values outgrow their first part, and then a chunk of the second.
+  constexpr int64_t kBulk = 17'000;
   int while_closing = 0;
   for (int write = 1;; ++write) {
     SCOPED_TRACE(write);

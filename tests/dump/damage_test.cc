@@ -1,10 +1,12 @@
 #include <hdf5.h>
 
+#include <array>
 #include <cstring>
-#include <random>
+#include <iostream>
 
 #include "gmock/gmock.h"
 #include "tests/dump/example_run.h"
+#include "tests/dump/random_damage.h"
 #include "tests/support/status.h"
 
 namespace qparity::testing {
@@ -64,42 +66,20 @@ TEST_F(DamageTest, TheErrorNamesWhatIsDamaged) {
 }
 
 TEST_F(DamageTest, RandomDamageIsNeverMisread) {
-  // Much of a small dump is padding, where damage would show nothing.
-  std::vector<size_t> used;
-  for (size_t i = 0; i < sample_.size(); ++i) {
-    if (sample_[i] != 0) used.push_back(i);
-  }
-  ASSERT_FALSE(used.empty());
+  Must(WriteExample(path_, kSteps));
+  const std::array<RandomDamage, 2> sources = {RandomDamage(sample_),
+                                               RandomDamage(FileBytes(path_))};
   ::testing::internal::CaptureStderr();
-  std::mt19937 random(2);
   const int tries = Tries("QPARITY_DAMAGES", 100);
   int reported = 0;
   for (int i = 0; i < tries; ++i) {
     SCOPED_TRACE(i);
-    std::string bytes = sample_;
-    const size_t at = used[random() % used.size()];
-    const size_t span = std::min<size_t>(1 + random() % 600, bytes.size() - at);
-    switch (i % 5) {
-      case 0:
-        bytes[at] ^= static_cast<char>(1 << random() % 8);
-        break;
-      case 1:
-        std::generate_n(&bytes[at], std::min<size_t>(span, 8), std::ref(random));
-        break;
-      case 2:
-        bytes.replace(at, span, span, '\0');
-        break;
-      case 3:
-        bytes.replace(at, span, sample_, random() % (sample_.size() - span), span);
-        break;
-      default:
-        bytes.resize(at);
-    }
-    reported += ReadAll(bytes).ok() ? 0 : 1;
+    reported += ReadAll(sources[i % 2].Make(i)).ok() ? 0 : 1;
   }
   EXPECT_EQ(::testing::internal::GetCapturedStderr(), "");
   EXPECT_GT(reported, tries / 2);
-  RecordProperty("reported", reported);
+  std::cout << tries << " damaged dumps: " << reported << " refused, " << tries - reported
+            << " read right\n";
 }
 
 }  // namespace
