@@ -88,7 +88,7 @@ absl::Status CheckCiFlags(const Arguments& arguments) {
   const std::optional<std::string> path = arguments.Text("--junit");
   std::error_code ignored;
   if (!path || !std::filesystem::is_regular_file(*path, ignored)) return absl::OkStatus();
-  return CheckReplaceable(*path, "<testsuite");
+  return CheckReplaceable(*path, "<testsuite name=\"qparity\"");
 }
 
 absl::Status TellCi(const Arguments& arguments, const std::vector<CheckedCase>& cases) {

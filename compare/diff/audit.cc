@@ -68,7 +68,7 @@ absl::StatusOr<Verdict> Audit(const OpenedDump& dump, const AuditOptions& option
     if (options.on_step) options.on_step(context.step + 1);
   }
   if (!verdict.first && verdict.reason.empty()) {
-    QP_ASSIGN_OR_RETURN(verdict.reason, dump.WhyCutOff());
+    QP_ASSIGN_OR_RETURN(verdict.reason, dump.WhyIncomplete());
   }
   verdict.Conclude();
   return verdict;

@@ -1,6 +1,7 @@
 #include "compare/diff/by_graph.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "compare/diff/separate_runs.h"
 #include "compare/probe/probe_graph.h"
@@ -36,11 +37,13 @@ Finding ModeFinding(const Both<StepRecord>& records, const Both<std::string>& si
 
 std::vector<Entry> StoredEntries(const Examiner& examiner, const Both<StepRecord>& records) {
   const StepContext& context = records[0].context;
-  std::vector<Entry> entries = examiner.Entries(context);
+  const std::vector<Entry>& all = examiner.Entries(context);
   if (IsCaptured(records[0], examiner.graph()) && IsCaptured(records[1], examiner.graph())) {
-    return entries;
+    return all;
   }
-  std::erase_if(entries, [](const Entry& entry) { return !entry.key.ends_with(kBeforeSuffix); });
+  std::vector<Entry> entries;
+  std::copy_if(all.begin(), all.end(), std::back_inserter(entries),
+               [](const Entry& entry) { return entry.key.ends_with(kBeforeSuffix); });
   const std::vector<Entry>& essentials = examiner.Essentials(context.mode);
   entries.insert(entries.end(), essentials.begin(), essentials.end());
   return entries;
@@ -64,7 +67,7 @@ bool ShareGraph(const Both<OpenedDump>& dumps) {
 
 absl::Status DiffByGraph(const Both<OpenedDump>& dumps, const Rules& rules, Verdict& verdict) {
   const Both<const RunHeader*> headers = {&dumps[0].header, &dumps[1].header};
-  const bool one_run = !headers[0]->run_id.empty() && headers[0]->run_id == headers[1]->run_id;
+  const bool one_run = FromOneRun(dumps);
   const std::string settings =
       one_run ? "" : SettingsThatDiffer(*headers[0]->graph, *headers[1]->graph);
   // Differences that another setting explains are still differences.

@@ -1,6 +1,7 @@
 #include "compare/diff/by_name.h"
 
 #include <algorithm>
+#include <iterator>
 #include <map>
 #include <set>
 
@@ -34,30 +35,34 @@ struct Match {
   Both<std::optional<Stored>> stored;
 };
 
+bool Earlier(const StepContext& a, const StepContext& b) { return a.step < b.step; }
+
+bool SameList(const std::vector<Stored>& a, const std::vector<Stored>& b) {
+  return std::equal(a.begin(), a.end(), b.begin(), b.end(), [](const Stored& x, const Stored& y) {
+    return x.key == y.key && x.shape == y.shape && x.epsilon == y.epsilon && x.text == y.text;
+  });
+}
+
 class NameDiff {
  public:
   NameDiff(const Both<OpenedDump>& dumps, const DiffOptions& options, Verdict& verdict)
       : dumps_(dumps), options_(options), verdict_(verdict) {}
 
   absl::Status Run() {
-    std::map<int64_t, StepContext> steps;
-    for (const int side : {0, 1}) {
-      for (const StepContext& context : reader(side).steps()) {
-        steps.emplace(context.step, context);
-        has_step_[side].insert(context.step);
-      }
-    }
-    const bool plain = reader(0).plain() || reader(1).plain();
+    std::vector<StepContext> steps;
+    std::set_union(reader(0).steps().begin(), reader(0).steps().end(), reader(1).steps().begin(),
+                   reader(1).steps().end(), std::back_inserter(steps), Earlier);
     QP_RETURN_IF_ERROR(RequireSomethingInCommon());
     if (!OneRun()) {
       verdict_.Note(
           "the files share no graph to derive tolerances from, so each type has its default "
           "(float32: rtol 1.3e-6, atol 1e-5) unless --rtol, --atol or --tolerance say otherwise");
     }
-    for (const auto& [step, context] : steps) {
+    for (const StepContext& context : steps) {
       // A plain file has no end marker, so a step that it lacks is missing rather than cut off.
-      if (!plain && !(has_step_[0].contains(step) && has_step_[1].contains(step))) continue;
+      if (!AnyPlain() && !(Has(0, context.step) && Has(1, context.step))) continue;
       ++verdict_.steps;
+      QP_RETURN_IF_ERROR(Pair(context.step));
       QP_ASSIGN_OR_RETURN(verdict_.first,
                           OneRun() ? JudgeByStoredBounds(context) : JudgeByType(context));
       if (verdict_.first) break;
@@ -71,9 +76,20 @@ class NameDiff {
  private:
   DumpReader& reader(int side) const { return *dumps_[side].reader; }
 
+  bool AnyPlain() const { return reader(0).plain() || reader(1).plain(); }
+
   bool OneRun() const {
-    return !dumps_[0].header.run_id.empty() && dumps_[0].header.run_id == dumps_[1].header.run_id &&
-           options_.renames.empty() && options_.transposed.empty();
+    return FromOneRun(dumps_) && options_.renames.empty() && options_.transposed.empty();
+  }
+
+  bool Has(int side, int64_t step) const {
+    const std::vector<StepContext>& steps = reader(side).steps();
+    return std::binary_search(steps.begin(), steps.end(), StepContext{.step = step}, Earlier);
+  }
+
+  bool Transposed(const std::string& key) const {
+    return std::any_of(options_.transposed.begin(), options_.transposed.end(),
+                       [&](const std::string& each) { return MatchesPattern(each, key); });
   }
 
   std::string NameInSecond(const std::string& key) const {
@@ -85,23 +101,36 @@ class NameDiff {
 
   // Without bounds, adopted values and markers, which are no results of the side's own.
   absl::StatusOr<std::vector<Stored>> Results(int side, int64_t step) const {
-    if (!has_step_[side].contains(step)) return std::vector<Stored>();
+    if (!Has(side, step)) return std::vector<Stored>();
     QP_ASSIGN_OR_RETURN(std::vector<Stored> stored, reader(side).List(step));
     if (reader(side).plain()) return stored;
     const bool with_state = !reader(1 - side).plain();
     std::erase_if(stored, [&](const Stored& each) {
-      const std::string suffix = each.key.substr(BaseKey(each.key).size());
+      const absl::string_view suffix = absl::string_view(each.key).substr(BaseKey(each.key).size());
       // Separate runs may start a later step from states that have drifted apart.
       const bool first_state =
-          suffix == kBeforeSuffix && (OneRun() || step == *has_step_[side].begin());
+          suffix == kBeforeSuffix && (OneRun() || step == reader(side).steps()[0].step);
       return !suffix.empty() && !(with_state && (first_state || suffix == kAfterSuffix));
     });
     return stored;
   }
 
-  absl::StatusOr<std::vector<Match>> Matches(int64_t step) const {
-    QP_ASSIGN_OR_RETURN(const std::vector<Stored> first, Results(0, step));
-    QP_ASSIGN_OR_RETURN(const std::vector<Stored> second, Results(1, step));
+  // Makes `matches_` and `entries_` those of `step`. Mostly they are those of the step before.
+  absl::Status Pair(int64_t step) {
+    Both<std::vector<Stored>> lists;
+    for (const int side : {0, 1}) {
+      QP_ASSIGN_OR_RETURN(lists[side], Results(side, step));
+    }
+    if (SameList(lists[0], lists_[0]) && SameList(lists[1], lists_[1])) return absl::OkStatus();
+    lists_ = std::move(lists);
+    matches_ = Matches(lists_[0], lists_[1]);
+    entries_.clear();
+    for (const Match& match : matches_) entries_.push_back(EntryFor(match.key));
+    return absl::OkStatus();
+  }
+
+  std::vector<Match> Matches(const std::vector<Stored>& first,
+                             const std::vector<Stored>& second) const {
     std::map<std::string, const Stored*> by_key;
     for (const Stored& each : second) by_key[each.key] = &each;
     std::set<std::string> taken;
@@ -119,15 +148,15 @@ class NameDiff {
     return matches;
   }
 
-  absl::Status RequireSomethingInCommon() const {
-    for (const int64_t step : has_step_[0]) {
-      QP_ASSIGN_OR_RETURN(const std::vector<Match> matches, Matches(step));
+  absl::Status RequireSomethingInCommon() {
+    for (const StepContext& context : reader(0).steps()) {
+      QP_RETURN_IF_ERROR(Pair(context.step));
       const auto shared = [](const Match& match) { return match.stored[0] && match.stored[1]; };
-      if (std::any_of(matches.begin(), matches.end(), shared)) return absl::OkStatus();
+      if (std::any_of(matches_.begin(), matches_.end(), shared)) return absl::OkStatus();
     }
     // A dump of ours that was cut off before its first step is inconclusive, not a wrong file.
     for (const int side : {0, 1}) {
-      if (!reader(side).plain() && has_step_[side].empty()) return absl::OkStatus();
+      if (!reader(side).plain() && reader(side).steps().empty()) return absl::OkStatus();
     }
     return BadInput(dumps_[0].path.string(), " and ", dumps_[1].path.string(),
                     " have no tensor of the same name in the same step; list them with `qparity "
@@ -135,10 +164,6 @@ class NameDiff {
   }
 
   absl::StatusOr<std::optional<Finding>> JudgeByStoredBounds(const StepContext& context) {
-    QP_ASSIGN_OR_RETURN(const std::vector<Match> matches, Matches(context.step));
-    std::vector<Entry> entries;
-    entries.reserve(matches.size());
-    for (const Match& match : matches) entries.push_back(EntryFor(match.key));
     Both<StepRecord> records;
     Elisions elided;
     for (const int side : {0, 1}) {
@@ -146,25 +171,41 @@ class NameDiff {
       const Elisions& own = dumps_[side].header.elided.In(context.mode);
       elided.insert(own.begin(), own.end());
     }
-    std::optional<Difference> found = JudgeStep(entries, elided, records, options_.rules, verdict_);
+    std::optional<Difference> found =
+        JudgeStep(entries_, elided, records, options_.rules, verdict_);
     if (!found) return std::nullopt;
     return std::move(found->finding);
   }
 
   absl::StatusOr<std::optional<Finding>> JudgeByType(const StepContext& context) {
-    QP_ASSIGN_OR_RETURN(const std::vector<Match> matches, Matches(context.step));
-    for (const Match& match : matches) {
-      const Entry entry = EntryFor(match.key);
-      QP_ASSIGN_OR_RETURN(std::optional<Finding> finding, CompareOne(context, entry, match));
+    // Our dumps are read fastest a step at a time, and equal bits need no closer look.
+    Both<StepRecord> records;
+    for (int side = 0; side < 2 && !AnyPlain(); ++side) {
+      QP_ASSIGN_OR_RETURN(records[side], reader(side).Read(context.step));
+    }
+    for (size_t i = 0; i < matches_.size(); ++i) {
+      const Match& match = matches_[i];
+      const Entry& entry = entries_[i];
+      std::optional<Finding> finding;
+      if (!SameBits(match, records)) {
+        QP_ASSIGN_OR_RETURN(finding, CompareOne(context, entry, match));
+      }
       if (finding && Accept(entry, options_.rules, verdict_)) continue;
       // Two empty tensors are equal, but show nothing.
       if (finding || ElementCount(match.stored[0]->shape) > 0) ++verdict_.compared;
       if (!finding) continue;
       // A plain file's names may hold `@`.
-      if (reader(0).plain() || reader(1).plain()) finding->tensor = match.key;
+      if (AnyPlain()) finding->tensor = match.key;
       return finding;
     }
     return std::nullopt;
+  }
+
+  bool SameBits(const Match& match, const Both<StepRecord>& records) const {
+    if (!match.stored[0] || !match.stored[1] || Transposed(match.key)) return false;
+    const Tensor* a = records[0].Find(match.stored[0]->key);
+    const Tensor* b = records[1].Find(match.stored[1]->key);
+    return a != nullptr && b != nullptr && Identical(a->view(), b->view());
   }
 
   absl::StatusOr<std::optional<Finding>> CompareOne(const StepContext& context, const Entry& entry,
@@ -179,10 +220,7 @@ class NameDiff {
       QP_ASSIGN_OR_RETURN(values[side],
                           reader(side).ReadExact(context.step, match.stored[side]->key));
     }
-    const auto names_it = [&](const std::string& each) { return MatchesPattern(each, match.key); };
-    if (std::any_of(options_.transposed.begin(), options_.transposed.end(), names_it)) {
-      SwapLastAxes(shapes[1], values[1]);
-    }
+    if (Transposed(match.key)) SwapLastAxes(shapes[1], values[1]);
     if (auto finding = LayoutFinding(context, entry, verdict_.sides, present)) return finding;
 
     const bool text = match.stored[0]->text || match.stored[1]->text;
@@ -201,7 +239,9 @@ class NameDiff {
   const Both<OpenedDump>& dumps_;
   const DiffOptions& options_;
   Verdict& verdict_;
-  Both<std::set<int64_t>> has_step_;
+  Both<std::vector<Stored>> lists_;
+  std::vector<Match> matches_;
+  std::vector<Entry> entries_;
 };
 
 }  // namespace

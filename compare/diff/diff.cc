@@ -2,6 +2,7 @@
 
 #include "compare/diff/by_graph.h"
 #include "compare/diff/by_name.h"
+#include "compare/diff/diff_opened.h"
 #include "engine/core/status.h"
 #include "engine/core/text.h"
 
@@ -19,7 +20,7 @@ Both<std::string> SideNames(const Both<OpenedDump>& dumps) {
 // A verdict covers the steps that both dumps hold, and must not pass for more.
 absl::Status CheckLengths(const Both<OpenedDump>& dumps, Verdict& verdict) {
   for (const OpenedDump& dump : dumps) {
-    QP_ASSIGN_OR_RETURN(const std::string why, dump.WhyCutOff());
+    QP_ASSIGN_OR_RETURN(const std::string why, dump.WhyIncomplete());
     if (verdict.reason.empty()) verdict.reason = why;
   }
   const Both<int64_t> lengths = {std::ssize(dumps[0].reader->steps()),
@@ -34,25 +35,34 @@ absl::Status CheckLengths(const Both<OpenedDump>& dumps, Verdict& verdict) {
 
 }  // namespace
 
+absl::StatusOr<Verdict> DiffOpened(const Both<OpenedDump>& dumps, const DiffOptions& options) {
+  Verdict verdict{.sides = SideNames(dumps)};
+  const bool mapped = !options.renames.empty() || !options.transposed.empty();
+  if (!mapped && ShareGraph(dumps)) {
+    QP_RETURN_IF_ERROR(DiffByGraph(dumps, options.rules, verdict));
+  } else {
+    QP_RETURN_IF_ERROR(DiffByName(dumps, options, verdict));
+  }
+  if (!verdict.first) QP_RETURN_IF_ERROR(CheckLengths(dumps, verdict));
+  verdict.Conclude();
+  return verdict;
+}
+
 absl::StatusOr<Verdict> Diff(const std::filesystem::path& a, const std::filesystem::path& b,
                              const DiffOptions& options) {
   Both<OpenedDump> dumps;
   QP_ASSIGN_OR_RETURN(dumps[0], OpenedDump::Open(a));
   QP_ASSIGN_OR_RETURN(dumps[1], OpenedDump::Open(b));
   DiffOptions merged = options;
-  merged.rules = dumps[0].header.rules;
-  merged.rules.Append(dumps[1].header.rules);
-  merged.rules.Append(options.rules);
-
-  Verdict verdict{.sides = SideNames(dumps)};
-  const bool mapped = !options.renames.empty() || !options.transposed.empty();
-  if (!mapped && ShareGraph(dumps)) {
-    QP_RETURN_IF_ERROR(DiffByGraph(dumps, merged.rules, verdict));
-  } else {
-    QP_RETURN_IF_ERROR(DiffByName(dumps, merged, verdict));
+  merged.rules = MergedRules(dumps, options.rules);
+  QP_ASSIGN_OR_RETURN(Verdict verdict, DiffOpened(dumps, merged));
+  if (verdict.outcome != Outcome::kAgree) return verdict;
+  QP_ASSIGN_OR_RETURN(const bool stops, dumps[0].StopsAtFinding());
+  if (stops) {
+    verdict.Note(absl::StrCat("the run stopped with a finding at step ",
+                              dumps[0].reader->steps().back().step,
+                              "; if both sides share the fault, `qparity audit` shows it"));
   }
-  if (!verdict.first) QP_RETURN_IF_ERROR(CheckLengths(dumps, verdict));
-  verdict.Conclude();
   return verdict;
 }
 

@@ -1,10 +1,24 @@
 #include "compare/diff/opened_dump.h"
 
+#include <algorithm>
+
 #include "compare/run/capture.h"
 #include "engine/core/status.h"
 #include "engine/core/text.h"
 
 namespace qparity {
+namespace {
+
+// The last rule that matches counts, so one whose pattern comes again never does.
+template <typename Rule>
+void DropShadowed(std::vector<Rule>& rules, const std::vector<Rule>& later) {
+  std::erase_if(rules, [&](const Rule& rule) {
+    return std::any_of(later.begin(), later.end(),
+                       [&](const Rule& other) { return other.pattern == rule.pattern; });
+  });
+}
+
+}  // namespace
 
 absl::StatusOr<OpenedDump> OpenedDump::Open(const std::filesystem::path& path) {
   OpenedDump dump{path};
@@ -14,16 +28,42 @@ absl::StatusOr<OpenedDump> OpenedDump::Open(const std::filesystem::path& path) {
   return dump;
 }
 
-absl::StatusOr<std::string> OpenedDump::WhyCutOff() const {
-  const std::vector<StepContext>& steps = reader->steps();
-  if (std::ssize(steps) >= header.planned_steps && reader->finished()) return "";
-  if (reader->finished() && !steps.empty()) {
-    const absl::Status stopped = reader->Read(steps.back().step, kStoppedKey).status();
-    if (stopped.ok()) return "";
-    if (!absl::IsNotFound(stopped)) return stopped;
+absl::StatusOr<std::string> OpenedDump::WhyIncomplete() const {
+  const DumpProperties& properties = reader->properties();
+  if (const auto failed = properties.find(kFailedCheckProperty); failed != properties.end()) {
+    return absl::StrCat("the run that wrote ", path.string(),
+                        " did not pass a check that dumps do not hold (", Printable(failed->second),
+                        "); run it again to see that check");
   }
-  return absl::StrCat(path.string(), " ends after ", Counted(std::ssize(steps), "step"),
+  const int64_t steps = std::ssize(reader->steps());
+  if (reader->finished()) {
+    if (steps >= header.planned_steps) return "";
+    QP_ASSIGN_OR_RETURN(const bool stops, StopsAtFinding());
+    if (stops) return "";
+  }
+  return absl::StrCat(path.string(), " ends after ", Counted(steps, "step"),
                       " because its run was stopped or is still going; run it to its end");
+}
+
+absl::StatusOr<bool> OpenedDump::StopsAtFinding() const {
+  if (reader->plain() || reader->steps().empty()) return false;
+  const absl::Status mark = reader->Read(reader->steps().back().step, kStoppedKey).status();
+  if (mark.ok() || absl::IsNotFound(mark)) return mark.ok();
+  return mark;
+}
+
+bool FromOneRun(const Both<OpenedDump>& dumps) {
+  return !dumps[0].header.run_id.empty() && dumps[0].header.run_id == dumps[1].header.run_id;
+}
+
+Rules MergedRules(const Both<OpenedDump>& dumps, const Rules& added) {
+  Rules rules = dumps[0].header.rules;
+  const Rules& second = dumps[1].header.rules;
+  DropShadowed(rules.tolerances, second.tolerances);
+  DropShadowed(rules.accepted, second.accepted);
+  rules.Append(second);
+  rules.Append(added);
+  return rules;
 }
 
 }  // namespace qparity

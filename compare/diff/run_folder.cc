@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "compare/diff/by_graph.h"
-#include "compare/diff/diff.h"
+#include "compare/diff/diff_opened.h"
 #include "compare/diff/recorded_finding.h"
 #include "compare/probe/probe_graph.h"
 #include "compare/run/capture.h"
@@ -112,10 +112,8 @@ absl::StatusOr<RunFolder> RunFolder::Open(const fs::path& folder, const Rules& r
   for (const int side : {kFollower, kLeader}) {
     QP_ASSIGN_OR_RETURN(run.dumps[side], OpenedDump::Open(paths[side]));
   }
-  run.rules = run.dumps[0].header.rules;
-  if (!run.OneRun()) run.rules.Append(run.dumps[1].header.rules);
-  run.rules.Append(rules);
-  QP_ASSIGN_OR_RETURN(run.verdict, Diff(paths[0], paths[1], {.rules = rules}));
+  run.rules = MergedRules(run.dumps, rules);
+  QP_ASSIGN_OR_RETURN(run.verdict, DiffOpened(run.dumps, {.rules = run.rules}));
   if (!run.OneRun()) return run;
   if (ShareGraph(run.dumps)) {
     if (!run.verdict.first) QP_RETURN_IF_ERROR(FindSharedFault(run));
@@ -125,8 +123,6 @@ absl::StatusOr<RunFolder> RunFolder::Open(const fs::path& folder, const Rules& r
   return run;
 }
 
-bool RunFolder::OneRun() const {
-  return !dumps[0].header.run_id.empty() && dumps[0].header.run_id == dumps[1].header.run_id;
-}
+bool RunFolder::OneRun() const { return FromOneRun(dumps); }
 
 }  // namespace qparity

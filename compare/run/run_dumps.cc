@@ -37,7 +37,8 @@ absl::Status RunDumps::Write(const Tribunal& tribunal, const Both<StepRecord>& r
 }
 
 absl::Status RunDumps::Close() {
-  for (const std::unique_ptr<DumpWriter>& writer : writers_) QP_RETURN_IF_ERROR(writer->Close());
+  // Another run takes the follower's dump first, so its lock guards the folder, and goes last.
+  for (const int side : {kLeader, kFollower}) QP_RETURN_IF_ERROR(writers_[side]->Close());
   return absl::OkStatus();
 }
 
