@@ -30,6 +30,9 @@ def small(quantizer=Traceable):
     return nn.Sequential(nn.Linear(10, 10), nn.ReLU(), QLinear(quantizer, 10, 10))
 
 
+torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="PyTorch has dropped TorchScript"
+)
 FLAT = batches(4, shape=(8, 10))
 
 
@@ -173,7 +176,14 @@ def test_export():
 
 
 @pytest.mark.parametrize(
-    "freeze", [exported, lambda model: torch.jit.trace(model, batches()[0][0], check_trace=False)]
+    "freeze",
+    [
+        exported,
+        pytest.param(
+            lambda model: torch.jit.trace(model, batches()[0][0], check_trace=False),
+            marks=torchscript,
+        ),
+    ],
 )
 def test_a_mode_frozen_into_the_graph(freeze):
     reference, candidate = twins(Net, lambda: nn.Identity())
@@ -184,11 +194,13 @@ def test_a_mode_frozen_into_the_graph(freeze):
     assert found(check(reference, candidate)) == (EVAL_STEP, "bn", "mode-frozen")
 
 
+@torchscript
 def test_torchscript():
     reference, candidate = twins(Net, Traceable)
     check(reference, torch.jit.script(candidate)).assert_agree()
 
 
+@torchscript
 def test_a_fault_without_state_in_torchscript_is_narrowed_down():
     reference, candidate = twins(Net, Traceable)
     candidate.fc1.weight_quant.levels = 7

@@ -10,6 +10,8 @@ from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
 from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 from torchao.quantization.qat import Int8DynActInt4WeightQATQuantizer
 
+from qparity._frameworks import torch_stock
+
 DATA = batches(shape=(8, 32))
 
 
@@ -19,6 +21,27 @@ def prepared():
 
 
 def test_its_quantizers_are_audited():
+    result = check(*twins(prepared), DATA)
+    result.assert_agree()
+    assert "4 audited" in str(result)
+
+
+def test_a_release_whose_clamp_stops_the_gradient_at_its_ends(monkeypatch):
+    """As PyTorch 2.16's does. Both sides share it, and no formula of torchao's forbids it."""
+    clamp = torch.clamp
+
+    def strict(x, low, high):
+        y = clamp(x, low, high)
+        return torch.where((x > low) & (x < high), y, y.detach())
+
+    monkeypatch.setattr(
+        torch,
+        "clamp",
+        lambda x, *ends, **named: strict(x, *ends) if len(ends) == 2 else clamp(x, *ends, **named),
+    )
+    monkeypatch.setattr(
+        torch_stock, "_clamp_passes_its_ends", torch_stock._clamp_passes_its_ends.__wrapped__
+    )
     result = check(*twins(prepared), DATA)
     result.assert_agree()
     assert "4 audited" in str(result)

@@ -28,6 +28,8 @@ class Stock:
     state: dict[str, str]
     # False for a subclass and the like, which may mean to follow another formula.
     unmodified: bool = True
+    # False if the framework's release has another gradient rule than the referee.
+    same_gradient: bool = True
 
 
 class Side(abc.ABC):

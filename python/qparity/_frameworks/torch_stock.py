@@ -5,6 +5,7 @@ Classes go by name, so that neither package is imported: both are on the move.
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -89,6 +90,14 @@ def _fake_quantize(module: Any, fused: bool) -> Stock | None:
     return Stock("torch.fused" if fused else "torch.fake_quantize", settings, state, unmodified)
 
 
+@functools.cache
+def _clamp_passes_its_ends() -> bool:
+    """torchao's gradient is clamp's, which at the two end levels is 0 in PyTorch 2.16."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.ones((), requires_grad=True)
+        return bool(torch.autograd.grad(torch.clamp(x, 0, 1), x)[0] == 1)
+
+
 def _torchao(module: Any) -> Stock | None:
     config = module.config
     digits = str(config.dtype).lower().rpartition(".int")[2]
@@ -98,12 +107,12 @@ def _torchao(module: Any) -> Stock | None:
     granularity = type(config.granularity).__name__
     # The smallest scale. Only per group is its default the referee's.
     eps = config.eps or (FLOAT32_EPSILON if granularity == "PerGroup" else 0)
-    unmodified = _unmodified(module) and eps == FLOAT32_EPSILON
+    trust = _unmodified(module) and eps == FLOAT32_EPSILON, _clamp_passes_its_ends()
     if granularity == "PerToken" and not config.is_symmetric:
-        return Stock("torchao.per_token", {"bits": int(digits)}, {}, unmodified)
+        return Stock("torchao.per_token", {"bits": int(digits)}, {}, *trust)
     if granularity == "PerGroup" and config.is_symmetric:
         size = int(config.granularity.group_size)
-        return Stock("torchao.per_group", {"bits": int(digits), "group_size": size}, {}, unmodified)
+        return Stock("torchao.per_group", {"bits": int(digits), "group_size": size}, {}, *trust)
     return None
 
 

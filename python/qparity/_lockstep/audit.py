@@ -68,7 +68,7 @@ def _call_of(witness: Witness, layer: str) -> _Call | None:
     if len(known) < len(tensors) or any(each.dtype == np.float64 for each in known.values()):
         return None
     dy, dx = trace.used(f"{layer}/output.grad"), trace.values.get(f"{layer}/input.grad")
-    if dy is not None and dx is not None:
+    if dy is not None and dx is not None and stock.same_gradient:
         known |= {"output.grad": dy, "input.grad": dx}
     if witness.role == LEADER and layer in witness.pairing.transposed_calls:
         known = {name: each.T if each.ndim == 2 else each for name, each in known.items()}
