@@ -9,9 +9,9 @@
 #include <cerrno>
 #include <chrono>
 #include <csignal>
+#include <ctime>
 #include <iostream>
 #include <random>
-#include <thread>
 
 #include "absl/strings/ascii.h"
 #include "gmock/gmock.h"
@@ -80,11 +80,24 @@ class Child {
   }
   ~Child() { close(pipe_[0]); }
 
-  void Report() { EXPECT_EQ(write(pipe_[1], ".", 1), 1); }
+  // In the child. The system does the killing: on a busy machine the parent would come too late.
+  void DieAfter(size_t reports, int microseconds) {
+    last_report_ = reports;
+    delay_.it_value.tv_nsec = 1 + 1000L * microseconds;
+  }
+  void Report() {
+    EXPECT_EQ(write(pipe_[1], ".", 1), 1);
+    if (++reports_ != last_report_) return;
+    sigevent event = {};
+    event.sigev_notify = SIGEV_SIGNAL;
+    event.sigev_signo = SIGKILL;
+    timer_t timer = {};
+    if (timer_create(CLOCK_MONOTONIC, &event, &timer) == 0)
+      timer_settime(timer, 0, &delay_, nullptr);
+  }
   void AwaitReports(size_t count) {
     for (char byte = 0; reports_ < count && read(pipe_[0], &byte, 1) == 1;) ++reports_;
   }
-  void Kill() const { kill(id_, SIGKILL); }
   // The wait status.
   int Join() {
     AwaitReports(SIZE_MAX);
@@ -98,6 +111,8 @@ class Child {
   int pipe_[2] = {};
   pid_t id_ = 0;
   size_t reports_ = 0;
+  size_t last_report_ = 0;
+  itimerspec delay_ = {};
 };
 
 class CrashTest : public DumpTest {
@@ -137,10 +152,12 @@ TEST_F(CrashTest, AKillAtARandomMomentLosesNoStep) {
   for (int i = 0; kills < wanted; ++i) {
     ASSERT_LT(i, 100 * wanted) << "the writer always ends before the kill";
     const int64_t bulk = 1 + random() % 20'000;
-    Child child([&](Child& self) { Record(self, kSteps, bulk); });
-    child.AwaitReports(i % 3 == 0 ? kSteps + 1 : 1 + random() % kSteps);
-    std::this_thread::sleep_for(std::chrono::microseconds(random() % 1000));
-    child.Kill();
+    const size_t reports = i % 3 == 0 ? kSteps + 1 : 1 + random() % kSteps;
+    const int microseconds = static_cast<int>(random() % 1000);
+    Child child([&](Child& self) {
+      self.DieAfter(reports, microseconds);
+      Record(self, kSteps, bulk);
+    });
     const int status = child.Join();
     ExpectKept(child.reports(), kSteps, bulk);
     // A kill that comes after the close shows nothing.
