@@ -70,6 +70,8 @@ def check(
         players.reverse()
 
     folder = None if out is None else Path(out)
+    if folder is not None:
+        _refuse_foreign_verdict(folder / "verdict.json")
     journal = None if folder is None else Journal(folder, [each.side for each in players], rules)
     lockstep = Lockstep(players, rules, before_step, journal)
     finished = False
@@ -149,3 +151,12 @@ def _summary(lockstep: Lockstep, players: list[Player]) -> list[tuple[str, str]]
     gaps = [name for name, done in tested.items() if not done]
     lines = [("covered", ", ".join(covered))]
     return lines + [("gaps", "not tested: " + ", ".join(gaps))] if gaps else lines
+
+
+def _refuse_foreign_verdict(path: Path) -> None:
+    if not path.exists():
+        return
+    # By its start, as a kill may have cut ours short.
+    start = path.read_bytes()[:200] if path.is_file() else b"?"
+    if start and not (start.startswith(b'{"verdict": ') and b'"compared": ' in start):
+        raise _native.Error(f"{path} exists, and qparity did not write it; choose another `out`")

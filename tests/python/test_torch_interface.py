@@ -220,3 +220,15 @@ def test_the_debugger_steps_through_a_check_and_says_what_needs_a_graph(tmp_path
     assert np.load(tmp_path / "state.reference.npy") == np.float32(1.9)
     assert np.load(tmp_path / "state.candidate.npy") == np.float32(1.99)
     assert "the op list needs the model's graph" in done.stderr
+
+
+def test_a_check_replaces_only_its_own_verdict(tmp_path):
+    def run():
+        models = [torch.nn.Identity(), torch.nn.Identity()]
+        return qparity.check(*models, [(torch.ones(2, 3), torch.ones(2, 3))], out=tmp_path)
+
+    assert run().verdict == run().verdict
+    (tmp_path / "verdict.json").write_text('{"verdict": "guilty"}')
+    with pytest.raises(qparity.Error, match="did not write it"):
+        run()
+    assert (tmp_path / "verdict.json").read_text() == '{"verdict": "guilty"}'
