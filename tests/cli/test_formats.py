@@ -2,7 +2,6 @@
 
 import json
 
-import h5py
 import pytest
 
 
