@@ -152,6 +152,18 @@ def batches(count=6, shape=(8, 1, 8, 8), seed=1):
     ]
 
 
+def wide(quantizer=HomeMade):
+    """Wide enough that cuDNN and cuBLAS choose their tensor-core kernels."""
+    return nn.Sequential(
+        *(QConv(quantizer, 32, 64, 3, padding=1), nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(2)),
+        *(QConv(quantizer, 64, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
+        *(QLinear(quantizer, 1024, 128), nn.ReLU(), nn.Dropout(0.25), QLinear(quantizer, 128, 10)),
+    )
+
+
+WIDE = batches(shape=(16, 32, 16, 16))
+
+
 def sgd(params):
     return torch.optim.SGD(params, lr=0.01, momentum=0.9, weight_decay=1e-4)
 

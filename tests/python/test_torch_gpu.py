@@ -7,10 +7,9 @@ import torch
 from faults import ANY_QUANTIZER, AT, HOME_MADE, STOCK, override
 from models import (
     EVAL_STEP,
+    WIDE,
     HomeMade,
     Net,
-    QConv,
-    QLinear,
     Traceable,
     batches,
     check,
@@ -20,6 +19,7 @@ from models import (
     stock,
     train,
     twins,
+    wide,
 )
 from torch import nn
 from torch.ao import quantization as ao
@@ -40,18 +40,6 @@ def defaults():
     torch.compiler.reset()
     yield
     allow_tf32(True, False)
-
-
-def wide(quantizer=HomeMade):
-    """Wide enough that cuDNN and cuBLAS choose their tensor-core kernels."""
-    return nn.Sequential(
-        *(QConv(quantizer, 32, 64, 3, padding=1), nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(2)),
-        *(QConv(quantizer, 64, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
-        *(QLinear(quantizer, 1024, 128), nn.ReLU(), nn.Dropout(0.25), QLinear(quantizer, 128, 10)),
-    )
-
-
-WIDE = batches(shape=(16, 32, 16, 16))
 
 
 def per_channel(kind):

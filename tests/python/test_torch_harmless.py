@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import (
+    WIDE,
     HomeMade,
     Net,
     QConv,
@@ -17,6 +18,7 @@ from models import (
     sgd,
     stock,
     twins,
+    wide,
 )
 from torch import nn
 from torch.ao import quantization as ao
@@ -88,6 +90,12 @@ def test_half_types(dtype):
     reference, candidate = twins(Net, lambda: HomeMade(4))
     data = [(x.to(dtype), target) for x, target in batches()]
     check(reference.to(dtype), reorder_sums(candidate).to(dtype), data).assert_agree()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_half_type_against_float32(dtype):
+    reference, candidate = twins(wide, lambda: HomeMade(4))
+    check(reference, candidate.to(dtype), [(x[:4], y[:4]) for x, y in WIDE[:2]]).assert_agree()
 
 
 def test_small_weights_in_float16():
