@@ -95,7 +95,7 @@ def test_half_types(dtype):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_half_type_against_float32(dtype):
     reference, candidate = twins(wide, lambda: HomeMade(4))
-    check(reference, candidate.to(dtype), [(x[:4], y[:4]) for x, y in WIDE[:2]]).assert_agree()
+    check(reference, candidate.to(dtype), WIDE).assert_agree()
 
 
 def test_small_weights_in_float16():

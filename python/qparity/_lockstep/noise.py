@@ -164,10 +164,10 @@ class Noise:
     def _sample(self, failing: dict[str, Row], floors: dict[str, Array], rerun: Rerun) -> None:
         spreads = {key: np.zeros(row.values[0].shape, np.float32) for key, row in failing.items()}
         for seed, sign in itertools.product(range(_PAIRS), (1, -1)):
-            size = shake_size(self._epsilon)
-            if self._epsilon > FLOAT32_EPSILON and seed >= _PAIRS // 2:
-                size *= 2  # A quantizer rounds five times on its way to a level.
-            shake = Shake(sign * size, seed, self._coarsest)
+            # A quantizer in a half type rounds five times on its way to a level.
+            hard = self._epsilon > FLOAT32_EPSILON and seed >= _PAIRS // 2
+            size = shake_size(self._epsilon) * (2 if hard else 1)
+            shake = Shake(sign * size, seed, self._coarsest, full=hard)
             if not failing or not (sample := rerun(shake, list(failing))):
                 return
             for key in failing.keys() & sample.keys():

@@ -22,12 +22,16 @@ class Shake:
     seed: int
     # As Side.product_errors gives them.
     product_errors: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    # Whether each element moves by all of `size`, and not by up to that.
+    full: bool = False
 
     def __call__(self, key: str, array: Array) -> Array:
         if is_whole(array):
             return array
         random = np.random.default_rng([self.seed, zlib.crc32(key.encode())])
         noise = random.random(min(array.size, PERIOD), np.float32) - 0.5
+        if self.full:
+            noise = np.copysign(0.5, noise)
         factors = 1 + 2 * self.size * noise.astype(array.dtype)
         flat = array.reshape(-1)
         shaken = np.empty_like(flat)
