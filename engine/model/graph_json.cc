@@ -107,6 +107,22 @@ absl::StatusOr<Node> NodeFromJson(const Json& json) {
   return node;
 }
 
+// What BuildGraph ensures, and every user of a graph relies on.
+absl::Status CheckGraph(const Graph& graph) {
+  QP_ASSIGN_OR_RETURN(const ShapeMap shapes, InferShapes(graph, InputShapes(graph, 2)));
+  if (shapes.size() != graph.inputs.size() + graph.variables.size() + graph.nodes.size()) {
+    return BadInput("two of its tensors have one name");
+  }
+  // A tensor that no layer reads has not been checked yet.
+  for (const auto& [key, shape] : shapes) {
+    QP_RETURN_IF_ERROR(At(key, SignatureOf(ops::Identity{}, {shape}).status()));
+  }
+  for (const std::string& key : {graph.output, graph.loss}) {
+    if (!key.empty() && !shapes.contains(key)) return BadInput("nothing gives ", key);
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Graph> ReadGraph(const Json& json) {
   Graph graph{.output = json.at("output"), .loss = json.at("loss")};
   for (const Json& input : json.at("inputs")) {
@@ -119,7 +135,7 @@ absl::StatusOr<Graph> ReadGraph(const Json& json) {
   const Json& optimizer = json.at("optimizer");
   QP_ASSIGN_OR_RETURN(graph.optimizer, MakeOptimizer(optimizer.at("kind").get<std::string>(),
                                                      SettingsFromJson(optimizer.at("settings"))));
-  QP_RETURN_IF_ERROR(InferShapes(graph, InputShapes(graph, 2)).status());
+  QP_RETURN_IF_ERROR(CheckGraph(graph));
   return graph;
 }
 
