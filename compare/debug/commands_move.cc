@@ -57,7 +57,10 @@ absl::StatusOr<std::string> GoTo(Workspace& workspace, Words words) {
   if (where == "probe") {
     QP_RETURN_IF_ERROR(cursor.GoToProbe());
   } else if (absl::SimpleAtoi(where, &step)) {
-    if (where[0] == '+' || where[0] == '-') step += workspace.frame().step();
+    const bool relative = where[0] == '+' || where[0] == '-';
+    if (relative && __builtin_add_overflow(step, workspace.frame().step(), &step)) {
+      return BadInput("the run has no step that far away");
+    }
     QP_RETURN_IF_ERROR(cursor.GoTo(step, words.size() > 1 ? words[1] : cursor.focus()));
   } else {
     return BadInput("go to a step's number, +N, -N, `divergence` or `probe`");

@@ -10,6 +10,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
 #include "compare/debug/names.h"
 #include "compare/debug/views.h"
 #include "engine/core/status.h"
@@ -21,9 +22,10 @@ namespace {
 using Text = absl::StatusOr<std::string>;
 
 constexpr int kMostOpenFiles = 16;
+constexpr char kByteOrderMark[] = "\xEF\xBB\xBF";
 
 // At spaces, except within quotes and brackets. A word that starts with # ends the line.
-absl::StatusOr<Words> Split(const std::string& line) {
+absl::StatusOr<Words> Split(absl::string_view line) {
   Words words;
   bool in_word = false;
   bool in_brackets = false;
@@ -157,7 +159,7 @@ void Session::Execute(const std::string& line, bool repeat) {
 
 Text Session::Run(const std::string& line) {
   last_move_.clear();
-  QP_ASSIGN_OR_RETURN(Words words, Split(line));
+  QP_ASSIGN_OR_RETURN(Words words, Split(absl::StripPrefix(line, kByteOrderMark)));
   if (words.empty()) return "";
   QP_ASSIGN_OR_RETURN(const Command* command, Find(words[0]));
   words.erase(words.begin());

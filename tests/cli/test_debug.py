@@ -447,6 +447,7 @@ TYPOS = {
     "source nothing.txt": "cannot read",
     'echo "open': "not closed",
     "list 9999": "give a line",
+    "goto +9223372036854775807": "that far away",
 }
 
 
@@ -479,7 +480,7 @@ def test_every_example_in_help_runs_and_every_command_is_in_the_manual(debug, ro
 
 def test_commands_come_from_files_and_a_pipe_gets_no_prompt_or_colour(debug):
     (debug.folder / "outer.txt").write_text("# a comment\necho one\n\nsource inner.txt\r\n")
-    (debug.folder / "inner.txt").write_text("echo two # and a remark")
+    (debug.folder / "inner.txt").write_text("echo two # and a remark", encoding="utf-8-sig")
     done = debug.qparity("debug", "eval", "-x", "outer.txt", input="echo 3\nquit\necho 4\n", code=0)
     assert done.stdout.endswith("one\ntwo\n3\n")
     assert done.stderr == ""

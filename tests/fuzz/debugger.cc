@@ -64,8 +64,8 @@ absl::Status RunCommands(const std::string& input) {
 // The examples in the debugger's own help, a command at a time.
 Inputs Examples() {
   Inputs examples;
-  for (const auto commands :
-       {debug::MoveCommands, debug::BreakCommands, debug::LookCommands, debug::ChangeCommands}) {
+  for (const auto commands : {debug::MoveCommands, debug::BreakCommands, debug::LookCommands,
+                              debug::SurveyCommands, debug::ChangeCommands}) {
     for (const debug::Command& command : commands()) {
       std::string& lines = examples.emplace_back();
       for (const auto& example : command.examples) {
