@@ -52,7 +52,8 @@ class LineEditor::Impl {
     el_set(editor, EL_EDITOR, "emacs");
     el_set(editor, EL_SIGNAL, 1);
     el_set(editor, EL_HIST, history, history_.get());
-    el_set(editor, EL_ADDFN, "complete", "Complete a word", &Complete);
+    // el_set would make copies of the two texts, and never free them.
+    el_wset(editor, EL_ADDFN, L"complete", L"Complete a word", &Complete);
     el_set(editor, EL_BIND, "^I", "complete", nullptr);
     el_set(editor, EL_BIND, "^R", "em-inc-search-prev", nullptr);
     el_set(editor, EL_BIND, "^W", "ed-delete-prev-word", nullptr);

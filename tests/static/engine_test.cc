@@ -19,6 +19,10 @@ void* Counted(void* memory) {
 }  // namespace
 
 void* operator new(size_t size) { return Counted(std::malloc(std::max<size_t>(size, 1))); }
+// ASan brings a form of its own, whose memory the deletes below could not free.
+void* operator new(size_t size, const std::nothrow_t& /*tag*/) noexcept {
+  return operator new(size);
+}
 void* operator new(size_t size, std::align_val_t alignment) {
   const auto unit = static_cast<size_t>(alignment);
   return Counted(std::aligned_alloc(unit, (size / unit + 1) * unit));
