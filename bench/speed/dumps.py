@@ -1,8 +1,5 @@
 """Times the writing and the diffing of dumps beside their peers, and prints Markdown tables.
 
-    cmake -B build -DQPARITY_BUILD_BENCHMARKS=ON && cmake --build build -t qparity dump_speed
-    /usr/bin/python3 bench/speed/dumps.py [write] [diff] [steps] [--huge]
-
 It needs h5py, h5diff and GNU time, and 3 GB of disk; with --huge, 22 GB. Everything runs on one
 thread, into and out of the page cache. Peers take turns, and each one's best time counts: the
 system's cost of a fresh page varies severalfold, and would hide the rest.
@@ -10,37 +7,37 @@ system's cost of a fresh page varies severalfold, and would hide the rest.
 
 import argparse
 import shutil
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import h5py
 import numpy as np
+from timing import BUILD, ROOT, Cost, cost_of, print_table
 
-ROOT = Path(__file__).resolve().parents[2]
 MIXED = "60 tensors, 0.6 MB a step"
 
 
 @dataclass
-class Cost:
-    seconds: float
-    mib: float
-    # Of a dump that was written: the parts of `seconds`.
+class Writing(Cost):
+    # Parts of `seconds`.
     appending: float = 0
     closing: float = 0
 
 
-def best(repeats: int, *jobs: Callable[[], Cost]) -> list[Cost]:
+C = TypeVar("C", bound=Cost)
+
+
+def best(repeats: int, *jobs: Callable[[], C]) -> list[C]:
     rounds = [[job() for job in jobs] for _ in range(repeats)]
     return [min(costs, key=lambda cost: cost.seconds) for costs in zip(*rounds, strict=True)]
 
 
 def table(header: str, rows: Sequence[str]) -> None:
-    print(f"| {header} |", "|---" * (header.count("|") + 1) + "|", sep="\n")
-    print(*(f"| {row} |" for row in rows), "", sep="\n", flush=True)
+    print_table(header.split(" | "), ([row] for row in rows))
 
 
 @dataclass
@@ -49,27 +46,20 @@ class Bench:
     folder: Path
     repeats: int
 
-    def run(self, *words: object) -> tuple[Cost, str]:
-        # A child of this process would be charged with this process's memory.
-        command = ["time", "--format=%M", *map(str, words)]
-        start = time.perf_counter()
-        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=False)
-        seconds = time.perf_counter() - start
-        if done.returncode != 0:
-            raise SystemExit(f"{' '.join(command)} failed:\n{done.stdout}{done.stderr}")
-        return Cost(seconds, int(done.stderr.split()[-1]) / 1024), done.stdout
+    def run(self, *words: object) -> Cost:
+        return cost_of(*words, cwd=self.folder)
 
     def write(
         self, kind: str, workload: str, steps: int, name: str = "a.h5", run: str = ""
-    ) -> Cost:
+    ) -> Writing:
         (self.folder / name).unlink(missing_ok=True)
-        cost, output = self.run(self.build / "bench/dump_speed", kind, workload, steps, name, run)
-        creating, appending, closing = map(float, output.split())
-        return Cost(creating + appending + closing, cost.mib, appending, closing)
+        cost = self.run(self.build / "bench/dump_speed", kind, workload, steps, name, run)
+        creating, appending, closing = map(float, cost.printed.split())
+        return Writing(creating + appending + closing, cost.mib, "", appending, closing)
 
     def diff(self, a: str = "a.h5", b: str = "b.h5") -> Cost:
         """Fails unless they agree."""
-        return self.run(self.build / "qparity", "diff", a, b)[0]
+        return self.run(self.build / "qparity", "diff", a, b)
 
     def megabytes(self, name: str = "a.h5") -> float:
         return (self.folder / name).stat().st_size / 1e6
@@ -95,7 +85,7 @@ class Bench:
     def diffing_row(self, title: str, a: str, b: str) -> str:
         peer, ours = best(
             self.repeats,
-            lambda: self.run("h5diff", "flat_a.h5", "flat_b.h5")[0],
+            lambda: self.run("h5diff", "flat_a.h5", "flat_b.h5"),
             lambda: self.diff(a, b),
         )
         return (
@@ -168,7 +158,7 @@ def main() -> None:
     )
     parser.add_argument("parts", nargs="*", help="all by default; none with --huge")
     parser.add_argument("--huge", action="store_true", help="two dumps of over 10 GB")
-    parser.add_argument("--build", type=Path, default=ROOT / "build")
+    parser.add_argument("--build", type=Path, default=BUILD)
     parser.add_argument("--folder", type=Path, help="where the files go for the while")
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()

@@ -55,7 +55,7 @@ def main() -> None:
         print_table(
             ["Run", "Time, s", "Peak memory, MiB"],
             (
-                [name, f"{cost.seconds:.2f}", f"{cost.peak_mib:,.0f}"]
+                [name, f"{cost.seconds:.2f}", f"{cost.mib:,.0f}"]
                 for name, cost in costs(Path(folder))
             ),
         )

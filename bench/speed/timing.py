@@ -30,8 +30,13 @@ def seconds(work: Callable[[], object], budget: float = 0.4) -> float:
 def our_seconds(program: str, name: str) -> dict[str, float]:
     """One Google Benchmark's median `seconds`, and its counters."""
     printed = subprocess.run(
-        [BUILD / "bench" / program, f"--benchmark_filter=/{name}(/|$)", "--benchmark_format=json"]
-        + [f"--benchmark_repetitions={ROUNDS}", "--benchmark_min_time=0.3"],
+        [
+            BUILD / "bench" / program,
+            f"--benchmark_filter=/{name}(/|$)",
+            f"--benchmark_repetitions={ROUNDS}",
+            "--benchmark_min_time=0.3",
+            "--benchmark_format=json",
+        ],
         cwd=ROOT,
         capture_output=True,
         check=True,
@@ -43,24 +48,24 @@ def our_seconds(program: str, name: str) -> dict[str, float]:
 @dataclass
 class Cost:
     seconds: float
-    peak_mib: float
+    mib: float
+    printed: str = ""
+
+
+def cost_of(*words: object, cwd: Path = ROOT) -> Cost:
+    """Runs a program, which must exit with 0. GNU time gives its peak without this process's."""
+    line = ["time", "--format=%M", *map(str, words)]
+    start = time.perf_counter()
+    done = subprocess.run(line, cwd=cwd, capture_output=True, text=True, check=False)
+    elapsed = time.perf_counter() - start
+    if done.returncode != 0:
+        raise SystemExit(f"{' '.join(line)} failed:\n{done.stdout}{done.stderr}")
+    return Cost(elapsed, int(done.stderr.split()[-1]) / 1024, done.stdout)
 
 
 def command(*words: object, rounds: int = 1) -> Cost:
-    """Runs `qparity`, which must exit with 0. GNU time gives its peak without this process's."""
-    costs = []
-    for _ in range(rounds):
-        start = time.perf_counter()
-        done = subprocess.run(
-            ["time", "--format=%M", BUILD / "qparity", *map(str, words)],
-            cwd=ROOT,
-            capture_output=True,
-            text=True,
-            check=False,
-        )
-        if done.returncode != 0:
-            raise SystemExit(done.stdout + done.stderr)
-        costs.append(Cost(time.perf_counter() - start, int(done.stderr.split()[-1]) / 1024))
+    """The median cost of `qparity` with these arguments."""
+    costs = [cost_of(BUILD / "qparity", *words) for _ in range(rounds)]
     return sorted(costs, key=lambda cost: cost.seconds)[rounds // 2]
 
 
