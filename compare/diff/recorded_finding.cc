@@ -4,6 +4,8 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
+#include "engine/core/json.h"
+
 namespace qparity {
 namespace {
 
@@ -17,7 +19,7 @@ double Number(const Json& json) {
 }
 
 Finding FindingOf(const Json& json, const Both<std::string>& sides) {
-  Finding finding{.step = json.at("step").get<int64_t>(),
+  Finding finding{.step = WholeFromJson(json.at("step")),
                   .mode = Text(json.at("mode")) == "eval" ? Mode::kEval : Mode::kTrain,
                   .probe = json.at("probe").get<bool>(),
                   .layer = Text(json.at("layer")),
@@ -34,12 +36,12 @@ Finding FindingOf(const Json& json, const Both<std::string>& sides) {
   if (!finding.side.empty()) finding.side_reason = "as the run found";
   if (finding.side == "both") finding.kind = Finding::Kind::kAudit;
   if (!finding.detail.empty()) return finding;
-  for (const Json& index : json.at("element")) finding.element.push_back(index.get<int64_t>());
+  for (const Json& index : json.at("element")) finding.element.push_back(WholeFromJson(index));
   for (const int side : {0, 1}) finding.values[side] = Number(json.at("values").at(sides[side]));
   if (!json.at("expected").is_null()) finding.expected = Number(json.at("expected"));
   finding.bound = Number(json.at("bound"));
-  finding.differing = json.at("differing").get<int64_t>();
-  finding.size = json.at("size").get<int64_t>();
+  finding.differing = WholeFromJson(json.at("differing"));
+  finding.size = WholeFromJson(json.at("size"));
   return finding;
 }
 
@@ -52,7 +54,7 @@ std::optional<Finding> RecordedFinding(const std::filesystem::path& path,
   try {
     std::ifstream file(path);
     return FindingOf(Json::parse(file).at("first"), sides);
-  } catch (const Json::exception&) {
+  } catch (const std::exception&) {
     return std::nullopt;
   }
 }

@@ -4,6 +4,7 @@
 #include <random>
 
 #include "absl/strings/str_format.h"
+#include "engine/core/json.h"
 #include "engine/core/status.h"
 #include "engine/model/graph_json.h"
 
@@ -32,8 +33,10 @@ absl::StatusOr<RunHeader> ReadHeader(const DumpProperties& properties) {
   RunHeader header;
   if (const auto run = properties.find("run"); run != properties.end()) {
     try {
-      header = nlohmann::json::parse(run->second).get<RunHeader>();
-    } catch (const nlohmann::json::exception& error) {
+      const nlohmann::json json = nlohmann::json::parse(run->second);
+      if (json.contains("planned_steps")) WholeFromJson(json.at("planned_steps"));
+      header = json.get<RunHeader>();
+    } catch (const std::exception& error) {
       return BadInput("its description of the run cannot be read (", error.what(),
                       "); record it again");
     }

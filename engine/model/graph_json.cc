@@ -4,6 +4,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "engine/core/json.h"
 #include "engine/core/overloaded.h"
 #include "engine/core/status.h"
 
@@ -41,11 +42,18 @@ Json SettingsToJson(const Settings& settings) {
   return json;
 }
 
+Sizes SizesFromJson(const Json& json) {
+  Sizes sizes;
+  for (const Json& each : json.get_ref<const Json::array_t&>())
+    sizes.push_back(WholeFromJson(each));
+  return sizes;
+}
+
 Setting SettingFromJson(const Json& json) {
   if (json.is_boolean()) return json.get<bool>();
   if (json.is_number_integer()) return json.get<int64_t>();
   if (json.is_string()) return json.get<std::string>();
-  if (json.is_array()) return json.get<Sizes>();
+  if (json.is_array()) return SizesFromJson(json);
   return RealFromJson(json);
 }
 
@@ -58,7 +66,7 @@ Settings SettingsFromJson(const Json& json) {
 Json ShapeToJson(const Shape& shape) { return Sizes(shape.begin(), shape.end()); }
 
 Shape ShapeFromJson(const Json& json) {
-  const auto sizes = json.get<Sizes>();
+  const Sizes sizes = SizesFromJson(json);
   return {sizes.begin(), sizes.end()};
 }
 
@@ -94,13 +102,12 @@ Json NodeToJson(const Node& node) {
 }
 
 absl::StatusOr<Node> NodeFromJson(const Json& json) {
-  Node node{.name = json.at("name"),
-            .inputs = json.at("inputs"),
-            .data_inputs = json.at("data_inputs"),
-            .buffers = json.at("buffers")};
-  if (node.data_inputs < 0 || node.data_inputs > std::ssize(node.inputs)) {
+  Node node{.name = json.at("name"), .inputs = json.at("inputs"), .buffers = json.at("buffers")};
+  const int64_t data_inputs = WholeFromJson(json.at("data_inputs"));
+  if (data_inputs < 0 || data_inputs > std::ssize(node.inputs)) {
     return BadInput("layer ", node.name, " lists too few inputs");
   }
+  node.data_inputs = static_cast<int>(data_inputs);
   QP_ASSIGN_OR_RETURN(
       node.op, MakeOp(json.at("op").get<std::string>(), SettingsFromJson(json.at("settings"))));
   if (json.contains("mode")) node.mode = json.at("mode").get<Mode>();

@@ -2,16 +2,32 @@
 
 #include <gmock/gmock.h>
 
+#include "absl/strings/str_replace.h"
 #include "tests/support/status.h"
 
 namespace qparity {
 namespace {
 
+Graph SoundGraph() {
+  return testing::Must(BuildGraph(
+      {.inputs = {{"input", {kBatch, 2}}},
+       .layers = {{"fc", ops::Linear{2}, {"input"}}, {"rows", ops::Reshape{{0, -1}}, {"fc"}}},
+       .output = "rows"}));
+}
+
+TEST(GraphJson, RefusesARealNumberWhereAWholeOneBelongs) {
+  const std::string text = GraphToJson(SoundGraph());
+  for (const std::string place : {"\"data_inputs\":1", "\"shape\":[-1,2", "\"shape\":[0,-1"}) {
+    for (const char* ending : {".5", "e39"}) {
+      const std::string damaged = absl::StrReplaceAll(text, {{place, place + ending}});
+      EXPECT_THAT(testing::ErrorOf(GraphFromJson(damaged)), ::testing::HasSubstr("whole number"));
+    }
+  }
+}
+
 // A dump's graph may come from anywhere.
 TEST(GraphJson, RefusesWhatNoModelBuilds) {
-  const Graph sound = testing::Must(BuildGraph({.inputs = {{"input", {kBatch, 2}}},
-                                                .layers = {{"fc", ops::Linear{2}, {"input"}}},
-                                                .output = "fc"}));
+  const Graph sound = SoundGraph();
   const std::vector<std::pair<void (*)(Graph&), std::string>> cases = {
       {[](Graph& graph) { graph.variables.push_back({.key = "a/b", .shape = {0}}); }, "empty"},
       {[](Graph& graph) { graph.variables.push_back({.key = "a/b", .shape = {-3}}); }, "empty"},
