@@ -28,6 +28,7 @@ qparity_test(fixtures qparity_fixtures ZLIB::ZLIB)
 qparity_test(rewrite qparity_fixtures)
 qparity_test(parity op_cases qparity_fixtures rapidcheck)
 add_subdirectory(fuzz)
+set_tests_properties(dump PROPERTIES ENVIRONMENT LSAN_OPTIONS=suppressions=tests/dump/known_leaks.txt)
 
 # A case that `qparity reduce` wrote. cli/test_reduce.py runs it, since it has to fail.
 add_executable(reduced_case reduce/case_test.cc)
