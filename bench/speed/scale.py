@@ -1,5 +1,6 @@
 """How `qparity run` grows with steps, layers and parameters. It takes about 12 GB of memory."""
 
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,6 +39,8 @@ def perceptron(folder: Path, layers: int, width: int) -> Path:
 
 def costs(folder: Path) -> Iterator[tuple[str, Cost]]:
     def run(scenario: object, steps: int) -> Cost:
+        # Replacing a large dump takes seconds.
+        shutil.rmtree(folder / "run", ignore_errors=True)
         return command("run", scenario, "--steps", steps, "--out", folder / "run", "--threads", 2)
 
     for steps in (1000, 10_000):

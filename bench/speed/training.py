@@ -63,8 +63,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as out:
         rows = [*step_rows(), *run_rows(out)]
         print_table(["Step", "Ours, ms", "PyTorch", "PyTorch, ms", "Faster by"], rows)
-        run = ["run", "fixtures/scenarios/lenet.toml", "--out", out, "--threads", 2, "--steps", 1]
-        print(f"A whole run of one step: {command(*run, rounds=9).seconds:.2f} s\n")
+        lenet = "fixtures/scenarios/lenet.toml"
+        loaded = command("ops", lenet, rounds=9)
+        whole = command("run", lenet, "--out", out, "--threads", 2, "--steps", 1, rounds=9)
+        print(f"Loading and compiling LeNet: {loaded.seconds:.2f} s")
+        print(f"A whole run of one step: {whole.seconds:.2f} s\n")
 
 
 if __name__ == "__main__":
