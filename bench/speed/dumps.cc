@@ -102,6 +102,8 @@ class RawWriter final : public DumpWriter {
     const auto size = static_cast<ssize_t>((tensors.back().value.end() - begin) * sizeof(float));
     return write(file_, begin, size) == size ? absl::OkStatus() : BadInput("cannot write");
   }
+  void AddProperties(const DumpProperties& /*last*/) override {}
+
   absl::Status Close() override {
     return close(file_) == 0 ? absl::OkStatus() : BadInput("cannot close");
   }

@@ -108,21 +108,28 @@ bool DiskFile::TryLock() {
   return SetLock(descriptor_, F_WRLCK) || (errno != EAGAIN && errno != EACCES);
 }
 
-absl::Status DiskFile::Publish(const std::filesystem::path& path, bool (*ours)(DiskFile&)) {
-  const absl::Status busy = absl::FailedPreconditionError(
-      "another run is writing this dump; wait for it or choose another path");
+absl::StatusOr<std::unique_ptr<DiskFile>> DiskFile::LockToReplace(const std::filesystem::path& path,
+                                                                  bool (*ours)(DiskFile&)) {
   const absl::Status foreign = absl::AlreadyExistsError(
       "it exists and is not a readable qparity dump, so it is kept; remove it or choose another "
       "path");
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(path, ignored)) return foreign;
+  const int descriptor = open(path.c_str(), O_RDWR | O_CLOEXEC);
+  if (descriptor < 0) return BadInput("cannot replace it: ", Reason(errno));
+  std::unique_ptr<DiskFile> old(new DiskFile(descriptor));
+  if (!old->TryLock() || !IsAt(descriptor, path.c_str())) {
+    return absl::FailedPreconditionError(
+        "another run is writing this dump; wait for it or choose another path");
+  }
+  if (!ours(*old)) return foreign;
+  return old;
+}
+
+absl::Status DiskFile::Publish(const std::filesystem::path& path, bool (*ours)(DiskFile&)) {
   if (!RenameUnlessTaken(hidden_path_.c_str(), path.c_str())) {
     if (errno != EEXIST) return BadInput("cannot create it: ", Reason(errno));
-    std::error_code ignored;
-    if (!std::filesystem::is_regular_file(path, ignored)) return foreign;
-    const int descriptor = open(path.c_str(), O_RDWR | O_CLOEXEC);
-    if (descriptor < 0) return BadInput("cannot replace it: ", Reason(errno));
-    DiskFile old(descriptor);
-    if (!old.TryLock() || !IsAt(descriptor, path.c_str())) return busy;
-    if (!ours(old)) return foreign;
+    QP_ASSIGN_OR_RETURN(const std::unique_ptr<DiskFile> old, LockToReplace(path, ours));
     if (rename(hidden_path_.c_str(), path.c_str()) != 0) {
       return BadInput("cannot replace it: ", Reason(errno));
     }

@@ -35,11 +35,14 @@ class DiskFile {
   static absl::StatusOr<std::unique_ptr<DiskFile>> OpenToRead(const std::filesystem::path& path);
   // A locked, empty file under a hidden name. It is removed again unless it is published.
   static absl::StatusOr<std::unique_ptr<DiskFile>> CreateBeside(const std::filesystem::path& path);
+  // The file at `path`, if nobody is writing it and it is `ours`.
+  static absl::StatusOr<std::unique_ptr<DiskFile>> LockToReplace(const std::filesystem::path& path,
+                                                                 bool (*ours)(DiskFile&));
   ~DiskFile();
   DiskFile(const DiskFile&) = delete;
   DiskFile& operator=(const DiskFile&) = delete;
 
-  // Moves the file to `path`. What is there goes only if nobody is writing it and it is `ours`.
+  // Moves the file to `path`. What is there goes only if LockToReplace allows it.
   absl::Status Publish(const std::filesystem::path& path, bool (*ours)(DiskFile&));
 
   uint64_t size() const;

@@ -15,6 +15,9 @@ namespace qparity {
 // Texts that describe a run, by name: the side, the graph, the scenario, where it ran.
 using DumpProperties = std::map<std::string, std::string, std::less<>>;
 
+// The property that makes a dump a checkpoint.
+inline constexpr char kCheckpointProperty[] = "checkpoint_version";
+
 // A tensor to be written, which stays its owner's.
 struct KeyedView {
   std::string key;
@@ -26,7 +29,10 @@ struct KeyedView {
 // Appends steps to a dump. A step that Append accepted survives a kill at any later moment.
 class DumpWriter {
  public:
-  // Replaces a dump at `path`. Refuses any other file, and a dump that is being written.
+  // Fails, and changes nothing, where Create would refuse what is at `path`.
+  static absl::Status CheckTarget(const std::filesystem::path& path);
+  // Replaces a dump at `path`. Refuses any other file, a checkpoint, and a dump that is being
+  // written.
   static absl::StatusOr<std::unique_ptr<DumpWriter>> Create(const std::filesystem::path& path,
                                                             const DumpProperties& properties);
   // Without Close, the dump stays readable and counts as cut off.
@@ -36,6 +42,9 @@ class DumpWriter {
   // After one failure every call fails, and the steps before it are kept.
   virtual absl::Status Append(const StepContext& context,
                               const std::vector<KeyedView>& tensors) = 0;
+
+  // For what is known only at the end, such as the verdict. Close stores them.
+  virtual void AddProperties(const DumpProperties& last) = 0;
 
   // Marks the run as ended and adds the named views.
   virtual absl::Status Close() = 0;

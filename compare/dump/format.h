@@ -23,8 +23,9 @@ inline constexpr size_t kMaxTextBytes = 1 << 30;
 
 enum class CommitKind : uint64_t { kBegin = 0, kTrain = 1, kEval = 2, kEnd = 3 };
 
-// Vouches for what `index` and `texts` gained since the commit before it. The texts of kBegin are
-// the properties, name and value in turn; those of a step are the keys that it is first to use.
+// Vouches for what `index` and `texts` gained since the commit before it. The texts of kBegin and
+// kEnd are properties, name and value in turn; those of a step are the keys that it is first to
+// use.
 struct Commit {
   CommitKind kind = CommitKind::kBegin;
   int64_t step = 0;

@@ -115,8 +115,8 @@ class JournalReader final : public DumpReader {
                          : absl::StrCat("the list of steps, after step ", steps_.back().step));
     }
     if (!AcceptTexts(commit)) {
-      return Damaged(begun_ ? absl::StrCat("the tensor names of step ", commit.step)
-                            : "the properties");
+      return Damaged(is_step ? absl::StrCat("the tensor names of step ", commit.step)
+                             : "the properties");
     }
     if (is_step) {
       const Mode mode = commit.kind == CommitKind::kTrain ? Mode::kTrain : Mode::kEval;
@@ -138,9 +138,11 @@ class JournalReader final : public DumpReader {
     }
     const absl::StatusOr<std::vector<std::string>> texts = SplitTexts(bytes);
     if (!texts.ok()) return false;
-    if (commit.kind == CommitKind::kBegin) {
-      for (size_t i = 0; i + 1 < texts->size(); i += 2) properties_[(*texts)[i]] = (*texts)[i + 1];
-      return texts->size() == 2 * properties_.size();
+    if (commit.kind == CommitKind::kBegin || commit.kind == CommitKind::kEnd) {
+      DumpProperties more;
+      for (size_t i = 0; i + 1 < texts->size(); i += 2) more[(*texts)[i]] = (*texts)[i + 1];
+      for (const auto& [name, value] : more) properties_[name] = value;
+      return texts->size() == 2 * more.size();
     }
     for (const std::string& key : *texts) {
       numbers_.emplace(key, keys_.size());

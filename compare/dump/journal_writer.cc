@@ -11,6 +11,15 @@ namespace qparity {
 namespace dump {
 namespace {
 
+std::string TextsOf(const DumpProperties& properties) {
+  std::string texts;
+  for (const auto& [name, value] : properties) {
+    AppendText(name, texts);
+    AppendText(value, texts);
+  }
+  return texts;
+}
+
 class JournalWriter final : public DumpWriter {
  public:
   explicit JournalWriter(std::string name) : name_(std::move(name)) {}
@@ -20,12 +29,7 @@ class JournalWriter final : public DumpWriter {
     const h5::Lock lock;
     QP_ASSIGN_OR_RETURN(file_, CreateHdf5(*disk_));
     QP_ASSIGN_OR_RETURN(journal_, Journal::Create(*disk_, file_));
-    std::string texts;
-    for (const auto& [name, value] : properties) {
-      AppendText(name, texts);
-      AppendText(value, texts);
-    }
-    QP_RETURN_IF_ERROR(WriteCommit({.kind = CommitKind::kBegin}, {}, texts));
+    QP_RETURN_IF_ERROR(WriteCommit({.kind = CommitKind::kBegin}, {}, TextsOf(properties)));
     return disk_->Publish(path, IsDump);
   }
 
@@ -33,6 +37,10 @@ class JournalWriter final : public DumpWriter {
     QP_RETURN_IF_ERROR(status_);
     if (closed_) return absl::FailedPreconditionError(absl::StrCat(name_, ": it is closed"));
     return Settle(At(absl::StrCat("step ", context.step), WriteStep(context, tensors)));
+  }
+
+  void AddProperties(const DumpProperties& last) override {
+    for (const auto& [name, value] : last) last_properties_[name] = value;
   }
 
   absl::Status Close() override {
@@ -131,7 +139,7 @@ class JournalWriter final : public DumpWriter {
   // The views are new objects but for the root group, which is in the first page. So until that
   // page lands, the file is the journal as it was.
   absl::Status Finish() {
-    QP_RETURN_IF_ERROR(WriteCommit({.kind = CommitKind::kEnd}, {}, ""));
+    QP_RETURN_IF_ERROR(WriteCommit({.kind = CommitKind::kEnd}, {}, TextsOf(last_properties_)));
     disk_->HoldFirstPage();
     const absl::Status added = AddViews(file_, journal_, contents_, *disk_);
     QP_RETURN_IF_ERROR(At("adding the named views", added.ok() ? Flush() : added));
@@ -168,6 +176,7 @@ class JournalWriter final : public DumpWriter {
   h5::Handle file_;
   Journal journal_;
   Contents contents_;
+  DumpProperties last_properties_;
   absl::flat_hash_map<std::string, Known> known_;
   uint64_t last_hash_ = 0;
   bool closed_ = false;
@@ -177,8 +186,21 @@ class JournalWriter final : public DumpWriter {
 }  // namespace
 }  // namespace dump
 
+absl::Status DumpWriter::CheckTarget(const std::filesystem::path& path) {
+  const std::string name = Printable(path.string());
+  std::error_code ignored;
+  if (!exists(path, ignored)) return absl::OkStatus();
+  QP_RETURN_IF_ERROR(At(name, dump::DiskFile::LockToReplace(path, dump::IsDump).status()));
+  // A dump that is too damaged to read is no checkpoint that could be resumed.
+  const absl::StatusOr<std::unique_ptr<DumpReader>> old = DumpReader::Open(path);
+  if (!old.ok() || !(*old)->properties().contains(kCheckpointProperty)) return absl::OkStatus();
+  return absl::AlreadyExistsError(
+      absl::StrCat(name, ": it is a checkpoint, so it is kept; choose another path"));
+}
+
 absl::StatusOr<std::unique_ptr<DumpWriter>> DumpWriter::Create(const std::filesystem::path& path,
                                                                const DumpProperties& properties) {
+  if (!properties.contains(kCheckpointProperty)) QP_RETURN_IF_ERROR(CheckTarget(path));
   const std::string name = Printable(path.string());
   auto writer = std::make_unique<dump::JournalWriter>(name);
   QP_RETURN_IF_ERROR(At(name, writer->Begin(dump::ThroughLinks(path), properties)));
