@@ -5,6 +5,8 @@
 #include "cli/commands/commands.h"
 #include "cli/commands/output_file.h"
 #include "cli/commands/verdict_flags.h"
+#include "compare/run/out_folder.h"
+#include "compare/text/local_paths.h"
 #include "compare/text/verdict_text.h"
 #include "engine/core/status.h"
 #include "engine/core/text.h"
@@ -23,7 +25,9 @@ absl::StatusOr<int> Report(const Arguments& arguments) {
 
   ProgressBar progress("report", std::ssize(run.dumps[0].reader->steps()));
   ReportOptions options{.on_step = [&](int64_t done) { progress.Update(done); },
-                        .next = DebugCommandLine(run.verdict, folder)};
+                        .next = run.StoredFinding() == nullptr
+                                    ? ""
+                                    : DebugCommandLine(run.verdict, WithoutLocalPaths(folder))};
   absl::StatusOr<std::unique_ptr<Replayer>> replayer;
   if (run.OneRun() && run.dumps[0].header.graph) {
     replayer = Replayer::Create({&run.dumps[kFollower], &run.dumps[kLeader]});

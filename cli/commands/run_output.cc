@@ -44,7 +44,7 @@ Json StageJson(const StageResult& stage) {
 std::string WithStages(const std::string& object, const std::vector<StageResult>& stages) {
   if (stages.empty()) return object;
   Json json = Json::parse(object);
-  if (!json["first"].is_null()) json["first"]["stage"] = stages.back().name;
+  if (stages.back().verdict().first) json["first"]["stage"] = stages.back().name;
   for (const StageResult& stage : stages) json["stages"].push_back(StageJson(stage));
   return json.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
@@ -111,7 +111,7 @@ std::string ResultText(const RunResult& result, const std::string& out) {
     // Only the engines have dumps.
     if (!stage.checks.front().first) next.clear();
   }
-  if (!result.verdict.first) lines.emplace_back("dumps", out);
+  if (!result.verdict.first && result.verdict.steps > 0) lines.emplace_back("dumps", out);
   return StagesText(result.stages) + VerdictText(result.verdict, Terminal::Output(), lines, next);
 }
 

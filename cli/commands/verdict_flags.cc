@@ -3,12 +3,12 @@
 #include <cmath>
 #include <cstdlib>
 #include <filesystem>
-#include <fstream>
 #include <iostream>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "cli/commands/output_file.h"
+#include "compare/text/local_paths.h"
 #include "compare/text/verdict_json.h"
 #include "compare/text/verdict_text.h"
 #include "engine/core/status.h"
@@ -17,7 +17,7 @@ namespace qparity::cli {
 namespace {
 
 constexpr char kToleranceForm[] = "PATTERN=RTOL[,ATOL]";
-constexpr char kAcceptForm[] = "PATTERN=REASON";
+constexpr char kAcceptForm[] = "PATTERN[CAUSE]=REASON";
 
 absl::StatusOr<ToleranceOverride> ParseTolerance(const std::string& text) {
   QP_ASSIGN_OR_RETURN(const auto pair, SplitPair("--tolerance", text, kToleranceForm));
@@ -33,6 +33,14 @@ absl::StatusOr<ToleranceOverride> ParseTolerance(const std::string& text) {
   return BadInput("--tolerance ", text, ": write ", kToleranceForm, " with numbers of 0 or more");
 }
 
+CheckedCase Portable(const CheckedCase& local) {
+  const absl::Status& status = local.verdict.status();
+  return {WithoutLocalPaths(local.name), WithoutLocalPaths(local.file),
+          status.ok() ? absl::StatusOr<Verdict>(WithoutLocalPaths(*local.verdict))
+                      : absl::Status(status.code(), WithoutLocalPaths(status.message())),
+          local.seconds};
+}
+
 }  // namespace
 
 std::vector<Parameter> WithRuleFlags(std::vector<Parameter> own) {
@@ -43,11 +51,13 @@ std::vector<Parameter> WithRuleFlags(std::vector<Parameter> own) {
                  .takes = Takes::kText,
                  .placeholder = kToleranceForm,
                  .repeated = true});
-  own.push_back({.name = "--accept",
-                 .help = "Accept a known difference in the tensors or layers that match",
-                 .takes = Takes::kText,
-                 .placeholder = kAcceptForm,
-                 .repeated = true});
+  own.push_back(
+      {.name = "--accept",
+       .help =
+           "Accept a known difference in the tensors or layers that match; without [CAUSE], any",
+       .takes = Takes::kText,
+       .placeholder = kAcceptForm,
+       .repeated = true});
   return own;
 }
 
@@ -63,7 +73,8 @@ absl::StatusOr<Rules> RulesFrom(const Arguments& arguments) {
   }
   for (const std::string& text : arguments.All("--accept")) {
     QP_ASSIGN_OR_RETURN(const auto pair, SplitPair("--accept", text, kAcceptForm));
-    rules.accepted.push_back({pair.first, pair.second});
+    QP_ASSIGN_OR_RETURN(rules.accepted.emplace_back(),
+                        At("--accept " + text, ParseAccepted(pair.first, pair.second)));
   }
   return rules;
 }
@@ -78,8 +89,11 @@ absl::StatusOr<std::pair<std::string, std::string>> SplitPair(const std::string&
 
 std::string DebugCommandLine(const Verdict& verdict, const std::string& folder) {
   if (!verdict.first) return "";
-  return absl::StrCat("qparity debug ", ShellWord(folder), " --layer ",
-                      ShellWord(verdict.first->layer), " --step ", verdict.first->step);
+  // Either would be taken for a flag.
+  const std::string& layer = verdict.first->layer;
+  return absl::StrCat("qparity debug ", ShellWord(folder.starts_with('-') ? "./" + folder : folder),
+                      layer.starts_with('-') ? " --layer=" : " --layer ", ShellWord(layer),
+                      " --step ", verdict.first->step);
 }
 
 Parameter JUnitFlag() { return {"--junit", "Also write a JUnit XML report", Takes::kPath, "FILE"}; }
@@ -99,10 +113,10 @@ absl::Status TellCi(const Arguments& arguments, const std::vector<CheckedCase>& 
   const std::optional<std::string> path = arguments.Text("--junit");
   if (!path) return absl::OkStatus();
   QP_RETURN_IF_ERROR(CheckCiFlags(arguments));
-  std::error_code ignored;
-  std::filesystem::create_directories(std::filesystem::path(*path).parent_path(), ignored);
-  if (std::ofstream(*path) << JUnitXml(cases) << std::flush) return absl::OkStatus();
-  return BadInput(*path, ": cannot write this file; give --junit another");
+  std::vector<CheckedCase> portable;
+  portable.reserve(cases.size());
+  for (const CheckedCase& each : cases) portable.push_back(Portable(each));
+  return WriteOutput(*path, JUnitXml(portable));
 }
 
 absl::StatusOr<int> PrintVerdict(const Arguments& arguments, const std::string& file,

@@ -9,11 +9,22 @@
 #include "compare/diff/run_folder.h"
 #include "compare/probe/probe_graph.h"
 #include "compare/run/capture.h"
+#include "compare/text/verdict_text.h"
 #include "engine/core/status.h"
 
 namespace qparity::debug {
 
 namespace fs = std::filesystem;
+namespace {
+
+std::string WithoutStep(const Verdict& verdict) {
+  if (verdict.outcome == Outcome::kAgree) return "The dumps show no divergence.";
+  if (!verdict.first) return absl::StrCat(Headline(verdict), ": ", verdict.reason, ".");
+  return absl::StrCat(Headline(verdict), ", between ", verdict.sides[0], " and ", verdict.sides[1],
+                      ". The dumps hold only the engines, which agree.");
+}
+
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<Recording>> Recording::Open(const fs::path& folder,
                                                            const Rules& rules) {
@@ -24,9 +35,9 @@ absl::StatusOr<std::unique_ptr<Recording>> Recording::Open(const fs::path& folde
   for (const int side : {kFollower, kLeader}) {
     QP_ASSIGN_OR_RETURN(dumps[side], OpenedDump::Open(paths[side]));
     for (const StepContext& at : dumps[side].reader->steps()) steps[side].push_back(at.step);
-    self->rules_.Append(dumps[side].header.rules);
   }
-  self->rules_.Append(rules);
+  self->rules_ = MergedRules(dumps, rules);
+  self->added_ = rules;
   std::set_intersection(steps[0].begin(), steps[0].end(), steps[1].begin(), steps[1].end(),
                         std::back_inserter(self->steps_));
   if (self->steps_.empty()) {
@@ -151,9 +162,12 @@ absl::StatusOr<std::optional<int64_t>> Recording::FindDivergingStep() {
   if (has_graph() && dumps_[kLeader].reader->Read(steps_.back(), kStoppedKey).ok()) {
     return steps_.back();
   }
-  QP_ASSIGN_OR_RETURN(const RunFolder run, RunFolder::Open(dumps_[0].path.parent_path(), rules_));
+  QP_ASSIGN_OR_RETURN(const RunFolder run, RunFolder::Open(dumps_[0].path.parent_path(), added_));
+  if (run.StoredFinding() == nullptr) {
+    verdict_text_ = WithoutStep(run.verdict);
+    return std::nullopt;
+  }
   finding_ = run.verdict.first;
-  if (!finding_) return std::nullopt;
   const auto shared = std::lower_bound(steps_.begin(), steps_.end(), finding_->step);
   return shared == steps_.end() ? steps_.back() : *shared;
 }

@@ -35,6 +35,8 @@ class Recording {
 
   // The step of the run's finding, if it made one.
   absl::StatusOr<std::optional<int64_t>> DivergingStep();
+  // After DivergingStep has given none: what the verdict is instead, as a sentence.
+  const std::string& verdict_text() const { return verdict_text_; }
 
  private:
   Recording() = default;
@@ -45,11 +47,14 @@ class Recording {
 
   Both<OpenedDump> dumps_;
   Rules rules_;
+  // Those of them that the dumps do not carry.
+  Rules added_;
   std::vector<int64_t> steps_;
   std::shared_ptr<const Tribunal> tribunal_;
   std::optional<absl::StatusOr<std::optional<int64_t>>> diverging_step_;
   // Set by DivergingStep, if it had to compare the dumps.
   std::optional<Finding> finding_;
+  std::string verdict_text_;
 };
 
 }  // namespace qparity::debug

@@ -115,7 +115,7 @@ absl::Status Session::Open(const std::string& name, std::optional<int64_t> step,
   std::string remark;
   if (!step && recording != nullptr) {
     QP_ASSIGN_OR_RETURN(step, recording->DivergingStep());
-    if (!step) remark = " The dumps show no divergence.";
+    if (!step) remark = " " + recording->verdict_text();
   }
   QP_RETURN_IF_ERROR(
       workspace_.cursor.GoTo(step.value_or(timeline_->first_step()), layer.value_or(kEveryLayer)));

@@ -121,7 +121,8 @@ absl::StatusOr<std::shared_ptr<Frame>> Timeline::ProbeAt(const StepContext& cont
     if (!branch->prober) return nullptr;
   }
   Verdict verdict{.sides = {branch->sides[0].name, branch->sides[1].name}};
-  QP_RETURN_IF_ERROR(branch->prober->Run(context, /*audit=*/anew, verdict).status());
+  const Prober::Audit audit = anew ? Prober::Audit::kOnNewInputs : Prober::Audit::kNever;
+  QP_RETURN_IF_ERROR(branch->prober->Run(context, audit, verdict).status());
   const Tribunal& own = branch->prober->tribunal();
   return MakeFrame(
       *branch, branch->prober->records(),

@@ -117,7 +117,7 @@ std::pair<Style, std::string> Standing(Frame& frame, const Values& values) {
   if (differing == 0) return {Style::kGood, "equal"};
   const std::string where = InElements(differing, values.size());
   if (!Judged(values)) return {Style::kWarning, "differs" + where};
-  if (const AcceptedDifference* rule = frame.rules().AcceptedFor(frame.stops()[*stop].entry)) {
+  if (const AcceptedDifference* rule = frame.rules().MayAccept(frame.stops()[*stop].entry)) {
     return {Style::kWarning, absl::StrCat("differs", where, "; accepted: ", rule->reason)};
   }
   return {Style::kGood, "agrees within its bound"};

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+
 // Every cause that a finding can name. The ids are stable, and docs/causes.md has each one's mend.
 namespace qparity::cause {
 
@@ -59,5 +61,18 @@ inline constexpr char kUpdateSkipped[] = "update-skipped";
 
 // Two separate runs
 inline constexpr char kSettingsDiffer[] = "settings-differ";
+
+inline constexpr std::array kAll = {
+    kStartValues,        kStateNotStored,       kStatisticsTrained,  kUpdatedInEval,
+    kNotUpdated,         kUpdatedTwice,         kSwitchMistimed,     kMovingRate,
+    kRangeIncludesZero,  kScaleFormula,         kLeftInFloat,        kStaleScale,
+    kTieRounding,        kRoundingMode,         kLevelRange,         kClampMissing,
+    kInfinity,           kUndeclaredArithmetic, kGradientDropped,    kGradientClipped,
+    kGradientNotClipped, kGradientScaled,       kPartDropped,        kAttributeChanged,
+    kModeFrozen,         kExclusionMissed,      kHookLost,           kHookRanTwice,
+    kHookMoved,          kOperandScaled,        kLowPrecision,       kSumCutShort,
+    kBiasDropped,        kWrongOperand,         kBufferReused,       kCallsMerged,
+    kOptimizerSetting,   kOptimizerFormula,     kOptimizerStateLost, kUpdateSkipped,
+    kSettingsDiffer};
 
 }  // namespace qparity::cause

@@ -89,6 +89,7 @@ std::string EvidenceText(const Witness& witness, const Entry& entry, const Heari
 void NameCause(const Both<Witness>& witnesses, const Both<Hearing>& hearings,
                const Both<const Entry*>& wrong_at, Finding& finding) {
   std::vector<Fit> fits;
+  std::vector<std::string> common;
   for (const int side : {0, 1}) {
     if (hearings[side].standing != Standing::kWrong) continue;
     const std::vector<Fit> own =
@@ -97,9 +98,17 @@ void NameCause(const Both<Witness>& witnesses, const Both<Hearing>& hearings,
       finding.explanation = EvidenceText(witnesses[side], *wrong_at[side], hearings[side]);
       return;
     }
+    if (fits.empty()) {
+      for (const Fit& fit : own) common.emplace_back(fit.cause);
+    }
+    std::erase_if(common, [&](const std::string& cause) {
+      return std::none_of(own.begin(), own.end(),
+                          [&](const Fit& fit) { return fit.cause == cause; });
+    });
     fits.insert(fits.end(), own.begin(), own.end());
   }
   if (fits.empty()) return;
+  finding.fitting_causes = std::move(common);
   std::vector<std::string> texts;
   for (const Fit& fit : fits) {
     // Two sides that do the same are named together.

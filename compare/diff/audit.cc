@@ -56,6 +56,7 @@ absl::StatusOr<Verdict> Audit(const OpenedDump& dump, const AuditOptions& option
     absl::StatusOr<StepRecord> whole = WholeStep(std::move(stored), *header.graph, available);
     if (whole.ok()) {
       ++verdict.steps;
+      tribunal.RequireNumbers(*whole, verdict);
       verdict.first = tribunal.Audit(0, tribunal.examiner(0).Entries(context),
                                      {*std::move(whole), {}}, verdict, &verdict.compared);
     } else if (verdict.reason.empty()) {

@@ -65,7 +65,8 @@ bool ShareGraph(const Both<OpenedDump>& dumps) {
                     same_key);
 }
 
-absl::Status DiffByGraph(const Both<OpenedDump>& dumps, const Rules& rules, Verdict& verdict) {
+absl::Status DiffByGraph(const Both<OpenedDump>& dumps, const Rules& rules, StartState start,
+                         Verdict& verdict) {
   const Both<const RunHeader*> headers = {&dumps[0].header, &dumps[1].header};
   const bool one_run = FromOneRun(dumps);
   const std::string settings =
@@ -73,7 +74,11 @@ absl::Status DiffByGraph(const Both<OpenedDump>& dumps, const Rules& rules, Verd
   // Differences that another setting explains are still differences.
   const Tribunal tribunal({*headers[0]->graph, *headers[settings.empty() ? 1 : 0]->graph},
                           {headers[0]->elided, headers[1]->elided}, rules);
-  SeparateRuns separate(tribunal, settings);
+  const auto computed = [](const OpenedDump& dump) {
+    return dump.reader->properties().contains(kComputedStartProperty);
+  };
+  const bool may_drift = std::any_of(dumps.begin(), dumps.end(), computed);
+  SeparateRuns separate(tribunal, settings, may_drift ? start : StartState::kEqual);
 
   const std::vector<StepContext>& others = dumps[1].reader->steps();
   auto other = others.begin();
@@ -97,6 +102,7 @@ absl::Status DiffByGraph(const Both<OpenedDump>& dumps, const Rules& rules, Verd
     }
     if (!verdict.first) verdict.first = JudgeStoredProbe(dumps, probes, rules, verdict);
     if (verdict.first) break;
+    tribunal.RequireNumbers(records[kLeader], verdict);
   }
   return absl::OkStatus();
 }

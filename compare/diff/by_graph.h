@@ -12,6 +12,7 @@ bool ShareGraph(const Both<OpenedDump>& dumps);
 std::vector<Entry> StoredEntries(const Examiner& examiner, const Both<StepRecord>& records);
 
 // Compares the steps that two such dumps share, in dataflow order and with derived bounds.
-absl::Status DiffByGraph(const Both<OpenedDump>& dumps, const Rules& rules, Verdict& verdict);
+absl::Status DiffByGraph(const Both<OpenedDump>& dumps, const Rules& rules, StartState start,
+                         Verdict& verdict);
 
 }  // namespace qparity

@@ -190,7 +190,7 @@ class NameDiff {
       if (!SameBits(match, records)) {
         QP_ASSIGN_OR_RETURN(finding, CompareOne(context, entry, match));
       }
-      if (finding && Accept(entry, options_.rules, verdict_)) continue;
+      if (finding && Accept(entry, *finding, options_.rules, verdict_)) continue;
       // Two empty tensors are equal, but show nothing.
       if (finding || ElementCount(match.stored[0]->shape) > 0) ++verdict_.compared;
       if (!finding) continue;

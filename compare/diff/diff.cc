@@ -3,6 +3,7 @@
 #include "compare/diff/by_graph.h"
 #include "compare/diff/by_name.h"
 #include "compare/diff/diff_opened.h"
+#include "compare/diff/run_verdict.h"
 #include "engine/core/status.h"
 #include "engine/core/text.h"
 
@@ -35,16 +36,31 @@ absl::Status CheckLengths(const Both<OpenedDump>& dumps, Verdict& verdict) {
 
 }  // namespace
 
-absl::StatusOr<Verdict> DiffOpened(const Both<OpenedDump>& dumps, const DiffOptions& options) {
+absl::StatusOr<Verdict> DiffOpened(const Both<OpenedDump>& dumps, const DiffOptions& options,
+                                   StartState start) {
   Verdict verdict{.sides = SideNames(dumps)};
+  DiffOptions merged = options;
+  const bool one_run = FromOneRun(dumps) && dumps[0].header.side != dumps[1].header.side;
+  merged.rules = MergedRules(dumps, {});
+  for (AcceptedDifference& rule : merged.rules.accepted) rule.cause_checked = one_run;
+  merged.rules.Append(options.rules);
+  ListRules(merged.rules, verdict);
+
   const bool mapped = !options.renames.empty() || !options.transposed.empty();
   if (!mapped && ShareGraph(dumps)) {
-    QP_RETURN_IF_ERROR(DiffByGraph(dumps, options.rules, verdict));
+    QP_RETURN_IF_ERROR(DiffByGraph(dumps, merged.rules, start, verdict));
   } else {
-    QP_RETURN_IF_ERROR(DiffByName(dumps, options, verdict));
+    QP_RETURN_IF_ERROR(DiffByName(dumps, merged, verdict));
   }
   if (!verdict.first) QP_RETURN_IF_ERROR(CheckLengths(dumps, verdict));
+  if (one_run) QP_RETURN_IF_ERROR(AddRunVerdict(dumps, options.rules, verdict));
   verdict.Conclude();
+  if (verdict.outcome != Outcome::kAgree) return verdict;
+  QP_ASSIGN_OR_RETURN(const bool stops, dumps[0].StopsAtFinding());
+  if (stops) {
+    verdict.Note(absl::StrCat("the run stopped with a finding at step ",
+                              dumps[0].reader->steps().back().step, ", so no later step ran"));
+  }
   return verdict;
 }
 
@@ -53,17 +69,7 @@ absl::StatusOr<Verdict> Diff(const std::filesystem::path& a, const std::filesyst
   Both<OpenedDump> dumps;
   QP_ASSIGN_OR_RETURN(dumps[0], OpenedDump::Open(a));
   QP_ASSIGN_OR_RETURN(dumps[1], OpenedDump::Open(b));
-  DiffOptions merged = options;
-  merged.rules = MergedRules(dumps, options.rules);
-  QP_ASSIGN_OR_RETURN(Verdict verdict, DiffOpened(dumps, merged));
-  if (verdict.outcome != Outcome::kAgree) return verdict;
-  QP_ASSIGN_OR_RETURN(const bool stops, dumps[0].StopsAtFinding());
-  if (stops) {
-    verdict.Note(absl::StrCat("the run stopped with a finding at step ",
-                              dumps[0].reader->steps().back().step,
-                              "; if both sides share the fault, `qparity audit` shows it"));
-  }
-  return verdict;
+  return DiffOpened(dumps, options);
 }
 
 }  // namespace qparity

@@ -5,7 +5,8 @@
 
 namespace qparity {
 
-// Diff, for dumps that are open. `options.rules` are all the rules: see MergedRules.
-absl::StatusOr<Verdict> DiffOpened(const Both<OpenedDump>& dumps, const DiffOptions& options);
+// Diff, for dumps that are open. `start` is for two runs of one stage.
+absl::StatusOr<Verdict> DiffOpened(const Both<OpenedDump>& dumps, const DiffOptions& options,
+                                   StartState start = StartState::kUnknown);
 
 }  // namespace qparity

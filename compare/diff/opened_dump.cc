@@ -9,13 +9,15 @@
 namespace qparity {
 namespace {
 
-// The last rule that matches counts, so one whose pattern comes again never does.
 template <typename Rule>
-void DropShadowed(std::vector<Rule>& rules, const std::vector<Rule>& later) {
-  std::erase_if(rules, [&](const Rule& rule) {
-    return std::any_of(later.begin(), later.end(),
-                       [&](const Rule& other) { return other.pattern == rule.pattern; });
-  });
+std::vector<Rule> Merged(std::vector<Rule> first, std::vector<Rule> second, bool one_run) {
+  const auto in = [](const std::vector<Rule>& rules, const Rule& rule) {
+    return std::find(rules.begin(), rules.end(), rule) != rules.end();
+  };
+  if (!one_run) std::erase_if(second, [&](const Rule& rule) { return !in(first, rule); });
+  std::erase_if(first, [&](const Rule& rule) { return !one_run || in(second, rule); });
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
 }
 
 }  // namespace
@@ -57,11 +59,10 @@ bool FromOneRun(const Both<OpenedDump>& dumps) {
 }
 
 Rules MergedRules(const Both<OpenedDump>& dumps, const Rules& added) {
-  Rules rules = dumps[0].header.rules;
+  const Rules& first = dumps[0].header.rules;
   const Rules& second = dumps[1].header.rules;
-  DropShadowed(rules.tolerances, second.tolerances);
-  DropShadowed(rules.accepted, second.accepted);
-  rules.Append(second);
+  Rules rules{Merged(first.tolerances, second.tolerances, FromOneRun(dumps)),
+              Merged(first.accepted, second.accepted, FromOneRun(dumps))};
   rules.Append(added);
   return rules;
 }

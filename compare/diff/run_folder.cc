@@ -2,11 +2,7 @@
 
 #include <algorithm>
 
-#include "compare/diff/by_graph.h"
 #include "compare/diff/diff_opened.h"
-#include "compare/diff/recorded_finding.h"
-#include "compare/probe/probe_graph.h"
-#include "compare/run/capture.h"
 #include "engine/core/status.h"
 #include "engine/core/text.h"
 
@@ -15,68 +11,20 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A run stores the step of its finding whole: the only such step, or else its last.
-absl::StatusOr<std::vector<int64_t>> StepsWithEvidence(const OpenedDump& dump) {
-  std::vector<int64_t> whole;
-  for (const StepContext& context : dump.reader->steps()) {
-    QP_ASSIGN_OR_RETURN(const auto stored, dump.reader->List(context.step));
-    const auto is_batch = [](const auto& each) { return LayerOf(each.key) == kDataLayer; };
-    if (std::any_of(stored.begin(), stored.end(), is_batch)) whole.push_back(context.step);
+// Nothing tells which of two runs in one folder is meant, and the other may well agree.
+absl::Status CheckOnlyRun(const Both<fs::path>& pair, const std::vector<fs::path>& files) {
+  if (files.size() < 4) return absl::OkStatus();
+  QP_ASSIGN_OR_RETURN(const OpenedDump own, OpenedDump::Open(pair[0]));
+  std::vector<std::string> others;
+  for (const fs::path& path : files) {
+    if (path == pair[0] || path == pair[1]) continue;
+    const absl::StatusOr<OpenedDump> dump = OpenedDump::Open(path);
+    if (!dump.ok() || dump->header.run_id.empty()) continue;
+    if (dump->header.run_id != own.header.run_id) others.push_back(path.filename().string());
   }
-  if (whole.size() > 2) whole.erase(whole.begin() + 1, whole.end() - 1);
-  return whole;
-}
-
-absl::StatusOr<std::optional<Finding>> AuditStep(const RunFolder& run, int64_t step) {
-  Both<StepRecord> records;
-  Both<StepRecord> probes;
-  for (const int side : {kFollower, kLeader}) {
-    QP_ASSIGN_OR_RETURN(records[side], run.dumps[side].reader->Read(step));
-    probes[side] = ExtractProbe(records[side]);
-  }
-  const bool probed = !probes[kLeader].tensors.empty();
-  Both<Graph> graphs = {*run.dumps[0].header.graph, *run.dumps[1].header.graph};
-  Both<ElisionsByMode> elided = {run.dumps[0].header.elided, run.dumps[1].header.elided};
-  if (probed) {
-    graphs = {ProbeGraph(graphs[0]), ProbeGraph(graphs[1])};
-    elided = {};
-  }
-  const Tribunal tribunal(graphs, elided, run.rules);
-  const std::vector<Entry> entries =
-      probed ? ProbeEntries(graphs[kLeader], probes[kLeader].context.mode)
-             : tribunal.examiner(kLeader).Entries(records[kLeader].context);
-  Verdict own{.sides = run.verdict.sides};
-  std::optional<Finding> finding = tribunal.Audit(kLeader, entries, probed ? probes : records, own);
-  if (finding) finding->probe = probed;
-  return finding;
-}
-
-absl::Status FindSharedFault(RunFolder& run) {
-  QP_ASSIGN_OR_RETURN(const std::vector<int64_t> steps, StepsWithEvidence(run.dumps[kLeader]));
-  for (const int64_t step : steps) {
-    // A resumed run does not start with step 0.
-    const int64_t earlier = step - run.dumps[kLeader].reader->steps().front().step;
-    if (earlier >= run.verdict.steps) break;
-    QP_ASSIGN_OR_RETURN(run.verdict.first, AuditStep(run, step));
-    if (!run.verdict.first) continue;
-    run.verdict.steps = earlier + 1;
-    run.verdict.Conclude();
-    break;
-  }
-  return absl::OkStatus();
-}
-
-// A check from Python leaves its verdict beside the dumps. It knew the side and the cause, and saw
-// faults that the tensors do not show.
-void AdoptRecordedFinding(RunFolder& run, const Rules& added) {
-  std::optional<Finding> finding = RecordedFinding(run.path / "verdict.json", run.verdict.sides);
-  // A check stops at its finding, so any other step is another run's.
-  if (!finding || finding->step + 1 != run.verdict.steps) return;
-  const bool confirmed = run.verdict.first && run.verdict.first->tensor == finding->tensor;
-  // Rules that the check did not have may excuse what it found.
-  if (!confirmed && !(added.tolerances.empty() && added.accepted.empty())) return;
-  run.verdict.first = std::move(finding);
-  run.verdict.Conclude();
+  if (others.size() < 2) return absl::OkStatus();
+  return BadInput(pair[0].parent_path().string(), " holds two runs: eager.h5 and static.h5, and ",
+                  others[0], " and ", others[1], "; move one pair to a folder of its own");
 }
 
 }  // namespace
@@ -86,8 +34,6 @@ absl::StatusOr<Both<fs::path>> FindDumps(const fs::path& folder) {
   if (!fs::is_directory(folder, error)) {
     return BadInput(folder.string(), " is not a folder; name the one that holds a run's two dumps");
   }
-  const Both<fs::path> ours = {folder / "eager.h5", folder / "static.h5"};
-  if (fs::exists(ours[0], error) && fs::exists(ours[1], error)) return ours;
   std::vector<fs::path> found;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
     const fs::path& path = entry.path();
@@ -97,11 +43,16 @@ absl::StatusOr<Both<fs::path>> FindDumps(const fs::path& folder) {
     }
   }
   if (error) return BadInput("cannot read ", folder.string(), " (", error.message(), ")");
+  std::sort(found.begin(), found.end());
+  const Both<fs::path> ours = {folder / "eager.h5", folder / "static.h5"};
+  if (fs::exists(ours[0], error) && fs::exists(ours[1], error)) {
+    QP_RETURN_IF_ERROR(CheckOnlyRun(ours, found));
+    return ours;
+  }
   if (found.size() != 2) {
     return BadInput(folder.string(), " holds ", Counted(std::ssize(found), ".h5 file"),
                     "; name a folder with the two dumps of one run");
   }
-  std::sort(found.begin(), found.end());
   if (found[1].stem() == "reference") std::swap(found[0], found[1]);
   return Both<fs::path>{found[0], found[1]};
 }
@@ -113,16 +64,16 @@ absl::StatusOr<RunFolder> RunFolder::Open(const fs::path& folder, const Rules& r
     QP_ASSIGN_OR_RETURN(run.dumps[side], OpenedDump::Open(paths[side]));
   }
   run.rules = MergedRules(run.dumps, rules);
-  QP_ASSIGN_OR_RETURN(run.verdict, DiffOpened(run.dumps, {.rules = run.rules}));
-  if (!run.OneRun()) return run;
-  if (ShareGraph(run.dumps)) {
-    if (!run.verdict.first) QP_RETURN_IF_ERROR(FindSharedFault(run));
-  } else {
-    AdoptRecordedFinding(run, rules);
-  }
+  QP_ASSIGN_OR_RETURN(run.verdict, DiffOpened(run.dumps, {.rules = rules}));
   return run;
 }
 
 bool RunFolder::OneRun() const { return FromOneRun(dumps); }
+
+const Finding* RunFolder::StoredFinding() const {
+  const bool elsewhere = dumps[kLeader].reader->properties().contains(kFailedCheckProperty) &&
+                         verdict.sides[kFollower] != dumps[kFollower].header.side;
+  return verdict.first && !elsewhere ? &*verdict.first : nullptr;
+}
 
 }  // namespace qparity

@@ -19,11 +19,13 @@ struct RunFolder {
 
   // Whether one run wrote both dumps, so that their stored bounds are for each other.
   bool OneRun() const;
+  // The verdict's finding, unless it comes from a stage's check whose tensors are not in the dumps.
+  const Finding* StoredFinding() const;
 
   std::filesystem::path path;
   Both<OpenedDump> dumps;
   Rules rules;
-  // Diff's, with what the run found beyond a comparison, such as a fault that both sides share.
+  // As Diff gives it.
   Verdict verdict;
 };
 

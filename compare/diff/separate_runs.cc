@@ -60,11 +60,31 @@ std::string SettingsThatDiffer(const Graph& a, const Graph& b) {
                          OptimizerSettings(b.optimizer));
 }
 
-SeparateRuns::SeparateRuns(const Tribunal& tribunal, std::string settings)
-    : tribunal_(tribunal), settings_(std::move(settings)) {}
+SeparateRuns::SeparateRuns(const Tribunal& tribunal, std::string settings, StartState start)
+    : tribunal_(tribunal), settings_(std::move(settings)), start_(start) {}
 
-std::optional<Finding> SeparateRuns::Judge(const std::vector<Entry>& entries,
-                                           Both<StepRecord>& records, Verdict& verdict) {
+void SeparateRuns::DropDriftedStart(std::vector<Entry>& entries, const Both<StepRecord>& records,
+                                    Verdict& verdict) const {
+  const size_t dropped = std::erase_if(entries, [&](const Entry& entry) {
+    if (!entry.key.ends_with(kBeforeSuffix)) return false;
+    const Tensor* a = records[0].Find(entry.key);
+    const Tensor* b = records[1].Find(entry.key);
+    return a != nullptr && b != nullptr && a->shape() == b->shape() &&
+           !Identical(a->view(), b->view());
+  });
+  if (dropped == 0) return;
+  if (start_ == StartState::kDrifted) {
+    verdict.Note("the earlier stages have drifted, so a stage's start state was not compared");
+  } else if (verdict.reason.empty()) {
+    verdict.reason =
+        "the runs come to this stage with different states, and only the earlier stages can tell "
+        "drift from a fault; run the same stages with the whole folder as --baseline";
+  }
+}
+
+std::optional<Finding> SeparateRuns::Judge(std::vector<Entry> entries, Both<StepRecord>& records,
+                                           Verdict& verdict) {
+  if (start_ != StartState::kEqual) DropDriftedStart(entries, records, verdict);
   const Graph& graph = tribunal_.examiner(0).graph();
   const bool captured = IsCaptured(records[0], graph) && IsCaptured(records[1], graph);
   if (captured) {

@@ -4,6 +4,7 @@
 #include <set>
 #include <string>
 
+#include "compare/diff/opened_dump.h"
 #include "compare/verdict/tribunal.h"
 
 namespace qparity {
@@ -16,18 +17,21 @@ std::string SettingsThatDiffer(const Graph& a, const Graph& b);
 class SeparateRuns {
  public:
   // `settings` is SettingsThatDiffer of the runs' graphs.
-  SeparateRuns(const Tribunal& tribunal, std::string settings);
+  SeparateRuns(const Tribunal& tribunal, std::string settings, StartState start);
 
   // Sets the verdict's `reason` at the first difference that it can neither excuse nor blame.
-  std::optional<Finding> Judge(const std::vector<Entry>& entries, Both<StepRecord>& records,
+  std::optional<Finding> Judge(std::vector<Entry> entries, Both<StepRecord>& records,
                                Verdict& verdict);
 
  private:
+  void DropDriftedStart(std::vector<Entry>& entries, const Both<StepRecord>& records,
+                        Verdict& verdict) const;
   std::optional<Finding> JudgePartlyStored(const std::vector<Entry>& entries,
                                            const Both<StepRecord>& records, Verdict& verdict);
 
   const Tribunal& tribunal_;
   std::string settings_;
+  StartState start_;
   // Found on first need: the tensors that count steps, which no drift reaches.
   std::optional<std::set<std::string>> counters_;
 };

@@ -26,12 +26,12 @@ Prober::Prober(EnginePair engines, const Rules& rules)
   }
 }
 
-absl::StatusOr<std::optional<Finding>> Prober::Run(const StepContext& context, bool audit,
+absl::StatusOr<std::optional<Finding>> Prober::Run(const StepContext& context, Audit audit,
                                                    Verdict& verdict) {
   const Graph& graph = engines_.graphs()[kLeader];
   // A quantizer may switch on or off at some step, so the inputs are built anew now and then.
   TensorMap& state = built_[context.mode];
-  if (state.empty() || audit) state = BuildProbeState(graph, context);
+  if (state.empty() || audit == Audit::kOnNewInputs) state = BuildProbeState(graph, context);
   for (const int side : {kFollower, kLeader}) {
     QP_RETURN_IF_ERROR(engines_.engine(side).ImportState(state));
   }
@@ -42,10 +42,24 @@ absl::StatusOr<std::optional<Finding>> Prober::Run(const StepContext& context, b
 
   const std::vector<Entry>& entries = entries_.at(context.mode);
   std::optional<Finding> finding = JudgeProbe(tribunal_, entries, records_, verdict);
-  if (finding || !audit) return finding;
+  if (finding || audit == Audit::kNever) return finding;
+  if (!TakeIfChanged() && audit == Audit::kIfChanged) return finding;
   finding = tribunal_.Audit(kLeader, entries, records_, verdict);
   if (finding) finding->probe = true;
   return finding;
+}
+
+bool Prober::TakeIfChanged() {
+  const StepRecord& record = records_[kLeader];
+  TensorMap& audited = audited_[record.context.mode];
+  bool changed = false;
+  for (const Entry& entry : entries_.at(record.context.mode)) {
+    const Tensor* result = record.Find(entry.key);
+    if (result == nullptr || Identical(result->view(), audited[entry.key].view())) continue;
+    audited[entry.key] = result->Share();
+    changed = true;
+  }
+  return changed;
 }
 
 int64_t Prober::quantizers() const {
@@ -68,6 +82,7 @@ std::optional<Finding> JudgeProbe(const Tribunal& tribunal, const std::vector<En
   Verdict own{.sides = verdict.sides};
   std::optional<Finding> finding = tribunal.Judge(entries, records, own);
   for (const std::string& note : own.notes) verdict.Note(note);
+  verdict.AddRuleUses(own);
   if (finding) finding->probe = true;
   return finding;
 }

@@ -18,8 +18,12 @@ class Prober {
   static absl::StatusOr<std::unique_ptr<Prober>> Create(const Both<Side>& sides, const Graph& model,
                                                         const Rules& rules);
 
-  // Runs the probe as the step `context`. `audit` also holds it to the referee.
-  absl::StatusOr<std::optional<Finding>> Run(const StepContext& context, bool audit,
+  // When a probe is held to the referee. Its inputs stay the same from step to step, so results
+  // that the referee has seen need not be shown to it again.
+  enum class Audit { kNever, kIfChanged, kOnNewInputs };
+
+  // Runs the probe as the step `context`.
+  absl::StatusOr<std::optional<Finding>> Run(const StepContext& context, Audit audit,
                                              Verdict& verdict);
 
   // Of the last Run.
@@ -32,10 +36,14 @@ class Prober {
  private:
   Prober(EnginePair engines, const Rules& rules);
 
+  // Whether the leader's results differ from those that the referee saw last, which they replace.
+  bool TakeIfChanged();
+
   EnginePair engines_;
   Tribunal tribunal_;
   std::map<Mode, std::vector<Entry>> entries_;
   std::map<Mode, TensorMap> built_;
+  std::map<Mode, TensorMap> audited_;
   TensorMap start_;
   Both<StepRecord> records_;
   // The leader's last record in the other mode.

@@ -91,9 +91,7 @@ class Referee::Impl {
     if (entry.phase == Phase::kSum) return PartKeys(entry.subject);
     if (entry.phase == Phase::kOptimizer) return UpdateKeys(entry);
     if (entry.phase == Phase::kBackward) return BackwardKeys(entry.node);
-    if (entry.phase == Phase::kObserve) {
-      return Joined(calls_[entry.node].inputs, calls_[entry.node].found);
-    }
+    if (entry.phase == Phase::kObserve) return ObserveKeys(entry.node);
     return ForwardKeys(FirstOfFusion(entry.node, elided));
   }
 
@@ -115,6 +113,13 @@ class Referee::Impl {
                         Forward(node, AsOperands(node, std::move(arrays), record.context)));
     if (first == entry.node) return y;
     return Rectify(graph_.nodes[entry.node], std::move(y), record.context);
+  }
+
+  absl::StatusOr<std::vector<Expected>> ExpectBuffers(const StepRecord& record, int index) const {
+    const Node* node = FindNode(index);
+    if (node == nullptr || node->buffers.empty()) return std::vector<Expected>();
+    QP_ASSIGN_OR_RETURN(std::vector<Array> arrays, Read(record, ObserveKeys(index), {}));
+    return Observe(*node, AsOperands(*node, std::move(arrays), record.context));
   }
 
   absl::StatusOr<Operands> ForwardOperands(const StepRecord& record, int index) const {
@@ -152,6 +157,7 @@ class Referee::Impl {
     return producer == producers_.end() ? index : producer->second;
   }
 
+  Keys ObserveKeys(int index) const { return Joined(calls_[index].inputs, calls_[index].found); }
   Keys ForwardKeys(int index) const { return Joined(calls_[index].inputs, calls_[index].observed); }
 
   // The forward pass's, then the output's gradient unless the output is the loss.
@@ -228,6 +234,11 @@ Referee::~Referee() = default;
 absl::StatusOr<Expected> Referee::Expect(const StepRecord& record, const Entry& entry,
                                          const Elisions& elided) const {
   return At(entry.key, impl_->Expect(record, entry, elided));
+}
+
+absl::StatusOr<std::vector<Expected>> Referee::ExpectBuffers(const StepRecord& record,
+                                                             int node) const {
+  return impl_->ExpectBuffers(record, node);
 }
 
 std::vector<std::string> Referee::Inputs(const Entry& entry, const Elisions& elided) const {

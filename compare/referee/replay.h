@@ -35,6 +35,9 @@ class Referee {
   absl::StatusOr<Expected> Expect(const StepRecord& record, const Entry& entry,
                                   const Elisions& elided = {}) const;
 
+  // What each of a node's buffers should hold after its call.
+  absl::StatusOr<std::vector<Expected>> ExpectBuffers(const StepRecord& record, int node) const;
+
   // The keys of the record that Expect reads, to be looked up with StepRecord::Used. It knows
   // them even for an op without a formula.
   std::vector<std::string> Inputs(const Entry& entry, const Elisions& elided = {}) const;

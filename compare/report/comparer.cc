@@ -56,7 +56,7 @@ Standing StandingOf(ComparedTensor& tensor, const Tolerance& tolerance) {
 void Measure(ComparedTensor& tensor, Tolerance tolerance, const Rules& rules) {
   if (const ToleranceOverride* given = rules.ToleranceFor(tensor.entry)) tolerance.by_type = *given;
   tensor.standing = StandingOf(tensor, tolerance);
-  if (tensor.standing >= Standing::kOver && rules.AcceptedFor(tensor.entry) != nullptr) {
+  if (tensor.standing >= Standing::kOver && rules.MayAccept(tensor.entry) != nullptr) {
     tensor.standing = Standing::kAccepted;
   }
 }
@@ -134,8 +134,9 @@ ComparedStep Comparer::ByGraph(Both<StepRecord> records, bool has_bounds) const 
       tensor.standing = Standing::kFused;
     }
     // The state that a step leaves repeats tensors that it reported, unless it is wrong.
-    const bool suspect = run_.verdict.first && run_.verdict.first->phase == Phase::kEnd &&
-                         run_.verdict.first->layer == entry.layer;
+    const Finding* found = run_.StoredFinding();
+    const bool suspect =
+        found != nullptr && found->phase == Phase::kEnd && found->layer == entry.layer;
     if (entry.phase == Phase::kEnd && tensor.standing <= Standing::kWithin && !suspect) {
       step.tensors.pop_back();
     }
@@ -204,8 +205,8 @@ absl::StatusOr<ComparedStep> Comparer::ByName(const StepContext& context) const 
 }
 
 void Comparer::AddProbe(const Both<StepRecord>& probes, ComparedStep& step) const {
-  const std::optional<Finding>& finding = run_.verdict.first;
-  if (!finding || probes[0].tensors.empty() || probes[1].tensors.empty()) return;
+  const Finding* finding = run_.StoredFinding();
+  if (finding == nullptr || probes[0].tensors.empty() || probes[1].tensors.empty()) return;
   const Graph graph = ProbeGraph(tribunal_->examiner(0).graph());
   for (const Entry& entry : ProbeEntries(graph, probes[0].context.mode)) {
     if (entry.layer != finding->layer) continue;
@@ -215,8 +216,8 @@ void Comparer::AddProbe(const Both<StepRecord>& probes, ComparedStep& step) cons
 }
 
 void Comparer::MarkFinding(ComparedStep& step) const {
-  const std::optional<Finding>& finding = run_.verdict.first;
-  if (!finding || finding->step != step.context.step) return;
+  const Finding* finding = run_.StoredFinding();
+  if (finding == nullptr || finding->step != step.context.step) return;
   for (ComparedTensor& tensor : step.tensors) {
     const std::string& key = tensor.entry.key;
     if (key != finding->tensor && BaseKey(key) != finding->tensor) continue;
@@ -226,7 +227,7 @@ void Comparer::MarkFinding(ComparedStep& step) const {
     if (told && tensor.entry.phase != finding->phase) continue;
     if (tribunal_ && finding->probe != key.ends_with(kProbeSuffix)) continue;
     tensor.is_finding = true;
-    if (tensor.standing < Standing::kOver) {
+    if (tensor.standing < Standing::kOver || tensor.standing == Standing::kAccepted) {
       tensor.standing = finding->kind == Finding::Kind::kAudit ? Standing::kWrong : Standing::kOver;
     }
     return;

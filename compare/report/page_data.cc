@@ -8,6 +8,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
+#include "compare/text/local_paths.h"
 #include "engine/core/text.h"
 
 namespace qparity::report {
@@ -154,15 +155,16 @@ Json GraphJson(const Graph& graph) {
 std::string PageData(const RunFolder& run, const Graph* graph,
                      const std::vector<StepContext>& steps, const History& history,
                      const std::vector<Snapshot>& snapshots) {
-  Json json = {
-      {"sides", Json::array({Printable(run.verdict.sides[0]), Printable(run.verdict.sides[1])})},
-      {"plannedSteps", run.dumps[0].header.planned_steps},
-      {"steps", steps.size()},
-      {"columns", ColumnsJson(steps, history.steps_per_column())},
-      {"graph", graph ? GraphJson(*graph) : Json()},
-      {"series", Json::array()},
-      {"snapshots", Json::array()}};
-  if (const std::optional<Finding>& finding = run.verdict.first) {
+  Both<std::string> sides = WithoutLocalPaths(run.verdict).sides;
+  if (run.OneRun()) sides = {run.dumps[0].header.side, run.dumps[1].header.side};
+  Json json = {{"sides", Json::array({Printable(sides[0]), Printable(sides[1])})},
+               {"plannedSteps", run.dumps[0].header.planned_steps},
+               {"steps", steps.size()},
+               {"columns", ColumnsJson(steps, history.steps_per_column())},
+               {"graph", graph ? GraphJson(*graph) : Json()},
+               {"series", Json::array()},
+               {"snapshots", Json::array()}};
+  if (const Finding* finding = run.StoredFinding()) {
     json["finding"] = {{"step", finding->step},
                        {"layer", Printable(finding->layer)},
                        {"phase", PhaseName(finding->phase)}};

@@ -6,6 +6,8 @@
 #include "absl/strings/str_replace.h"
 #include "compare/diff/audit.h"
 #include "compare/report/page_data.h"
+#include "compare/run/out_folder.h"
+#include "compare/text/local_paths.h"
 #include "compare/text/verdict_text.h"
 #include "engine/core/status.h"
 #include "engine/core/text.h"
@@ -31,7 +33,7 @@ std::string Html(absl::string_view text) {
 
 // In the HTML itself, so that a viewer that runs no scripts still shows it.
 std::string VerdictRows(const RunFolder& run, const std::string& next) {
-  LabelledLines lines = VerdictLines(run.verdict);
+  LabelledLines lines = VerdictLines(WithoutLocalPaths(run.verdict));
   const DumpProperties& properties = run.dumps[0].reader->properties();
   if (const auto fault = properties.find("fault"); fault != properties.end()) {
     lines.emplace_back("planted", fault->second);
@@ -63,9 +65,9 @@ Snapshot InDepth(const ComparedStep& stored, const Comparer& comparer,
   absl::StatusOr<Both<StepRecord>> records = BadInput("the dumps are not of one scenario's run");
   if (options.replay) records = options.replay(stored.context.step);
   if (!records.ok()) {
-    return TakeSnapshot(
-        stored, tribunal,
-        absl::StrCat("stored in part, and it cannot be replayed: ", records.status().message()));
+    return TakeSnapshot(stored, tribunal,
+                        absl::StrCat("stored in part, and it cannot be replayed: ",
+                                     WithoutLocalPaths(records.status().message())));
   }
   const bool exact =
       Reproduces((*records)[0], stored.records[0]) && Reproduces((*records)[1], stored.records[1]);
@@ -102,15 +104,15 @@ absl::StatusOr<std::string> Data(const RunFolder& run, const ReportOptions& opti
 absl::StatusOr<std::string> ReportPage(const RunFolder& run, const ReportOptions& options) {
   QP_ASSIGN_OR_RETURN(const std::string data, report::Data(run, options));
   // One pass, so a name that looks like a placeholder stays as it is.
-  return absl::StrReplaceAll(kReportPageHtml,
-                             {{"{{mark}}", kReportMark},
-                              {"{{outcome}}", OutcomeName(run.verdict.outcome)},
-                              {"{{headline}}", report::Html(Headline(run.verdict))},
-                              {"{{folder}}", report::Html(run.path.string())},
-                              {"{{verdict}}", report::VerdictRows(run, options.next)},
-                              {"{{style}}", kReportPageCss},
-                              {"{{data}}", data},
-                              {"{{script}}", kReportPageJs}});
+  return absl::StrReplaceAll(
+      kReportPageHtml, {{"{{mark}}", kReportMark},
+                        {"{{outcome}}", OutcomeName(run.verdict.outcome)},
+                        {"{{headline}}", report::Html(Headline(WithoutLocalPaths(run.verdict)))},
+                        {"{{folder}}", report::Html(WithoutLocalPaths(run.path.string()))},
+                        {"{{verdict}}", report::VerdictRows(run, options.next)},
+                        {"{{style}}", kReportPageCss},
+                        {"{{data}}", data},
+                        {"{{script}}", kReportPageJs}});
 }
 
 }  // namespace qparity

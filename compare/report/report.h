@@ -8,9 +8,6 @@
 
 namespace qparity {
 
-// In the first lines of every report, and of no file that a user wrote.
-inline constexpr char kReportMark[] = R"(<meta name="generator" content="qparity">)";
-
 struct ReportOptions {
   // Runs a step again that the dumps hold only in part. Without it, or where it fails, the page
   // shows what was stored and says so.

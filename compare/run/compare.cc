@@ -1,11 +1,12 @@
 #include "compare/run/compare.h"
 
-#include <cmath>
+#include <bit>
 #include <map>
 
 #include "compare/probe/prober.h"
 #include "compare/run/drift.h"
 #include "compare/run/leader_ahead.h"
+#include "compare/run/out_folder.h"
 #include "compare/run/run_dumps.h"
 #include "engine/core/status.h"
 #include "engine/core/thread_pool.h"
@@ -15,6 +16,13 @@ namespace {
 
 int64_t FirstStep(const CompareOptions& options) {
   return options.resume ? options.resume->step : 0;
+}
+
+// Quantizers, schedules and warm-ups tend to switch early, so the gaps start small and double.
+bool IsSampled(int64_t step, int64_t every) {
+  constexpr int64_t kFirstGap = 16;
+  return step % every == 0 ||
+         (step >= kFirstGap && step < every && std::has_single_bit(static_cast<uint64_t>(step)));
 }
 
 // One pass over the steps. This thread runs the follower and judges; the leader, the probes and the
@@ -53,8 +61,13 @@ class Run {
     if (prober_ && !verdict_.first && options_.on_conventions) {
       options_.on_conventions(prober_->Conventions());
     }
-    if (dumps_) QP_RETURN_IF_ERROR(dumps_->Close());
+    if (verdict_.first) {
+      verdict_.steps_after = FirstStep(options_) + verdict_.steps - 1 - verdict_.first->step;
+    }
     verdict_.Conclude();
+    DumpProperties last;
+    if (options_.before_close) options_.before_close(verdict_, last);
+    if (dumps_) QP_RETURN_IF_ERROR(dumps_->Close(verdict_, std::move(last)));
     return std::move(verdict_);
   }
 
@@ -77,6 +90,9 @@ class Run {
       const bool found = verdict_.first && !found_before;
       const bool stops = found && !options_.keep_going;
       QP_RETURN_IF_ERROR(Write(records, found, stops));
+      if (options_.on_agreed && !verdict_.first && verdict_.reason.empty()) {
+        options_.on_agreed(*records);
+      }
       if (options_.on_step && !options_.on_step(*records) && !last) {
         verdict_.reason = absl::StrCat("the run was stopped after ", index + 1, " of ",
                                        steps_.count, " steps; run it to its end");
@@ -93,7 +109,7 @@ class Run {
     const StepContext& context = led.step.context;
     const bool first_of_mode = steps_in_[context.mode]++ == 0;
     audited_ = options_.audit_every > 0 &&
-               (first_of_mode || last || context.step % options_.audit_every == 0);
+               (first_of_mode || last || IsSampled(context.step, options_.audit_every));
     ProbeResult probe = StartProbe(context, audited_ || suspect_.has_value());
     QP_ASSIGN_OR_RETURN(Both<StepRecord> records, engines_.Follow(led.step, std::move(led.record)));
     Examine(records);
@@ -107,7 +123,6 @@ class Run {
     const std::vector<Entry>& entries = leader().Entries(context);
     verdict_.steps = context.step + 1 - FirstStep(options_);
     coverage().eval_steps = steps_in_[Mode::kEval];
-    NoteLoss(records[kLeader]);
     if (!options_.lockstep && context.training()) verdict_.drift = MeasureDrift(leader(), records);
 
     if (auto reason = tribunal_.DeriveBounds(entries, records))
@@ -116,7 +131,8 @@ class Run {
     verdict_.first = tribunal_.Judge(entries, records, verdict_);
     if (verdict_.first) return;
     verdict_.near_ties += tribunal_.CountNearTies(records);
-    if (audited_ || SuspectFails(records)) verdict_.first = Audit(records);
+    if (audited_ || StateFails(records) || SuspectFails(records)) verdict_.first = Audit(records);
+    if (!verdict_.first) tribunal_.RequireNumbers(records[kLeader], verdict_);
   }
 
   // The sides agree, so what holds for the leader holds for both.
@@ -132,6 +148,12 @@ class Run {
       coverage().clipped += choices.clipped;
     }
     return tribunal_.Audit(kLeader, leader().Entries(record.context), records, verdict_);
+  }
+
+  bool StateFails(const Both<StepRecord>& records) {
+    if (options_.audit_every == 0) return false;
+    const std::vector<Entry> entries = leader().StateInDoubt(records[kLeader], &pool_);
+    return tribunal_.Audit(kLeader, entries, records, verdict_).has_value();
   }
 
   bool SuspectFails(const Both<StepRecord>& records) {
@@ -151,8 +173,10 @@ class Run {
     }
   }
 
-  ProbeResult StartProbe(const StepContext& context, bool audit) {
+  ProbeResult StartProbe(const StepContext& context, bool renew) {
     if (!prober_ || verdict_.first) return {};
+    Prober::Audit audit = renew ? Prober::Audit::kOnNewInputs : Prober::Audit::kIfChanged;
+    if (options_.audit_every == 0) audit = Prober::Audit::kNever;
     return pool_.Post(
         prober_.get(),
         [this, context, audit,
@@ -168,6 +192,7 @@ class Run {
     absl::StatusOr<Verdict> probed = pool_.Await(pending);
     if (!probed.ok()) return GiveUpProbes(probed.status());
     for (const std::string& note : probed->notes) verdict_.Note(note);
+    verdict_.AddRuleUses(*probed);
     verdict_.first = std::move(probed->first);
   }
 
@@ -180,14 +205,6 @@ class Run {
     prober_ = nullptr;
     coverage().probed_quantizers = 0;
     verdict_.Note(absl::StrCat("the quantizers were not probed: ", why.message()));
-  }
-
-  void NoteLoss(const StepRecord& record) {
-    const Tensor* loss = record.Find(leader().graph().loss);
-    if (loss == nullptr || loss->size() != 1 || std::isfinite((*loss)[0]) || blown_up_) return;
-    blown_up_ = true;
-    verdict_.Note(absl::StrCat("the loss is not finite at step ", record.context.step,
-                               ", so later steps show little; lower the learning rate"));
   }
 
   absl::Status Write(const SharedRecords& records, bool found, bool stops) {
@@ -219,7 +236,6 @@ class Run {
   // The latest step of each mode, if the referee has not seen it.
   std::map<Mode, SharedRecords> unaudited_;
   bool audited_ = false;
-  bool blown_up_ = false;
   // Last, so that its jobs end before what they use goes away.
   ThreadPool pool_;
 };
@@ -239,21 +255,60 @@ absl::StatusOr<Verdict> RunOnce(const Graph& graph, const Both<Side>& sides, con
   return std::move(run).Finish();
 }
 
+// Every step has shown the referee its scales and states, but only some steps the other tensors.
+bool MayBeOlder(const Finding& finding, const CompareOptions& options) {
+  const bool state = finding.phase == Phase::kObserve || finding.phase == Phase::kEnd;
+  return finding.kind == Finding::Kind::kAudit && finding.step > FirstStep(options) &&
+         options.audit_every > 1 && (finding.probe || !state);
+}
+
+// Runs again up to the finding, with its layer checked at every step. A fault need not come again,
+// so the first verdict and its dumps stand unless this run has a finding too.
+absl::StatusOr<Verdict> TraceBack(const Graph& graph, const Both<Side>& sides, const Steps& steps,
+                                  const CompareOptions& options, Verdict first) {
+  const int64_t shown_at = first.first->step;
+  CompareOptions again = options;
+  if (!options.out.empty()) again.out /= kRepeatFolder;
+  again.on_conventions = nullptr;
+  int64_t agreed = -1;
+  again.on_agreed = [&](const Both<StepRecord>& records) {
+    agreed = records[kLeader].context.step;
+  };
+  again.on_step = [&](const Both<StepRecord>& records) {
+    return (!options.on_step || options.on_step(records)) && agreed < shown_at;
+  };
+  again.before_close = [&](Verdict& verdict, DumpProperties& last) {
+    if (verdict.first && options.before_close) options.before_close(verdict, last);
+  };
+  absl::StatusOr<Verdict> repeated = RunOnce(graph, sides, steps, again, first.first);
+  const bool found = repeated.ok() && repeated->first && repeated->first->step <= shown_at;
+  if (!options.out.empty()) {
+    QP_RETURN_IF_ERROR(SettleRepeat(options.out, first.sides, /*keep=*/found));
+  }
+  if (found) return repeated;
+  first.Note(repeated.ok()
+                 ? "a second run did not get to the same fault, which may be older than this step"
+                 : absl::StrCat("the fault may be older than this step, and a second run failed: ",
+                                repeated.status().message()));
+  return first;
+}
+
 }  // namespace
+
+absl::Status CheckStepsLeft(int64_t next, int64_t count) {
+  if (next >= 0 && next < count) return absl::OkStatus();
+  return BadInput("the run is to go on with step ", next, " but ends with step ", count - 1,
+                  "; ask for more steps, counting those that have run");
+}
 
 absl::StatusOr<Verdict> Compare(const Graph& graph, const Both<Side>& sides, const Steps& steps,
                                 const CompareOptions& options) {
   if (steps.count < 1 || !steps.at)
     return BadInput("there is nothing to compare; run 1 step or more");
-  if (FirstStep(options) < 0 || FirstStep(options) >= steps.count) {
-    return BadInput("the run is to go on with step ", FirstStep(options), " but ends with step ",
-                    steps.count - 1, "; ask for more steps, counting those that have run");
-  }
+  QP_RETURN_IF_ERROR(CheckStepsLeft(FirstStep(options), steps.count));
   QP_ASSIGN_OR_RETURN(Verdict verdict, RunOnce(graph, sides, steps, options, std::nullopt));
-  const bool sampled = verdict.first && verdict.first->kind == Finding::Kind::kAudit &&
-                       verdict.first->step > 0 && options.audit_every > 1;
-  // The referee saw only some steps, so the fault may be older than the step that showed it.
-  return sampled ? RunOnce(graph, sides, steps, options, verdict.first) : verdict;
+  if (!verdict.first || !MayBeOlder(*verdict.first, options)) return verdict;
+  return TraceBack(graph, sides, steps, options, std::move(verdict));
 }
 
 }  // namespace qparity

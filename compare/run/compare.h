@@ -25,11 +25,15 @@ struct RunPoint {
   Both<TensorMap> state;
 };
 
+// Fails unless a run of `count` steps can go on with step `next`.
+absl::Status CheckStepsLeft(int64_t next, int64_t count);
+
 struct CompareOptions {
   // False lets each side train on its own; the referee then judges each op on that side's inputs.
   bool lockstep = true;
-  // The referee checks every this many steps, and the first and the last step of each mode.
-  // 0 switches that off.
+  // The referee checks scales and states at every step. It checks every op once in this many
+  // steps, more often at the start, and in the first and the last step of each mode. 0 switches
+  // the referee off.
   int64_t audit_every = 100;
   bool probes = true;
   // Goes on after the first divergence, which stays the finding.
@@ -46,6 +50,10 @@ struct CompareOptions {
   // Sees each judged step. Returning false ends the run, which is then inconclusive. A fault that
   // both sides share is traced back by running again, so the steps may start over.
   std::function<bool(const Both<StepRecord>&)> on_step;
+  // Just before `on_step`, as long as every step so far has agreed.
+  std::function<void(const Both<StepRecord>&)> on_agreed;
+  // May complete the verdict, which the dumps then keep. What it puts in `last` they keep too.
+  std::function<void(Verdict& verdict, DumpProperties& last)> before_close;
   // At the end of a run that found nothing: what the probes showed of its quantizers.
   std::function<void(std::vector<Convention>)> on_conventions;
 

@@ -1,6 +1,8 @@
 #include "compare/run/run_dumps.h"
 
+#include "compare/run/out_folder.h"
 #include "compare/run/run_header.h"
+#include "compare/run/stored_verdict.h"
 #include "engine/core/status.h"
 
 namespace qparity {
@@ -13,6 +15,9 @@ absl::StatusOr<RunDumps> RunDumps::Open(const EnginePair& engines, const Both<st
     return BadInput(options.out.string(), ": cannot make this folder (", error.message(),
                     "); name another");
   }
+  QP_RETURN_IF_ERROR(CheckDumpPaths(options.out, sides));
+  if (options.resume)
+    QP_RETURN_IF_ERROR(KeepEarlierSteps(options.out, sides, options.resume->step));
   const std::string run_id = NewRunId();
   const Both<ElisionsByMode> elided = engines.Elided();
   RunDumps dumps;
@@ -21,9 +26,12 @@ absl::StatusOr<RunDumps> RunDumps::Open(const EnginePair& engines, const Both<st
         sides[side],  run_id,       options.lockstep, planned_steps, engines.graphs()[side],
         elided[side], options.rules};
     QP_ASSIGN_OR_RETURN(dumps.writers_[side],
-                        DumpWriter::Create(options.out / (header.side + ".h5"),
+                        DumpWriter::Create(DumpIn(options.out, header.side),
                                            WriteHeader(header, options.properties)));
   }
+  RemoveStaleFiles(options.out, sides, [&](const std::string& folder) {
+    return options.resume && folder.starts_with(kEarlierStepsPrefix);
+  });
   return dumps;
 }
 
@@ -36,7 +44,9 @@ absl::Status RunDumps::Write(const Tribunal& tribunal, const Both<StepRecord>& r
   return absl::OkStatus();
 }
 
-absl::Status RunDumps::Close() {
+absl::Status RunDumps::Close(const Verdict& verdict, DumpProperties last) {
+  last.emplace(kVerdictProperty, StoredVerdictText(verdict));
+  for (const auto& writer : writers_) writer->AddProperties(last);
   // Another run takes the follower's dump first, so its lock guards the folder, and goes last.
   for (const int side : {kLeader, kFollower}) QP_RETURN_IF_ERROR(writers_[side]->Close());
   return absl::OkStatus();

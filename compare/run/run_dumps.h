@@ -17,7 +17,8 @@ class RunDumps {
   // As WriteStep, for each side.
   absl::Status Write(const Tribunal& tribunal, const Both<StepRecord>& records, Capture capture,
                      const Both<StepRecord>* probe, bool stops);
-  absl::Status Close();
+  // The dumps end with `last`, and with the verdict unless `last` has one.
+  absl::Status Close(const Verdict& verdict, DumpProperties last);
 
  private:
   Both<std::unique_ptr<DumpWriter>> writers_;

@@ -11,7 +11,7 @@
 namespace qparity {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ToleranceOverride, pattern, rtol, atol)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(AcceptedDifference, pattern, reason)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(AcceptedDifference, pattern, reason, cause)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Rules, tolerances, accepted)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ElisionsByMode, train, eval)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(RunHeader, side, run_id, lockstep, planned_steps,

@@ -48,6 +48,18 @@ Json FindingJson(const Verdict& verdict, const Finding& finding) {
   return json;
 }
 
+Json RuleJson(const RuleUse& use) {
+  Json differences = Json::array();
+  for (const auto& [difference, step] : use.let_through) {
+    differences.push_back(
+        {{"tensor", difference.second}, {"cause", TextOrNull(difference.first)}, {"step", step}});
+  }
+  return {{"rule", use.rule},
+          {"matched", use.matched},
+          {"let_through", std::move(differences)},
+          {"narrower", use.narrower}};
+}
+
 Json ConventionJson(const Convention& convention) {
   return {{"layers", convention.layers},
           {"kind", convention.kind},
@@ -77,6 +89,8 @@ std::string VerdictJson(const Verdict& verdict, const JsonFigures& figures,
                {"elided", verdict.elided},
                {"near_ties", verdict.near_ties},
                {"notes", verdict.notes}};
+  if (verdict.steps_after > 0) json["steps_after"] = verdict.steps_after;
+  for (const RuleUse& use : verdict.rules) json["rules"].push_back(RuleJson(use));
   if (const std::optional<Coverage>& coverage = verdict.coverage) {
     json["coverage"] = {{"eval_steps", coverage->eval_steps},
                         {"audited_steps", coverage->audited_steps},

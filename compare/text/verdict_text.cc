@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "compare/diagnosis/cause_ids.h"
 #include "engine/core/text.h"
 
 namespace qparity {
@@ -88,10 +90,39 @@ void AddFinding(const Verdict& verdict, const Finding& finding, LabelledLines& l
     lines.emplace_back("pass", absl::StrCat("the difference goes away without the compiler's \"",
                                             finding.pass, "\" pass"));
   }
-  if (verdict.steps > 1) {
-    lines.emplace_back("before", absl::StrCat(Counted(verdict.steps - 1, "step"), " agreed (",
+  if (const int64_t before = verdict.steps - verdict.steps_after - 1; before > 0) {
+    lines.emplace_back("before", absl::StrCat(Counted(before, "step"), " agreed (",
                                               CountsText(verdict, verdict.compared - 1), ")"));
   }
+  if (verdict.steps_after > 0) {
+    lines.emplace_back("after", Counted(verdict.steps_after, "step") + " ran on, with no verdict");
+  }
+  // Other settings are no difference of one layer's.
+  if (!finding.cause.empty() && finding.cause != cause::kSettingsDiffer) {
+    const std::string rule = absl::StrCat(finding.layer, "[", finding.cause, "]=REASON");
+    lines.emplace_back("if meant", "--accept " + ShellWord(rule));
+  }
+}
+
+void AddRule(const RuleUse& use, LabelledLines& lines) {
+  constexpr size_t kMostTensors = 24;
+  const char* effect = use.let_through.empty() ? " replaced bounds" : " let through";
+  lines.emplace_back("rule", use.rule + (use.matched ? effect : " matched nothing"));
+  std::map<std::string, std::vector<std::string>> by_cause;
+  for (const auto& [difference, step] : use.let_through) {
+    by_cause[difference.first].push_back(absl::StrCat(difference.second, " from step ", step));
+  }
+  for (auto& [cause, tensors] : by_cause) {
+    if (const size_t count = tensors.size(); count > kMostTensors) {
+      tensors.resize(kMostTensors);
+      tensors.push_back(absl::StrCat("and ", count - kMostTensors, " more, which the JSON lists"));
+    }
+    lines.emplace_back("", absl::StrCat("[", cause.empty() ? "cause unknown" : cause, "] ",
+                                        absl::StrJoin(tensors, ", ")));
+  }
+  if (use.narrower.empty()) return;
+  lines.emplace_back("", "it would hide any other fault there; accept only the cause you mean: " +
+                             absl::StrJoin(use.narrower, " or "));
 }
 
 void AddCoverage(const Coverage& coverage, LabelledLines& lines) {
@@ -109,10 +140,10 @@ void AddCoverage(const Coverage& coverage, LabelledLines& lines) {
     sort(coverage.ties, "exact tie");
     sort(coverage.clipped, "clipped value");
   }
-  lines.emplace_back("referee",
-                     coverage.audited_steps == 0
-                         ? "switched off: a fault that both sides share would pass"
-                         : "checked every op in " + Counted(coverage.audited_steps, "step"));
+  lines.emplace_back("referee", coverage.audited_steps == 0
+                                    ? "switched off: a fault that both sides share would pass"
+                                    : "checked scales and states in every step, and every op in " +
+                                          Counted(coverage.audited_steps, "step"));
   if (!tested.empty()) lines.emplace_back("covered", absl::StrJoin(tested, ", "));
   if (!untested.empty()) {
     lines.emplace_back("gaps", "not tested on the data: " + absl::StrJoin(untested, ", "));
@@ -159,6 +190,7 @@ LabelledLines VerdictLines(const Verdict& verdict) {
     if (verdict.coverage) AddCoverage(*verdict.coverage, lines);
     if (verdict.drift) lines.emplace_back("drift", DriftText(*verdict.drift));
   }
+  for (const RuleUse& use : verdict.rules) AddRule(use, lines);
   for (const std::string& note : verdict.notes) lines.emplace_back("note", note);
   return lines;
 }

@@ -1,9 +1,11 @@
 #include "compare/verdict/examiner.h"
 
 #include <algorithm>
+#include <iterator>
 #include <set>
 
 #include "compare/verdict/mismatch.h"
+#include "engine/core/thread_pool.h"
 #include "engine/model/gradient_keys.h"
 
 namespace qparity {
@@ -124,11 +126,35 @@ bool Examiner::SameInputs(const Both<StepRecord>& records, const Entry& entry,
   });
 }
 
+std::vector<Entry> Examiner::StateInDoubt(const StepRecord& record, ThreadPool* pool) const {
+  const Lists& lists = ByMode(record.context.mode);
+  std::vector<std::vector<referee::Expected>> buffers(graph_.nodes.size());
+  ThreadPool::ForEach(pool, buffers.size(), [&](size_t node) {
+    auto expected = referee_.ExpectBuffers(record, static_cast<int>(node));
+    if (expected.ok()) buffers[node] = *std::move(expected);
+  });
+  const auto in_doubt = [&](const Entry& entry) {
+    if (entry.phase != Phase::kObserve && entry.phase != Phase::kEnd) return false;
+    const Tensor* actual = record.Find(entry.key);
+    if (actual == nullptr) return false;
+    if (entry.phase == Phase::kEnd) {
+      const Tensor* last = record.Used(lists.last_report.at(entry.key));
+      return last != nullptr && !Identical(last->view(), actual->view());
+    }
+    if (buffers[entry.node].empty()) return false;
+    const referee::Expected& expected = buffers[entry.node][entry.port];
+    return actual->shape() != expected.value.shape || FindMismatch(*actual, expected).has_value();
+  };
+  std::vector<Entry> entries;
+  std::copy_if(lists.later_steps.begin(), lists.later_steps.end(), std::back_inserter(entries),
+               in_doubt);
+  return entries;
+}
+
 Examiner::Audited Examiner::Audit(const StepRecord& record, const Entry& entry,
                                   const Elisions& elided, const Rules& rules) const {
   const Tensor* actual = record.Find(entry.key);
   if (actual == nullptr || elided.contains(entry.key)) return {};
-  if (rules.AcceptedFor(entry) != nullptr) return {};
   absl::StatusOr<referee::Expected> expected = Expect(record, entry, elided);
   if (!expected.ok()) return {};
   if (auto finding = LayoutFinding(record.context, entry, {"recorded", "referee"},

@@ -11,6 +11,8 @@
 
 namespace qparity {
 
+class ThreadPool;
+
 // Knows what one side should do: its declared graph, the order of its tensors, and the referee.
 class Examiner {
  public:
@@ -36,8 +38,12 @@ class Examiner {
   bool SameInputs(const Both<StepRecord>& records, const Entry& entry,
                   const Elisions& elided) const;
 
+  // The scales and states that Audit might object to. This is cheap enough for every step, as it
+  // replays each op's observer once for all its buffers.
+  std::vector<Entry> StateInDoubt(const StepRecord& record, ThreadPool* pool) const;
+
   struct Audited {
-    // False for an entry that a rule covers or that the referee cannot replay.
+    // False for an entry that the referee cannot replay.
     bool checked = false;
     // If it is not what the referee expects.
     std::optional<Finding> finding;

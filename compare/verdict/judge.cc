@@ -6,9 +6,10 @@ namespace qparity {
 namespace {
 
 std::optional<Mismatch> CompareValues(const Entry& entry, const Both<StepRecord>& records,
-                                      const Tensor& a, const Tensor& b, const Rules& rules) {
+                                      const Tensor& a, const Tensor& b,
+                                      const ToleranceOverride* tolerance) {
   if (Identical(a.view(), b.view())) return std::nullopt;
-  if (const ToleranceOverride* tolerance = rules.ToleranceFor(entry)) {
+  if (tolerance != nullptr) {
     return FindMismatch(a, b, [&](int64_t i) { return Allowance(*tolerance, a[i], b[i]); });
   }
   const Tensor* bound = records[0].Find(BoundKey(entry.key));
@@ -24,7 +25,8 @@ std::optional<Mismatch> CompareValues(const Entry& entry, const Both<StepRecord>
 
 std::optional<Difference> JudgeStep(const std::vector<Entry>& entries, const Elisions& elided,
                                     const Both<StepRecord>& records, const Rules& rules,
-                                    Verdict& verdict) {
+                                    Verdict& verdict, const Diagnosis& diagnose) {
+  ListRules(rules, verdict);
   const StepContext& context = records[0].context;
   for (const Entry& entry : entries) {
     if (elided.contains(entry.key)) {
@@ -36,22 +38,40 @@ std::optional<Difference> JudgeStep(const std::vector<Entry>& entries, const Eli
     std::optional<Finding> finding = LayoutFinding(
         context, entry, verdict.sides, {a ? &a->shape() : nullptr, b ? &b->shape() : nullptr});
     if (!finding) {
-      if (const auto mismatch = CompareValues(entry, records, *a, *b, rules)) {
+      const ToleranceOverride* tolerance = UseTolerance(entry, rules, verdict);
+      if (const auto mismatch = CompareValues(entry, records, *a, *b, tolerance)) {
         finding = ValueFinding(context, entry, a->shape(), *mismatch);
       }
     }
-    if (finding && Accept(entry, rules, verdict)) continue;
+    if (finding && diagnose) finding = diagnose({entry, *std::move(finding)});
+    if (finding && Accept(entry, *finding, rules, verdict)) continue;
     ++verdict.compared;
     if (finding) return Difference{entry, *std::move(finding)};
   }
   return std::nullopt;
 }
 
-bool Accept(const Entry& entry, const Rules& rules, Verdict& verdict) {
-  const AcceptedDifference* accepted = rules.AcceptedFor(entry);
-  if (accepted == nullptr) return false;
-  verdict.Note(
-      absl::StrCat("accepted a difference in ", accepted->pattern, ": ", accepted->reason));
+void ListRules(const Rules& rules, Verdict& verdict) {
+  for (const ToleranceOverride& rule : rules.tolerances) verdict.UseOf(RuleText(rule));
+  for (const AcceptedDifference& rule : rules.accepted) verdict.UseOf(RuleText(rule));
+}
+
+const ToleranceOverride* UseTolerance(const Entry& entry, const Rules& rules, Verdict& verdict) {
+  const ToleranceOverride* tolerance = rules.ToleranceFor(entry);
+  if (tolerance != nullptr) verdict.UseOf(RuleText(*tolerance)).matched = true;
+  return tolerance;
+}
+
+bool Accept(const Entry& entry, const Finding& finding, const Rules& rules, Verdict& verdict) {
+  const AcceptedDifference* rule = rules.AcceptedFor(entry, finding);
+  if (rule == nullptr) return false;
+  RuleUse& use = verdict.UseOf(RuleText(*rule));
+  if (!std::exchange(use.matched, true)) {
+    verdict.Note(absl::StrCat("accepted a difference in ", rule->pattern, ": ", rule->reason));
+  }
+  const std::string& cause = rule->cause.empty() ? finding.cause : rule->cause;
+  use.let_through.try_emplace({cause, finding.tensor}, finding.step);
+  if (cause != rule->cause) use.narrower.insert(absl::StrCat(rule->pattern, "[", cause, "]"));
   return true;
 }
 

@@ -125,16 +125,19 @@ std::optional<std::string> Tribunal::DeriveBounds(const std::vector<Entry>& entr
 
 std::optional<Finding> Tribunal::Judge(const std::vector<Entry>& entries,
                                        const Both<StepRecord>& records, Verdict& verdict) const {
+  const Elisions& elided = Elided(records[0].context.mode);
+  bool blown_up = false;
+  const auto diagnose = [&](Difference difference) {
+    blown_up = difference.finding.kind == Finding::Kind::kValue &&
+               BlownUp(examiner(kLeader), records[kLeader], difference.entry, elided);
+    return blown_up ? difference.finding : Diagnosed(std::move(difference), records, verdict.sides);
+  };
   std::optional<Difference> difference =
-      JudgeStep(entries, Elided(records[0].context.mode), records, rules_, verdict);
+      JudgeStep(entries, elided, records, rules_, verdict, diagnose);
   if (!difference) return std::nullopt;
-  const Finding& finding = difference->finding;
-  if (finding.kind == Finding::Kind::kValue &&
-      BlownUp(examiner(kLeader), records[kLeader], difference->entry, Elided(finding.mode))) {
-    NoteBlownUp(finding, verdict);
-    return std::nullopt;
-  }
-  return Diagnosed(*std::move(difference), records, verdict.sides);
+  if (!blown_up) return std::move(difference->finding);
+  NoteBlownUp(difference->finding, verdict);
+  return std::nullopt;
 }
 
 std::optional<Finding> Tribunal::Audit(int side, const std::vector<Entry>& entries,
@@ -146,16 +149,44 @@ std::optional<Finding> Tribunal::Audit(int side, const std::vector<Entry>& entri
   ThreadPool::ForEach(pool_, entries.size(), [&](size_t i) {
     results[i] = examiner(side).Audit(record, entries[i], elided, rules_);
   });
+  ListRules(rules_, verdict);
   for (size_t i = 0; i < entries.size(); ++i) {
-    if (checked != nullptr && results[i].checked) ++*checked;
+    const Entry& entry = entries[i];
+    if (!results[i].checked) continue;
+    UseTolerance(entry, rules_, verdict);
     std::optional<Finding>& finding = results[i].finding;
-    if (!finding) continue;
-    if (!BlownUp(examiner(side), record, entries[i], elided)) {
-      return Diagnosed({entries[i], *std::move(finding)}, records, verdict.sides);
+    const bool blown_up = finding && BlownUp(examiner(side), record, entry, elided);
+    if (finding && !blown_up) finding = Diagnosed({entry, *finding}, records, verdict.sides);
+    if (finding && Accept(entry, *finding, rules_, verdict)) continue;
+    if (checked != nullptr) ++*checked;
+    if (blown_up) {
+      NoteBlownUp(*finding, verdict);
+    } else if (finding) {
+      return std::move(finding);
     }
-    NoteBlownUp(*finding, verdict);
   }
   return std::nullopt;
+}
+
+void Tribunal::RequireNumbers(const StepRecord& record, Verdict& verdict) const {
+  if (!verdict.reason.empty()) return;
+  const auto is_nan = [](float value) { return std::isnan(value); };
+  for (const Entry& entry : examiner(kLeader).Essentials(record.context.mode)) {
+    const Tensor* tensor = record.Find(entry.key);
+    if (entry.phase == Phase::kObserve || tensor == nullptr || tensor->size() == 0) continue;
+    const bool is_loss = entry.key == examiner(kLeader).graph().loss;
+    // A quantizer can turn NaN into a level, and so keep the loss finite.
+    if (is_loss ? std::isfinite((*tensor)[0])
+                : !std::all_of(tensor->begin(), tensor->end(), is_nan)) {
+      continue;
+    }
+    verdict.reason = absl::StrCat(
+        "training has blown up: at step ", record.context.step, ", ",
+        is_loss ? "the loss is not finite" : entry.key + " is all NaN",
+        ", and such a step tests nothing; ",
+        record.context.step == 0 ? "mend the data or the weights" : "lower the learning rate");
+    return;
+  }
 }
 
 int64_t Tribunal::CountNearTies(const Both<StepRecord>& records) const {

@@ -48,6 +48,9 @@ class Tribunal {
                                const Both<StepRecord>& records, Verdict& verdict,
                                int64_t* checked = nullptr) const;
 
+  // NaN equals NaN whatever the fault, so a step that has come to that allows no verdict.
+  void RequireNumbers(const StepRecord& record, Verdict& verdict) const;
+
   int64_t CountNearTies(const Both<StepRecord>& records) const;
 
  private:

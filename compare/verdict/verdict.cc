@@ -18,6 +18,21 @@ void Verdict::Note(const std::string& note) {
   if (std::find(notes.begin(), notes.end(), note) == notes.end()) notes.push_back(note);
 }
 
+RuleUse& Verdict::UseOf(const std::string& rule) {
+  const auto found = std::find_if(rules.begin(), rules.end(),
+                                  [&](const RuleUse& use) { return use.rule == rule; });
+  return found != rules.end() ? *found : rules.emplace_back(RuleUse{rule});
+}
+
+void Verdict::AddRuleUses(const Verdict& part) {
+  for (const RuleUse& theirs : part.rules) {
+    RuleUse& use = UseOf(theirs.rule);
+    use.matched |= theirs.matched;
+    use.let_through.insert(theirs.let_through.begin(), theirs.let_through.end());
+    use.narrower.insert(theirs.narrower.begin(), theirs.narrower.end());
+  }
+}
+
 void Verdict::Conclude() {
   if (first) {
     outcome = Outcome::kDiverge;

@@ -1,8 +1,11 @@
 #pragma once  // Public API.
 
 #include <cstdint>
+#include <map>
 #include <optional>
+#include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "compare/record/sides.h"
@@ -56,6 +59,19 @@ struct Finding {
   std::string explanation;
   // The compiler pass without which the difference goes away; empty when there is none.
   std::string pass;
+  // Each cause that explains every wrong side. With more than one, `cause` is empty.
+  std::vector<std::string> fitting_causes;
+};
+
+// What a rule of the user's did to a verdict.
+struct RuleUse {
+  std::string rule;
+  // Whether it replaced a tensor's bound, or let a difference through.
+  bool matched = false;
+  // The first step of each difference that it let through, by cause (empty if unknown) and tensor.
+  std::map<std::pair<std::string, std::string>, int64_t> let_through;
+  // For a rule that names no cause: the patterns that would accept only what it has met.
+  std::set<std::string> narrower;
 };
 
 // What a run exercised. Ties and clipped values are counted in the audited steps.
@@ -81,6 +97,8 @@ struct Verdict {
   Both<std::string> sides;
   // With the diverging step.
   int64_t steps = 0;
+  // Those of them that ran after it. They did not agree; they were not judged.
+  int64_t steps_after = 0;
   // Tensors compared, and tensors that a compiler pass did away with.
   int64_t compared = 0;
   int64_t elided = 0;
@@ -92,9 +110,15 @@ struct Verdict {
   std::optional<Coverage> coverage;
   std::optional<Drift> drift;
   std::vector<std::string> notes;
+  // Every rule that was in force.
+  std::vector<RuleUse> rules;
 
   // Adds a note unless it is there already.
   void Note(const std::string& note);
+  // Adds the rule unless it is there already.
+  RuleUse& UseOf(const std::string& rule);
+  // Takes over what the rules did in a part of the same check.
+  void AddRuleUses(const Verdict& part);
   // Sets `outcome` from `first`, `reason` and `compared`.
   void Conclude();
 };

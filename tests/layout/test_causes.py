@@ -5,6 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 TABLE = (ROOT / "compare" / "diagnosis" / "cause_ids.h").read_text()
+NAMES = re.findall(r"char (k\w+)\[", TABLE)
 
 
 def test_the_manual_has_a_mend_for_each_cause_and_no_other():
@@ -16,4 +17,8 @@ def test_the_manual_has_a_mend_for_each_cause_and_no_other():
 
 def test_each_cause_has_a_hypothesis():
     code = "".join(path.read_text() for path in (ROOT / "compare").rglob("*.cc"))
-    assert set(re.findall(r"cause::(k\w+)", code)) == set(re.findall(r"char (k\w+)\[", TABLE))
+    assert set(re.findall(r"cause::(k\w+)", code)) == {*NAMES, "kAll"}
+
+
+def test_a_rule_can_name_each_cause():
+    assert re.findall(r"k\w+", TABLE.split("kAll = ")[1]) == NAMES
