@@ -40,6 +40,34 @@ def qparity(tmp_path):
     return Qparity(tmp_path)
 
 
+@pytest.fixture
+def linear(qparity):
+    """Writes a scenario of one quantized layer, with 6 steps of which step 3 evaluates."""
+
+    def write(
+        name="s.toml", more="", outputs=3, data='kind = "generated"\nshape = [4]\nclasses = 3'
+    ):
+        path = qparity.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"""
+[model]
+layers = [{{ name = "fc", op = "linear", out_features = {outputs} }}]
+[[quantize]]
+input = "paddle.moving_average_abs_max"
+weight = "paddle.abs_max"
+[data]
+{data}
+[schedule]
+steps = 6
+batch_size = 4
+eval_every = 3
+{more}
+""")
+        return name
+
+    return write
+
+
 @pytest.fixture(scope="module")
 def shared_qparity(tmp_path_factory):
     """For a run that several tests of one file look at."""

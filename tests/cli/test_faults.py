@@ -4,8 +4,10 @@ import json
 import os
 import re
 import subprocess
+import xml.etree.ElementTree as ET
 from pathlib import Path
 
+import h5py
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -23,16 +25,45 @@ def place(first, *more):
 
 
 @pytest.mark.parametrize("row", listed())
-def test_a_fault_is_found_in_its_place_by_run_and_from_the_dumps(qparity, row):
-    run = qparity.json("run", ROOT / row["scenario"], "--fault", row["name"], "--out", "o", code=1)
-    assert place(run["first"], "pass") == place(row, "pass")
+def test_every_command_finds_a_fault_in_its_place(qparity, row):
+    words = ("--fault", row["name"], "--out", "o", "--junit", "j.xml")
+    run = qparity.json("run", ROOT / row["scenario"], *words, code=1)
+    first = run["first"]
+    assert place(first, "pass") == place(row, "pass")
+    assert qparity.json("diff", "o/eager.h5", "o/static.h5", code=1)["first"] == first
     if row["side"] == "both":
-        assert qparity.json("diff", "o/eager.h5", "o/static.h5", code=0)["first"] is None
         audit = qparity.json("audit", "o/static.h5", code=1)
         assert place(audit["first"]) == place(row) | {"side": "static"}
-    else:
-        diff = qparity.json("diff", "o/eager.h5", "o/static.h5", code=1)
-        assert place(diff["first"], "tensor") == place(run["first"], "tensor")
+
+    headline = f"DIVERGE at step {row['step']} ({first['mode']}), layer {row['layer']}"
+    failure = ET.parse(qparity.folder / "j.xml").find(".//failure")
+    assert failure.get("message") == headline
+    assert qparity("report", "o", code=0).stdout.startswith(headline + "\n")
+    page = (qparity.folder / "o/report.html").read_text()
+    assert headline in page
+    debugger = qparity("debug", "o", code=0).stdout
+    assert re.search(
+        rf"^step {row['step']} \(.*\n  {re.escape(first['tensor'])}.*DIVERGES", debugger, re.M
+    )
+    for text in (failure.text, page, debugger):
+        assert f"[{row['cause']}]" in text
+        assert re.search(rf"wrong\W+(dt><dd>)?{row['side']}:", text)
+
+
+@pytest.mark.parametrize("fault", ["weight-error-1e-4", "scale-read-early", "old-scale,side=both"])
+def test_the_tensors_show_a_fault_without_the_stored_verdict(qparity, fault):
+    """As they must in the dumps of a run that was killed before it could close them."""
+    run = qparity.json("run", SMALL, "--fault", fault, "--out", "o", code=1)
+    for side in ("eager", "static"):
+        with h5py.File(qparity.folder / f"o/{side}.h5") as dump:
+            with h5py.File(qparity.folder / f"{side}.h5", "w") as copy:
+                copy.create_group("@journal").attrs.update(dump["@journal"].attrs)
+                for name, stream in dump["@journal"].items():
+                    for part in stream.values():
+                        copy[part.name] = part[:-1] if name == "commits" else part[:]
+    assert "verdict" not in qparity.json("inspect", "static.h5", code=0)["properties"]
+    diff = qparity.json("diff", "eager.h5", "static.h5", code=1)
+    assert place(diff["first"], "tensor") == place(run["first"], "tensor")
 
 
 @pytest.mark.parametrize("row", listed("--harmless"))

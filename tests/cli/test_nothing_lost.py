@@ -145,11 +145,6 @@ def test_dumps_do_not_pass_for_a_stage_that_failed_another_check(qparity):
     qparity("diff", "o/2-train/eager.h5", "o/2-train/static.h5", code=0)
 
 
-def test_diff_tells_of_a_finding_that_it_cannot_see(qparity):
-    qparity("run", "s.toml", "--fault", "weight-error-1e-4,side=both", "--out", "o", code=1)
-    assert "qparity audit" in qparity.json("diff", *DUMPS, code=0)["notes"][-1]
-
-
 def test_h5py_reads_the_views_of_a_long_run(qparity, journal):
     qparity("run", "s.toml", "--steps", 1100, "--out", "o", code=0)
     path = qparity.folder / DUMPS[1]

@@ -1,5 +1,7 @@
 """`run`, and `diff` and `audit` on what it writes."""
 
+import json
+import shlex
 import shutil
 import signal
 import subprocess
@@ -176,4 +178,50 @@ def test_training_that_blows_up_is_no_fault(qparity, scenarios, name):
     (qparity.folder / "s.toml").write_text(text)
     run = qparity.json("run", "s.toml", "--steps", 8)
     assert run["first"] is None
-    assert qparity.json("diff", *dumps("runs/s"))["first"] is None
+    assert qparity.json("diff", *dumps("runs/s"))["verdict"] == run["verdict"]
+
+
+def test_steps_whose_loss_is_nan_allow_no_verdict(qparity, linear):
+    name = linear(more="[optimizer]\nlearning_rate = 3e38")
+    for out in ("a", "b"):
+        run = qparity.json("run", name, "--out", out, "--checkpoint", "c.h5", code=3)
+    with h5py.File(qparity.folder / "a/static.h5") as dump:
+        step = np.flatnonzero(~np.isfinite(dump["loss/output"][:]))[0]
+    assert f"at step {step}, the loss is not finite" in run["reason"]
+    assert qparity.json("diff", *dumps("a"), code=3)["reason"] == run["reason"]
+    qparity("diff", "a/static.h5", "b/static.h5", code=3)
+    qparity("audit", "a/static.h5", code=3)
+    assert qparity("report", "a", code=0).stdout.startswith("INCONCLUSIVE")
+    assert "INCONCLUSIVE" in qparity("debug", "a").stdout
+    assert not (qparity.folder / "c.h5").exists()
+
+
+def test_steps_after_a_finding_do_not_count_as_agreed(qparity, linear):
+    words = ("run", linear(), "--steps", 30, "--fault", "is-test-ignored", "--keep-going")
+    text = qparity(*words, code=1).stdout
+    assert "3 steps agreed" in text
+    assert "26 steps ran on" in text
+    run = qparity.json(*words, code=1)
+    assert (run["steps"], run["steps_after"]) == (30, 26)
+    assert "3 steps agreed" in qparity("diff", *dumps("runs/s"), code=1).stdout
+
+
+def test_the_next_command_works_for_a_folder_that_looks_like_a_flag(qparity, linear):
+    text = qparity("run", linear(), "--fault", "is-test-ignored", "--out=-x", code=1).stdout
+    words = shlex.split(text.split("next")[-1])
+    assert words[:3] == ["qparity", "debug", "./-x"]
+    assert "DIVERGES" in qparity(*words[1:], code=0).stdout
+
+
+def test_a_cancelled_job_is_inconclusive_though_a_scenario_was_waiting(qparity, linear):
+    words = [qparity.binary, "run", linear(), linear("t.toml"), "--jobs=1", "--steps=100000000"]
+    with subprocess.Popen([*words, "--json"], cwd=qparity.folder, stdout=subprocess.PIPE) as run:
+        try:
+            deadline = time.monotonic() + 120
+            while qparity.json("diff", *dumps("runs/s")).get("steps", 0) < 2:
+                assert time.monotonic() < deadline
+        finally:
+            run.terminate()
+        verdicts = json.loads(run.communicate()[0])
+    assert run.returncode == 3
+    assert [each["verdict"] for each in verdicts] == ["inconclusive"] * 2
