@@ -24,6 +24,7 @@ class JournalReader final : public DumpReader {
   absl::Status Load() {
     QP_ASSIGN_OR_RETURN(journal_, Journal::Open(*disk_, file_));
     file_size_ = disk_->size();
+    most_values_ = journal_.values.MostElements(file_size_);
     if (journal_.commits.size() == 0) return Damaged("the list of steps");
     for (const Stream::Part& part : journal_.commits.parts()) {
       for (uint64_t done = 0; done < part.size; done += kCommitsPerRead) {
@@ -64,7 +65,7 @@ class JournalReader final : public DumpReader {
       Shape shape = row.shape();
       together = together && row.offset == rows_[0].offset + count;
       count += ElementCount(shape);
-      if (count * sizeof(float) > file_size_) return AtTensor(step, row, Damaged("its values"));
+      if (count > most_values_) return AtTensor(step, row, Damaged("its values"));
       Tensor& tensor = record.tensors[keys_[row.key]] = Tensor::Uninitialized(std::move(shape));
       tensors.push_back(&tensor);
       pieces.push_back({tensor.data(), tensor.size() * sizeof(float)});
@@ -130,7 +131,8 @@ class JournalReader final : public DumpReader {
 
   bool AcceptTexts(const Commit& commit) {
     const uint64_t size = commit.texts_end - last_.texts_end;
-    if (size > std::min<uint64_t>(kMaxTextBytes, file_size_)) return false;
+    if (size > std::min<uint64_t>(kMaxTextBytes, journal_.texts.MostElements(file_size_)))
+      return false;
     std::string bytes(size, '\0');
     if (!journal_.texts.Read(last_.texts_end, size, bytes.data()).ok() ||
         HashBytes(bytes.data(), size) != commit.texts_hash) {
@@ -164,7 +166,7 @@ class JournalReader final : public DumpReader {
 
   absl::Status ReadRows(const Table& table) {
     constexpr char kWhat[] = "its list of tensors";
-    if (table.size > file_size_ / sizeof(IndexRow)) return Damaged(kWhat);
+    if (table.size > journal_.index.MostElements(file_size_)) return Damaged(kWhat);
     rows_.assign(table.size, {});
     QP_RETURN_IF_ERROR(At(kWhat, journal_.index.Read(table.begin, table.size, rows_.data())));
     if (HashBytes(rows_.data(), rows_.size() * sizeof(IndexRow)) != table.hash) {
@@ -185,7 +187,7 @@ class JournalReader final : public DumpReader {
     const std::string& key = keys_[row.key];
     const Shape shape = row.shape();
     absl::Status status;
-    if (ElementCount(shape) * sizeof(float) <= file_size_) {
+    if (static_cast<uint64_t>(ElementCount(shape)) <= most_values_) {
       Tensor tensor = Tensor::Uninitialized(shape);
       status = journal_.values.Read(row.offset, tensor.size(), tensor.data());
       if (status.ok() && HashTensor(step, key, tensor.view()) == row.hash) return tensor;
@@ -201,8 +203,8 @@ class JournalReader final : public DumpReader {
   std::unique_ptr<DiskFile> disk_;
   h5::Handle file_;
   Journal journal_;
-  // Nothing in the file is larger than this, whatever it claims.
   uint64_t file_size_ = 0;
+  uint64_t most_values_ = 0;
 
   bool begun_ = false;
   Commit last_;

@@ -23,10 +23,13 @@ struct PartPlan {
 constexpr std::array<PartPlan, 5> kPlans = {
     {{4 << 10, 32}, {128 << 10, 256}, {4 << 20, 1024}, {128 << 20, 1024}, {1 << 30, 8000}}};
 constexpr uint64_t kMaxPartSize = uint64_t{1} << 48;
+// The most by which gzip shrinks anything.
+constexpr uint64_t kBestPacking = 1032;
 
 absl::StatusOr<Stream::Part> OpenPart(hid_t group, size_t number, hid_t type) {
   Stream::Part part;
-  QP_ASSIGN_OR_RETURN(part.dataset, h5::OpenMember(group, std::to_string(number).c_str()));
+  const std::string name = std::to_string(number);
+  QP_ASSIGN_OR_RETURN(part.dataset, h5::OpenMember(group, name.c_str()));
   QP_RETURN_IF_ERROR(h5::CheckSelfContained(part.dataset));
   QP_ASSIGN_OR_RETURN(const Handle stored, Own(H5Dget_type(part.dataset), "read its type"));
   QP_ASSIGN_OR_RETURN(const Handle space, Own(H5Dget_space(part.dataset), "read its size"));
@@ -38,11 +41,21 @@ absl::StatusOr<Stream::Part> OpenPart(hid_t group, size_t number, hid_t type) {
   part.size = size;
   QP_ASSIGN_OR_RETURN(const Handle creation,
                       Own(H5Dget_create_plist(part.dataset), "read its layout"));
-  if (H5Pget_layout(creation) == H5D_CHUNKED && H5Pget_nfilters(creation) == 0) {
-    hsize_t chunk = 0;
-    QP_RETURN_IF_ERROR(Check(H5Pget_chunk(creation, 1, &chunk), "read its layout"));
+  if (H5Pget_layout(creation) != H5D_CHUNKED) return part;
+  hsize_t chunk = 0;
+  QP_RETURN_IF_ERROR(Check(H5Pget_chunk(creation, 1, &chunk), "read its layout"));
+  part.packed = H5Pget_nfilters(creation) > 0;
+  if (!part.packed) {
     part.chunk = chunk;
+    return part;
   }
+  // HDF5 would unpack a whole chunk for each tensor. A step may lie across two, and be read twice.
+  // Only a dataset that is not open yet takes a cache.
+  QP_ASSIGN_OR_RETURN(const Handle access, Own(H5Pcreate(H5P_DATASET_ACCESS), "open it"));
+  QP_RETURN_IF_ERROR(
+      Check(H5Pset_chunk_cache(access, 3, 2 * chunk * H5Tget_size(type), 0), "open it"));
+  part.dataset = {};
+  QP_ASSIGN_OR_RETURN(part.dataset, Own(H5Dopen2(group, name.c_str(), access), "open it"));
   return part;
 }
 
@@ -142,6 +155,12 @@ absl::Status Stream::Read(uint64_t begin, Pieces into) {
 absl::Status Stream::Read(uint64_t begin, uint64_t count, void* into) {
   iovec piece = {into, count * element_bytes_};
   return Read(begin, {&piece, 1});
+}
+
+uint64_t Stream::MostElements(uint64_t file_size) const {
+  const bool packed =
+      std::any_of(parts_.begin(), parts_.end(), [](const Part& part) { return part.packed; });
+  return file_size * (packed ? kBestPacking : 1) / element_bytes_;
 }
 
 uint64_t Stream::CountOf(Pieces pieces) const {

@@ -21,6 +21,7 @@ class Stream {
     uint64_t size = 0;
     // In elements. 0 if only HDF5 can read the part, as when another tool has compressed it.
     uint64_t chunk = 0;
+    bool packed = false;
   };
 
   // By whole chunks, most appends change no structure of the file. But the stream then has gaps,
@@ -43,6 +44,8 @@ class Stream {
   absl::Status Read(uint64_t begin, uint64_t count, void* into);
 
   uint64_t size() const { return parts_.back().begin + parts_.back().size; }
+  // How many elements a file of this size can hold, whatever it claims.
+  uint64_t MostElements(uint64_t file_size) const;
   const std::vector<Part>& parts() const { return parts_; }
   // The part that holds an element, or the last.
   size_t PartOf(uint64_t position) const;
