@@ -93,6 +93,52 @@ TEST_F(JournalTest, ReplacesOnlyADumpThatNobodyIsWriting) {
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder_), {}), 1);
 }
 
+TEST_F(JournalTest, PropertiesThatComeLastAreStoredOnClosing) {
+  const auto writer = Must(DumpWriter::Create(path_, {{"side", "eager"}, {"state", "running"}}));
+  Must(AppendRecord(*writer, ExampleStep(0)));
+  writer->AddProperties({{"state", "ended"}});
+  writer->AddProperties({{"verdict", "diverge"}});
+  Must(AppendRecord(*writer, ExampleStep(1)));
+  EXPECT_EQ(Must(DumpReader::Open(path_))->properties(),
+            (DumpProperties{{"side", "eager"}, {"state", "running"}}));
+  Must(writer->Close());
+
+  const auto reader = Must(DumpReader::Open(path_));
+  EXPECT_TRUE(reader->finished());
+  EXPECT_EQ(reader->steps().size(), 2);
+  EXPECT_EQ(reader->properties(),
+            (DumpProperties{{"side", "eager"}, {"state", "ended"}, {"verdict", "diverge"}}));
+}
+
+TEST_F(JournalTest, CheckTargetRefusesWhatCreateWouldAndChangesNothing) {
+  Must(DumpWriter::CheckTarget(path_));
+  EXPECT_TRUE(std::filesystem::is_empty(folder_));
+
+  const auto writer = Must(DumpWriter::Create(path_, ExampleProperties()));
+  EXPECT_THAT(ErrorOf(DumpWriter::CheckTarget(path_)), HasSubstr("another run is writing"));
+  Must(AppendRecord(*writer, ExampleStep(0)));
+  Must(writer->Close());
+  const std::string dump = FileBytes(path_);
+  Must(DumpWriter::CheckTarget(path_));
+  EXPECT_EQ(FileBytes(path_), dump);
+
+  SetFileBytes(path_, "my thesis");
+  EXPECT_THAT(ErrorOf(DumpWriter::CheckTarget(path_)),
+              AllOf(HasSubstr("run.h5"), HasSubstr("so it is kept")));
+  EXPECT_EQ(FileBytes(path_), "my thesis");
+}
+
+TEST_F(JournalTest, OnlyACheckpointReplacesACheckpoint) {
+  Must(Must(DumpWriter::Create(path_, {{kCheckpointProperty, "old"}}))->Close());
+  const std::string checkpoint = FileBytes(path_);
+  EXPECT_THAT(ErrorOf(DumpWriter::CheckTarget(path_)), HasSubstr("it is a checkpoint"));
+  EXPECT_THAT(ErrorOf(DumpWriter::Create(path_, {})), HasSubstr("it is a checkpoint"));
+  EXPECT_EQ(FileBytes(path_), checkpoint);
+
+  Must(Must(DumpWriter::Create(path_, {{kCheckpointProperty, "new"}}))->Close());
+  EXPECT_EQ(Must(DumpReader::Open(path_))->properties().at(kCheckpointProperty), "new");
+}
+
 TEST_F(JournalTest, NamesWhatIsNotADump) {
   EXPECT_THAT(ErrorOf(DumpReader::Open(path_)), HasSubstr("run.h5: cannot open it: No such file"));
   EXPECT_THAT(ErrorOf(DumpReader::Open(folder_)), HasSubstr("not a file"));
