@@ -1,5 +1,8 @@
 #include "compare/diff/diff.h"
 
+#include <new>
+
+#include "cli/commands/bfloat16_flag.h"
 #include "cli/commands/commands.h"
 #include "cli/commands/verdict_flags.h"
 #include "engine/core/status.h"
@@ -7,15 +10,31 @@
 namespace qparity::cli {
 namespace {
 
-absl::StatusOr<int> DiffDumps(const Arguments& arguments) {
-  DiffOptions options{.transposed = arguments.All("--transpose")};
+absl::StatusOr<Verdict> VerdictOn(const Arguments& arguments) {
+  DiffOptions options{.transposed = arguments.All("--transpose"),
+                      .bfloat16 = arguments.All("--bfloat16")};
   QP_ASSIGN_OR_RETURN(options.rules, RulesFrom(arguments));
   for (const std::string& text : arguments.All("--map")) {
     QP_ASSIGN_OR_RETURN(options.renames.emplace_back(), SplitPair("--map", text, "A=B"));
   }
+  try {
+    return Diff(arguments.All("A")[0], arguments.All("B")[0], options);
+  } catch (const std::bad_alloc&) {
+    return absl::ResourceExhaustedError("out of memory; store smaller tensors");
+  }
+}
+
+absl::StatusOr<int> DiffDumps(const Arguments& arguments) {
+  QP_RETURN_IF_ERROR(CheckCiFlags(arguments));
   const std::filesystem::path a = arguments.All("A")[0];
   const std::filesystem::path b = arguments.All("B")[0];
-  QP_ASSIGN_OR_RETURN(const Verdict verdict, Diff(a, b, options));
+  const absl::StatusOr<Verdict> found = VerdictOn(arguments);
+  if (!found.ok()) {
+    // Or the report of an earlier pass would stand for this one.
+    const absl::Status told = TellCi(arguments, {{b.string(), b.string(), found}});
+    return told.ok() ? found.status() : At(found.status().message(), told);
+  }
+  const Verdict& verdict = *found;
   const bool one_folder =
       a.parent_path() == b.parent_path() && verdict.first && !verdict.first->side.empty();
   const std::string folder = a.has_parent_path() ? a.parent_path().string() : ".";
@@ -45,6 +64,7 @@ Command DiffCommand() {
             .takes = Takes::kText,
             .placeholder = "PATTERN",
             .repeated = true},
+           Bfloat16Flag(),
            JUnitFlag(),
            JsonFlag()}),
       .examples = {{"qparity diff runs/lenet/eager.h5 runs/lenet/static.h5",

@@ -1,5 +1,6 @@
 #include <iostream>
 
+#include "cli/commands/bfloat16_flag.h"
 #include "cli/commands/commands.h"
 #include "compare/inspect/inspection_export.h"
 #include "compare/inspect/inspection_text.h"
@@ -12,7 +13,8 @@ absl::StatusOr<InspectQuery> QueryFrom(const Arguments& arguments) {
   InspectQuery query = {.tensors = arguments.Text("TENSOR"),
                         .first_step = arguments.Count("--from"),
                         .last_step = arguments.Count("--to"),
-                        .values = arguments.Has("--values")};
+                        .values = arguments.Has("--values"),
+                        .bfloat16 = arguments.All("--bfloat16")};
   if (arguments.Has("--step")) {
     if (query.first_step || query.last_step) return BadInput("give --step or a range, not both");
     query.first_step = query.last_step = arguments.Count("--step");
@@ -52,6 +54,7 @@ Command InspectCommand() {
                {"--values", "Print every element"},
                {"--all", "Print every row of a long history"},
                {"--csv", "Print a table for a spreadsheet"},
+               Bfloat16Flag(),
                JsonFlag()},
           .examples = {{"qparity inspect runs/lenet/eager.h5", "The layers and their tensors"},
                        {"qparity inspect runs/lenet/eager.h5 fc1.input_quant/scale", "One history"},

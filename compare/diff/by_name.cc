@@ -5,8 +5,12 @@
 #include <map>
 #include <set>
 
+#include "absl/algorithm/container.h"
 #include "absl/strings/match.h"
+#include "compare/diff/default_tolerance.h"
 #include "compare/diff/name_map.h"
+#include "compare/diff/named_pair.h"
+#include "compare/diff/nan_watch.h"
 #include "compare/verdict/judge.h"
 #include "compare/verdict/mismatch.h"
 #include "engine/core/status.h"
@@ -16,18 +20,7 @@ namespace qparity {
 namespace {
 
 using Stored = DumpReader::Stored;
-
-void SwapLastAxes(Shape& shape, std::vector<double>& values) {
-  if (shape.size() < 2) return;
-  const int64_t rows = shape[shape.size() - 2];
-  const int64_t columns = shape.back();
-  const std::vector<double> source = values;
-  for (int64_t i = 0; i < std::ssize(source); ++i) {
-    const int64_t within = i % (rows * columns);
-    values[i - within + within % columns * rows + within / columns] = source[i];
-  }
-  std::swap(shape[shape.size() - 2], shape.back());
-}
+using Kind = Stored::Kind;
 
 // A tensor under its name in the first dump; a side that lacks it has none.
 struct Match {
@@ -37,11 +30,7 @@ struct Match {
 
 bool Earlier(const StepContext& a, const StepContext& b) { return a.step < b.step; }
 
-bool SameList(const std::vector<Stored>& a, const std::vector<Stored>& b) {
-  return std::equal(a.begin(), a.end(), b.begin(), b.end(), [](const Stored& x, const Stored& y) {
-    return x.key == y.key && x.shape == y.shape && x.epsilon == y.epsilon && x.text == y.text;
-  });
-}
+bool Shared(const Match& match) { return match.stored[0] && match.stored[1]; }
 
 class NameDiff {
  public:
@@ -49,14 +38,16 @@ class NameDiff {
       : dumps_(dumps), options_(options), verdict_(verdict) {}
 
   absl::Status Run() {
+    for (const int side : {0, 1}) reader(side).ReadAsBfloat16(options_.bfloat16);
+    QP_RETURN_IF_ERROR(RequireSomethingInCommon());
     std::vector<StepContext> steps;
     std::set_union(reader(0).steps().begin(), reader(0).steps().end(), reader(1).steps().begin(),
                    reader(1).steps().end(), std::back_inserter(steps), Earlier);
-    QP_RETURN_IF_ERROR(RequireSomethingInCommon());
     if (!OneRun()) {
       verdict_.Note(
           "the files share no graph to derive tolerances from, so each type has its default "
-          "(float32: rtol 1.3e-6, atol 1e-5) unless --rtol, --atol or --tolerance say otherwise");
+          "(float32: rtol 1.3e-6, atol 7.6e-6 of the tensor's size) unless --rtol, --atol or "
+          "--tolerance say otherwise");
     }
     for (const StepContext& context : steps) {
       // A plain file has no end marker, so a step that it lacks is missing rather than cut off.
@@ -66,7 +57,13 @@ class NameDiff {
       QP_ASSIGN_OR_RETURN(verdict_.first,
                           OneRun() ? JudgeByStoredBounds(context) : JudgeByType(context));
       if (verdict_.first) break;
+      nans_.EndStep();
     }
+    if (!verdict_.first && AnyPlain()) {
+      QP_RETURN_IF_ERROR(PairBeside());
+      QP_ASSIGN_OR_RETURN(verdict_.first, JudgeByType(steps.back()));
+    }
+    if (!verdict_.first && verdict_.reason.empty()) verdict_.reason = nans_.Reason();
     for (const int side : {0, 1}) {
       for (const std::string& note : reader(side).notes()) verdict_.Note(note);
     }
@@ -100,10 +97,17 @@ class NameDiff {
   }
 
   // Without bounds, adopted values and markers, which are no results of the side's own.
-  absl::StatusOr<std::vector<Stored>> Results(int side, int64_t step) const {
+  absl::StatusOr<std::vector<Stored>> Results(int side, int64_t step, bool beside) {
     if (!Has(side, step)) return std::vector<Stored>();
     QP_ASSIGN_OR_RETURN(std::vector<Stored> stored, reader(side).List(step));
-    if (reader(side).plain()) return stored;
+    std::erase_if(stored, [&](const Stored& each) { return each.beside != beside; });
+    if (reader(side).plain()) {
+      const auto is_attribute = [](const Stored& each) { return each.attribute; };
+      if (!reader(1 - side).plain() && std::erase_if(stored, is_attribute) > 0) {
+        verdict_.Note("attributes are not compared, as a dump of qparity's has none");
+      }
+      return stored;
+    }
     const bool with_state = !reader(1 - side).plain();
     std::erase_if(stored, [&](const Stored& each) {
       const absl::string_view suffix = absl::string_view(each.key).substr(BaseKey(each.key).size());
@@ -115,13 +119,24 @@ class NameDiff {
     return stored;
   }
 
-  // Makes `matches_` and `entries_` those of `step`. Mostly they are those of the step before.
-  absl::Status Pair(int64_t step) {
+  absl::Status Pair(int64_t step) { return PairFrom({step, step}, /*beside=*/false); }
+
+  absl::Status PairBeside() {
+    Both<int64_t> last = {0, 0};
+    for (const int side : {0, 1}) {
+      if (!reader(side).steps().empty()) last[side] = reader(side).steps().back().step;
+    }
+    return PairFrom(last, /*beside=*/true);
+  }
+
+  // Makes `matches_` and `entries_` those of `steps`. Mostly they are those of the step before.
+  absl::Status PairFrom(const Both<int64_t>& steps, bool beside) {
+    paired_ = steps;
     Both<std::vector<Stored>> lists;
     for (const int side : {0, 1}) {
-      QP_ASSIGN_OR_RETURN(lists[side], Results(side, step));
+      QP_ASSIGN_OR_RETURN(lists[side], Results(side, steps[side], beside));
     }
-    if (SameList(lists[0], lists_[0]) && SameList(lists[1], lists_[1])) return absl::OkStatus();
+    if (lists == lists_) return absl::OkStatus();
     lists_ = std::move(lists);
     matches_ = Matches(lists_[0], lists_[1]);
     entries_.clear();
@@ -148,15 +163,36 @@ class NameDiff {
     return matches;
   }
 
-  absl::Status RequireSomethingInCommon() {
+  absl::StatusOr<bool> StepsShareATensor() {
     for (const StepContext& context : reader(0).steps()) {
       QP_RETURN_IF_ERROR(Pair(context.step));
-      const auto shared = [](const Match& match) { return match.stored[0] && match.stored[1]; };
-      if (std::any_of(matches_.begin(), matches_.end(), shared)) return absl::OkStatus();
+      if (absl::c_any_of(matches_, Shared)) return true;
     }
+    return false;
+  }
+
+  absl::Status RequireSomethingInCommon() {
+    QP_ASSIGN_OR_RETURN(bool shared, StepsShareATensor());
+    if (shared) return absl::OkStatus();
     // A dump of ours that was cut off before its first step is inconclusive, not a wrong file.
     for (const int side : {0, 1}) {
       if (!reader(side).plain() && reader(side).steps().empty()) return absl::OkStatus();
+    }
+    if (AnyPlain()) {
+      // A tensor that one file lacks in one step is enough to make its steps look like layers.
+      for (const int side : {0, 1}) QP_RETURN_IF_ERROR(reader(side).TakeTopGroupsAsSteps());
+      QP_ASSIGN_OR_RETURN(shared, StepsShareATensor());
+      if (shared) return absl::OkStatus();
+      // What cannot be opened may be the group that holds them.
+      for (const Match& match : matches_) {
+        for (const int side : {0, 1}) {
+          if (!match.stored[side] || match.stored[side]->kind != Kind::kRefused) continue;
+          QP_RETURN_IF_ERROR(
+              reader(side).ReadExact(paired_[side], match.stored[side]->key).status());
+        }
+      }
+      QP_RETURN_IF_ERROR(PairBeside());
+      if (absl::c_any_of(matches_, Shared)) return absl::OkStatus();
     }
     return BadInput(dumps_[0].path.string(), " and ", dumps_[1].path.string(),
                     " have no tensor of the same name in the same step; list them with `qparity "
@@ -173,8 +209,12 @@ class NameDiff {
     }
     std::optional<Difference> found =
         JudgeStep(entries_, elided, records, options_.rules, verdict_);
-    if (!found) return std::nullopt;
-    return std::move(found->finding);
+    if (found) return std::move(found->finding);
+    for (size_t i = 0; i < matches_.size(); ++i) {
+      const Tensor* tensor = records[0].Find(matches_[i].key);
+      if (tensor != nullptr && !elided.contains(matches_[i].key)) Watch(i, *tensor);
+    }
+    return std::nullopt;
   }
 
   absl::StatusOr<std::optional<Finding>> JudgeByType(const StepContext& context) {
@@ -187,8 +227,13 @@ class NameDiff {
       const Match& match = matches_[i];
       const Entry& entry = entries_[i];
       std::optional<Finding> finding;
-      if (!SameBits(match, records)) {
-        QP_ASSIGN_OR_RETURN(finding, CompareOne(context, entry, match));
+      if (SameBits(match, records)) {
+        Watch(i, *records[0].Find(match.key));
+      } else {
+        absl::StatusOr<std::optional<Finding>> compared = CompareOne(context, i);
+        // What is accepted need not be readable: it may be of a type that is refused.
+        if (!compared.ok() && AnyPlain() && Accept(entry, options_.rules, verdict_)) continue;
+        QP_ASSIGN_OR_RETURN(finding, std::move(compared));
       }
       if (finding && Accept(entry, options_.rules, verdict_)) continue;
       // Two empty tensors are equal, but show nothing.
@@ -196,6 +241,7 @@ class NameDiff {
       if (!finding) continue;
       // A plain file's names may hold `@`.
       if (AnyPlain()) finding->tensor = match.key;
+      NoteHowToRead(match);
       return finding;
     }
     return std::nullopt;
@@ -208,51 +254,71 @@ class NameDiff {
     return a != nullptr && b != nullptr && Identical(a->view(), b->view());
   }
 
-  absl::StatusOr<std::optional<Finding>> CompareOne(const StepContext& context, const Entry& entry,
-                                                    const Match& match) const {
-    Both<Shape> shapes;
-    Both<const Shape*> present = {nullptr, nullptr};
-    Both<std::vector<double>> values;
+  absl::StatusOr<std::optional<Finding>> CompareOne(const StepContext& context, size_t position) {
+    const Match& match = matches_[position];
+    const Entry& entry = entries_[position];
+    NamedPair pair = {.step = paired_[0]};
+    Both<const Shape*> shapes = {nullptr, nullptr};
     for (const int side : {0, 1}) {
       if (!match.stored[side]) continue;
-      shapes[side] = match.stored[side]->shape;
-      present[side] = &shapes[side];
-      QP_ASSIGN_OR_RETURN(values[side],
-                          reader(side).ReadExact(context.step, match.stored[side]->key));
+      const Stored& stored = pair.stored[side] = *match.stored[side];
+      shapes[side] = &stored.shape;
+      QP_ASSIGN_OR_RETURN(pair.values[side], reader(side).ReadExact(paired_[side], stored.key));
+      if (!MayBeRounded(stored, pair.values[side])) continue;
+      QP_ASSIGN_OR_RETURN(pair.remainders[side],
+                          reader(side).ReadRemainders(paired_[side], stored.key));
     }
-    if (Transposed(match.key)) SwapLastAxes(shapes[1], values[1]);
-    if (auto finding = LayoutFinding(context, entry, verdict_.sides, present)) return finding;
+    if (Transposed(match.key)) TransposeSecond(pair);
+    if (auto finding = LayoutFinding(context, entry, verdict_.sides, shapes)) return finding;
 
-    const bool text = match.stored[0]->text || match.stored[1]->text;
-    const ToleranceOverride* given = text ? nullptr : options_.rules.ToleranceFor(entry);
-    const ToleranceOverride tolerance =
-        given != nullptr
-            ? *given
-            : DefaultTolerance(std::max(match.stored[0]->epsilon, match.stored[1]->epsilon));
-    const std::optional<Mismatch> mismatch = FindMismatch(values[0], values[1], [&](int64_t i) {
-      return Allowance(tolerance, values[0][i], values[1][i]);
-    });
-    if (!mismatch) return std::nullopt;
-    return ValueFinding(context, entry, shapes[0], *mismatch);
+    std::optional<Finding> finding;
+    if (pair.values[0] != pair.values[1] || pair.remainders[0] != pair.remainders[1]) {
+      const ToleranceOverride tolerance =
+          ToleranceOf(pair, options_.rules.ToleranceFor(entry), reader(0));
+      finding = PairFinding(context, entry, verdict_.sides, pair, tolerance);
+    }
+    if (!finding) Watch(position, pair.values[0]);
+    return finding;
+  }
+
+  template <typename Values>
+  void Watch(size_t position, const Values& values) {
+    const Match& match = matches_[position];
+    if (match.stored[0]->epsilon > 0 && options_.rules.AcceptedFor(entries_[position]) == nullptr) {
+      nans_.Add(paired_[0], match.key, values);
+    }
+  }
+
+  // What the reader of a finding in `match` should know.
+  void NoteHowToRead(const Match& match) {
+    if (absl::c_any_of(lists_[0], [](const Stored& each) { return each.sorted; })) {
+      verdict_.Note(absl::StrCat(
+          dumps_[0].path.filename().string(),
+          " keeps no order of writing, so the tensors of a step are taken by name, and one that "
+          "was computed earlier may differ too; create its groups with track_order=True"));
+    }
+    if (!Shared(match)) return;
+    if (absl::c_any_of(match.stored, [](const std::optional<Stored>& each) {
+          return each->kind == Kind::kShorts && each->epsilon == 0 && !each->attribute;
+        })) {
+      verdict_.Note(
+          "no relative tolerance applies to integers; if these are the bits of bfloat16, name "
+          "them with --bfloat16");
+    }
   }
 
   const Both<OpenedDump>& dumps_;
   const DiffOptions& options_;
   Verdict& verdict_;
+  NanWatch nans_;
+  // The step of each side that the lists are from. They differ for what lies beside the steps.
+  Both<int64_t> paired_ = {0, 0};
   Both<std::vector<Stored>> lists_;
   std::vector<Match> matches_;
   std::vector<Entry> entries_;
 };
 
 }  // namespace
-
-// The defaults of torch.testing.assert_close, which people already know.
-ToleranceOverride DefaultTolerance(double epsilon) {
-  if (epsilon == 0) return {};
-  if (epsilon < 0x1p-23) return {.rtol = 1e-7, .atol = 1e-7};
-  if (epsilon == 0x1p-23) return {.rtol = 1.3e-6, .atol = 1e-5};
-  return {.rtol = epsilon <= 0x1p-10 ? 1e-3 : 1.6e-2, .atol = 1e-5};
-}
 
 Entry EntryFor(const std::string& key) {
   const absl::string_view base = BaseKey(key);

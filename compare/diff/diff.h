@@ -19,6 +19,9 @@ struct DiffOptions {
   std::vector<std::pair<std::string, std::string>> renames;
   // Patterns of the first dump's names whose last two axes the second has the other way round.
   std::vector<std::string> transposed;
+  // Patterns of the names, in either dump, of plain HDF5's 16-bit integers and opaque pairs of
+  // bytes that hold bfloat16.
+  std::vector<std::string> bfloat16;
 };
 
 // The verdict on two dumps, ours or plain HDF5, from their tensors.

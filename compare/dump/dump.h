@@ -62,7 +62,7 @@ class DumpReader {
   // False if the writer was killed or is still running.
   virtual bool finished() const = 0;
   virtual const DumpProperties& properties() const = 0;
-  // What a user should know about the way plain HDF5 was read, over the steps listed so far.
+  // What a user should know about the way plain HDF5 was read, over what was read so far.
   virtual std::vector<std::string> notes() const { return {}; }
 
   // The committed steps, rising.
@@ -74,8 +74,24 @@ class DumpReader {
     Shape shape;
     // Of the type that it had when it was written: 0 for integers and flags.
     double epsilon = 0x1p-23;
-    // The bytes of a text in plain HDF5, to which no tolerance applies.
-    bool text = false;
+
+    // The rest sets apart what only plain HDF5 holds.
+    enum class Kind {
+      kNumbers,
+      kText,     // its bytes, to which no tolerance applies
+      kComplex,  // the last axis holds the two parts
+      kShorts,   // integers of 16 bits, which may be the bits of bfloat16
+      kOpaque,   // pairs of bytes, which can only be read as bfloat16
+      kRefused,  // it has no shape, and reading it says why
+    };
+    Kind kind = Kind::kNumbers;
+    bool attribute = false;
+    // It lies beside the steps, and is listed at the end of the last one.
+    bool beside = false;
+    // The file keeps no order of writing for it, so its name gave it its place.
+    bool sorted = false;
+
+    bool operator==(const Stored&) const = default;
   };
   // In the order of writing.
   virtual absl::StatusOr<std::vector<Stored>> List(int64_t step) = 0;
@@ -84,6 +100,17 @@ class DumpReader {
   virtual absl::StatusOr<Tensor> Read(int64_t step, absl::string_view key) = 0;
   // Without the rounding to float32, for plain HDF5 that holds float64 or large integers.
   virtual absl::StatusOr<std::vector<double>> ReadExact(int64_t step, absl::string_view key) = 0;
+  // What ReadExact's rounding took from each integer beyond 2^53. Empty if it took nothing.
+  virtual absl::StatusOr<std::vector<int64_t>> ReadRemainders(int64_t /*step*/,
+                                                              absl::string_view /*key*/) {
+    return std::vector<int64_t>();
+  }
+
+  // These change how plain HDF5 is read from then on, and do nothing to a dump of ours.
+  // For the tensors of kShorts and kOpaque whose keys match.
+  virtual void ReadAsBfloat16(const std::vector<std::string>& /*patterns*/) {}
+  // The root's numbered groups are the steps, whatever they hold, and nothing else is.
+  virtual absl::Status TakeTopGroupsAsSteps() { return absl::OkStatus(); }
 };
 
 }  // namespace qparity

@@ -3,9 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <limits>
+#include <optional>
 #include <string>
 
 #include "compare/dump/format.h"
+#include "compare/dump/readers.h"
 #include "compare/dump/worker.h"
 #include "engine/core/status.h"
 #include "engine/core/text.h"
@@ -16,8 +19,11 @@ namespace {
 using h5::Check;
 using h5::Handle;
 using h5::Own;
+using Stored = DumpReader::Stored;
+using Kind = Stored::Kind;
 
 constexpr char kRead[] = "read it";
+constexpr char kChanged[] = "it changed while it was being read";
 constexpr size_t kMaxTextSize = 1 << 26;
 constexpr double kMaxDecompressedBytes = 0x1p32;
 
@@ -31,24 +37,68 @@ absl::StatusOr<Shape> ShapeOf(hid_t space) {
   return shape;
 }
 
-absl::StatusOr<double> EpsilonOf(hid_t type) {
-  switch (H5Tget_class(type)) {
-    case H5T_INTEGER:
-    case H5T_ENUM:  // also h5py's bool
-    case H5T_STRING:
-      return 0.0;
-    case H5T_FLOAT: {
-      size_t mantissa_bits = 0;
-      QP_RETURN_IF_ERROR(
-          Check(H5Tget_fields(type, nullptr, nullptr, nullptr, nullptr, &mantissa_bits),
-                "read its type"));
-      return std::ldexp(1.0, -static_cast<int>(std::min<size_t>(mantissa_bits, 52)));
-    }
-    case H5T_COMPOUND:
-      return BadInput("it holds complex numbers or records; store each part as its own dataset");
-    default:
-      return BadInput("its type is not a number, a flag or a text; store it as floats or integers");
+bool IsAttribute(hid_t source) { return H5Iget_type(source) == H5I_ATTR; }
+
+absl::StatusOr<Handle> TypeOf(hid_t source) {
+  return Own(IsAttribute(source) ? H5Aget_type(source) : H5Dget_type(source), "read its type");
+}
+
+absl::StatusOr<Handle> SpaceOf(hid_t source) {
+  return Own(IsAttribute(source) ? H5Aget_space(source) : H5Dget_space(source), "read its shape");
+}
+
+absl::Status ReadAs(hid_t source, hid_t type, void* into) {
+  return Check(IsAttribute(source) ? H5Aread(source, type, into)
+                                   : H5Dread(source, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, into),
+               kRead);
+}
+
+// The names of the real and the imaginary part, if the type is a complex number's.
+std::optional<std::array<const char*, 2>> ComplexParts(hid_t type) {
+  constexpr std::array<std::array<const char*, 2>, 3> kNames = {
+      {{"r", "i"}, {"re", "im"}, {"real", "imag"}}};
+  if (H5Tget_class(type) != H5T_COMPOUND || H5Tget_nmembers(type) != 2 ||
+      H5Tget_member_class(type, 0) != H5T_FLOAT || H5Tget_member_class(type, 1) != H5T_FLOAT) {
+    return std::nullopt;
   }
+  for (const auto& names : kNames) {
+    if (H5Tget_member_index(type, names[0]) >= 0 && H5Tget_member_index(type, names[1]) >= 0) {
+      return names;
+    }
+  }
+  return std::nullopt;
+}
+
+absl::StatusOr<double> EpsilonOf(hid_t float_type) {
+  size_t mantissa_bits = 0;
+  QP_RETURN_IF_ERROR(
+      Check(H5Tget_fields(float_type, nullptr, nullptr, nullptr, nullptr, &mantissa_bits),
+            "read its type"));
+  return std::ldexp(1.0, -static_cast<int>(std::min<size_t>(mantissa_bits, 52)));
+}
+
+// The kind and the epsilon. InvalidArgument for a type that is not read.
+absl::StatusOr<Stored> DescribeType(hid_t type) {
+  Stored stored = {.epsilon = 0};
+  const H5T_class_t family = H5Tget_class(type);
+  const size_t width = H5Tget_size(type);
+  if (family == H5T_FLOAT) {
+    QP_ASSIGN_OR_RETURN(stored.epsilon, EpsilonOf(type));
+  } else if (ComplexParts(type)) {
+    QP_ASSIGN_OR_RETURN(const Handle part, Own(H5Tget_member_type(type, 0), "read its type"));
+    QP_ASSIGN_OR_RETURN(stored.epsilon, EpsilonOf(part));
+    stored.kind = Kind::kComplex;
+  } else if (family == H5T_STRING) {
+    stored.kind = Kind::kText;
+  } else if ((family == H5T_INTEGER || family == H5T_OPAQUE) && width == 2) {
+    stored.kind = family == H5T_INTEGER ? Kind::kShorts : Kind::kOpaque;
+  } else if (family == H5T_COMPOUND) {
+    return BadInput("it holds records; store each field as its own dataset");
+  } else if ((family != H5T_INTEGER && family != H5T_ENUM) ||
+             width > 8) {  // h5py's bool is an enum
+    return BadInput("its type is not a number, a flag or a text; store it as floats or integers");
+  }
+  return stored;
 }
 
 absl::Status CheckFilters(hid_t creation) {
@@ -58,7 +108,7 @@ absl::Status CheckFilters(hid_t creation) {
         H5Pget_filter2(creation, i, nullptr, nullptr, nullptr, name.size(), name.data(), nullptr);
     if (H5Zfilter_avail(filter) <= 0) {
       return BadInput("it needs the filter \"", Printable(name.data()), "\" (", filter,
-                      "), which this HDF5 lacks; write it with gzip or without compression");
+                      "), for which HDF5 finds no plugin; install one, or ", kHowToConvert);
     }
   }
   return absl::OkStatus();
@@ -133,16 +183,14 @@ absl::StatusOr<std::string> ReadText(hid_t dataset) {
   if (count == 0) return text;
   if (H5Tis_variable_str(type) > 0) {
     std::vector<char*> strings(count);
-    QP_RETURN_IF_ERROR(
-        Check(H5Dread(dataset, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, strings.data()), kRead));
+    QP_RETURN_IF_ERROR(ReadAs(dataset, type, strings.data()));
     for (char* string : strings) {
       if (text.size() <= kMaxTextSize) text.append(string == nullptr ? "" : string).push_back('\0');
       H5free_memory(string);
     }
   } else {
     std::string padded(count * width, '\0');
-    QP_RETURN_IF_ERROR(
-        Check(H5Dread(dataset, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, padded.data()), kRead));
+    QP_RETURN_IF_ERROR(ReadAs(dataset, type, padded.data()));
     for (size_t i = 0; i < count; ++i) {
       const std::string string = padded.substr(i * width, width);
       text.append(string, 0, string.find_last_not_of('\0') + 1).push_back('\0');
@@ -152,17 +200,59 @@ absl::StatusOr<std::string> ReadText(hid_t dataset) {
   return text;
 }
 
-// Two integers that round to one double would agree.
-absl::Status CheckIntegersFit(hid_t dataset, const std::vector<double>& values) {
+absl::Status ReadComplex(hid_t source, hid_t type, std::vector<double>& values) {
+  const auto names = ComplexParts(type);
+  if (!names) return absl::DataLossError(kChanged);
+  QP_ASSIGN_OR_RETURN(const Handle pair, Own(H5Tcreate(H5T_COMPOUND, 2 * sizeof(double)), kRead));
+  for (const int part : {0, 1}) {
+    QP_RETURN_IF_ERROR(
+        Check(H5Tinsert(pair, (*names)[part], part * sizeof(double), H5T_NATIVE_DOUBLE), kRead));
+  }
+  return ReadAs(source, pair, values.data());
+}
+
+absl::Status ReadOpaque(hid_t source, hid_t type, std::vector<double>& values) {
+  std::vector<uint16_t> bits(values.size());
+  if (H5Tget_size(type) != sizeof(bits[0])) return absl::DataLossError(kChanged);
+  QP_RETURN_IF_ERROR(ReadAs(source, type, bits.data()));
+  std::copy(bits.begin(), bits.end(), values.begin());
+  return absl::OkStatus();
+}
+
+// Without them, two integers that round to one double would agree.
+absl::Status ReadRemainders(hid_t source, PlainValues& read) {
+  std::vector<double>& values = read.values;
   if (std::all_of(values.begin(), values.end(), [](double x) { return std::abs(x) < 0x1p53; })) {
     return absl::OkStatus();
   }
+  static_assert(std::numeric_limits<long double>::digits >= 64);
   std::vector<long double> exact(values.size());
-  QP_RETURN_IF_ERROR(Check(
-      H5Dread(dataset, H5T_NATIVE_LDOUBLE, H5S_ALL, H5S_ALL, H5P_DEFAULT, exact.data()), kRead));
+  QP_RETURN_IF_ERROR(ReadAs(source, H5T_NATIVE_LDOUBLE, exact.data()));
   if (std::equal(values.begin(), values.end(), exact.begin())) return absl::OkStatus();
-  return BadInput("it holds integers beyond 2^53, which cannot be compared exactly; store them as ",
-                  "pairs of 32 bits, with array.view('u4')");
+  for (size_t i = 0; i < values.size(); ++i) {
+    read.remainders.push_back(static_cast<int64_t>(exact[i] - values[i]));
+  }
+  return absl::OkStatus();
+}
+
+// HDF5 does not record which rows were written, and gives the fill value for the others.
+absl::StatusOr<int64_t> CountFillRows(hid_t dataset, const Stored& stored,
+                                      const std::vector<double>& values) {
+  if (stored.shape.size() < (stored.kind == Kind::kComplex ? 2 : 1)) return 0;
+  QP_ASSIGN_OR_RETURN(const Handle creation, Own(H5Dget_create_plist(dataset), kRead));
+  H5D_fill_value_t chosen = H5D_FILL_VALUE_DEFAULT;
+  QP_RETURN_IF_ERROR(Check(H5Pfill_value_defined(creation, &chosen), kRead));
+  double fill = 0;
+  if (chosen == H5D_FILL_VALUE_USER_DEFINED && stored.kind != Kind::kComplex &&
+      stored.kind != Kind::kOpaque) {
+    QP_RETURN_IF_ERROR(Check(H5Pget_fill_value(creation, H5T_NATIVE_DOUBLE, &fill), kRead));
+  }
+  const auto last = std::find_if(values.rbegin(), values.rend(), [&](double value) {
+    return std::isnan(fill) ? !std::isnan(value) : value != fill;
+  });
+  // Nothing but zeros is a fresh bias: one that was never written has no storage.
+  if (last == values.rend()) return 0;
+  return (last - values.rbegin()) / (std::ssize(values) / stored.shape[0]);
 }
 
 }  // namespace
@@ -171,48 +261,70 @@ void AllowWork(double bytes, double chunks) {
   Worker::Limit(5 + bytes / 5e6 + chunks / 1e4, 0x1p31 + 6 * bytes + 0x1p14 * chunks);
 }
 
-absl::StatusOr<DumpReader::Stored> DescribeDataset(hid_t dataset) {
-  QP_RETURN_IF_ERROR(h5::CheckSelfContained(dataset));
-  QP_ASSIGN_OR_RETURN(const Handle type, Own(H5Dget_type(dataset), "read its type"));
-  QP_ASSIGN_OR_RETURN(const Handle space, Own(H5Dget_space(dataset), "read its shape"));
-  QP_ASSIGN_OR_RETURN(const Handle creation, Own(H5Dget_create_plist(dataset), "read its layout"));
-  DumpReader::Stored stored;
-  QP_ASSIGN_OR_RETURN(stored.epsilon, EpsilonOf(type));
+absl::StatusOr<bool> HoldsNumbers(hid_t attribute) {
+  QP_ASSIGN_OR_RETURN(const Handle type, TypeOf(attribute));
+  const absl::StatusOr<Stored> stored = DescribeType(type);
+  if (absl::IsInvalidArgument(stored.status())) return false;
+  QP_RETURN_IF_ERROR(stored.status());
+  return stored->kind != Kind::kText;
+}
+
+absl::StatusOr<Stored> DescribeValues(hid_t source) {
+  if (!IsAttribute(source)) QP_RETURN_IF_ERROR(h5::CheckSelfContained(source));
+  QP_ASSIGN_OR_RETURN(const Handle type, TypeOf(source));
+  QP_ASSIGN_OR_RETURN(const Handle space, SpaceOf(source));
+  QP_ASSIGN_OR_RETURN(Stored stored, DescribeType(type));
   QP_ASSIGN_OR_RETURN(stored.shape, ShapeOf(space));
+  if (stored.kind == Kind::kComplex) stored.shape.push_back(2);
+  QP_RETURN_IF_ERROR(CheckShape(stored.shape));
+  stored.attribute = IsAttribute(source);
+  if (stored.attribute) return stored;
+
+  QP_ASSIGN_OR_RETURN(const Handle creation, Own(H5Dget_create_plist(source), "read its layout"));
   QP_RETURN_IF_ERROR(CheckFilters(creation));
-  QP_ASSIGN_OR_RETURN(const Storage storage, StorageOf(dataset));
-  QP_RETURN_IF_ERROR(CheckStored(dataset, space, storage));
-  if (H5Tget_class(type) == H5T_STRING) {
+  QP_ASSIGN_OR_RETURN(const Storage storage, StorageOf(source));
+  QP_RETURN_IF_ERROR(CheckStored(source, space, storage));
+  if (stored.kind == Kind::kText) {
     AllowWork(storage.bytes, storage.chunks);
-    QP_ASSIGN_OR_RETURN(const std::string text, ReadText(dataset));
+    QP_ASSIGN_OR_RETURN(const std::string text, ReadText(source));
     stored.shape = {std::ssize(text)};
-    stored.text = true;
   }
   return stored;
 }
 
-absl::StatusOr<std::vector<double>> ReadDataset(hid_t dataset, const DumpReader::Stored& stored) {
-  QP_ASSIGN_OR_RETURN(const Storage storage, StorageOf(dataset));
+absl::StatusOr<PlainValues> ReadValues(hid_t source, const Stored& stored) {
   const int64_t size = ElementCount(stored.shape);
-  AllowWork(std::max(storage.bytes, static_cast<double>(size * sizeof(double))), storage.chunks);
-  std::vector<double> values(size);
-  if (values.empty()) return values;
-  if (stored.text) {
-    QP_ASSIGN_OR_RETURN(std::string text, ReadText(dataset));
+  if (!stored.attribute) {
+    QP_ASSIGN_OR_RETURN(const Storage storage, StorageOf(source));
+    AllowWork(std::max(storage.bytes, static_cast<double>(size * sizeof(double))), storage.chunks);
+  }
+  PlainValues read = {.values = std::vector<double>(size)};
+  std::vector<double>& values = read.values;
+  if (values.empty()) return read;
+  if (stored.kind == Kind::kText) {
+    QP_ASSIGN_OR_RETURN(std::string text, ReadText(source));
     text.resize(values.size());
     std::transform(text.begin(), text.end(), values.begin(),
                    [](unsigned char byte) { return byte; });
-    return values;
+    return read;
   }
-  const hsize_t count = values.size();
-  QP_ASSIGN_OR_RETURN(const Handle space, Own(H5Dget_space(dataset), kRead));
-  if (static_cast<hsize_t>(H5Sget_simple_extent_npoints(space)) != count) {
-    return absl::DataLossError("it changed while it was being read");
+  QP_ASSIGN_OR_RETURN(const Handle type, TypeOf(source));
+  QP_ASSIGN_OR_RETURN(const Handle space, SpaceOf(source));
+  if (H5Sget_simple_extent_npoints(space) != (stored.kind == Kind::kComplex ? size / 2 : size)) {
+    return absl::DataLossError(kChanged);
   }
-  QP_RETURN_IF_ERROR(Check(
-      H5Dread(dataset, H5T_NATIVE_DOUBLE, H5S_ALL, H5S_ALL, H5P_DEFAULT, values.data()), kRead));
-  if (stored.epsilon == 0) QP_RETURN_IF_ERROR(CheckIntegersFit(dataset, values));
-  return values;
+  if (stored.kind == Kind::kComplex) {
+    QP_RETURN_IF_ERROR(ReadComplex(source, type, values));
+  } else if (stored.kind == Kind::kOpaque) {
+    QP_RETURN_IF_ERROR(ReadOpaque(source, type, values));
+  } else {
+    QP_RETURN_IF_ERROR(ReadAs(source, H5T_NATIVE_DOUBLE, values.data()));
+    if (stored.epsilon == 0) QP_RETURN_IF_ERROR(ReadRemainders(source, read));
+  }
+  if (!stored.attribute) {
+    QP_ASSIGN_OR_RETURN(read.fill_rows, CountFillRows(source, stored, values));
+  }
+  return read;
 }
 
 }  // namespace qparity::dump

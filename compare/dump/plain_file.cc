@@ -1,13 +1,9 @@
 #include "compare/dump/plain_file.h"
 
-#include <algorithm>
-#include <array>
-#include <optional>
+#include <utility>
 
-#include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "compare/dump/format.h"
-#include "compare/dump/plain_dataset.h"
+#include "compare/dump/plain_names.h"
 #include "compare/dump/readers.h"
 #include "engine/core/status.h"
 #include "engine/core/text.h"
@@ -17,58 +13,22 @@ namespace {
 
 using h5::Handle;
 using Stored = DumpReader::Stored;
+using Kind = Stored::Kind;
 
-constexpr int kMaxDepth = 64;
-// Counts every way to an object, as a few links can make very many.
-constexpr size_t kMaxObjectsPerStep = 100'000;
-
-// "step_3", "3" and "iter0003" are step 3. "conv3" is a layer.
-std::optional<int64_t> StepNumber(absl::string_view name) {
-  constexpr std::array kWords = {"", "step", "global_step", "iter", "iteration", "epoch", "batch"};
-  const size_t digits = name.find_last_not_of("0123456789") + 1;
-  absl::string_view word = name.substr(0, digits);
-  if (absl::EndsWith(word, " ") || absl::EndsWith(word, "=")) word.remove_suffix(1);
-  int64_t step = 0;
-  if (absl::SimpleAtoi(name.substr(digits), &step) &&
-      std::any_of(kWords.begin(), kWords.end(), [&](absl::string_view known) {
-        return known.empty() ? word.empty() : SameKeyword(word, known);
-      })) {
-    return step;
-  }
-  return std::nullopt;
-}
-
-absl::StatusOr<std::vector<std::string>> MembersOf(hid_t group) {
-  std::vector<std::string> names;
-  const auto keep = [](hid_t, const char* name, const H5L_info_t*, void* into) {
-    static_cast<std::vector<std::string>*>(into)->emplace_back(name);
-    return 0;
-  };
-  // The order of writing is likely that of the computation, but few files keep it.
-  if (H5Literate(group, H5_INDEX_CRT_ORDER, H5_ITER_INC, nullptr, keep, &names) >= 0) return names;
-  names.clear();
-  QP_RETURN_IF_ERROR(h5::Check(H5Literate(group, H5_INDEX_NAME, H5_ITER_INC, nullptr, keep, &names),
-                               "list its members"));
-  return names;
-}
-
-bool HasAttributes(hid_t object) {
-  const auto stop = [](hid_t, const char*, const H5A_info_t*, void*) { return 1; };
-  return H5Aiterate2(object, H5_INDEX_NAME, H5_ITER_NATIVE, nullptr, stop, nullptr) != 0;
-}
+// The root's path is empty.
+std::string Full(const std::string& path) { return path.empty() ? "/" : path; }
 
 absl::Status AtPath(const std::string& path, const absl::Status& status) {
-  if (absl::StrContains(status.message(), "version")) {
-    return At(absl::StrCat(Printable(path), ": it is damaged, or in a newer HDF5 format; write it ",
-                           "without libver='latest'"),
-              status);
-  }
-  return At(Printable(path), status);
+  return At(Printable(Full(path)), ExplainVersion(status));
+}
+
+absl::StatusOr<Handle> OpenAttribute(hid_t object, const std::string& name) {
+  return h5::Own(H5Aopen(object, name.c_str(), H5P_DEFAULT), "open it");
 }
 
 }  // namespace
 
-absl::StatusOr<std::vector<int64_t>> PlainFile::Open(const std::filesystem::path& path) {
+absl::Status PlainFile::Open(const std::filesystem::path& path) {
   AllowWork();
   const h5::Lock lock;
   // Without hashes to rely on, we want HDF5's checks for a cut file and for a running writer.
@@ -78,25 +38,19 @@ absl::StatusOr<std::vector<int64_t>> PlainFile::Open(const std::filesystem::path
   if (!ours.ok()) return ExplainRefusal(ours.status());
   if (*ours) return absl::AlreadyExistsError("it has a journal");
   file_ = *std::move(file);
+  return absl::OkStatus();
+}
 
-  QP_ASSIGN_OR_RETURN(const Handle root, h5::OpenMember(file_, "/"));
-  QP_ASSIGN_OR_RETURN(const std::vector<std::string> names, MembersOf(root));
-  if (HasAttributes(root)) with_attributes_ = "the root";
-  for (const std::string& name : names) {
-    AllowWork();
-    const absl::StatusOr<Handle> member = h5::OpenMember(root, name.c_str());
-    if (!member.ok()) return AtPath(absl::StrCat("/", name), member.status());
-    const std::optional<int64_t> step = StepNumber(name);
-    if (!step || H5Iget_type(*member) != H5I_GROUP) {
-      loose_.push_back(name);
-    } else if (!groups_.emplace(*step, name).second) {
-      return BadInput("the groups ", Printable(groups_[*step]), " and ", Printable(name),
-                      " are both step ", *step, "; rename one");
-    }
-  }
+absl::StatusOr<std::vector<int64_t>> PlainFile::FindSteps(bool top_groups) {
+  const h5::Lock lock;
+  layout_ = {};
+  QP_ASSIGN_OR_RETURN(layout_, FindStepLayout(file_, top_groups, [&](const std::string& path) {
+                        return ShapesAt(path);
+                      }));
+  notes_.clear();
   std::vector<int64_t> steps;
-  steps.reserve(groups_.size());
-  for (const auto& group : groups_) steps.push_back(group.first);
+  steps.reserve(layout_.steps.size());
+  for (const auto& step : layout_.steps) steps.push_back(step.first);
   if (steps.empty()) steps.push_back(0);
   return steps;
 }
@@ -104,75 +58,143 @@ absl::StatusOr<std::vector<int64_t>> PlainFile::Open(const std::filesystem::path
 absl::StatusOr<std::vector<Stored>> PlainFile::List(int64_t step) {
   listing_ = {};
   const h5::Lock lock;
-  if (!groups_.empty()) {
-    const std::string& group = groups_.at(step);
-    QP_RETURN_IF_ERROR(Walk(file_, group, absl::StrCat("/", group), group.size() + 2, 0));
-  }
-  if (groups_.empty() || step == groups_.begin()->first) {
-    // Beside step groups a key keeps its leading slash, so it cannot be one of the step's own.
-    for (const std::string& name : loose_) {
-      QP_RETURN_IF_ERROR(Walk(file_, name, absl::StrCat("/", name), groups_.empty() ? 1 : 0, 0));
+  const bool has_steps = !layout_.steps.empty();
+  if (has_steps) {
+    const std::vector<StepLayout::Place>& places = layout_.steps.at(step);
+    for (const auto& [path, key] : places) {
+      QP_RETURN_IF_ERROR(
+          Walk(file_, path, {.path = path, .key = key, .sorted = places.size() > 1}));
     }
+  }
+  if (!has_steps || step == layout_.steps.rbegin()->first) {
+    QP_RETURN_IF_ERROR(Walk(file_, "/", {.beside = has_steps}));
   }
   return listing_.stored;
 }
 
-absl::StatusOr<std::vector<double>> PlainFile::Read(size_t position) {
+absl::StatusOr<PlainValues> PlainFile::Read(size_t position) {
   AllowWork();
   const h5::Lock lock;
-  QP_ASSIGN_OR_RETURN(const Handle dataset,
-                      h5::OpenMember(file_, listing_.paths.at(position).c_str()));
-  return ReadDataset(dataset, listing_.stored[position]);
+  const Source& source = listing_.sources.at(position);
+  const Stored& stored = listing_.stored[position];
+  QP_RETURN_IF_ERROR(source.refusal);
+  QP_ASSIGN_OR_RETURN(const Handle object, h5::OpenMember(file_, Full(source.path).c_str()));
+  Handle attribute;
+  if (source.attribute) {
+    QP_ASSIGN_OR_RETURN(attribute, OpenAttribute(object, *source.attribute));
+  }
+  QP_ASSIGN_OR_RETURN(PlainValues read, ReadValues(source.attribute ? attribute : object, stored));
+  if (!read.remainders.empty()) {
+    notes_.try_emplace(Note::kRounded,
+                       absl::StrCat("integers beyond 2^53, such as in ", Printable(stored.key),
+                                    ", are compared exactly, but listed rounded"));
+  }
+  if (read.fill_rows > 0) {
+    notes_.try_emplace(
+        Note::kFillRows,
+        absl::StrCat(
+            Printable(source.path), " ends in ", Counted(read.fill_rows, "row"), " of ",
+            stored.shape[0],
+            " with nothing but its fill value; HDF5 does not record whether they were written"));
+  }
+  return read;
 }
 
 std::vector<std::string> PlainFile::Notes() const {
   std::vector<std::string> notes;
-  if (!groups_.empty() && !loose_.empty()) {
-    notes.push_back(absl::StrCat("what lies beside the step groups, such as /",
-                                 Printable(loose_[0]), ", counts as part of step ",
-                                 groups_.begin()->first));
-  }
-  if (!with_text_.empty()) {
-    notes.push_back(absl::StrCat("texts, such as ", Printable(with_text_), ", are read as bytes"));
-  }
-  if (!with_attributes_.empty()) {
-    notes.push_back(absl::StrCat("attributes, such as those of ", Printable(with_attributes_),
-                                 ", are not read"));
-  }
+  notes.reserve(notes_.size());
+  for (const auto& note : notes_) notes.push_back(note.second);
   return notes;
 }
 
-// Lists the datasets at or below a member of `parent`. A key is a path from `key_begin` on.
-absl::Status PlainFile::Walk(hid_t parent, const std::string& name, const std::string& path,
-                             size_t key_begin, int depth) {
-  if (depth > kMaxDepth) {
-    return AtPath(path.substr(0, 60) + "...",
-                  BadInput("links form a cycle, or groups nest beyond the limit of ", kMaxDepth,
-                           "; remove the link that leads back"));
+absl::StatusOr<std::map<std::string, Shape>> PlainFile::ShapesAt(const std::string& path) {
+  listing_ = {};
+  QP_RETURN_IF_ERROR(Walk(file_, path, {.path = path, .key = "."}));
+  std::map<std::string, Shape> shapes;
+  for (const Stored& each : listing_.stored) {
+    if (!each.attribute) shapes[each.key] = each.kind == Kind::kText ? Shape() : each.shape;
+  }
+  return shapes;
+}
+
+// Lists the datasets and the attributes at or below a member of `parent`.
+absl::Status PlainFile::Walk(hid_t parent, const std::string& name, Visit visit) {
+  if (visit.depth > kMaxGroupDepth) {
+    return AtPath(visit.path.substr(0, 60) + "...",
+                  BadInput("links form a cycle, or groups nest beyond the limit of ",
+                           kMaxGroupDepth, "; remove the link that leads back"));
   }
   if (++listing_.objects > kMaxObjectsPerStep) {
     return BadInput("a step is beyond the limit of ", kMaxObjectsPerStep, " groups and datasets");
   }
   AllowWork();
   const absl::StatusOr<Handle> member = h5::OpenMember(parent, name.c_str());
-  if (!member.ok()) return AtPath(path, member.status());
-  if (with_attributes_.empty() && HasAttributes(*member)) with_attributes_ = path;
+  if (!member.ok()) {
+    Add(visit, std::nullopt, member.status());
+    return absl::OkStatus();
+  }
+  // With its leading slash, a key cannot be one of a step's own.
+  if (visit.beside && layout_.holders.contains(visit.path)) visit.key = Full(visit.path);
   if (H5Iget_type(*member) == H5I_DATASET) {
-    absl::StatusOr<Stored> stored = DescribeDataset(*member);
-    if (!stored.ok()) return AtPath(path, stored.status());
-    if (stored->text && with_text_.empty()) with_text_ = path;
-    stored->key = path.substr(key_begin);
-    listing_.paths.push_back(path);
-    listing_.stored.push_back(*std::move(stored));
+    Add(visit, std::nullopt, DescribeValues(*member));
   } else if (H5Iget_type(*member) == H5I_GROUP) {
-    const absl::StatusOr<std::vector<std::string>> names = MembersOf(*member);
-    if (!names.ok()) return AtPath(path, names.status());
-    for (const std::string& child : *names) {
-      QP_RETURN_IF_ERROR(
-          Walk(*member, child, absl::StrCat(path, "/", child), key_begin, depth + 1));
+    const absl::StatusOr<Members> members = MembersOf(*member);
+    if (!members.ok()) return AtPath(visit.path, members.status());
+    const char* slash = visit.key.empty() || visit.key == "/" ? "" : "/";
+    for (const std::string& child : members->names) {
+      Visit next = {absl::StrCat(visit.path, "/", child), absl::StrCat(visit.key, slash, child),
+                    visit.beside, visit.sorted || members->sorted, visit.depth + 1};
+      if (visit.beside && layout_.paths_of_places.contains(next.path)) continue;
+      QP_RETURN_IF_ERROR(Walk(*member, child, std::move(next)));
+    }
+  }
+  return AtPath(visit.path, AddAttributes(*member, visit));
+}
+
+absl::Status PlainFile::AddAttributes(hid_t object, const Visit& visit) {
+  QP_ASSIGN_OR_RETURN(const std::vector<std::string> names, AttributesOf(object));
+  listing_.objects += names.size();
+  for (const std::string& name : names) {
+    AllowWork();
+    QP_ASSIGN_OR_RETURN(const Handle attribute, OpenAttribute(object, name));
+    QP_ASSIGN_OR_RETURN(const bool numeric, HoldsNumbers(attribute));
+    if (numeric) {
+      Add(visit, name, DescribeValues(attribute));
+    } else {
+      notes_.try_emplace(
+          Note::kOtherAttributes,
+          absl::StrCat("attributes that are not numbers, such as ", Printable(Full(visit.path)),
+                       ":", Printable(name), ", are not read"));
     }
   }
   return absl::OkStatus();
+}
+
+// What cannot be read is refused only when it is asked for, as a rule may accept it.
+void PlainFile::Add(const Visit& visit, const std::optional<std::string>& attribute,
+                    const absl::StatusOr<Stored>& described) {
+  Stored stored = described.value_or(Stored{.kind = Kind::kRefused});
+  if (attribute) {
+    stored.key = absl::StrCat(visit.key, ":", *attribute);
+  } else {
+    stored.key = visit.key.empty() ? visit.path : visit.key;
+  }
+  stored.beside = visit.beside;
+  stored.sorted = visit.sorted;
+  const auto note = [&](Note which, absl::string_view before, absl::string_view after) {
+    if (!notes_.contains(which)) notes_[which] = absl::StrCat(before, Printable(stored.key), after);
+  };
+  if (stored.beside)
+    note(Note::kBeside, "what lies beside the steps, such as ", ", comes after the last one");
+  if (stored.kind == Kind::kText) note(Note::kText, "texts, such as ", ", are read as bytes");
+  if (stored.kind == Kind::kComplex) {
+    note(Note::kComplex, "complex numbers, such as ", ", have their two parts in a last axis");
+  }
+  if (!described.ok()) {
+    note(Note::kRefused, "", absl::StrCat(" is not read: ", described.status().message()));
+  }
+  listing_.sources.push_back({visit.path, attribute, ExplainVersion(described.status())});
+  listing_.stored.push_back(std::move(stored));
 }
 
 }  // namespace qparity::dump

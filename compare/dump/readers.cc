@@ -56,22 +56,29 @@ bool IsDump(DiskFile& disk) {
   return file.ok() && HasJournal(*file).value_or(false);
 }
 
+absl::Status ExplainVersion(const absl::Status& status) {
+  if (!absl::StrContains(status.message(), "version")) return status;
+  return {status.code(),
+          absl::StrCat("it is damaged, or in a newer HDF5 format: ", status.message(),
+                       "; write it without libver='latest', or ", kHowToConvert)};
+}
+
 absl::Status ExplainRefusal(const absl::Status& status) {
   struct Cause {
     const char* sign;
     const char* meaning;
   };
-  constexpr std::array<Cause, 5> kCauses = {{
+  constexpr std::array<Cause, 4> kCauses = {{
       {"signature not found", "it is not an HDF5 file"},
       {"truncated file", "it is cut short; copy or write it again"},
       {"unable to lock", "another program has it open for writing; close it there"},
       {"already open for write", "its writer has not closed it; if that is gone, run h5clear -s"},
-      {"version", "it is damaged, or in a newer HDF5 format; write it without libver='latest'"},
   }};
   for (const Cause& cause : kCauses) {
     if (absl::StrContains(status.message(), cause.sign)) return At(cause.meaning, status);
   }
-  return At("it is damaged", status);
+  const absl::Status explained = ExplainVersion(status);
+  return explained != status ? explained : At("it is damaged", status);
 }
 
 absl::StatusOr<size_t> FindStep(const std::vector<StepContext>& steps, int64_t step) {

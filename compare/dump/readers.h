@@ -21,6 +21,17 @@ absl::StatusOr<std::unique_ptr<DumpReader>> OpenPlain(std::string name,
 // Whether qparity wrote the file, in whatever version.
 bool IsDump(DiskFile& disk);
 
+// For a file that only the HDF5 that wrote it can read. h5repack would need the same library and
+// the same plugins, which whoever has h5py seldom has.
+inline constexpr char kHowToConvert[] =
+    "convert it with the h5py that wrote it: python -c \"import h5py,sys;"
+    "c=lambda a,b:[b.attrs.update(a.attrs),[c(v,b.create_group(k) if hasattr(v,'keys') else "
+    "b.create_dataset(k,dtype=v.dtype,data=v[()])) for k,v in getattr(a,'items',list)()]];"
+    "c(h5py.File(sys.argv[1]),h5py.File(sys.argv[2],'x'))\" OLD.h5 NEW.h5";
+
+// Says how to convert the file if HDF5's words speak of a version. Passes on any other status.
+absl::Status ExplainVersion(const absl::Status& status);
+
 // Puts the likely cause in front of HDF5's words.
 absl::Status ExplainRefusal(const absl::Status& status);
 

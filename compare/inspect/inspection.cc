@@ -101,6 +101,7 @@ void Summarize(const std::vector<double>& values, TensorSample& sample) {
 
 absl::StatusOr<Inspection> Inspect(const std::filesystem::path& path, const InspectQuery& query) {
   QP_ASSIGN_OR_RETURN(const std::unique_ptr<DumpReader> reader, DumpReader::Open(path));
+  reader->ReadAsBfloat16(query.bfloat16);
   Inspection inspection = {.path = path.string(),
                            .query = query,
                            .plain = reader->plain(),
@@ -109,11 +110,11 @@ absl::StatusOr<Inspection> Inspect(const std::filesystem::path& path, const Insp
   const std::string place = Printable(inspection.path);
   QP_ASSIGN_OR_RETURN(inspection.steps, At(place, SelectSteps(reader->steps(), query)));
   QP_ASSIGN_OR_RETURN(inspection.tensors, ListTensors(*reader, inspection.steps));
-  inspection.notes = reader->notes();
   if (query.tensors) {
     QP_RETURN_IF_ERROR(At(place, SelectTensors(*query.tensors, inspection.tensors)));
     QP_RETURN_IF_ERROR(ReadHistories(*reader, inspection));
   }
+  inspection.notes = reader->notes();
   return inspection;
 }
 

@@ -19,6 +19,8 @@ struct InspectQuery {
   std::optional<int64_t> last_step;
   // Keep every element, and not only the statistics.
   bool values = false;
+  // See DumpReader::ReadAsBfloat16.
+  std::vector<std::string> bfloat16;
 };
 
 // One tensor at one step.

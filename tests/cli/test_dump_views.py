@@ -48,3 +48,17 @@ def test_the_manuals_reader_agrees_with_the_views(root, dump):
         for row, step in enumerate(STEPS):
             assert found[step, "fc1.input_quant/scale"] == f["fc1.input_quant/scale"][row]
         np.testing.assert_array_equal(found[6, "fc1/weight@before"], f["fc1/weight@before"][5])
+
+
+def test_the_manuals_commands_pack_and_unpack_a_dump(qparity, root, tmp_path):
+    qparity("init", "small.toml", code=0)
+    qparity("run", "small.toml", "--steps", 3, "--out", "runs/lenet", code=0)
+    manual = (root / "docs/dumps.md").read_text()
+    commands = re.findall(r"^(h5repack .*?) +#", manual, re.MULTILINE)
+    assert len(commands) == 2
+    for words in map(str.split, commands):
+        subprocess.run(words, cwd=tmp_path, check=True)
+        qparity("diff", words[-1], "runs/lenet/static.h5", code=0)
+    subprocess.run([*words[:-2], "runs/lenet/eager.h5", "again.h5"], cwd=tmp_path, check=True)
+    with h5py.File(tmp_path / words[-1]) as f:
+        assert f["@journal/values/0"].compression is None

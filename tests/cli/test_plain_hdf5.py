@@ -1,5 +1,9 @@
 """Files that h5py wrote, read through `qparity inspect`."""
 
+import shlex
+import subprocess
+import sys
+
 import h5py
 import numpy as np
 import pytest
@@ -38,11 +42,68 @@ def refusal(qparity, file):
     return refusal
 
 
-@pytest.mark.parametrize("name", ["step_{}", "{}", "iter{:04}", "Step {}", "global_step={}"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("step_{}", "{}", "iter{:04}", "Step {}", "global_step={}", "it_{}", "step.{}"),
+        *("checkpoint-{}", "steps/{}", "epochs/{}", "epoch_0/step_{}", "epoch_{0}/step_{0}"),
+    ],
+)
 def test_step_groups_are_in_numeric_order(file, read, name):
     for step in (10, 2):
         file[name.format(step) + "/a/b/w"] = [step, 0.5]
     assert list(read()["a/b/w"].items()) == [(2, [2, 0.5]), (10, [10, 0.5])]
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("step_{}", "step"),
+        ("fc/weight/{}", "fc/weight"),
+        ("loss/step_{}", "loss"),
+        ("train/step_{}/w", "train/w"),
+        ("run/steps/{}/w", "run/steps/w"),
+    ],
+)
+def test_a_step_may_lie_anywhere_in_a_path(file, read, name, key):
+    for step in (10, 2):
+        file[name.format(step)] = float(step)
+    assert read() == {key: {2: [2], 10: [10]}}
+
+
+@pytest.mark.parametrize("name", ["step_{}", "{}", "step{}", "step={}", "step-{}", "steps/{}"])
+def test_a_step_may_come_before_the_first(file, read, name):
+    for step in (1, 0, -1):
+        file[name.format(step) + "/w"] = float(step)
+    assert list(read()["w"].items()) == [(-1, [-1]), (0, [0]), (1, [1])]
+
+
+@pytest.mark.parametrize("steps", [(0, 1, 2), (0, 10, 20), (100,)])
+def test_bare_numbers_whose_groups_are_alike_are_steps(file, read, steps):
+    file.update({f"{step}/weight": step for step in steps})
+    assert read() == {"weight": {step: [step] for step in steps}}
+
+
+def test_steps_that_start_again_in_each_epoch_stay_in_the_names(file, read):
+    file.update({f"epoch_{e}/step_{s}/w": 10.0 * e + s for e in (0, 1) for s in (0, 1)})
+    assert read() == {"step_0/w": {0: [0], 1: [10]}, "step_1/w": {0: [1], 1: [11]}}
+
+
+@pytest.mark.parametrize(
+    "state",
+    [
+        {"0/weight": [1], "0/bias": [2], "2/weight": [3]},
+        {"0/weight": [1], "2/weight": [2, 3]},
+        {"0/weight": [1], "2/weight": [2]},
+        {"0/weight": [1], "head/weight": [2]},
+        {"encoder/0/weight": [1], "encoder/1/weight": [2]},
+        {"hidden_states/0": [1], "hidden_states/1": [2]},
+        {"dense/0": [1, 2], "dense/1": [3], "norm/0": [4], "norm/1": [5]},
+    ],
+)
+def test_numbered_layers_and_lists_are_not_steps(file, read, state):
+    file.update(state)
+    assert read() == {key: {0: values} for key, values in state.items()}
 
 
 def test_layers_with_numbers_are_not_steps(file, read):
@@ -77,17 +138,41 @@ def test_nothing_is_left_out_in_silence(qparity, file, read):
     file["step_4/alias"] = h5py.SoftLink("/w")
     file["step_4/text"] = "é"
     file["step_4/fixed"] = np.array([b"ab", b"c"])
-    file["step_4"].attrs["loss"] = 0.5
+    file["step_4"].attrs.update(loss=0.5, author="me")
+    file["step_4/w"].attrs["range"] = [-8, 7]
+    file.attrs["seed"] = 6
+    file["step_4/z"] = np.array([1 + 2j, 3 - 4j], "c8")
     assert read() == {
         "w": {3: [1], 4: [2]},
-        "/w": {3: [3]},
-        "/config/lr": {3: [4]},
+        "/w": {4: [3]},
+        "/config/lr": {4: [4]},
+        ":loss": {4: [0.5]},
+        "w:range": {4: [-8, 7]},
+        "/:seed": {4: [6]},
+        "z": {4: [1, 2, 3, -4]},
         "alias": {4: [3]},
         "text": {4: list("é\0".encode())},
         "fixed": {4: list(b"ab\0c\0")},
     }
-    beside, texts, attributes = qparity.json("inspect", "plain.h5")["notes"]
-    assert "part of step 3" in beside and "bytes" in texts and "/step_4" in attributes
+    beside, texts, parts, attributes = qparity.json("inspect", "plain.h5")["notes"]
+    assert "after the last" in beside and "bytes" in texts and "last axis" in parts
+    assert "/step_4:author" in attributes
+
+
+@pytest.mark.parametrize("dtype", ["u2", "i2", ">u2", "V2"])
+def test_bits_are_read_as_bfloat16_on_request(qparity, file, dtype):
+    bits = np.array([0x3F80, 0xC020, 0x3E00], "u2")
+    file["w"] = bits.view(dtype) if dtype == "V2" else bits.astype(dtype)
+    file.close()
+    found = qparity.json("inspect", "plain.h5", "w", "--values", "--bfloat16", "w", code=0)
+    assert found["tensors"][0]["history"][0]["values"] == [1, -2.5, 0.125]
+
+
+def test_a_rounded_integer_is_noted(qparity, file):
+    file["seed"] = 2**53 + 1
+    file.close()
+    (note,) = qparity.json("inspect", "plain.h5", "seed", code=0)["notes"]
+    assert "seed" in note and "rounded" in note
 
 
 def write_half(file):
@@ -115,13 +200,12 @@ def link_explosion(file):
 @pytest.mark.parametrize(
     ("write", "message"),
     [
-        (lambda f: f.update(w=np.array([1j])), "/w: it holds complex"),
-        (lambda f: f.update(w=np.void(b"x")), "/w: its type"),
-        (lambda f: f.update(w=[2**53 + 1]), "step 0: w: it holds integers beyond 2^53"),
-        (lambda f: f.update(w=np.zeros((1,) * 9)), "/w: it has 9 axes"),
-        (lambda f: f.update(w=h5py.SoftLink("/gone")), "/w: cannot open"),
+        (lambda f: f.update(w=np.zeros(1, "f4,f4")), "w: it holds records"),
+        (lambda f: f.update(w=np.void(b"x")), "w: its type"),
+        (lambda f: f.update(w=np.void(b"xy")), "--bfloat16"),
+        (lambda f: f.update(w=np.zeros((1,) * 9)), "w: it has 9 axes"),
+        (lambda f: f.update(w=h5py.SoftLink("/gone")), "w: cannot open"),
         (lambda f: f.update({"step_1/w": 1, "01/w": 1}), "both step 1"),
-        (lambda f: f.create_dataset("w", data=np.zeros(99), compression="lzf"), '"lzf"'),
         (lambda f: f.create_dataset("w", (4,), "f4"), "never written"),
         (lambda f: f.create_dataset("w", (2**40, 2**10), "f4", chunks=(1, 1)), "limit"),
         (write_half, "never written"),
@@ -157,9 +241,39 @@ def test_the_latest_format_is_read_or_named(qparity, tmp_path):
         f.create_dataset("w", data=[1.5], compression="gzip")
     found = qparity.json("inspect", "new.h5", "w")
     if "error" in found:
-        assert "newer HDF5 format" in found["error"]
+        assert "newer HDF5 format" in found["error"] and "python -c" in found["error"]
     else:
         assert found["tensors"][0]["history"][0]["value"] == 1.5
+
+
+def test_a_missing_filter_names_a_command_that_converts_the_file(qparity, tmp_path, file, read):
+    file.create_dataset("step_3/w", data=np.ones(99, "f2"), compression="lzf").attrs["scale"] = 0.5
+    file["step_3/tied"], file["step_3/text"] = file["step_3/w"], "a"
+    file.close()
+    no_plugins = {"HDF5_PLUGIN_PRELOAD": "::"}
+    error = qparity.json("inspect", "plain.h5", "w", env=no_plugins, code=2)["error"]
+    assert '"lzf"' in error
+    (tmp_path / "plain.h5").rename(tmp_path / "OLD.h5")
+    words = shlex.split(error[error.index("python -c") :])
+    subprocess.run([sys.executable, *words[1:]], cwd=tmp_path, check=True)
+    qparity("inspect", "NEW.h5", "*", env=no_plugins, code=0)
+    (tmp_path / "NEW.h5").rename(tmp_path / "plain.h5")
+    assert read() == {
+        **{key: {3: [1] * 99} for key in ("w", "tied")},
+        **{key: {3: [0.5]} for key in ("w:scale", "tied:scale")},
+        "text": {3: list(b"a\0")},
+    }
+
+
+def test_a_newer_layout_names_that_command_too(tmp_path, file, refusal):
+    file["w"] = np.ones(77)
+    where = file["w"].id.get_offset().to_bytes(8, "little") + (77 * 8).to_bytes(8, "little")
+    file.close()
+    path = tmp_path / "plain.h5"
+    # The layout message: its version, its class (contiguous), then the address and the size.
+    path.write_bytes(path.read_bytes().replace(b"\x03\x01" + where, b"\x63\x01" + where))
+    error = refusal()
+    assert "newer HDF5 format" in error and "python -c" in error
 
 
 def test_a_cut_file_is_refused(qparity, tmp_path, file):
@@ -176,7 +290,7 @@ def test_a_shape_beyond_the_stored_values_is_damage(qparity, tmp_path, file):
     path = tmp_path / "plain.h5"
     sizes = [size.to_bytes(8, "little") * 2 for size in (77, 99)]
     path.write_bytes(path.read_bytes().replace(*sizes))
-    assert "/w: " in qparity.json("inspect", "plain.h5", "w", code=2)["error"]
+    assert "w: it is damaged" in qparity.json("inspect", "plain.h5", "w", code=2)["error"]
 
 
 def test_many_tiny_chunks_are_within_the_limits(file, read):
