@@ -9,7 +9,7 @@
 namespace qparity::cli {
 namespace {
 
-absl::StatusOr<int> AuditDump(const Arguments& arguments) {
+absl::StatusOr<Verdict> VerdictOn(const Arguments& arguments) {
   QP_ASSIGN_OR_RETURN(OpenedDump dump, OpenedDump::Open(arguments.All("DUMP")[0]));
   QP_ASSIGN_OR_RETURN(const Rules rules, RulesFrom(arguments));
   dump.header.rules.Append(rules);
@@ -22,9 +22,17 @@ absl::StatusOr<int> AuditDump(const Arguments& arguments) {
     return std::move(records[Replayer::SideOf(dump)]);
   };
   options.on_step = [&](int64_t done) { progress.Update(done); };
-  QP_ASSIGN_OR_RETURN(const Verdict verdict, Audit(dump, options));
+  absl::StatusOr<Verdict> verdict = Audit(dump, options);
   progress.Clear();
-  return PrintVerdict(arguments, dump.path.string(), verdict);
+  return verdict;
+}
+
+absl::StatusOr<int> AuditDump(const Arguments& arguments) {
+  QP_RETURN_IF_ERROR(CheckCiFlags(arguments));
+  const std::string& file = arguments.All("DUMP")[0];
+  const absl::StatusOr<Verdict> verdict = VerdictOn(arguments);
+  if (!verdict.ok()) return TellCiOfFailure(arguments, file, verdict.status());
+  return PrintVerdict(arguments, file, *verdict);
 }
 
 }  // namespace

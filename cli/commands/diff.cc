@@ -29,11 +29,7 @@ absl::StatusOr<int> DiffDumps(const Arguments& arguments) {
   const std::filesystem::path a = arguments.All("A")[0];
   const std::filesystem::path b = arguments.All("B")[0];
   const absl::StatusOr<Verdict> found = VerdictOn(arguments);
-  if (!found.ok()) {
-    // Or the report of an earlier pass would stand for this one.
-    const absl::Status told = TellCi(arguments, {{b.string(), b.string(), found}});
-    return told.ok() ? found.status() : At(found.status().message(), told);
-  }
+  if (!found.ok()) return TellCiOfFailure(arguments, b.string(), found.status());
   const Verdict& verdict = *found;
   const bool one_folder =
       a.parent_path() == b.parent_path() && verdict.first && !verdict.first->side.empty();

@@ -40,6 +40,10 @@ absl::StatusOr<SuiteOptions> OptionsFrom(const Arguments& arguments) {
   if (threads < 1 || threads > kMostThreads) {
     return BadInput("--threads is ", threads, "; give a number from 1 to ", kMostThreads);
   }
+  if (arguments.All("SCENARIO").size() > 1 &&
+      (arguments.Text("--checkpoint") || arguments.Text("--resume"))) {
+    return BadInput("--checkpoint and --resume are for one run; name a single scenario");
+  }
   SuiteOptions options{.overrides = {arguments.Count("--steps"), arguments.Count("--seed"),
                                      arguments.Count("--bits")},
                        .fault = arguments.Text("--fault").value_or(""),
@@ -60,21 +64,19 @@ absl::StatusOr<SuiteOptions> OptionsFrom(const Arguments& arguments) {
 
 absl::StatusOr<int> RunScenarios(const Arguments& arguments) {
   const std::vector<std::string>& scenarios = arguments.All("SCENARIO");
-  QP_ASSIGN_OR_RETURN(SuiteOptions options, OptionsFrom(arguments));
-  if (scenarios.size() > 1 && (arguments.Text("--checkpoint") || arguments.Text("--resume"))) {
-    return BadInput("--checkpoint and --resume are for one run; name a single scenario");
-  }
   QP_RETURN_IF_ERROR(CheckCiFlags(arguments));
+  absl::StatusOr<SuiteOptions> options = OptionsFrom(arguments);
+  if (!options.ok()) return TellCiOfFailure(arguments, scenarios[0], options.status());
   ProgressBar progress(scenarios.size() == 1 ? std::filesystem::path(scenarios[0]).stem().string()
                                              : absl::StrCat(scenarios.size(), " scenarios"),
                        0);
-  options.progress = [&](int64_t done, int64_t total, std::optional<float> loss) {
+  options->progress = [&](int64_t done, int64_t total, std::optional<float> loss) {
     progress.SetTotal(total);
     progress.Update(done, loss ? absl::StrFormat("loss %.3f", *loss) : "");
     return !interrupted;
   };
   StopOnSignals();
-  const std::vector<SuiteEntry> entries = RunSuite(scenarios, options);
+  const std::vector<SuiteEntry> entries = RunSuite(scenarios, *options);
   progress.Clear();
   return PrintSuite(arguments, entries);
 }

@@ -119,6 +119,12 @@ absl::Status TellCi(const Arguments& arguments, const std::vector<CheckedCase>& 
   return WriteOutput(*path, JUnitXml(portable));
 }
 
+absl::Status TellCiOfFailure(const Arguments& arguments, const std::string& file,
+                             const absl::Status& failure) {
+  const absl::Status told = TellCi(arguments, {{file, file, failure}});
+  return told.ok() ? failure : At(failure.message(), told);
+}
+
 absl::StatusOr<int> PrintVerdict(const Arguments& arguments, const std::string& file,
                                  const Verdict& verdict, const std::string& next) {
   QP_RETURN_IF_ERROR(TellCi(arguments, {{file, file, verdict}}));

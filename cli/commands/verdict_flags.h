@@ -29,6 +29,10 @@ absl::Status CheckCiFlags(const Arguments& arguments);
 // Writes --junit's file, and under GitHub Actions an annotation on standard error.
 absl::Status TellCi(const Arguments& arguments, const std::vector<CheckedCase>& cases);
 
+// Gives `failure` back once CI has been told of it, or an earlier pass would stand for this check.
+absl::Status TellCiOfFailure(const Arguments& arguments, const std::string& file,
+                             const absl::Status& failure);
+
 // TellCi, then the verdict on `file` as text, or with --json as JSON. Returns the exit code.
 absl::StatusOr<int> PrintVerdict(const Arguments& arguments, const std::string& file,
                                  const Verdict& verdict, const std::string& next = "");

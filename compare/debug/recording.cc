@@ -5,7 +5,7 @@
 
 #include "compare/diff/audit.h"
 #include "compare/diff/by_graph.h"
-#include "compare/diff/by_name.h"
+#include "compare/diff/default_tolerance.h"
 #include "compare/diff/run_folder.h"
 #include "compare/probe/probe_graph.h"
 #include "compare/run/capture.h"
@@ -93,7 +93,9 @@ absl::StatusOr<std::shared_ptr<Frame>> Recording::Read(int64_t step, Target& tar
     QP_ASSIGN_OR_RETURN(parts.order, KeysAsWritten(step));
     const std::string& run_id = dumps_[0].header.run_id;
     if (run_id.empty() || run_id != dumps_[1].header.run_id) {
-      parts.rules.tolerances = {DefaultTolerance(referee::kEpsilon)};
+      QP_ASSIGN_OR_RETURN(
+          parts.rules.tolerances,
+          DefaultTolerances({dumps_[0].reader.get(), dumps_[1].reader.get()}, step));
     }
     parts.rules.Append(rules_);
     if (DivergingStep().ok()) parts.recalled = finding_;

@@ -1,6 +1,7 @@
 #include "compare/diff/by_name.h"
 
 #include <algorithm>
+#include <cmath>
 #include <iterator>
 #include <map>
 #include <set>
@@ -227,12 +228,13 @@ class NameDiff {
       const Match& match = matches_[i];
       const Entry& entry = entries_[i];
       std::optional<Finding> finding;
+      if (Shared(match)) UseTolerance(entry, options_.rules, verdict_);
       if (SameBits(match, records)) {
         Watch(i, *records[0].Find(match.key));
       } else {
         absl::StatusOr<std::optional<Finding>> compared = CompareOne(context, i);
         // What is accepted need not be readable: it may be of a type that is refused.
-        if (!compared.ok() && AnyPlain() && Accept(entry, options_.rules, verdict_)) continue;
+        if (!compared.ok() && AnyPlain() && Accept(entry, FindingAt(context, entry), options_.rules, verdict_)) continue;
         QP_ASSIGN_OR_RETURN(finding, std::move(compared));
       }
       if (finding && Accept(entry, *finding, options_.rules, verdict_)) continue;
@@ -284,8 +286,11 @@ class NameDiff {
   template <typename Values>
   void Watch(size_t position, const Values& values) {
     const Match& match = matches_[position];
-    if (match.stored[0]->epsilon > 0 && options_.rules.AcceptedFor(entries_[position]) == nullptr) {
-      nans_.Add(paired_[0], match.key, values);
+    const Entry& entry = entries_[position];
+    if (match.stored[0]->epsilon == 0) return;
+    if (options_.rules.AcceptedFor(entry) == nullptr) return nans_.Add(paired_[0], match.key, values);
+    if (std::any_of(values.begin(), values.end(), [](auto value) { return std::isnan(value); })) {
+      Accept(entry, FindingAt({.step = paired_[0]}, entry), options_.rules, verdict_);
     }
   }
 

@@ -6,6 +6,7 @@
 
 #include "compare/diff/by_graph.h"
 #include "compare/diff/by_name.h"
+#include "compare/diff/default_tolerance.h"
 #include "compare/probe/probe_graph.h"
 #include "compare/run/capture.h"
 #include "compare/verdict/mismatch.h"
@@ -54,7 +55,8 @@ Standing StandingOf(ComparedTensor& tensor, const Tolerance& tolerance) {
 }
 
 void Measure(ComparedTensor& tensor, Tolerance tolerance, const Rules& rules) {
-  if (const ToleranceOverride* given = rules.ToleranceFor(tensor.entry)) tolerance.by_type = *given;
+  const ToleranceOverride* given = rules.ToleranceFor(tensor.entry);
+  if (given != nullptr && !tolerance.by_type) tolerance.by_type = *given;
   tensor.standing = StandingOf(tensor, tolerance);
   if (tensor.standing >= Standing::kOver && rules.MayAccept(tensor.entry) != nullptr) {
     tensor.standing = Standing::kAccepted;
@@ -166,7 +168,7 @@ absl::StatusOr<ComparedStep> Comparer::ByName(const StepContext& context) const 
   const bool plain = run_.dumps[0].reader->plain() || run_.dumps[1].reader->plain();
   ComparedStep step{context};
   std::map<std::string, size_t> places;
-  std::map<std::string, double> epsilons;
+  std::map<std::string, Both<DumpReader::Stored>> described;
   Both<StepRecord> records;
   for (const int side : {0, 1}) {
     if (!Holds(side, context.step)) continue;
@@ -186,12 +188,15 @@ absl::StatusOr<ComparedStep> Comparer::ByName(const StepContext& context) const 
       ComparedTensor& tensor = step.tensors[place->second];
       tensor.shapes[side] = stored.shape;
       QP_ASSIGN_OR_RETURN(tensor.values[side], reader.ReadExact(context.step, stored.key));
-      epsilons[stored.key] = std::max(epsilons[stored.key], stored.epsilon);
+      described[stored.key][side] = stored;
     }
   }
   for (ComparedTensor& tensor : step.tensors) {
     if (!run_.OneRun()) {
-      Measure(tensor, {.by_type = DefaultTolerance(epsilons[tensor.entry.key])}, run_.rules);
+      const ToleranceOverride by_type =
+          ToleranceOf({context.step, described[tensor.entry.key], tensor.values},
+                      run_.rules.ToleranceFor(tensor.entry), *run_.dumps[0].reader);
+      Measure(tensor, {.by_type = by_type}, run_.rules);
       continue;
     }
     tensor = FromRecords(tensor.entry, records, /*has_bounds=*/true);

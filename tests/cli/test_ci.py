@@ -42,6 +42,15 @@ def test_a_divergence_reaches_junit_and_github(qparity, scenarios):
     assert "::error" not in qparity(*words, env={"GITHUB_ACTIONS": ""}, code=1).stderr
 
 
+@pytest.mark.parametrize(
+    "words", [("audit", "missing.h5"), ("run", "good.toml", "--tolerance", "no number")]
+)
+def test_a_check_that_cannot_run_replaces_an_earlier_pass(qparity, starter, words):
+    qparity("run", "good.toml", "--steps", 2, "--junit", "j.xml", code=0)
+    qparity(*words, "--junit", "j.xml", code=2)
+    assert words[-1] in ET.parse(qparity.folder / "j.xml").find(".//error").text
+
+
 def test_junit_overwrites_no_other_file(qparity, starter):
     qparity("run", "good.toml", "--junit", "good.toml", code=2)
     assert (qparity.folder / "good.toml").read_text() == starter

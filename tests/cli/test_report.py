@@ -138,7 +138,7 @@ def test_plain_files_of_any_name(qparity):
     found = "".join(page.standings(f"{layer}/x") for layer in "abcde")
     assert found == WITHIN + OVER + MISMATCHED + MISMATCHED + WITHIN
     level = base64.b64decode(page.series["a/x"]["ratios"])[0]
-    assert 10 ** ((level - 160) / 20) == pytest.approx(2**-20 / (1e-5 + 1.3e-6), rel=0.06)
+    assert 10 ** ((level - 160) / 20) == pytest.approx(2**-20 / (2**-17 + 1.3e-6), rel=0.06)
     assert Page(qparity, "run", "--accept", "b=known").standings("b/x") == ACCEPTED
 
 
