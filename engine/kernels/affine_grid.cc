@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "engine/kernels/simd_choice.h"
 #include "engine/kernels/simd_targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -209,11 +210,11 @@ Range MinMax(const float* x, int64_t count) {
 }
 
 void MinMaxOfBlocks(const float* x, int64_t size, absl::Span<Range> ranges) {
-  HWY_DYNAMIC_DISPATCH(MinMaxOnTarget)(x, size, ranges);
+  QP_DISPATCH(MinMaxOnTarget)(x, size, ranges);
 }
 
 void SnapBlocks(absl::Span<const AffineGrid> grids, const float* x, float* y, int64_t size) {
-  HWY_DYNAMIC_DISPATCH(SnapOnTarget)(grids, x, y, size);
+  QP_DISPATCH(SnapOnTarget)(grids, x, y, size);
 }
 
 void SnapToGrid(const AffineGrid& grid, const float* x, float* y, int64_t count) {
@@ -222,26 +223,26 @@ void SnapToGrid(const AffineGrid& grid, const float* x, float* y, int64_t count)
 
 void MaskOffGrid(const AffineGrid& grid, const float* x, const float* dy, float* dx,
                  int64_t count) {
-  HWY_DYNAMIC_DISPATCH(MaskOnTarget)(grid, x, dy, dx, count);
+  QP_DISPATCH(MaskOnTarget)(grid, x, dy, dx, count);
 }
 
 void ChainThroughBlocks(absl::Span<const AffineGrid> grids, const float* x, const float* dy,
                         float* dx, int64_t size) {
-  HWY_DYNAMIC_DISPATCH(ChainOnTarget)(grids, x, dy, dx, size);
+  QP_DISPATCH(ChainOnTarget)(grids, x, dy, dx, size);
 }
 
 void SnapToFloatGrid(const AffineGrid& grid, const float* x, float* y, int64_t count) {
-  HWY_DYNAMIC_DISPATCH(SnapFloatOnTarget)(grid, x, y, count);
+  QP_DISPATCH(SnapFloatOnTarget)(grid, x, y, count);
 }
 
 void MaskOffFloatGrid(const AffineGrid& grid, const float* x, const float* dy, float* dx,
                       int64_t count) {
-  HWY_DYNAMIC_DISPATCH(MaskFloatOnTarget)(grid, x, dy, dx, count);
+  QP_DISPATCH(MaskFloatOnTarget)(grid, x, dy, dx, count);
 }
 
 void AddGridGradient(const AffineGrid& grid, float factor, GridGradient& sum, const float* x,
                      const float* dy, float* dx, int64_t count) {
-  HWY_DYNAMIC_DISPATCH(GridGradientOnTarget)(grid, factor, sum, x, dy, dx, count);
+  QP_DISPATCH(GridGradientOnTarget)(grid, factor, sum, x, dy, dx, count);
 }
 
 }  // namespace qparity::kernels

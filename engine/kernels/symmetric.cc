@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 
+#include "engine/kernels/simd_choice.h"
 #include "engine/kernels/simd_targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -105,12 +106,10 @@ namespace qparity::kernels {
 HWY_EXPORT(AbsMaxOnTarget);
 HWY_EXPORT(QuantizeOnTarget);
 
-float AbsMax(const float* x, int64_t count) {
-  return HWY_DYNAMIC_DISPATCH(AbsMaxOnTarget)(x, count);
-}
+float AbsMax(const float* x, int64_t count) { return QP_DISPATCH(AbsMaxOnTarget)(x, count); }
 
 void SymmetricQuantize(const SymmetricGrid& grid, const float* x, float* y, int64_t count) {
-  HWY_DYNAMIC_DISPATCH(QuantizeOnTarget)(grid, x, y, count);
+  QP_DISPATCH(QuantizeOnTarget)(grid, x, y, count);
 }
 
 }  // namespace qparity::kernels

@@ -19,6 +19,13 @@ Layout LayoutOf(const dnnl::memory::dims& sizes, Tag tag) {
   return {sizes, dnnl::memory::data_type::f32, tag};
 }
 
+// The default mode comes from the environment, and may let float32 values round to bfloat16.
+dnnl::primitive_attr StrictMath() {
+  dnnl::primitive_attr attributes;
+  attributes.set_fpmath_mode(dnnl::fpmath_mode::strict);
+  return attributes;
+}
+
 // The C++ wrapper would allocate its argument list.
 void Execute(const dnnl::primitive& primitive, const dnnl::stream& stream,
              std::initializer_list<dnnl_exec_arg_t> arguments) {
@@ -79,7 +86,7 @@ Plan MakePlan(const dnnl::engine& engine, Unknown unknown, const ConvGeometry& g
   const Layout any_w = LayoutOf(sizes[kW], Tag::any);
   const Layout any_y = LayoutOf(sizes[kY], Tag::any);
   constexpr auto kDirect = dnnl::algorithm::convolution_direct;
-  dnnl::primitive_attr attributes;
+  dnnl::primitive_attr attributes = StrictMath();
   attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
 
   const auto forward = Describe<dnnl::convolution_forward>(
@@ -110,8 +117,8 @@ Plan MakePlan(const dnnl::engine& engine, Unknown unknown, const ConvGeometry& g
     operand.chosen = operand.dense = dnnl::memory(dense, engine, DNNL_MEMORY_NONE);
     if (wanted == dense) continue;
     operand.chosen = dnnl::memory(wanted, engine, DNNL_MEMORY_NONE);
-    operand.reorder = which == unknown ? dnnl::reorder(operand.chosen, operand.dense)
-                                       : dnnl::reorder(operand.dense, operand.chosen);
+    operand.reorder = which == unknown ? dnnl::reorder(operand.chosen, operand.dense, StrictMath())
+                                       : dnnl::reorder(operand.dense, operand.chosen, StrictMath());
     operand.workspace_offset = plan.workspace_size;
     plan.workspace_size += Room(wanted);
   }
