@@ -48,6 +48,8 @@ absl::StatusOr<int> ExportScenario(const Arguments& arguments) {
   const ScenarioOverrides overrides{arguments.Count("--steps"), arguments.Count("--seed"),
                                     arguments.Count("--bits")};
   QP_ASSIGN_OR_RETURN(Scenario scenario, LoadScenario(path, overrides));
+  QP_RETURN_IF_ERROR(scenario.CheckNotRead(out));
+  for (const std::string& note : scenario.notes) std::cout << "note: " << Printable(note) << "\n";
   const bool staged = !scenario.stages.empty();
   const std::string work = staged ? Counted(std::ssize(scenario.stages), "stage")
                                   : Counted(scenario.schedule->test_begin(), "step");
@@ -68,7 +70,8 @@ Command ExportCommand() {
       .details =
           "Trains on the static engine, without the test stage. The file has integer weights, "
           "QuantizeLinear and DequantizeLinear with frozen scales, and a free batch size. It "
-          "appears whole or not at all, and replaces only an earlier export.",
+          "appears whole or not at all, and replaces only an earlier export that the scenario "
+          "does not read.",
       .parameters =
           {{.name = "SCENARIO", .help = "A scenario file", .takes = Takes::kPath, .required = true},
            {"--steps", "Run exactly this many steps", Takes::kCount, "N"},

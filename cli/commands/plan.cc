@@ -2,6 +2,7 @@
 
 #include "cli/commands/commands.h"
 #include "engine/core/status.h"
+#include "engine/core/text.h"
 #include "fixtures/harness/stages.h"
 
 namespace qparity::cli {
@@ -11,6 +12,7 @@ absl::StatusOr<int> PrintPlan(const Arguments& arguments) {
   QP_ASSIGN_OR_RETURN(const Scenario scenario, LoadScenario(arguments.All("SCENARIO")[0]));
   QP_ASSIGN_OR_RETURN(const std::string text, PlanText(scenario));
   std::cout << (text.empty() ? "no stage fuses or quantizes a layer\n" : text);
+  for (const std::string& note : scenario.notes) std::cout << "note: " << Printable(note) << "\n";
   return kAgree;
 }
 

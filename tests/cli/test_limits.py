@@ -2,7 +2,9 @@
 
 import gzip
 import json
+import os
 import struct
+import subprocess
 
 import pytest
 
@@ -101,6 +103,22 @@ def test_a_gzipped_scenario_is_unpacked_only_up_to_the_limit(qparity):
 def test_an_array_over_a_limit_is_refused(qparity, content, message):
     (qparity.folder / "x").write_bytes(content)
     assert message in plan(qparity, model(RELU) + "[data]\ninput = 'x'\ntarget = [0]", code=2)
+
+
+@pytest.mark.parametrize("files", [["large"], ["half", "half"], ["half", "packed"]], ids=str)
+def test_text_over_the_limit_is_refused_before_it_is_in_memory(qparity, files):
+    for name, size in {"large": 2**31 + 1, "half": 2**30 + 1}.items():
+        with (qparity.folder / name).open("wb") as file:
+            file.truncate(size)
+    (qparity.folder / "packed").write_bytes(gzip.compress(bytes(2**20)) * 1024)
+    (qparity.folder / "s.toml").write_text(model(RELU) + f"[data]\nkind = 'text'\nfiles = {files}")
+    words = [qparity.binary, "plan", "s.toml"]
+    with subprocess.Popen(words, cwd=qparity.folder, stderr=subprocess.PIPE, text=True) as process:
+        error = process.stderr.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    assert os.waitstatus_to_exitcode(status) == 2
+    assert f"{files[-1]}: " in error and "limit of 2147483648 bytes" in error
+    assert usage.ru_maxrss * 1024 < 2**29
 
 
 def test_a_safetensors_header_over_the_limit_is_refused(qparity):

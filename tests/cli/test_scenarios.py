@@ -61,9 +61,11 @@ def test_arrays_as_numpy_saves_them_give_numpys_loss(qparity, dtype, order, pack
     weight = random.integers(-2, 3, (3, 8))
     folder = qparity.folder / "a folder"
     folder.mkdir()
-    for name, array in {"x": x, "y": y, "wéight file": weight}.items():
+    arrays = {"x": x.astype(dtype), "y": y.astype(dtype)}
+    arrays["wéight file"] = weight.astype(dtype.replace("i", "f"))
+    for name, array in arrays.items():
         with (gzip.open if packed else open)(folder / f"{name}.npy", "wb") as file:
-            np.save(file, array.astype(dtype, order=order))
+            np.save(file, np.asarray(array, order=order))
     (folder / "s.toml").write_text(ARRAYS, encoding="utf-8")
     qparity("run", "a folder/s.toml", "--out", "out", code=0)
 

@@ -15,18 +15,24 @@ using namespace std::string_literals;
 constexpr size_t kNpyPreamble = 10;
 constexpr size_t kSafetensorsPreamble = 8;
 
-absl::Status RunArray(const std::string& bytes) {
-  QP_ASSIGN_OR_RETURN(const Array array, ReadArrayFile(FileOf(bytes)));
+void Convert(const Array& array) {
   Tensor values(array.shape);
   if (values.size() * array.type.bytes != std::ssize(array.bytes)) {
     throw std::logic_error("the array's bytes do not fit its shape");
   }
   array.Read(0, values.size(), values.data());
+}
+
+absl::Status RunArray(const std::string& bytes) {
+  QP_ASSIGN_OR_RETURN(const Array array, ReadArrayFile(FileOf(bytes)));
+  Convert(array);
   return absl::OkStatus();
 }
 
 absl::Status RunSafetensors(const std::string& bytes) {
-  return ReadSafetensors(FileOf(bytes)).status();
+  QP_ASSIGN_OR_RETURN(const auto arrays, ReadSafetensors(FileOf(bytes)));
+  for (const auto& entry : arrays) Convert(entry.second);
+  return absl::OkStatus();
 }
 
 Inputs PlainAndGzipped(const Inputs& files) {
