@@ -1,5 +1,7 @@
 #include <malloc.h>
 
+#include <csignal>
+
 #include "cli/commands/commands.h"
 #include "cli/frame/dispatch.h"
 
@@ -19,5 +21,7 @@ void KeepFreedMemory() {
 
 int main(int argc, char** argv) {
   KeepFreedMemory();
+  // A write beyond the limit on a file's size then fails, as on a full disk, and is cleaned up.
+  std::signal(SIGXFSZ, SIG_IGN);
   return qparity::cli::Dispatch(qparity::cli::AllCommands(), {argv + 1, argv + argc});
 }

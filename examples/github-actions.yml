@@ -47,11 +47,17 @@ jobs:
       - name: Compare the engines
         run: qparity run scenarios/*.toml --steps 200 --out runs --junit parity.xml
 
-      - name: Keep the dumps for qparity debug
+      - name: Write a report for each run, and for each of its stages
+        if: failure()
+        run: find runs -name eager.h5 -printf '%h\0' | xargs -0 -r -n 1 qparity report
+
+      # Whoever can read the repository can download these. The dumps stay behind, since they hold
+      # training data and weights; docs/ci.md says what each file holds.
+      - name: Keep the JUnit file and the reports
         if: failure()
         uses: actions/upload-artifact@v4
         with:
           name: parity
           path: |
-            runs
             parity.xml
+            runs/**/report.html

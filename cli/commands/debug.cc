@@ -48,7 +48,7 @@ absl::StatusOr<TimelinePtr> OpenFolder(const Arguments& arguments, const std::st
 }
 
 void Converse(debug::Session& session) {
-  if (isatty(STDIN_FILENO) == 0 || isatty(STDOUT_FILENO) == 0) {
+  if (isatty(STDOUT_FILENO) == 0) {
     for (std::string line; !session.ended() && std::getline(std::cin, line);) session.Execute(line);
     return;
   }
@@ -64,7 +64,7 @@ void Converse(debug::Session& session) {
   }
 }
 
-absl::Status RunSession(const Arguments& arguments) {
+absl::StatusOr<int> RunSession(const Arguments& arguments) {
   const std::string& path = arguments.All("RUN")[0];
   QP_ASSIGN_OR_RETURN(const Rules rules, RulesFrom(arguments));
   std::error_code ignored;
@@ -75,15 +75,18 @@ absl::Status RunSession(const Arguments& arguments) {
   QP_RETURN_IF_ERROR(session.Open(path, arguments.Count("--step"), arguments.Text("--layer")));
   for (const std::string& file : arguments.All("--commands"))
     QP_RETURN_IF_ERROR(session.Source(file));
-  Converse(session);
-  return absl::OkStatus();
+  if (isatty(STDIN_FILENO) != 0) {
+    Converse(session);
+  } else {
+    QP_RETURN_IF_ERROR(session.RunScript(std::cin, "<stdin>"));
+  }
+  return session.script_failed() ? kBadInput : kAgree;
 }
 
 absl::StatusOr<int> Debug(const Arguments& arguments) {
-  const absl::Status status = RunSession(arguments);
-  if (status.ok()) return kAgree;
-  if (!absl::IsUnavailable(status)) return status;
-  std::cerr << "INCONCLUSIVE: " << Printable(status.message()) << "\n";
+  absl::StatusOr<int> code = RunSession(arguments);
+  if (!absl::IsUnavailable(code.status())) return code;
+  std::cerr << "INCONCLUSIVE: " << Printable(code.status().message()) << "\n";
   return kInconclusive;
 }
 
@@ -95,9 +98,8 @@ Command DebugCommand() {
       .summary = "Step through a layer on both sides, next to the referee",
       .details =
           "A folder opens at its first divergence, and a scenario at step 0. Commands come from "
-          "the terminal or from standard input; `help` lists them. Exits with 3 if the step to "
-          "open "
-          "can be neither read nor replayed.",
+          "the terminal or from standard input; `help` lists them. Exits with 2 if a command "
+          "in a script failed, and with 3 if the step to open can be neither read nor replayed.",
       .parameters = WithRuleFlags(
           {{.name = "RUN",
             .help = "A run's folder, or a scenario file to run live",

@@ -1,8 +1,5 @@
 #include "cli/commands/output_file.h"
 
-#include <unistd.h>
-
-#include <cerrno>
 #include <fstream>
 
 #include "absl/strings/match.h"
@@ -27,22 +24,15 @@ absl::Status CheckReplaceable(const fs::path& path, absl::string_view mark) {
                   " exists, and this command did not write it; remove it, or name another file");
 }
 
+absl::Status WriteOutputs(const std::vector<FileBytes>& files) {
+  // If a folder cannot be made, writing says why.
+  std::error_code ignored;
+  for (const FileBytes& file : files) fs::create_directories(file.path.parent_path(), ignored);
+  return WriteFiles(files);
+}
+
 absl::Status WriteOutput(const fs::path& path, absl::string_view text) {
-  std::error_code error;
-  if (path.has_parent_path()) fs::create_directories(path.parent_path(), error);
-  const fs::path draft = path.parent_path() / absl::StrCat(".qparity-", getpid());
-  std::ofstream file(draft, std::ios::binary);
-  file.write(text.data(), std::ssize(text));
-  file.close();
-  if (file.fail()) {
-    error.assign(errno, std::generic_category());
-  } else {
-    fs::rename(draft, path, error);
-    if (!error) return absl::OkStatus();
-  }
-  const std::string why = error.message();
-  fs::remove(draft, error);
-  return BadInput("cannot write ", path.string(), " (", why, "); name another place");
+  return WriteOutputs({{path, text}});
 }
 
 }  // namespace qparity::cli

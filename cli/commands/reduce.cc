@@ -46,8 +46,8 @@ absl::StatusOr<int> ReduceRun(const Arguments& arguments) {
     return kInconclusive;
   }
   QP_RETURN_IF_ERROR(reduction.status());
-  QP_RETURN_IF_ERROR(WriteOutput(path, reduction->scenario));
-  QP_RETURN_IF_ERROR(WriteOutput(test, RegressionTest(*reduction, path)));
+  const std::string test_text = RegressionTest(*reduction, path);
+  QP_RETURN_IF_ERROR(WriteOutputs({{path, reduction->scenario}, {test, test_text}}));
 
   if (arguments.Has("--json")) {
     std::cout << VerdictJson(reduction->verdict,

@@ -191,15 +191,17 @@ Text Save(Workspace& workspace, Words words) {
   const std::vector<const referee::Array*> arrays = {
       values.sides[0] ? &*values.sides[0] : nullptr, values.sides[1] ? &*values.sides[1] : nullptr,
       values.referee() != nullptr ? &values.referee()->value : nullptr};
+  std::map<std::string, std::string> files;
   std::string text;
   for (size_t i = 0; i < names.size(); ++i) {
     if (arrays[i] == nullptr || (!only.empty() && only != names[i])) continue;
     const bool named = !only.empty() && words.size() == 2;
     const std::string path = absl::StrCat(stem, named ? "" : "." + flat(names[i]), ".npy");
-    QP_RETURN_IF_ERROR(WriteNpy(path, *arrays[i], operand.selection, /*wide=*/i == 2));
+    files[path] = NpyBytes(*arrays[i], operand.selection, /*wide=*/i == 2);
     absl::StrAppend(&text, "Wrote ", Printable(path), "\n");
   }
   if (text.empty()) return BadInput(only, " does not hold ", values.key);
+  QP_RETURN_IF_ERROR(WriteNpyFiles(files));
   return text;
 }
 

@@ -1,11 +1,12 @@
 #include "compare/debug/npy.h"
 
 #include <bit>
-#include <cerrno>
-#include <cstring>
+#include <filesystem>
 #include <fstream>
+#include <vector>
 
 #include "engine/core/status.h"
+#include "engine/core/write_files.h"
 
 namespace qparity::debug {
 namespace {
@@ -32,11 +33,7 @@ bool MayReplace(const std::filesystem::path& path) {
 
 }  // namespace
 
-absl::Status WriteNpy(const std::filesystem::path& path, const referee::Array& array,
-                      const Selection& selection, bool wide) {
-  if (!MayReplace(path)) {
-    return BadInput(path.string(), " exists, and `save` did not write it; name another file");
-  }
+std::string NpyBytes(const referee::Array& array, const Selection& selection, bool wide) {
   std::string header(kHeaderStart);
   for (const int64_t size : selection.shape) absl::StrAppend(&header, size, ",");
   absl::StrAppend(&header, "), 'fortran_order': False, 'descr': '<f", wide ? 8 : 4, "'}");
@@ -47,9 +44,18 @@ absl::Status WriteNpy(const std::filesystem::path& path, const referee::Array& a
   const auto append =
       wide ? AppendLittleEndian<double, uint64_t> : AppendLittleEndian<float, uint32_t>;
   for (const int64_t index : selection.indices) append(array[index], bytes);
-  std::ofstream file(path, std::ios::binary);
-  if (file << bytes << std::flush) return absl::OkStatus();
-  return BadInput("cannot write ", path.string(), " (", std::strerror(errno), ")");
+  return bytes;
+}
+
+absl::Status WriteNpyFiles(const std::map<std::string, std::string>& files) {
+  std::vector<FileBytes> all;
+  for (const auto& [path, bytes] : files) {
+    if (!MayReplace(path)) {
+      return BadInput(path, " exists, and `save` did not write it; name another file");
+    }
+    all.push_back({path, bytes});
+  }
+  return WriteFiles(all);
 }
 
 }  // namespace qparity::debug

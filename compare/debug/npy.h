@@ -1,14 +1,17 @@
 #pragma once
 
-#include <filesystem>
+#include <map>
+#include <string>
 
 #include "compare/debug/selection.h"
 #include "compare/referee/array.h"
 
 namespace qparity::debug {
 
-// Writes float32, or float64 if `wide`. It replaces a file that it wrote before, and no other.
-absl::Status WriteNpy(const std::filesystem::path& path, const referee::Array& array,
-                      const Selection& selection, bool wide);
+// A .npy file of float32, or of float64 if `wide`.
+std::string NpyBytes(const referee::Array& array, const Selection& selection, bool wide);
+
+// Writes all of them, by their paths, or none. It replaces only files that NpyBytes made.
+absl::Status WriteNpyFiles(const std::map<std::string, std::string>& files);
 
 }  // namespace qparity::debug

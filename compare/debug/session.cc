@@ -49,6 +49,17 @@ absl::StatusOr<Words> Split(absl::string_view line) {
   return words;
 }
 
+absl::Status CheckPlainText(absl::string_view line) {
+  if (absl::StrContains(line, '\0') || absl::StartsWith(line, "\xFF\xFE") ||
+      absl::StartsWith(line, "\xFE\xFF")) {
+    return BadInput("this is UTF-16 or a binary file; save the commands as UTF-8");
+  }
+  if (absl::StrContains(absl::StripAsciiWhitespace(line), '\r')) {
+    return BadInput("a line ends with CR alone; save the commands with LF or CRLF line endings");
+  }
+  return absl::OkStatus();
+}
+
 std::string Usage(const Command& command) {
   return command.arguments.empty() ? command.name : command.name + " " + command.arguments;
 }
@@ -144,9 +155,12 @@ absl::Status Session::Open(const std::string& name, std::optional<int64_t> step,
 }
 
 void Session::Execute(const std::string& line, bool repeat) {
-  if (open_files_ == 0) interrupted = false;
+  interrupted = false;
   const bool blank = absl::StripAsciiWhitespace(line).empty();
-  const Text text = Run(blank && repeat ? std::string(last_move_) : line);
+  Show(Run(blank && repeat ? std::string(last_move_) : line));
+}
+
+void Session::Show(const Text& text) {
   if (text.ok()) {
     out_ << *text << std::flush;
     return;
@@ -169,16 +183,33 @@ Text Session::Run(const std::string& line) {
 }
 
 absl::Status Session::Source(const std::string& path) {
-  if (open_files_ == kMostOpenFiles) return BadInput(path, " reads itself, or files nest too deep");
+  if (open_files_ == kMostOpenFiles) {
+    return absl::AbortedError(absl::StrCat(path, " reads itself, or files nest over ",
+                                           kMostOpenFiles, " deep; remove one `source`"));
+  }
   std::error_code ignored;
   if (std::filesystem::is_directory(path, ignored))
     return BadInput(path, " is a folder; name a file");
   std::ifstream file(path);
   if (!file) return BadInput("cannot read ", path, " (", std::strerror(errno), ")");
   ++open_files_;
-  for (std::string line; !ended_ && !interrupted && std::getline(file, line);) Execute(line);
+  absl::Status status = RunScript(file, path);
   --open_files_;
-  return absl::OkStatus();
+  return status;
+}
+
+absl::Status Session::RunScript(std::istream& lines, const std::string& name) {
+  std::string line;
+  for (int64_t number = 1; !ended_ && !interrupted && std::getline(lines, line); ++number) {
+    const std::string place = absl::StrCat(name, ":", number);
+    QP_RETURN_IF_ERROR(At(place, CheckPlainText(line)));
+    const Text text = Run(line);
+    // Were the open files to go on, each further `source` in them would go all the way down again.
+    if (absl::IsAborted(text.status()) && open_files_ > 0) return text.status();
+    if (!text.ok()) script_failed_ = true;
+    Show(At(place, text));
+  }
+  return lines.bad() ? BadInput("cannot read ", name, " to its end") : absl::OkStatus();
 }
 
 std::vector<std::string> Session::CommandNames() const {
@@ -264,8 +295,10 @@ std::vector<Command> Session::OwnCommands() {
        .examples = {{"source checks.txt", "One command a line; # starts a comment"}},
        .run = [this](Workspace& /*workspace*/, const Words& words) -> Text {
          if (words.empty()) return BadInput("write source FILE");
-         QP_RETURN_IF_ERROR(Source(words[0]));
-         return "";
+         absl::Status status = Source(words[0]);
+         if (status.ok()) return "";
+         script_failed_ = true;
+         return status;
        }},
       {.name = "echo",
        .arguments = "[TEXT]",

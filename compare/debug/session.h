@@ -1,5 +1,6 @@
 #pragma once
 
+#include <istream>
 #include <memory>
 #include <optional>
 #include <ostream>
@@ -25,9 +26,13 @@ class Session {
 
   // An error is printed, and ends nothing. With `repeat`, an empty line is the last move again.
   void Execute(const std::string& line, bool repeat = false);
-  // Fails only if the file cannot be read.
+  // Runs a script. A failed command is printed, and the next one runs. These two fail if the
+  // script cannot be read, is not plain text, or nests too deep.
   absl::Status Source(const std::string& path);
+  absl::Status RunScript(std::istream& lines, const std::string& name);
   bool ended() const { return ended_; }
+  // Whether a script, or a command in one, has failed.
+  bool script_failed() const { return script_failed_; }
 
   // What the last word of an unfinished line may become, sorted.
   std::vector<std::string> Complete(const std::string& line) const;
@@ -43,6 +48,7 @@ class Session {
   absl::StatusOr<const Command*> Find(const std::string& name) const;
   std::vector<std::string> CommandNames() const;
   absl::StatusOr<std::string> Run(const std::string& line);
+  void Show(const absl::StatusOr<std::string>& result);
   absl::StatusOr<std::string> Help(const Words& words) const;
 
   std::unique_ptr<Timeline> timeline_;
@@ -53,6 +59,7 @@ class Session {
   std::string last_move_;
   int open_files_ = 0;
   bool ended_ = false;
+  bool script_failed_ = false;
 };
 
 }  // namespace qparity::debug

@@ -1,5 +1,11 @@
 #include "compare/text/ci_formats.h"
 
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 #include "compare/text/verdict_text.h"
@@ -8,9 +14,38 @@
 namespace qparity {
 namespace {
 
-// XML cannot hold control characters at all, so `text` must have been through Printable.
+// The bytes of the character that `text` starts with; 0 if it is not UTF-8, or XML forbids it.
+size_t CharacterLength(absl::string_view text) {
+  const auto lead = static_cast<unsigned char>(text[0]);
+  const auto length = static_cast<size_t>(std::countl_one(lead));
+  if (length == 0) return lead == '\n' || !absl::ascii_iscntrl(lead) ? 1 : 0;
+  if (length == 1 || length > std::min<size_t>(4, text.size())) return 0;
+  uint32_t code = lead & (0x7FU >> length);
+  for (const unsigned char byte : text.substr(1, length - 1)) {
+    if (std::countl_one(byte) != 1) return 0;
+    code = code << 6 | (byte & 0x3FU);
+  }
+  // A longer spelling than a character needs is not UTF-8.
+  constexpr uint32_t kLeast[] = {0, 0, 0x80, 0x800, 0x10000};
+  const bool allowed =
+      code < 0xD800 || (code >= 0xE000 && code <= 0xFFFD) || (code >= 0x10000 && code <= 0x10FFFF);
+  return allowed && code >= kLeast[length] ? length : 0;
+}
+
+// Names and paths may hold any bytes. Those that are not text become \xNN.
+std::string AsText(absl::string_view bytes) {
+  std::string text;
+  while (!bytes.empty()) {
+    const size_t length = CharacterLength(bytes);
+    if (length == 0) absl::StrAppendFormat(&text, "\\x%02x", static_cast<unsigned char>(bytes[0]));
+    absl::StrAppend(&text, bytes.substr(0, length));
+    bytes.remove_prefix(std::max<size_t>(length, 1));
+  }
+  return text;
+}
+
 std::string Xml(absl::string_view text) {
-  return absl::StrReplaceAll(text,
+  return absl::StrReplaceAll(AsText(text),
                              {{"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}, {"\"", "&quot;"}});
 }
 
@@ -28,7 +63,7 @@ bool Is(const CheckedCase& checked, Outcome outcome) {
 }
 
 std::string CommandData(absl::string_view text) {
-  return absl::StrReplaceAll(text, {{"%", "%25"}, {"\r", "%0D"}, {"\n", "%0A"}});
+  return absl::StrReplaceAll(AsText(text), {{"%", "%25"}, {"\n", "%0A"}});
 }
 
 std::string CommandProperty(absl::string_view text) {

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import subprocess
 
 import h5py
 import numpy as np
@@ -52,7 +53,7 @@ class Debugger:
     def __call__(self, words, *commands, errors=0, env=None):
         """The opening text, then each command's output."""
         script = "".join(f"echo ~~~\n{command}\n" for command in commands)
-        done = self.qparity("debug", *words.split(), input=script, code=0, env=env)
+        done = self.qparity("debug", *words.split(), input=script, code=2 if errors else 0, env=env)
         self.errors = " ".join(done.stderr.split())
         assert self.errors.count("error:") == errors, done.stderr
         return done.stdout.split("~~~\n")
@@ -486,8 +487,40 @@ def test_commands_come_from_files_and_a_pipe_gets_no_prompt_or_colour(debug):
     assert done.stderr == ""
     assert "\x1b" not in done.stdout
     assert "(qparity)" not in done.stdout
-    (debug.folder / "loop.txt").write_text("source loop.txt\n")
-    debug("eval", "source loop.txt", errors=1)
+
+
+def test_a_script_that_sources_itself_ends_at_the_limit(debug):
+    (debug.folder / "loop.txt").write_text("echo down\n" + "source loop.txt\n" * 4 + "echo up\n")
+    _, looped, after = debug("eval", "source loop.txt", "echo after", errors=1)
+    assert (looped, after) == ("down\n" * 16, "after\n")
+    assert "loop.txt reads itself" in debug.errors
+    assert debug.qparity("debug", "eval", "-x", "loop.txt", code=2).stdout.count("down\n") == 16
+
+
+@pytest.mark.parametrize("way", ["-x", "source", "pipe"])
+@pytest.mark.parametrize(
+    ("script", "said"),
+    [
+        ("echo one\n".encode("utf-16"), ":1: this is UTF-16"),
+        ("\necho one\n".encode("utf-16"), ":1: this is UTF-16"),
+        ("# one\n".encode("utf-16-be"), ":1: this is UTF-16"),
+        (b"# a comment\recho one\r", ":1: a line ends with CR alone"),
+        (b"echo one\r\nehco two\r\nquit\r\n", ':2: unknown command "ehco"'),
+    ],
+    ids=["UTF-16", "UTF-16, blank line", "UTF-16 without a mark", "CR", "typo"],
+)
+def test_a_script_that_fails_is_exit_2_with_its_line(debug, way, script, said):
+    (debug.folder / "bad.txt").write_bytes(script)
+    done = subprocess.run(
+        [debug.qparity.binary, "debug", "eval", *(["-x", "bad.txt"] if way == "-x" else [])],
+        input={"-x": b"", "source": b"source bad.txt\n", "pipe": script}[way],
+        cwd=debug.folder,
+        capture_output=True,
+        check=False,
+    )
+    errors = " ".join(done.stderr.decode().split())
+    assert (done.returncode, errors.count("error:")) == (2, 1)
+    assert ("<stdin>" if way == "pipe" else "bad.txt") + said in errors
 
 
 def test_output_keeps_to_a_narrow_terminal(debug):

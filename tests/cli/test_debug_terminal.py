@@ -86,6 +86,14 @@ def test_a_line_can_be_edited_and_a_typo_ends_nothing(terminal, small):
     terminal.wait_for_line("exit 0")
 
 
+def test_a_sourced_script_that_fails_is_exit_2(terminal, small):
+    (terminal.qparity.folder / "typo.txt").write_text("ehco\n")
+    terminal.start(small)
+    terminal.enter("source typo.txt", shows="typo.txt:1: unknown command")
+    terminal.press("C-d")
+    terminal.wait_for_line("exit 2")
+
+
 def test_history_is_recalled_searched_and_kept_for_the_next_session(terminal, small):
     terminal.start(small)
     terminal.enter("echo first", shows="\nfirst\n")
