@@ -24,7 +24,7 @@ qparity_library(compare
 qparity_embed(qparity_compare compare/report/page kReportPage)
 qparity_library(fixtures
   PUBLIC qparity_eager qparity_static qparity_compare
-  PRIVATE hwy::hwy ZLIB::ZLIB tomlplusplus::tomlplusplus nlohmann_json::nlohmann_json)
+  PRIVATE ZLIB::ZLIB PkgConfig::libzip tomlplusplus::tomlplusplus nlohmann_json::nlohmann_json)
 
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.cc)
 add_executable(qparity ${cli_sources})

@@ -17,6 +17,7 @@ dependencies:
   - libhwy
   - libonnx
   - libprotobuf
+  - libzip
   - nlohmann_json
   - onednn * omp*
   - tomlplusplus

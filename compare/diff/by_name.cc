@@ -234,7 +234,9 @@ class NameDiff {
       } else {
         absl::StatusOr<std::optional<Finding>> compared = CompareOne(context, i);
         // What is accepted need not be readable: it may be of a type that is refused.
-        if (!compared.ok() && AnyPlain() && Accept(entry, FindingAt(context, entry), options_.rules, verdict_)) continue;
+        if (!compared.ok() && AnyPlain() &&
+            Accept(entry, FindingAt(context, entry), options_.rules, verdict_))
+          continue;
         QP_ASSIGN_OR_RETURN(finding, std::move(compared));
       }
       if (finding && Accept(entry, *finding, options_.rules, verdict_)) continue;
@@ -288,7 +290,8 @@ class NameDiff {
     const Match& match = matches_[position];
     const Entry& entry = entries_[position];
     if (match.stored[0]->epsilon == 0) return;
-    if (options_.rules.AcceptedFor(entry) == nullptr) return nans_.Add(paired_[0], match.key, values);
+    if (options_.rules.AcceptedFor(entry) == nullptr)
+      return nans_.Add(paired_[0], match.key, values);
     if (std::any_of(values.begin(), values.end(), [](auto value) { return std::isnan(value); })) {
       Accept(entry, FindingAt({.step = paired_[0]}, entry), options_.rules, verdict_);
     }

@@ -116,6 +116,7 @@ class Reader {
       }
       file.nodes.push_back(std::move(node));
     }
+    file.external_files = std::move(external_files_);
     return file;
   }
 
@@ -181,7 +182,7 @@ class Reader {
   }
 
   template <typename Element>
-  absl::Status Fill(const proto::TensorProto& tensor, Constant& into) const {
+  absl::Status Fill(const proto::TensorProto& tensor, Constant& into) {
     const int64_t count = ElementCount(into.shape);
     const int64_t bytes = count * int64_t{sizeof(Element)};
     const bool external = tensor.data_location() == proto::TensorProto::EXTERNAL;
@@ -225,7 +226,7 @@ class Reader {
   }
 
   absl::StatusOr<std::string> ReadExternal(const proto::TensorProto& tensor, const Shape& shape,
-                                           int64_t bytes) const {
+                                           int64_t bytes) {
     std::map<std::string, std::string> fields = {{"offset", "0"}, {"length", absl::StrCat(bytes)}};
     for (const auto& entry : tensor.external_data()) fields[entry.key()] = entry.value();
     const std::string place = absl::StrCat("external data \"", Printable(fields["location"]), "\"");
@@ -237,6 +238,7 @@ class Reader {
     }
     if (length != bytes) return Misfit(shape, Counted(length, "byte"));
     QP_ASSIGN_OR_RETURN(const fs::path path, At(place, Beside(fields["location"])));
+    external_files_.insert(path);
     return At(place, ReadBytes(path, offset, length));
   }
 
@@ -256,6 +258,7 @@ class Reader {
   }
 
   fs::path folder_;
+  std::set<fs::path> external_files_;
   double elements_ = 0;
 };
 

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <variant>
 #include <vector>
@@ -70,6 +71,8 @@ struct File {
   std::vector<Port> outputs;
   std::vector<Node> nodes;
   std::map<std::string, Constant> initializers;
+  // The files that Read took external data from.
+  std::set<std::filesystem::path> external_files;
 };
 
 // Every size is checked against the bytes that are there, and external data is read only from the

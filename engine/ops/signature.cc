@@ -237,7 +237,9 @@ class Rules {
   Result operator()(const ops::CrossEntropy& /*op*/) const {
     QP_RETURN_IF_ERROR(Takes(2));
     if (x().empty() || Shape(x().begin(), x().end() - 1) != inputs_[1]) {
-      return Misfit("give it scores [..., classes] and one label for each row of scores");
+      return Misfit(
+          "give it scores [..., classes] and one label for each row of scores; "
+          "of one-hot targets, save .argmax(-1)");
     }
     return Signature{};
   }

@@ -106,6 +106,14 @@ def test_a_link_cannot_hide_behind_a_folder_that_is_not_there(plan_with_data_at,
     assert "external data" in plan_with_data_at(location, code=2)
 
 
+def test_export_spares_the_external_data_of_its_model(qparity, plan):
+    # Only a file that looks like an earlier export is ever at risk, so that is the data.
+    plan(model([node("Relu", "x")]), code=0)
+    qparity("export", "s.toml", "-o", "model/data", code=0)
+    plan(model([node("Mul", "x w")], [external("w", [1], "data")]), code=0)
+    assert "s.toml reads" in qparity("export", "s.toml", "-o", "model/data", code=2).stderr
+
+
 RELU = node("Relu", "x")
 NORM = "x w w w w"
 REFUSED = {

@@ -296,4 +296,4 @@ def test_a_dump_keeps_the_paths_of_an_extended_scenario_relative(project):
     (project.folder / "a" / "s.toml").write_text('extends = "../s.toml"')
     (project.folder / "a" / "b" / "s.toml").write_text('extends = "../s.toml"')
     project.qparity("run", project.folder / "a/b/s.toml", "--out", "out", code=0)
-    assert b'input = "../../x.npy"' in (project.folder / "out" / "eager.h5").read_bytes()
+    assert b'input = "x.npy"' in (project.folder / "out" / "eager.h5").read_bytes()
