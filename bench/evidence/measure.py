@@ -119,7 +119,7 @@ def print_faults(cases: list[Case]) -> None:
     in_passes = [case for case in cases if case.row["pass"]]
     shared = [case.verdicts for case in cases if "audit" in case.verdicts]
     audited = [
-        (v["diff"]["verdict"], v["audit"]["verdict"]) == ("agree", "diverge") for v in shared
+        (v["diff"]["verdict"], v["audit"]["verdict"]) == ("diverge", "diverge") for v in shared
     ]
     names = {case.row["name"] for case in cases}
     print_table(
@@ -134,7 +134,7 @@ def print_faults(cases: list[Case]) -> None:
             ["Cause unknown", causes.count(None)],
             ["Wrong cause", sum(wrong)],
             ["Compiler faults: right pass", share([case.has_right("pass") for case in in_passes])],
-            ["Faults in both engines: `diff` passes, `audit` fails", share(audited)],
+            ["Faults in both engines: `diff` and `audit` diverge too", share(audited)],
         ],
     )
 
