@@ -16,6 +16,7 @@
 
 #include "compare/diff/diff.h"
 #include "compare/diff/opened_dump.h"
+#include "compare/report/report.h"
 #include "compare/text/verdict_json.h"
 #include "compare/text/verdict_text.h"
 #include "compare/verdict/judge.h"
@@ -73,15 +74,16 @@ std::optional<Finding> Judge(Verdict& verdict, const Rules& rules, int64_t step,
 
 using CallTuple = std::tuple<std::string, Settings, bool, std::map<std::string, Floats>>;
 
+RecordedCall CallOf(const CallTuple& given) {
+  const auto& [kind, settings, training, tensors] = given;
+  RecordedCall call{{kind, settings}, training};
+  for (const auto& [name, array] : tensors) call.tensors[name] = Tensor(ViewOf(array));
+  return call;
+}
+
 std::optional<Finding> Audit(const CallTuple& first, const CallTuple& second,
                              const Both<std::string>& names) {
-  Both<RecordedCall> calls;
-  for (const int side : {0, 1}) {
-    const auto& [kind, settings, training, tensors] = side == 0 ? first : second;
-    calls[side] = {{kind, settings}, training};
-    for (const auto& [name, array] : tensors) calls[side].tensors[name] = Tensor(ViewOf(array));
-  }
-  return Take(AuditQuantizer(calls, names));
+  return Take(AuditQuantizer({CallOf(first), CallOf(second)}, names));
 }
 
 void BindVerdicts(nb::module_& m) {
@@ -142,6 +144,10 @@ void BindVerdicts(nb::module_& m) {
       .def("text", [](const Verdict& verdict, const LabelledLines& more, const std::string& next) {
         return VerdictText(verdict, {}, more, next);
       });
+  m.def("referee_knows",
+        [](const std::string& kind, const Settings& settings, const std::vector<int64_t>& shape) {
+          return RefereeKnows({kind, settings}, Shape(shape.begin(), shape.end()));
+        });
   m.def("audit_quantizer", &Audit);
   m.def("diff", [](const std::filesystem::path& a, const std::filesystem::path& b) {
     return Take(Diff(a, b));
@@ -159,7 +165,10 @@ struct Writer {
 };
 
 void BindDumps(nb::module_& m) {
+  m.attr("REPORT_MARK") = kReportMark;
   m.def("new_run_id", &NewRunId);
+  m.def("check_target",
+        [](const std::filesystem::path& path) { Require(DumpWriter::CheckTarget(path)); });
   nb::class_<Writer>(m, "Writer")
       .def("__init__",
            [](Writer* self, const std::filesystem::path& path, const std::string& side,

@@ -10,17 +10,14 @@ namespace {
 constexpr char kLayer[] = "quantizer";
 
 // The parameter before it and the loss after it give the quantizer a backward pass.
-absl::StatusOr<Graph> GraphAround(const RecordedCall& call) {
-  const auto input = call.tensors.find("input");
-  if (input == call.tensors.end()) return BadInput("the call has no input");
-  const Shape& shape = input->second.shape();
-  QP_ASSIGN_OR_RETURN(const QuantizerPtr quantizer, MakeQuantizer(call.spec));
+absl::StatusOr<Graph> GraphAround(const QuantizerSpec& spec, const Shape& shape, bool training) {
+  QP_ASSIGN_OR_RETURN(const QuantizerPtr quantizer, MakeQuantizer(spec));
   Model model{.inputs = {{"target", {1, ElementCount(shape)}}}, .output = kLayer, .loss = "loss"};
   model.layers.push_back({"source", ops::Parameter{{shape.begin(), shape.end()}}});
   model.layers.push_back({.name = kLayer,
                           .op = ops::Quantize{quantizer, Role::kInput},
                           .inputs = {"source"},
-                          .mode = call.training ? Mode::kTrain : Mode::kEval});
+                          .mode = training ? Mode::kTrain : Mode::kEval});
   model.layers.push_back({"row", ops::Flatten{.axis = 0}, {kLayer}});
   model.layers.push_back({"loss", ops::MeanSquaredError{}, {"row", "target"}});
   return BuildGraph(model);
@@ -51,13 +48,20 @@ StepRecord RecordOf(const RecordedCall& call, const Graph& graph) {
 
 }  // namespace
 
+bool RefereeKnows(const QuantizerSpec& spec, const Shape& input) {
+  return GraphAround(spec, input, /*training=*/true).ok();
+}
+
 absl::StatusOr<std::optional<Finding>> AuditQuantizer(const Both<RecordedCall>& calls,
                                                       const Both<std::string>& names) {
   Both<Graph> graphs;
   Both<StepRecord> records;
   for (const int side : {0, 1}) {
-    QP_ASSIGN_OR_RETURN(graphs[side], GraphAround(calls[side]));
-    if (!names[side].empty()) records[side] = RecordOf(calls[side], graphs[side]);
+    const RecordedCall& call = calls[side];
+    const auto input = call.tensors.find("input");
+    if (input == call.tensors.end()) return BadInput("the call has no input");
+    QP_ASSIGN_OR_RETURN(graphs[side], GraphAround(call.spec, input->second.shape(), call.training));
+    if (!names[side].empty()) records[side] = RecordOf(call, graphs[side]);
   }
   // Another build of the framework may fuse a multiplication and an addition.
   const Rules rules{.tolerances = {{.rtol = 0x1p-21}}};

@@ -19,6 +19,9 @@ struct RecordedCall {
   TensorMap tensors;
 };
 
+// Whether the referee has a formula for these settings, on an input of this shape.
+bool RefereeKnows(const QuantizerSpec& spec, const Shape& input);
+
 // Holds each named side's call against the referee, and diagnoses the first tensor that is wrong.
 // The finding's tensor is a bare name. A side with an empty name is left out.
 absl::StatusOr<std::optional<Finding>> AuditQuantizer(const Both<RecordedCall>& calls,

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import json
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from qparity import _native
+from qparity import _folder, _native
 from qparity._dump import PathLike
 from qparity._frameworks import side_for
+from qparity._keys import escaped
+from qparity._lockstep.doubts import COPY_ADVICE
 from qparity._lockstep.journal import Journal
 from qparity._lockstep.lockstep import Lockstep
 from qparity._lockstep.narrow import narrow_down
 from qparity._lockstep.player import Player
+from qparity._restore import restoring
 from qparity._result import Result
 
 T = TypeVar("T")
@@ -35,11 +38,13 @@ def check(
 ) -> Result:
     """Trains two models in lockstep, one step for each batch, and says whether they agree.
 
+    Both models end as they began, whatever the verdict, and after an exception too.
+
     Args:
-        reference: A torch.nn.Module or a paddle.nn.Layer. It is trained in place.
+        reference: A torch.nn.Module or a paddle.nn.Layer.
         candidate: The same model compiled, exported, rewritten, converted, on another device, in
-            the other framework, or implemented again. It is trained in place too. A Paddle
-            static Program may come in a pair with its outputs.
+            the other framework, or implemented again. A Paddle static Program may come in a pair
+            with its outputs.
         batches: Pairs of input and target. An input may be a tuple or a dict.
         loss: Gives a scalar from output and target. Without it only forward passes are compared.
         optimizer: Makes an optimizer from a list of parameters. This and `loss` may be a pair,
@@ -57,39 +62,32 @@ def check(
     if sides[0].is_tensor(batches) or sides[1].is_tensor(batches):
         raise TypeError("batches is a tensor; pass a list of (input, target) pairs")
     rules = make_rules(tolerance, accept)
-    if reference is candidate:
-        verdict = _native.Verdict()
-        verdict.reason = (
-            "the reference and the candidate are one object; if the rewrite or compiler works in "
-            "place, give it a copy.deepcopy of the model"
-        )
-        return Result(verdict)
-    players = [Player(*each) for each in zip(sides, losses, optimizers, strict=True)]
-    # Only eager code in floats can adopt the other side's values.
-    if sides[1].eager and sides[1].trains() and not (sides[0].eager and sides[0].trains()):
-        players.reverse()
-
     folder = None if out is None else Path(out)
     if folder is not None:
-        _refuse_foreign_verdict(folder / "verdict.json")
-    journal = None if folder is None else Journal(folder, [each.side for each in players], rules)
-    lockstep = Lockstep(players, rules, before_step, journal)
-    finished = False
-    try:
-        if folder is not None:
-            (folder / "verdict.json").unlink(missing_ok=True)
-        for batch in batches:
-            if not lockstep.step(batch):
-                break
-        finished = not lockstep.verdict.reason
-    finally:
-        if journal is not None:
-            journal.close(finished)
-    if lockstep.verdict.first is not None and not players[1].side.tappable:
-        narrow_down(lockstep, players, rules)
-    result = Result(lockstep.verdict, folder, _summary(lockstep, players))
+        _folder.require_replaceable(folder)
+
+    with restoring(sides):
+        players = [Player(*each) for each in zip(sides, losses, optimizers, strict=True)]
+        # Only eager code in floats can adopt the other side's values.
+        if sides[1].eager and sides[1].trains() and not (sides[0].eager and sides[0].trains()):
+            players.reverse()
+        journal = None if folder is None else Journal(folder, [p.side for p in players], rules)
+        lockstep = Lockstep(players, rules, before_step, journal)
+        if reference is candidate:
+            reason = f"the reference and the candidate are one object; {COPY_ADVICE}"
+            lockstep.verdict.reason, batches = reason, ()
+        try:
+            lockstep.run(batches, must_train=optimizer is not None)
+            if journal is not None:
+                journal.close(finished=not lockstep.verdict.reason)
+        finally:
+            if journal is not None:
+                journal.abandon()
+        if lockstep.verdict.first is not None and not players[1].side.tappable:
+            narrow_down(lockstep, players, rules)
+        result = Result(lockstep.verdict, folder, _summary(lockstep, players))
     if folder is not None:
-        (folder / "verdict.json").write_text(json.dumps(result.to_dict()) + "\n")
+        _folder.write_verdict(folder, result)
     return result
 
 
@@ -100,10 +98,14 @@ def make_rules(
     for pattern, pair in (tolerance or {}).items():
         if not isinstance(pair, tuple) or len(pair) != 2 or not all(each >= 0 for each in pair):
             raise ValueError(f"the tolerance for {pattern!r} must be (rtol, atol), neither below 0")
-        rules.tolerate(pattern, *pair)
+        rules.tolerate(_as_stored(pattern), *pair)
     for pattern, reason in (accept or {}).items():
-        rules.accept(pattern, reason)
+        rules.accept(_as_stored(pattern), reason)
     return rules
+
+
+def _as_stored(pattern: str) -> str:
+    return re.sub(r"@(?!(before|after)$)", escaped("@"), pattern)
 
 
 def _for_each_side(given: T | tuple[T, T] | None, name: str) -> tuple[T | None, T | None]:
@@ -151,12 +153,3 @@ def _summary(lockstep: Lockstep, players: list[Player]) -> list[tuple[str, str]]
     gaps = [name for name, done in tested.items() if not done]
     lines = [("covered", ", ".join(covered))]
     return lines + [("gaps", "not tested: " + ", ".join(gaps))] if gaps else lines
-
-
-def _refuse_foreign_verdict(path: Path) -> None:
-    if not path.exists():
-        return
-    # By its start, as a kill may have cut ours short.
-    start = path.read_bytes()[:200] if path.is_file() else b"?"
-    if start and not (start.startswith(b'{"verdict": ') and b'"compared": ' in start):
-        raise _native.Error(f"{path} exists, and qparity did not write it; choose another `out`")

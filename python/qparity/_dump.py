@@ -11,6 +11,7 @@ import numpy as np
 
 from qparity import _native
 from qparity._arrays import Array
+from qparity._keys import unescaped
 from qparity._result import Result
 
 PathLike = str | os.PathLike[str]
@@ -20,21 +21,25 @@ class _Step(Mapping[str, Array]):
     def __init__(self, reader: _native.Reader, step: int) -> None:
         self._reader = reader
         self._step = step
-        self._shapes = {key: tuple(shape) for key, shape, _ in reader.list(step)}
+        # By the user's name for a tensor, its key in the file and its shape.
+        self.stored = {
+            key if reader.plain() else unescaped(key): (key, tuple(shape))
+            for key, shape, _ in reader.list(step)
+        }
 
     def __getitem__(self, key: str) -> Array:
-        shape = self._shapes[key]
+        stored, shape = self.stored[key]
         read = self._reader.read_exact if self._reader.plain() else self._reader.read
-        return read(self._step, key).reshape(shape)
+        return read(self._step, stored).reshape(shape)
 
     def __contains__(self, key: object) -> bool:
-        return key in self._shapes
+        return key in self.stored
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._shapes)
+        return iter(self.stored)
 
     def __len__(self) -> int:
-        return len(self._shapes)
+        return len(self.stored)
 
 
 class Dump(Mapping[str, Array]):
@@ -55,8 +60,8 @@ class Dump(Mapping[str, Array]):
         self._keys = dict.fromkeys(
             key
             for step in self._steps.values()
-            for key in step
-            if reader.plain() or "@" not in key or key.endswith(("@before", "@after"))
+            for key, (stored, _) in step.stored.items()
+            if reader.plain() or "@" not in stored or stored.endswith(("@before", "@after"))
         )
 
     def step(self, step: int) -> Mapping[str, Array]:

@@ -40,7 +40,16 @@ def numbered(name: str, call: int) -> str:
     return name if call == 1 else f"{name}#{call}"
 
 
+def unescaped(key: str) -> str:
+    return key.replace("%40", "@")
+
+
 # The compiler traces the functions below, so they keep to plain Python.
+
+
+def escaped(name: Any) -> str:
+    """In a dump `@` begins a suffix, such as `@after`, so a name of the user's cannot hold one."""
+    return f"{name}".replace("@", "%40")
 
 
 def map_outputs(visit: Visit, value: Any, name: str = "output") -> Any:
@@ -49,7 +58,9 @@ def map_outputs(visit: Visit, value: Any, name: str = "output") -> Any:
         items = [map_outputs(visit, each, f"{name}.{i}") for i, each in enumerate(value)]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, dict):
-        mapped = {key: map_outputs(visit, each, f"{name}.{key}") for key, each in value.items()}
+        mapped = {
+            key: map_outputs(visit, each, f"{name}.{escaped(key)}") for key, each in value.items()
+        }
         if type(value) is dict:
             return mapped
         for key, each in mapped.items():
@@ -79,5 +90,5 @@ def map_inputs(visit: Visit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
     return (
         tuple([descend(f"input{i + 1}" if i else "input", each) for i, each in enumerate(args)]),
-        {key: descend(f"input.{key}", each) for key, each in kwargs.items()},
+        {key: descend(f"input.{escaped(key)}", each) for key, each in kwargs.items()},
     )

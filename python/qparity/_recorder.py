@@ -20,6 +20,7 @@ from qparity._dump import Dump, PathLike
 from qparity._frameworks import side_for
 from qparity._keys import ROOT, layer_of, name_of
 from qparity._lockstep import journal
+from qparity._lockstep.blanks import Blanks
 from qparity._lockstep.noise import Row, update_bound
 from qparity._lockstep.replay import Replay, dropouts
 from qparity._lockstep.tap import Trace
@@ -56,7 +57,8 @@ class Recorder:
                     ...  # forward, backward, optimizer
 
     Args:
-        path: The dump. Under torch.distributed, `a.h5` becomes `a.rank0.h5`, `a.rank1.h5`, ...
+        path: The dump. An earlier one is replaced once the first step has been written. Under
+            torch.distributed, `a.h5` becomes `a.rank0.h5`, `a.rank1.h5`, ...
         model: An eager torch.nn.Module or paddle.nn.Layer.
         optimizer: If given, its state is recorded and followed too.
         follow: An earlier run's dump. This run then adopts its values, in lockstep, and stores how
@@ -114,16 +116,23 @@ class Recorder:
                 )
             self._reader = _native.Reader(self._leader.path)
             run_id = self._reader.run_id()
+        self._run_id = run_id
+        self._blanks = Blanks()
         self._writer: _native.Writer | None = None
-        try:
-            self._writer = journal.create(self.path, self._side, run_id, self._rules)
-        except (_native.Error, OSError) as error:
-            if not any(reason in str(error) for reason in _NO_ROOM):
-                raise
-            self._stop(error)
+        _native.check_target(self.path)
+        # An earlier recording stays until this one has a step, which is first written beside it.
+        self._target = self.path.resolve()
+        self._draft = self._target.with_name(f".qparity-{_native.new_run_id()}")
+        if not self.path.exists():
+            try:
+                self._writer = journal.create(self.path, self._side, run_id, self._rules)
+            except (_native.Error, OSError) as error:
+                if not any(reason in str(error) for reason in _NO_ROOM):
+                    raise
+                self._stop(error)
 
     def _stop(self, error: Exception) -> None:
-        self.error, self._writer = str(error), None
+        self.error, self._writer = str(error).replace(str(self._draft), str(self.path)), None
         # Not a warning, which a filter may turn into an exception.
         logging.getLogger("qparity").error("qparity has stopped recording: %s", error)
 
@@ -136,7 +145,7 @@ class Recorder:
         """Goes around one step: a forward pass and, in training, backward and the optimizer."""
         if self._closed:
             raise ValueError("the recorder is closed")
-        if self._writer is None:
+        if self.error is not None:
             yield
             return
         side = self._side
@@ -151,6 +160,7 @@ class Recorder:
             with replay.recording():
                 yield
             rows = replay.rows(self._rules, self._product_errors())
+            self._blanks.see(self._step, rows, {*replay.trace.outputs})
             self._notes |= dict.fromkeys(replay.notes)
             self._too_large.setdefault(mode, self._border_bytes(rows) > _MOST_BORDER_BYTES)
             epsilon = max(epsilon, replay.trace.epsilon)
@@ -159,7 +169,6 @@ class Recorder:
         rows += self._end_rows(rows, before, leader.values)
         self._adopt(leader.values, "@after")
         self._write(before if self._step == 0 else {}, rows, epsilon)
-        self._step += 1
 
     def _taps_modules(self, leader: Trace, mode: bool) -> bool:
         if not leader.values:
@@ -191,25 +200,43 @@ class Recorder:
         return rows
 
     def _write(self, start: dict[str, Array], rows: list[Row], passes_epsilon: float) -> None:
-        assert self._writer is not None
         whole = any(row.bound is not None and not row.passes(self._rules) for row in rows)
         stored = [journal.stored(f"{key}@before", each) for key, each in start.items()]
         for row in rows:
             epsilon = passes_epsilon if _is_border(row.entry.key) else self._epsilon
             stored.append(journal.stored(row.entry.key, row.values[0], epsilon))
             stored += journal.stored_bound(row, whole)
+        training = bool(self._side.root.training)
         try:
-            self._writer.append(self._step, bool(self._side.root.training), stored)
-        except _native.Error as error:
+            if self._writer is None:
+                self._writer = self._replace_earlier(training, stored)
+            else:
+                self._writer.append(self._step, training, stored)
+        except (_native.Error, OSError) as error:
             self._stop(error)
+        else:
+            self._step += 1
+
+    def _replace_earlier(self, training: bool, first_step: list[journal.Stored]) -> _native.Writer:
+        draft, target = self._draft, self._target
+        try:
+            writer = journal.create(draft, self._side, self._run_id, self._rules)
+            writer.append(0, training, first_step)
+            _native.check_target(target)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+        return writer
 
     def _leaders_step(self) -> Trace:
         if self._leader is None:
             return Trace()
         if self._step not in self._leader.steps:
             raise ValueError(f"{self._leader.path} has no step {self._step} to follow; stop there")
-        trace = Trace(values=dict(self._leader.step(self._step)))
-        trace.epsilon = max(trace.epsilon, *(each for *_, each in self._reader.list(self._step)))
+        trace = Trace()
+        for key, shape, epsilon in self._reader.list(self._step):
+            trace.values[key] = self._reader.read(self._step, key).reshape(shape)
+            trace.epsilon = max(trace.epsilon, epsilon)
         return trace
 
     def _product_errors(self) -> dict[str, dict[str, float]]:
@@ -245,6 +272,8 @@ class Recorder:
     def _verdict(self, followed: Path) -> Result:
         if self._step > 0:
             verdict = _native.diff(self.path, followed)
+            if verdict.first is None:
+                verdict.reason = verdict.reason or self._blanks.reason()
         else:
             verdict = _native.Verdict()
             verdict.reason = self.error or "no step was recorded"

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from qparity import _native
-from qparity._keys import ROOT
+from qparity._keys import ROOT, unescaped
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,12 +67,12 @@ class Result:
         if first := fields["first"]:
             layer = first["layer"]
             values = {field.name: first[field.name] for field in dataclasses.fields(Finding)}
-            self.first = Finding(**{**values, "layer": "" if layer == ROOT else layer})
+            values["layer"] = "" if layer == ROOT else unescaped(layer)
+            self.first = Finding(**{**values, "tensor": unescaped(first["tensor"])})
             if out is not None:
                 step = str(first["step"])
-                command = shlex.join(
-                    ["qparity", "debug", str(out), "--layer", layer, "--step", step]
-                )
+                folder = f"./{out}" if str(out).startswith("-") else str(out)
+                command = shlex.join(["qparity", "debug", folder, "--layer", layer, "--step", step])
         self._text = verdict.text(list(lines), command).rstrip()
 
     def assert_agree(self) -> None:

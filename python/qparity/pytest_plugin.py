@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import re
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import pytest
 
 import qparity
+from qparity._folder import remove_check
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -28,7 +29,8 @@ def _parity(request: pytest.FixtureRequest) -> Callable[..., qparity.Result]:
     # Named after the test alone, so that parallel workers never meet and a rerun finds its place.
     digest = hashlib.sha256(request.node.nodeid.encode()).hexdigest()[:8]
     name = re.sub(r"[^\w.-]+", "-", request.node.name)[:80].strip("-")
-    home = Path(request.config.invocation_params.dir, request.config.getoption("--parity-out"))
+    start = request.config.invocation_params.dir
+    home = Path(start, request.config.getoption("--parity-out"))
     calls = 0
 
     def check(*args: Any, **options: Any) -> qparity.Result:
@@ -39,10 +41,14 @@ def _parity(request: pytest.FixtureRequest) -> Callable[..., qparity.Result]:
         ours = options.get("out") is None
         result = qparity.check(*args, **{**options, "out": folder if ours else options["out"]})
         if result.verdict != "agree":
-            kept = f"\n\nThe dumps are in {result.out}" if result.out else ""
-            pytest.fail(f"{result}{kept}", pytrace=False)
+            # The message goes into JUnit files, which leave this machine.
+            kept = os.path.join(".", os.path.relpath(str(result.out), start))
+            text = str(result)
+            if os.path.isabs(str(result.out)):
+                text = text.replace(str(result.out), kept)
+            pytest.fail(f"{text}\n\nThe dumps are in {kept}", pytrace=False)
         if ours:
-            shutil.rmtree(folder)
+            remove_check(folder)
             result.out = None
         return result
 

@@ -207,6 +207,17 @@ def train(model, path=None, steps=6, seed=5, autocast=False, data=None, **option
     return recorder.result
 
 
+class Last:
+    """Batches that note something of the models after the last step, before check restores them."""
+
+    def __init__(self, data, look):
+        self.data, self.look = data, look
+
+    def __iter__(self):
+        yield from self.data
+        self.seen = copy.deepcopy(self.look())
+
+
 def found(result):
     assert result.verdict == "diverge", result
     return result.first.step, result.first.layer, result.first.cause

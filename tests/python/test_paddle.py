@@ -72,7 +72,7 @@ def test_twins_agree_and_are_audited():
     result = check(reference, candidate)
     result.assert_agree()
     assert "4 audited" in str(result)
-    assert not np.array_equal(reference.fc.weight.numpy(), start)
+    np.testing.assert_array_equal(reference.fc.weight.numpy(), start)
     assert not any(each._forward_post_hooks for each in reference.sublayers())
 
 
@@ -179,7 +179,8 @@ def test_a_saved_program(tmp_path):
     paddle.jit.save(
         copy.deepcopy(reference), str(tmp_path / "m"), [paddle.static.InputSpec([None, 1, 8, 8])]
     )
-    check(reference, paddle.jit.load(str(tmp_path / "m")), before_step=None).assert_agree()
+    loaded = paddle.jit.load(str(tmp_path / "m"))
+    check(reference, loaded, optimizer=None, before_step=None).assert_agree()
 
 
 def program_of(make, shape=(1, 8, 8)):
@@ -196,17 +197,31 @@ def program_of(make, shape=(1, 8, 8)):
     return main, output
 
 
-def test_a_raw_program_is_trained_in_place():
+def test_a_raw_program_is_trained_and_put_back():
     reference = float_model()
     program, _ = program_of(float_model)
-    result = check(reference, program)
-    result.assert_agree()
-    assert not result.notes
     (name,) = (
         each.name for each in program.global_block().all_parameters() if each.shape == [72, 10]
     )
-    trained = np.array(paddle.static.global_scope().find_var(name).get_tensor())
-    np.testing.assert_array_equal(trained, reference[4].weight.numpy())
+    seen = []
+
+    def look():
+        variable = paddle.static.global_scope().find_var(name)
+        seen.append((np.array(variable.get_tensor()), reference[4].weight.numpy()))
+
+    def data():
+        yield from batches()
+        look()
+
+    look()
+    result = check(reference, program, data())
+    look()
+    result.assert_agree()
+    assert not result.notes
+    start, trained, end = seen
+    np.testing.assert_array_equal(*trained)
+    assert not np.array_equal(trained, start)
+    np.testing.assert_array_equal(end, start)
 
 
 def with_quantizers(rate=0.9):
@@ -273,3 +288,89 @@ def test_nothing_made_static_is_inconclusive():
     finally:
         paddle.jit.enable_to_static(True)
     assert result.verdict == "inconclusive"
+
+
+def fingerprint(model):
+    def of(tensor):
+        gradient = None if tensor.grad is None else tensor.grad.numpy().tobytes()
+        flags = tensor.stop_gradient, tensor.is_leaf, tensor.name, tensor.persistable
+        return id(tensor), tensor.data_ptr(), tensor.numpy().tobytes(), gradient, flags
+
+    layers = [
+        (layer.training, getattr(layer, "calls", None), list(layer._forward_post_hooks))
+        for layer in model.sublayers(include_self=True)
+    ]
+    return layers, [of(each) for each in (*model.parameters(), *model.buffers())]
+
+
+@pytest.mark.parametrize("optimizer", [True, False])
+@pytest.mark.parametrize("ending", ["agree", "diverge", KeyboardInterrupt])
+def test_the_models_end_as_they_began(ending, optimizer):
+    reference, candidate = twins()
+    x, target = map(paddle.to_tensor, batches()[0])
+    for model in (reference, candidate):
+        F.cross_entropy(model(x), target).backward()
+        model.eval()
+    reference.bn.bias.clear_gradient(False)
+    doubled = []
+
+    def before_step(model, step):
+        model.train()
+        model.calls = step
+        model.bn.weight.stop_gradient = step > 0
+        model.bn.bias.register_hook(lambda gradient: doubled.append(step))
+        if step == 2 and ending == "diverge" and model is candidate:
+            model.fc.register_forward_post_hook(lambda layer, args, y: y * 1.01)
+        if step == 2 and ending is KeyboardInterrupt:
+            raise ending
+
+    before = fingerprint(reference), fingerprint(candidate)
+    options = {"before_step": before_step} | ({} if optimizer else {"optimizer": None})
+    if ending is KeyboardInterrupt:
+        with pytest.raises(ending):
+            check(reference, candidate, **options)
+    else:
+        assert check(reference, candidate, **options).verdict == ending
+    assert (fingerprint(reference), fingerprint(candidate)) == before
+    doubled.clear()
+    F.cross_entropy(reference(x), target).backward()
+    assert not doubled
+
+
+def test_fresh_quantizers_end_as_they_began():
+    models = twins(lambda: quantized(float_model()))
+    static = paddle.jit.to_static(models[1], full_graph=True)
+    before = [*map(fingerprint, models)]
+    check(models[0], static, before_step=None).assert_agree()
+    assert [*map(fingerprint, models)] == before
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_imaginary_part(sign, tmp_path):
+    class Rotates(nn.Layer):
+        def __init__(self, sign):
+            super().__init__()
+            self.sign = sign
+
+        def forward(self, x):
+            return paddle.complex(x, self.sign * x)
+
+    models = [nn.Sequential(Rotates(each)) for each in (1, sign)]
+    data = batches(1, (8, 10))
+    result = qparity.check(*models, data)
+    assert result.first is None if sign == 1 else result.first.layer == "0"
+    assert bool(result) == (sign == 1)
+    with qparity.Recorder(tmp_path / "a.h5", models[1]) as recorder, recorder.step():
+        models[1](paddle.to_tensor(data[0][0]))
+    stored = qparity.open(tmp_path / "a.h5").step(0)["0/output"]
+    np.testing.assert_array_equal(stored[..., 1], sign * data[0][0])
+
+
+def test_an_optimizer_in_eval_mode_is_inconclusive():
+    result = check(*twins(float_model), before_step=lambda model, step: model.eval())
+    assert "no gradient was compared" in result.reason
+
+
+def test_a_shallow_copy_is_inconclusive():
+    model = float_model()
+    assert "shallow copy" in check(model, copy.copy(model)).reason

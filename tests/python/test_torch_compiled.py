@@ -7,6 +7,7 @@ import torch
 from models import (
     EVAL_STEP,
     HomeMade,
+    Last,
     Net,
     QLinear,
     Traceable,
@@ -38,15 +39,17 @@ FLAT = batches(4, shape=(8, 10))
 
 def test_a_compiled_model_that_shares_the_references_tensors():
     model, alone = twins(Net, Traceable)
-    result = check(model, torch.compile(model, backend="aot_eager"))
+    data = Last(batches(), model.state_dict)
+    result = check(model, torch.compile(model, backend="aot_eager"), data)
     result.assert_agree()
     assert "12 modules tapped" in str(result)
     # Four runs of each step left the state where one does.
     expected = 1.0
     for _ in range(5):
         expected = 0.9 * expected + 1
-    assert float(model.fc1.input_quant.state) == pytest.approx(expected)
-    assert not torch.equal(model.fc1.weight, alone.fc1.weight)
+    assert float(data.seen["fc1.input_quant.state"]) == pytest.approx(expected)
+    assert not torch.equal(data.seen["fc1.weight"], alone.fc1.weight)
+    torch.testing.assert_close(model.state_dict(), alone.state_dict(), rtol=0, atol=0)
 
 
 def test_inductor():

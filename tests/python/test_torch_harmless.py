@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from models import (
     WIDE,
     HomeMade,
+    Last,
     Net,
     QConv,
     QLinear,
@@ -24,6 +25,8 @@ from torch import nn
 from torch.ao import quantization as ao
 from torch.ao.quantization.quantize_fx import prepare_qat_fx
 from torch.utils.checkpoint import checkpoint
+
+FORWARD_ONLY = {"optimizer": None, "before_step": None}
 
 
 @pytest.mark.parametrize("quantizer", [HomeMade, stock, fused])
@@ -45,7 +48,7 @@ def test_a_rounding_flip_is_counted_and_excused():
     ties = ((torch.arange(-127, 127) + 0.5) * scale / 127)[None]
     candidate = reorder_sums(candidate).eval()
     flips = int(((reference[0].eval()(ties) - candidate[0](ties)).abs() > 1e-3).sum())
-    result = check(reference.eval(), candidate, [(ties, torch.tensor([1]))], before_step=None)
+    result = check(reference.eval(), candidate, [(ties, torch.tensor([1]))], **FORWARD_ONLY)
     result.assert_agree()
     assert result.near_ties == flips > 0
 
@@ -121,8 +124,9 @@ def test_autocast_around_the_check():
         lambda: nn.Sequential(nn.Linear(10, 10), QLinear(HomeMade, 10, 10))
     )
     plain, data = copy.deepcopy(reference), batches(shape=(8, 10))
+    last = Last(data, reference.state_dict)
     with torch.autocast("cpu"):
-        check(reference, candidate, data, before_step=None).assert_agree()
+        check(reference, candidate, last, before_step=None).assert_agree()
     optimizer = sgd(plain.parameters())
     for x, target in data:
         optimizer.zero_grad()
@@ -130,7 +134,7 @@ def test_autocast_around_the_check():
             loss = F.cross_entropy(plain(x), target)
         loss.backward()
         optimizer.step()
-    torch.testing.assert_close(reference.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(last.seen, plain.state_dict(), rtol=0, atol=0)
 
 
 def test_tf32_is_allowed_for_only_where_the_settings_declare_it(monkeypatch):
@@ -213,9 +217,10 @@ def test_parameters_under_other_names_and_layouts():
     candidate = nn.Sequential()
     for name, module in zip("abc", reference, strict=True):
         candidate.add_module(name, Transposed(module) if name != "b" else nn.ReLU())
-    result = check(reference, candidate, batches(shape=(8, 10)))
-    result.assert_agree()
-    assert torch.equal(reference[0].weight, candidate.a.kernel.T)
+    data = Last(batches(shape=(8, 10)), lambda: (reference[0].weight, candidate.a.kernel))
+    check(reference, candidate, data).assert_agree()
+    assert torch.equal(data.seen[0], data.seen[1].T)
+    assert not torch.equal(data.seen[0], reference[0].weight)
 
 
 class TwoWays(nn.Module):
@@ -272,7 +277,7 @@ def test_before_against_after_folding():
     reference, _ = twins(Blocks)
     reference(batches()[0][0])
     candidate = ao.fuse_modules(reference.eval(), [["conv", "bn", "relu"]])
-    check(reference, candidate, before_step=None).assert_agree()
+    check(reference, candidate, **FORWARD_ONLY).assert_agree()
 
 
 def test_fake_quantized_against_true_int8():
@@ -284,7 +289,7 @@ def test_fake_quantized_against_true_int8():
         reference(x)
     reference.eval().apply(ao.disable_observer)
     candidate = ao.convert(copy.deepcopy(reference))
-    check(reference, candidate, batches(shape=(64, 1, 8, 8)), before_step=None).assert_agree()
+    check(reference, candidate, batches(shape=(64, 1, 8, 8)), **FORWARD_ONLY).assert_agree()
 
 
 class Counting(nn.Module):
@@ -303,8 +308,10 @@ class Counting(nn.Module):
 
 def test_repeated_runs_leave_plain_attributes_as_one_run_would():
     reference, candidate = twins(lambda: nn.Sequential(QLinear(HomeMade, 10, 10), Counting()))
-    check(reference, reorder_sums(candidate), batches(shape=(8, 10))).assert_agree()
-    assert [(each[1].calls, len(each[1].seen)) for each in (reference, candidate)] == [(6, 6)] * 2
+    counters = reference[1], candidate[1]
+    data = Last(batches(shape=(8, 10)), lambda: [(each.calls, len(each.seen)) for each in counters])
+    check(reference, reorder_sums(candidate), data).assert_agree()
+    assert data.seen == [(6, 6)] * 2
 
 
 def test_a_transformer_layer_with_adam():

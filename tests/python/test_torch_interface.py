@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from models import EVAL_STEP, HomeMade, Net, batches, check, reorder_sums, stock, twins
+from models import EVAL_STEP, HomeMade, Last, Net, batches, check, reorder_sums, stock, twins
 from torch import nn
 
 import qparity
@@ -38,7 +38,7 @@ def test_our_hooks_are_gone_afterwards_even_after_an_error():
 
 
 @pytest.mark.parametrize("quantizer", [HomeMade, stock])
-def test_the_models_end_where_a_plain_loop_would(quantizer):
+def test_the_models_get_as_far_as_a_plain_loop_would(quantizer):
     reference, candidate = twins(Net, quantizer)
     plain, _ = twins(Net, quantizer)
     torch.manual_seed(5)
@@ -48,9 +48,10 @@ def test_the_models_end_where_a_plain_loop_would(quantizer):
         F.cross_entropy(plain(x), target).backward()
         optimizer.step()
     torch.manual_seed(5)
-    check(reference, candidate, optimizer=torch.optim.Adam, before_step=None).assert_agree()
-    for model in (reference, candidate):
-        torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    data = Last(batches(), lambda: [reference.state_dict(), candidate.state_dict()])
+    check(reference, candidate, data, optimizer=torch.optim.Adam, before_step=None).assert_agree()
+    for state in data.seen:
+        torch.testing.assert_close(state, plain.state_dict(), rtol=0, atol=0)
 
 
 def test_nothing_compared_is_inconclusive():
@@ -88,7 +89,8 @@ def test_trained_parameters_without_a_counterpart_are_inconclusive():
 
     reference = nn.Linear(10, 10, bias=False)
     data = batches(shape=(8, 10))
-    check(reference, Halves(reference), data, optimizer=None).assert_agree()
+    check(reference, Halves(reference), data, loss=None, optimizer=None).assert_agree()
+    assert "no counterpart" in check(reference, Halves(reference), data, optimizer=None).reason
     assert "no counterpart" in check(reference, Halves(reference), data).reason
 
 

@@ -14,6 +14,7 @@ from qparity._causes import gradients, modules, state
 from qparity._causes.case import Case, Cause
 from qparity._keys import parent_of
 from qparity._lockstep.audit import consult
+from qparity._lockstep.noise import ABSENT
 from qparity._native import Phase
 
 
@@ -48,6 +49,9 @@ def explain(case: Case, finding: _native.Finding) -> None:
     """Sets the finding's side, cause and explanation."""
     finding.explanation = "no hypothesis explains the numbers"
     finding.side_reason = "the numbers do not say which side follows the intended formula"
+    if (side := case.lone(lambda value: value is ABSENT)) is not None:
+        finding.explanation = f"{case.names[side]} returns nothing under this name"
+        return
     for hypothesis in _HYPOTHESES:
         cause = None
         # A hypothesis does not hold for tensors whose shapes do not fit it.

@@ -115,6 +115,11 @@ def settings_of(module: Any, *ignored: str) -> dict[str, object]:
     }
 
 
+def _shown(setting: object) -> str:
+    """A verdict is stored and passed around, so it leaves out the folders of this machine."""
+    return re.sub(r"(?<![\w.])/.*/", ".../", repr(setting))
+
+
 def _related(case: Case) -> Iterator[str]:
     """The layer, what was fused into it, and parts that it reads without calling them."""
     own = case.witnesses[0]
@@ -136,7 +141,7 @@ def attributes(case: Case) -> Cause | None:
         if not differing:
             continue
         text = "; ".join(
-            f"{path}.{name} is {own[name]!r} in {first} and {other[name]!r} in {second}"
+            f"{path}.{name} is {_shown(own[name])} in {first} and {_shown(other[name])} in {second}"
             for name in differing
         )
         if "training" in differing:

@@ -10,6 +10,7 @@ import numpy as np
 import paddle
 
 from qparity._frameworks.paddle_side import PaddleSide
+from qparity._frameworks.side import Saved
 
 # What the frameworks call a tensor that Paddle names `linear_0.w_0`.
 _NAMES = {"w_0": "weight", "b_0": "bias"}
@@ -137,6 +138,10 @@ class _ProgramLayer(paddle.nn.Layer):  # type: ignore[misc]
                 for weight, each in zip(weights, found, strict=True)
             ]
 
+    def share_with_scope(self) -> None:
+        for name, (_, tensor) in self._variables.items():
+            self._scope.find_var(name).get_tensor()._share_data_with(tensor.get_tensor())
+
     def execute(self, feed: dict[str, Any], gradients: tuple[Any, ...] = ()) -> list[Any]:
         """Gives the outputs; or, from their gradients, those of the trained parameters."""
         feed = feed | {
@@ -144,8 +149,7 @@ class _ProgramLayer(paddle.nn.Layer):  # type: ignore[misc]
             for index, each in enumerate(gradients)
             if not self._outputs[index].stop_gradient
         }
-        for name, (_, tensor) in self._variables.items():
-            self._scope.find_var(name).get_tensor()._share_data_with(tensor.get_tensor())
+        self.share_with_scope()
         with _static_mode():
             kind = self.training, bool(gradients)
             if kind not in self._variants:
@@ -177,3 +181,6 @@ class ProgramSide(PaddleSide):
             raise ValueError("Paddle is in static mode; call paddle.disable_static() before check")
         super().__init__(_ProgramLayer(program, outputs), name)
         self.eager = self.shares_generator = self.tappable = self.shows_hooks = False
+
+    def save(self, value: Any) -> Saved | None:
+        return Saved(value.share_with_scope) if value is self.model else super().save(value)

@@ -12,7 +12,8 @@ import numpy as np
 import paddle
 
 from qparity._arrays import Array
-from qparity._frameworks.side import Side, Stock
+from qparity._frameworks import paddle_saving
+from qparity._frameworks.side import Saved, Side, Stock
 
 if TYPE_CHECKING:
     from qparity._lockstep.tap import Tap
@@ -74,6 +75,9 @@ class PaddleSide(Side):
             for key, name in names.items()
             if (found := re.fullmatch(r"(.*?)_(\d+)((?:\..*)?)", name))
         }
+
+    def save(self, value: Any) -> Saved | None:
+        return paddle_saving.save(value)
 
     def stock(self, module: Any) -> Stock | None:
         classes = [each for each in type(module).__mro__ if each.__module__.startswith("paddle.")]
@@ -186,17 +190,20 @@ class PaddleSide(Side):
             return np.zeros(0, np.float32)
         if _type_name(tensor) in ("float16", "bfloat16"):
             tensor = tensor.detach().astype("float32")
-        return np.asarray(tensor.numpy(), order="C")
+        array = np.asarray(tensor.numpy(), order="C")
+        return np.stack([array.real, array.imag], axis=-1) if tensor.is_complex() else array
 
     def from_array(self, array: Array, like: Any = None) -> Any:
         if like is None:
             return paddle.to_tensor(np.asarray(array, order="C"), place=self._place)
         tensor = paddle.to_tensor(np.asarray(array, order="C"), place=like.place)
+        if like.is_complex():
+            tensor = paddle.as_complex(tensor)
         return tensor.astype(like.dtype).reshape(like.shape)
 
     def assign(self, tensor: Any, array: Array) -> None:
         with paddle.no_grad():
-            if array.size == np.prod(tensor.shape):
+            if array.size == np.prod(tensor.shape) * (2 if tensor.is_complex() else 1):
                 tensor.detach().copy_(self.from_array(array, tensor), True)
             else:
                 self.from_array(array).astype(tensor.dtype)._share_buffer_to(tensor)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from qparity._arrays import FLOAT32_EPSILON, Array, same
-from qparity._keys import ROOT, map_outputs, name_of, state_key
+from qparity._keys import ROOT, escaped, map_outputs, name_of, state_key
 
 if TYPE_CHECKING:
     from qparity._lockstep.shake import Shake
@@ -30,6 +30,14 @@ class Stock:
     unmodified: bool = True
     # False if the framework's release has another gradient rule than the referee.
     same_gradient: bool = True
+
+
+@dataclasses.dataclass
+class Saved:
+    """How to put an object back as it is, and the objects in it, which are put back before it."""
+
+    restore: Callable[[], object] = lambda: None
+    parts: list[Any] = dataclasses.field(default_factory=list)
 
 
 class Side(abc.ABC):
@@ -52,6 +60,8 @@ class Side(abc.ABC):
     shakes_products = False
     # False if its state has no names but those that the framework made up.
     has_names = True
+    # False if its modules only hold state, and cannot be called on their own.
+    runs_modules = True
 
     def __init__(self, model: Any, name: str) -> None:
         # What the user calls, and the module inside any wrapper.
@@ -67,12 +77,12 @@ class Side(abc.ABC):
     def named_modules(self) -> Iterator[tuple[str, Any]]: ...
 
     def modules(self) -> dict[str, Any]:
-        return {self.plain_path(path) or ROOT: module for path, module in self.named_modules()}
+        return {escaped(self.plain_path(at)) or ROOT: module for at, module in self.named_modules()}
 
     def tensors(self) -> dict[str, Any]:
         """Parameters and buffers, by key."""
         named = [*self.root.named_parameters(), *self.root.named_buffers()]
-        return {state_key(self.plain_path(name)): tensor for name, tensor in named}
+        return {state_key(escaped(self.plain_path(name))): tensor for name, tensor in named}
 
     def plain_path(self, dotted: str) -> str:
         """Without the names that wrappers add."""
@@ -96,6 +106,10 @@ class Side(abc.ABC):
     def hidden_attributes(self, module: Any) -> dict[str, Any]:
         """Attributes that a forward pass may rebind, and that vars(module) does not show."""
         return {}
+
+    @abc.abstractmethod
+    def save(self, value: Any) -> Saved | None:
+        """Of one of the framework's objects, all but its Python attributes. None for any other."""
 
     def state_epsilon(self) -> float:
         """Of the coarsest type in the state. Nothing is compared more finely than in float32."""

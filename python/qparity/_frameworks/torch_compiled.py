@@ -13,7 +13,7 @@ import torch
 
 from qparity._frameworks.side import Side
 from qparity._frameworks.torch_side import TorchSide
-from qparity._keys import ROOT, map_inputs, map_outputs, numbered
+from qparity._keys import ROOT, escaped, map_inputs, map_outputs, numbered, unescaped
 
 if TYPE_CHECKING:
     from qparity._lockstep.tap import Tap
@@ -217,7 +217,7 @@ class DynamoSide(_Compiled):
     def _is_inside_quantizer(self, path: str) -> bool:
         # A stock observer breaks the graph, and nothing reads its output.
         return path.endswith(".activation_post_process") and hasattr(
-            self.root.get_submodule(path.rpartition(".")[0]), "fake_quant_enabled"
+            self.root.get_submodule(unescaped(path).rpartition(".")[0]), "fake_quant_enabled"
         )
 
 
@@ -251,6 +251,7 @@ class ExportedSide(TorchSide):
     eager = False
     keeps_aliases = False
     shows_hooks = False
+    runs_modules = False
 
     def __init__(self, model: Any, name: str) -> None:
         super().__init__(model, name)
@@ -290,7 +291,7 @@ class ExportedSide(TorchSide):
             if node.op == "call_function":
                 for call, (path, _) in node.meta.get("nn_module_stack", {}).items():
                     if path:
-                        spans.setdefault((path, call), []).append(node)
+                        spans.setdefault((escaped(path), call), []).append(node)
         return spans
 
     def call_tapped(self, tap: Tap, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

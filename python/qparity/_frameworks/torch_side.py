@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from qparity._arrays import Array
-from qparity._frameworks import torch_products, torch_stock
-from qparity._frameworks.side import Side, Stock
+from qparity._frameworks import torch_products, torch_saving, torch_stock
+from qparity._frameworks.side import Saved, Side, Stock
 from qparity._lockstep.shake import Shake
 
 # Below this many elements, a copy costs less than avoiding one.
@@ -45,6 +45,9 @@ class TorchSide(Side):
         attributes = torch._C._jit_debug_module_iterators(module._c)["named_attributes"]
         plain = (bool, int, float, torch.Tensor)
         return {name: value for name, value in attributes if isinstance(value, plain)}
+
+    def save(self, value: Any) -> Saved | None:
+        return torch_saving.save(value)
 
     def frozen_state(self) -> dict[str, Array]:
         return torch_stock.converted_state(self.modules())

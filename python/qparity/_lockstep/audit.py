@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,9 @@ from qparity._frameworks.side import Side, Stock
 from qparity._keys import ROOT, state_key
 from qparity._lockstep.pairing import LEADER, Pairing
 from qparity._lockstep.tap import Trace
+
+# Is told the key of a tensor that could not be tested, and why.
+Doubt = Callable[[str, str], None]
 
 
 @dataclasses.dataclass
@@ -37,6 +41,11 @@ class Witness:
     def calls(self, layer: str) -> int:
         return self.trace.calls.get(self.own_path(layer) or "", 0)
 
+    def has_half_state(self, layer: str) -> bool:
+        module = self.module(layer)
+        state = [*module.parameters(), *module.buffers()]
+        return any(self.side.epsilon(each) > FLOAT32_EPSILON for each in state)
+
 
 @dataclasses.dataclass
 class _Call:
@@ -54,7 +63,9 @@ def _call_of(witness: Witness, layer: str) -> _Call | None:
     module, trace = witness.module(layer), witness.trace
     stock = None if module is None else witness.side.stock(module)
     # State is only known at the start and the end of a step, which frame a single call.
-    if stock is None or witness.calls(layer) != 1 or trace.epsilon != FLOAT32_EPSILON:
+    if stock is None or witness.calls(layer) != 1 or witness.has_half_state(layer):
+        return None
+    if not trace.coarse.isdisjoint([f"{layer}/input", f"{layer}/output"]):
         return None
     tensors = {"input": trace.used(f"{layer}/input"), "output": trace.values.get(f"{layer}/output")}
     keys = {}
@@ -75,6 +86,8 @@ def _call_of(witness: Witness, layer: str) -> _Call | None:
     # The frameworks agree with the referee on finite numbers only.
     if not np.isfinite(known["input"]).all():
         return None
+    if not _native.referee_knows(stock.kind, stock.settings, known["input"].shape):
+        return None
     return _Call(stock, module.training, {name: floats(each) for name, each in known.items()}, keys)
 
 
@@ -88,7 +101,7 @@ def _referee(calls: list[_Call | None], names: list[str], layer: str) -> _native
     return finding
 
 
-def audit(witnesses: list[Witness], audited: set[str]) -> _native.Finding | None:
+def audit(witnesses: list[Witness], audited: set[str], doubt: Doubt) -> _native.Finding | None:
     """Finds what no comparison can: a fault that both sides share. Adds layers to `audited`."""
     names = [witness.side.name for witness in witnesses]
     for layer in witnesses[0].trace.calls:
@@ -99,7 +112,12 @@ def audit(witnesses: list[Witness], audited: set[str]) -> _native.Finding | None
             continue
         try:
             finding = _referee(calls, names, layer)
-        except _native.Error:  # Settings that the referee has no formula for.
+        except _native.Error as error:
+            doubt(
+                f"{layer}/output",
+                f"the referee failed on the quantizer {layer} ({error}); name it in `accept` to "
+                "go without",
+            )
             continue
         audited.add(layer)
         if finding is not None:
@@ -115,6 +133,6 @@ def consult(witnesses: list[Witness], layer: str) -> _native.Finding | None:
     names = [witness.side.name for witness in witnesses]
     try:
         finding = _referee(calls, names, layer)
-    except _native.Error:
+    except _native.Error:  # The finding stands, without the referee's word on the side.
         return None
     return finding if finding is not None and finding.side in names else None

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from qparity import _native
+from qparity import _folder, _native
 from qparity._arrays import FLOAT32_EPSILON, Array, floats, is_float
 from qparity._frameworks.side import Side
-from qparity._lockstep.noise import Row
+from qparity._lockstep.noise import ABSENT, Row
 
 Stored = tuple[str, Array, float]
 
@@ -39,20 +39,41 @@ def create(path: Path, side: Side, run_id: str, rules: _native.Rules) -> _native
 
 
 class Journal:
+    """An earlier check's files stay until this one has a step or a verdict to replace them."""
+
     def __init__(self, folder: Path, sides: list[Side], rules: _native.Rules) -> None:
-        run_id = _native.new_run_id()
-        self._writers = [create(folder / f"{side.name}.h5", side, run_id, rules) for side in sides]
+        self._folder = folder
+        self._sides = sides
+        self._rules = rules
+        self._writers: list[_native.Writer] = []
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def _opened(self) -> list[_native.Writer]:
+        if not self._writers:
+            _folder.require_replaceable(self._folder)
+            _folder.remove_stale_files(self._folder)
+            run_id = _native.new_run_id()
+            for side in self._sides:
+                path = self._folder / f"{side.name}.h5"
+                self._writers.append(create(path, side, run_id, self._rules))
+        return self._writers
 
     def append(self, step: int, training: bool, rows: Iterable[Row], whole: bool) -> None:
         """With `whole`, each element's bound is kept, and otherwise each tensor's largest."""
         tensors: list[list[Stored]] = [[], []]
         for row in {row.entry.key: row for row in rows}.values():
             for side, array in enumerate(row.values):
-                tensors[side].append(stored(row.entry.key, array))
+                if array is not ABSENT:
+                    tensors[side].append(stored(row.entry.key, array))
             tensors[0] += stored_bound(row, whole)
-        for writer, own in zip(self._writers, tensors, strict=True):
+        for writer, own in zip(self._opened(), tensors, strict=True):
             writer.append(step, training, own)
 
     def close(self, finished: bool) -> None:
-        for writer in self._writers:
+        for writer in self._opened():
             writer.close() if finished else writer.abandon()
+
+    def abandon(self) -> None:
+        """Dumps that are still open then count as cut off."""
+        for writer in self._writers:
+            writer.abandon()

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from qparity import _native
 from qparity._arrays import is_float
-from qparity._lockstep.audit import audit
+from qparity._lockstep.audit import Witness, audit
+from qparity._lockstep.blanks import Blanks
+from qparity._lockstep.doubts import doubt_lone_state, no_gradients, shared_modules
 from qparity._lockstep.journal import Journal
 from qparity._lockstep.noise import Row, magnitude
 from qparity._lockstep.pairing import FOLLOWER, LEADER, Pairing
@@ -18,8 +21,6 @@ from qparity._lockstep.snapshot import Snapshot
 from qparity._lockstep.step import Over, Step, state_rows
 from qparity._lockstep.update import compare_update
 from qparity._native import Phase
-
-_AUDIT_EVERY = 10
 
 
 class Lockstep:
@@ -38,6 +39,8 @@ class Lockstep:
         self._before_step = before_step
         self._journal = journal
         self._prober = Prober()
+        self._blanks = Blanks()
+        self._doubt = ""
         self._pairing: Pairing | None = None
         self.audited: set[str] = set()
         self.steps_by_mode = {True: 0, False: 0}
@@ -54,12 +57,24 @@ class Lockstep:
         assert self._pairing is not None
         return self._pairing
 
+    def run(self, batches: Iterable[Any], must_train: bool) -> None:
+        """Leaves the verdict with a finding, with a reason to be inconclusive, or with neither."""
+        shared = shared_modules(self._sides)
+        if not all(map(self.step, batches)) or not self.verdict.steps:
+            return
+        untrained = ""
+        if must_train and not self.gradients_compared:
+            untrained = no_gradients(self._players, self.steps_by_mode[True])
+        self.verdict.reason = shared or self._blanks.reason() or self._doubt or untrained
+
     def step(self, batch: Any) -> bool:
         """False once the verdict is settled."""
         step = self._begin(batch)
         try:
             self._compare_start(step)
-            compare_update(step, self._compare_passes(step))
+            after = self._compare_passes(step)
+            doubt_lone_state(step, after)
+            compare_update(step, after)
             self._probe(step)
         except Over:
             if self.verdict.first is not None:
@@ -70,6 +85,8 @@ class Lockstep:
                 self.verdict.note(note)
         self._write(step, step.essential_rows(), whole=False)
         self.steps_by_mode[step.training] += 1
+        self._blanks.see(step.number, step.rows, {*step.traces[FOLLOWER].outputs})
+        self._doubt = self._doubt or next(iter(step.doubts), "")
         return True
 
     def _write(self, step: Step, rows: list[Row], whole: bool) -> None:
@@ -130,26 +147,30 @@ class Lockstep:
         try:
             if leader.tappable and follower.eager:
                 passes.compare_tapped(untapped)
-                if first_in_mode or step.number % _AUDIT_EVERY == 0:
-                    self._audit(step)
+                self._audit(step, step.witnesses())
                 passes.compare_untapped(untapped)
             else:
                 passes.compare_whole(untapped)
+                if follower.eager and any(map(follower.stock, follower.modules().values())):
+                    alone = dataclasses.replace(
+                        step.witnesses()[FOLLOWER], trace=passes.tap_alone()
+                    )
+                    self._audit(step, [alone, step.witnesses()[LEADER]])
         finally:
             self.tapped |= passes.tapped
             self.steps_changed_by_taps += passes.changed_by_taps
             self.gradients_compared |= passes.gradients_compared
         return passes.after
 
-    def _audit(self, step: Step) -> None:
-        if (finding := audit(step.witnesses(), self.audited)) is not None:
+    def _audit(self, step: Step, witnesses: list[Witness]) -> None:
+        if (finding := audit(witnesses, self.audited, step.doubt)) is not None:
             finding.place(step.number, step.training)
             self.verdict.compared += 1
             step.settle(finding)
 
     def _probe(self, step: Step) -> None:
         random = [side.random_state() for side in self._sides]
-        probes = list(self._prober.probes(step.witnesses()))
+        probes = list(self._prober.probes(step.witnesses(), step.doubt))
         for side, state in zip(self._sides, random, strict=True):
             side.set_random_state(state)
         for probe in probes:

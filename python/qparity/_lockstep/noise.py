@@ -39,6 +39,9 @@ from qparity._native import Entry, Phase
 _PAIRS = 8
 _QUARTILE_SAMPLE = 50_000
 
+# In a row, for the side that has no such tensor.
+ABSENT: Array = np.zeros(0, np.float32)
+
 # Gives the follower's values under a shake, for those of the keys that it can.
 Rerun = Callable[[Shake, list[str]], dict[str, Array]]
 
@@ -52,7 +55,8 @@ class Row:
     bound: Array | None = None
 
     def __post_init__(self) -> None:
-        self.values = self.values[0], shaped_like(self.values[1], self.values[0])
+        if self.values[1] is not ABSENT:
+            self.values = self.values[0], shaped_like(self.values[1], self.values[0])
         self._passed: tuple[object, ...] = ()
 
     def judge(
@@ -61,7 +65,7 @@ class Row:
         if self._has_passed() and not rules.covers(self.entry):
             verdict.compared += 1
             return None
-        first, second = map(floats, self.values)
+        first, second = (None if each is ABSENT else floats(each) for each in self.values)
         bound = None if self.bound is None else floats(self.bound)
         finding = verdict.judge(rules, step, training, self.entry, first, second, bound)
         self._passed = () if finding else (self.values, self.bound)

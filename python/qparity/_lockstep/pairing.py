@@ -202,6 +202,8 @@ class Pairing:
         heads: dict[str, str] = {}
         previous: dict[str, str] = {}
         for path in order:
+            if path == ROOT:
+                continue
             before = previous.get(parent_of(path))
             previous[parent_of(path)] = path
             other = others.get(path)

@@ -10,7 +10,7 @@ import numpy as np
 from qparity._arrays import same
 from qparity._keys import LOSS_KEY, ROOT, layer_of
 from qparity._lockstep.local_replay import LocalReplay
-from qparity._lockstep.noise import Noise, Rerun, Row, rows_of
+from qparity._lockstep.noise import ABSENT, Noise, Rerun, Row, rows_of
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._lockstep.shake import Shake
 from qparity._lockstep.step import Step
@@ -69,6 +69,13 @@ class Passes:
         self._require_taps(own, other)
         step.judge(self._rows(own, other, other))
         self.tapped = {layer_of(key) for key in own.entries if key in other.values} & set(own.calls)
+
+    def tap_alone(self) -> Trace:
+        """The follower's borders, for the referee, where the leader has none to compare."""
+        random = self._follower.side.random_state()
+        trace = self._follower.run(self._tap(FOLLOWER))
+        self._follower.side.set_random_state(random)
+        return trace
 
     def compare_untapped(self, untapped: Trace) -> None:
         """After compare_tapped, in case the taps changed the leader's result."""
@@ -131,13 +138,10 @@ class Passes:
             if key.removesuffix(".grad") in step.starts[FOLLOWER] and key not in own.entries:
                 own.entries[key] = Entry(key, layer_of(key), Phase.BACKWARD)
                 own.values[key] = np.zeros_like(array)
-        rows = rows_of(own, other)
-        if LOSS_KEY not in rows and not any(
-            key.startswith(f"{ROOT}/output") for key in own.values.keys() & other.values.keys()
-        ):
-            step.give_up(
-                "the models' outputs have no tensor in common; return alike, or give a loss"
-            )
+        self._fill_input_gradients(own, other)
+        rows = _with_lone_outputs(rows_of(own, other), own, other)
+        if LOSS_KEY not in rows and not own.outputs and not other.outputs:
+            step.give_up("the models return nothing to compare; return tensors, or give a loss")
         if not self._leader.side.trains():
             rows = {key: row for key, row in rows.items() if row.entry.phase != Phase.BACKWARD}
             self._allow_full_range(rows, other)
@@ -149,15 +153,32 @@ class Passes:
             make_tap = functools.partial(self._tap, FOLLOWER, leader=followed, masks=self._masks)
             reruns.insert(0, LocalReplay(self._follower, own, make_tap))
         noise.bound(rows, *reruns)
-        own.arguments.clear()
+        # A probe needs the arguments that come after the first.
+        own.arguments = {
+            path: (args, kwargs)
+            for path, (args, kwargs) in own.arguments.items()
+            if len(args) + len(kwargs) > 1
+        }
         for note in noise.notes:
             step.verdict.note(note)
         if followed is not None:
             step.verdict.near_ties += noise.near_ties
         failing = next((key for key, row in rows.items() if not row.passes(step.rules)), None)
-        if failing is not None:
+        if failing is not None and all(each is not ABSENT for each in rows[failing].values):
             self._rule_out_chance(failing, rows[failing], followed)
         return rows
+
+    def _fill_input_gradients(self, own: Trace, other: Trace) -> None:
+        """A side that cuts the gradient off from the model's input gives it a gradient of 0."""
+        # Another framework's copy of a batch needs no gradient, and a Program gives none.
+        if not self._step.alike or not self._leader.side.has_names:
+            return
+        for having, lacking in ((own, other), (other, own)):
+            for key, entry in list(having.entries.items()):
+                if key.startswith(f"{ROOT}/input") and entry.phase == Phase.BACKWARD:
+                    if key in having.values and key not in lacking.values:
+                        lacking.entries.setdefault(key, entry)
+                        lacking.values[key] = np.zeros_like(having.values[key])
 
     def _allow_full_range(self, rows: dict[str, Row], integers: Trace) -> None:
         side = self._follower.side
@@ -190,3 +211,20 @@ class Passes:
                 f"{key} differs, but it depends on random numbers that the sides draw in different "
                 "ways; switch dropout off in before_step"
             )
+
+
+def _with_lone_outputs(rows: dict[str, Row], own: Trace, other: Trace) -> dict[str, Row]:
+    """What only one model returns comes before the loss and the gradients, which it may explain."""
+    lone = {
+        key: Row(
+            Entry(key, ROOT, Phase.FORWARD),
+            (own.values.get(key, ABSENT), other.values.get(key, ABSENT)),
+        )
+        for key in own.outputs + other.outputs
+        if (key in own.values) != (key in other.values)
+    }
+    keys = list(rows)
+    end = next(
+        (i for i, key in enumerate(keys) if key == LOSS_KEY or key.endswith(".grad")), len(keys)
+    )
+    return {key: rows[key] for key in keys[:end]} | lone | rows

@@ -5,7 +5,6 @@ A quantizer is any module that answers a ramp with evenly spaced levels.
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
@@ -13,16 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from qparity._arrays import FLOAT32_EPSILON, Array, is_whole, largest, same
+from qparity._arrays import Array, is_whole, largest, same
 from qparity._causes.modules import settings_of
-from qparity._keys import ROOT, is_within, layer_of, name_of
-from qparity._lockstep.audit import Witness
+from qparity._lockstep.audit import Doubt, Witness
+from qparity._lockstep.bench import VALUES, Bench, layouts
 from qparity._lockstep.noise import Row
-from qparity._lockstep.snapshot import Snapshot
 from qparity._native import Entry, Phase
 
-_VALUES = 2048
-_MOST_CHANNELS = 128
 _TIE_RULES: dict[str, Callable[[Array], Array]] = {
     "to even": np.rint,
     "away from zero": lambda u: np.trunc(u + np.copysign(0.5, u)),
@@ -42,56 +38,10 @@ class Probe:
     explanation: str
 
 
-class _Bench:
-    """One side's module on its own. Each run leaves it as it was."""
-
-    def __init__(self, witness: Witness, layer: str, data: Array) -> None:
-        self.side = witness.side
-        self.module = witness.module(layer)
-        path = witness.own_path(layer) or ROOT
-        self._parts = [each for at, each in witness.modules.items() if is_within(at, path)]
-        self._state = {
-            key: each for key, each in self.side.tensors().items() if is_within(layer_of(key), path)
-        }
-        self._snapshot = Snapshot(self.side, path)
-        self._ends = np.array([min(data.min(), 0), max(data.max(), 0)], np.float64)
-        self._shape = [1] * (max(data.ndim, 2) - 1)
-        # A kernel may trust its input to have as many channels as its state.
-        for channels in {math.prod(each.shape) for each in self._state.values()} - {0, 1}:
-            self._shape[data.shape[:-1].index(channels)] = channels
-            if channels > _MOST_CHANNELS:
-                raise ValueError("too large to probe")
-
-    def ramp(self) -> Array:
-        return np.linspace(self._ends[0], self._ends[1], _VALUES)
-
-    def run(self, values: Array, reach: float = 1, state: float = 1, frozen: bool = False) -> Array:
-        """The data's extremes, times `reach`, stand between the values, so that the range is the
-        same for any values and in any group of them. `state` multiplies the state."""
-        row = np.empty((_VALUES // 2, 4), np.float32)
-        row[:, :2] = self._ends * reach
-        row[:, 2:] = np.resize(values, _VALUES).reshape(-1, 2)
-        x = np.broadcast_to(row.ravel(), (*self._shape, row.size))
-        try:
-            for key, tensor in self._state.items():
-                array = self.side.to_array(tensor)
-                if frozen and name_of(key) == "observer_enabled":
-                    self.side.assign(tensor, np.zeros_like(array))
-                elif state != 1 and not is_whole(array):
-                    self.side.assign(tensor, array.astype(np.float64) * state)
-            for part in self._parts if frozen else []:
-                part.training = False
-            with self.side.running(False):
-                y = self.side.to_array(self.module(self.side.from_array(x)))
-        finally:
-            self._snapshot.restore()
-        return y.reshape(x.size // row.size, -1, 4)[0, :, 2:].ravel()[: len(values)]
-
-
 def _spacing(outputs: Array) -> float | None:
     """Of evenly spaced levels."""
     levels = np.unique(outputs).astype(np.float64)
-    if not 3 <= len(levels) <= _VALUES // 2 or not np.isfinite(levels).all():
+    if not 3 <= len(levels) <= VALUES // 2 or not np.isfinite(levels).all():
         return None
     spacing = float((levels[-1] - levels[0]) / (len(levels) - 1))
     return spacing if np.allclose(np.diff(levels), spacing, rtol=1e-2, atol=0) else None
@@ -102,7 +52,7 @@ def _ties(outputs: Array) -> Array:
     return np.asarray((levels[1:] + levels[:-1]) / 2)[1:-1]
 
 
-def _exact_grids(bench: _Bench, spacing: float) -> Iterator[tuple[float, float, float]]:
+def _exact_grids(bench: Bench, spacing: float) -> Iterator[tuple[float, float, float]]:
     """Searches for a `reach` and a `state` at which the spacing is a power of two. Only there is
     a tie exact in every way of writing x / scale."""
     for target in (2.0 ** math.ceil(math.log2(spacing)), 2.0 ** math.floor(math.log2(spacing))):
@@ -128,7 +78,7 @@ def _rows(layer: str, x: Array, outputs: list[Array], bound: float) -> list[Row]
     ]
 
 
-def _probe_ties(benches: list[_Bench], layer: str, spacing: float) -> Probe | None:
+def _probe_ties(benches: list[Bench], layer: str, spacing: float) -> Probe | None:
     ties = _ties(benches[0].run(benches[0].ramp()))
     if len(ties) == 0 or np.allclose(*(each.run(ties) for each in benches), atol=spacing / 4):
         return None
@@ -157,16 +107,44 @@ def _follows(rule: Callable[[Array], Array], positions: Array, levels: Array) ->
     return bool(np.mean(np.abs(rule(positions) - levels) < 0.25) >= 0.9)
 
 
-def _probe_infinity(benches: list[_Bench], layer: str, spacing: float) -> Probe | None:
+def _probe_infinity(benches: list[Bench], layer: str, spacing: float) -> Probe | None:
     x = np.array([np.inf, -np.inf, *benches[0].ramp()[2:]])
-    outputs = [each.run(x, frozen=True) for each in benches]
+    outputs, refusals = [], []
+    for each in benches:
+        try:
+            outputs.append(each.run(x, frozen=True))
+        except Exception as error:
+            refusals.append(error)
     # A side that takes its range from the input has no finite answer, and need not have.
-    if not np.isfinite(outputs).all() or not np.allclose(
-        outputs[0][2:], outputs[1][2:], atol=2 * spacing
-    ):
+    if not outputs or not np.isfinite(outputs).all():
+        return None
+    if refusals:
+        raise refusals[0]
+    if not np.allclose(outputs[0][2:], outputs[1][2:], atol=2 * spacing):
         return None
     rows = _rows(layer, x[:2], [each[:2] for each in outputs], 2 * spacing)
     return Probe(rows, "infinity-not-clamped", "the sides give an infinite input different levels")
+
+
+def _may_quantize(x: Array, y: Array) -> bool:
+    """By what a module made of its real input: it merged values, and kept their order within the
+    tensor, a channel or a group."""
+    distinct = [len(np.unique(each.flat[:4096])) for each in (x, y)]
+    # Among few values, none need meet.
+    if distinct[0] >= 256 and distinct[1] > 0.99 * distinct[0]:
+        return False
+    lanes = [(x.flat[:16], y.flat[:16]), (x[(0,) * (x.ndim - 1)], y[(0,) * (x.ndim - 1)])]
+    lanes += [(x.take(0, axis), y.take(0, axis)) for axis in range(x.ndim) if x.ndim > 1]
+    for given, made in lanes:
+        ordered = made.ravel()[np.argsort(given, axis=None)]
+        if ordered.size >= 4 and (ordered[1:] >= ordered[:-1]).all():
+            return True
+    return False
+
+
+def _can_run_alone(witness: Witness, layer: str) -> bool:
+    takes_integers = f"{layer}/input" in witness.trace.levels
+    return bool(witness.calls(layer)) and witness.side.runs_modules and not takes_integers
 
 
 class Prober:
@@ -176,26 +154,51 @@ class Prober:
         self._settings: dict[str, Any] = {}
         self.probed: set[str] = set()
 
-    def probes(self, witnesses: list[Witness]) -> Iterator[Probe]:
+    def probes(self, witnesses: list[Witness], doubt: Doubt) -> Iterator[Probe]:
         trace = witnesses[0].trace
-        for layer in trace.calls if trace.epsilon == FLOAT32_EPSILON else ():
+        for layer in trace.calls:
             x, y = trace.used(f"{layer}/input"), trace.values.get(f"{layer}/output")
             if x is None or y is None or x.shape != y.shape or same(x, y) or not largest(x):
                 continue
             settings = [settings_of(each.module(layer), "training") for each in witnesses]
             if self._settings.get(layer) == settings or not all(
-                each.calls(layer) for each in witnesses
+                _can_run_alone(each, layer) and not each.has_half_state(layer) for each in witnesses
             ):
                 continue
             self._settings[layer] = settings
-            yield from self._probe(witnesses, layer, x)
+            with np.errstate(all="ignore"):
+                found, failure = self._probe(witnesses, layer, x, y)
+            yield from found
+            if failure is not None:
+                doubt(
+                    f"{layer}/probe.output",
+                    f"{layer} seems to be a quantizer, but raised {type(failure).__name__} when it "
+                    "was fed ties and infinities; let it take any values on its own, or name "
+                    f"{layer}/probe.output in `accept`",
+                )
 
-    def _probe(self, witnesses: list[Witness], layer: str, data: Array) -> list[Probe]:
-        # Most modules are no quantizers, and may refuse the built input in any way.
-        with contextlib.suppress(Exception), np.errstate(all="ignore"):
-            benches = [_Bench(witness, layer, data) for witness in witnesses]
-            if spacing := _spacing(benches[0].run(benches[0].ramp())):
-                found = [probe(benches, layer, spacing) for probe in (_probe_ties, _probe_infinity)]
-                self.probed.add(layer)
-                return [each for each in found if each is not None]
-        return []
+    def _probe(
+        self, witnesses: list[Witness], layer: str, x: Array, y: Array
+    ) -> tuple[list[Probe], Exception | None]:
+        """Gives the probes, and the error that kept a quantizer from one of them."""
+        found: list[Probe] = []
+        failure, has_levels = None, False
+        for layout in layouts(x.shape):
+            try:
+                benches = [Bench(each, witnesses[0], layer, x, layout) for each in witnesses]
+                if spacing := _spacing(benches[0].run(benches[0].ramp())):
+                    has_levels = True
+                    for probe in (_probe_ties, _probe_infinity):
+                        found += filter(None, [probe(benches, layer, spacing)])
+                    self.probed.add(layer)
+                    return found, None
+                if layout is None:
+                    break
+                # It took the input. Levels that are uneven, or differ by group, have no probe.
+                failure = failure if has_levels else None
+            except Exception as error:
+                # Most modules refuse an input of another shape, so that alone says nothing.
+                if not has_levels and not _may_quantize(x, y):
+                    break
+                failure = error
+        return found, failure

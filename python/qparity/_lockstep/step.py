@@ -5,13 +5,15 @@ from __future__ import annotations
 import dataclasses
 from typing import NoReturn
 
+import numpy as np
+
 from qparity import _native
 from qparity._arrays import Array
 from qparity._causes import explain
 from qparity._causes.case import Case
 from qparity._keys import LOSS_KEY, layer_of
 from qparity._lockstep.audit import Witness
-from qparity._lockstep.noise import Row
+from qparity._lockstep.noise import ABSENT, Row
 from qparity._lockstep.pairing import FOLLOWER, LEADER, Pairing
 from qparity._lockstep.player import Player
 from qparity._lockstep.tap import Trace
@@ -36,6 +38,8 @@ class Step:
         self.number = self.verdict.steps
         self.rows: list[Row] = []
         self.traces = [Trace(), Trace()]
+        # Why this step cannot count as having agreed, though the check may go on to a finding.
+        self.doubts: list[str] = []
         follower, leader = (player.side for player in self.players)
         self.alike = (follower.framework, follower.device()) == (leader.framework, leader.device())
         self.state_epsilon = max(follower.state_epsilon(), leader.state_epsilon())
@@ -61,6 +65,14 @@ class Step:
     def give_up(self, reason: str) -> NoReturn:
         self.verdict.reason = reason
         raise Over
+
+    def doubt(self, key: str, reason: str) -> None:
+        """That a tensor could not be compared, unless the user accepts any difference in it."""
+        row = Row(Entry(key, layer_of(key), Phase.FORWARD), (np.zeros(()), ABSENT))
+        if row.passes(self.rules):
+            row.judge(self.verdict, self.rules, self.number, self.training)
+        else:
+            self.doubts.append(reason)
 
     def essential_rows(self) -> list[Row]:
         """What a dump keeps of a step that agreed."""

@@ -29,6 +29,7 @@ from qparity._keys import (
 from qparity._lockstep.pairing import FOLLOWER, LEADER, Pairing
 from qparity._lockstep.shake import Shake
 from qparity._native import Entry, Phase
+from qparity._outputs import leaves
 
 
 @dataclasses.dataclass
@@ -51,6 +52,10 @@ class Trace:
     levels: dict[str, float] = dataclasses.field(default_factory=dict)
     # What the follower's modules were called with, by path.
     arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # The keys of all that the model returned.
+    outputs: list[str] = dataclasses.field(default_factory=list)
+    # The keys of the tensors in a type coarser than float32.
+    coarse: set[str] = dataclasses.field(default_factory=set)
     # Of the coarsest type seen.
     epsilon: float = FLOAT32_EPSILON
 
@@ -164,7 +169,23 @@ class Tap:
                 return value
             return self._cross(path, numbered(name, call), value, None, caller)
 
-        return map_fields(visit, output)
+        output = map_fields(visit, output)
+        if path == ROOT:
+            self._record_outputs(output, call)
+        return output
+
+    def _record_outputs(self, output: Any, call: int) -> None:
+        """With those that cannot be adopted: numbers, arrays, and tensors inside other objects."""
+        for name, value in leaves(output, self._side.is_tensor):
+            key = f"{ROOT}/{numbered(name, call)}"
+            self.trace.outputs.append(key)
+            if key in self.trace.entries:
+                continue
+            self.trace.entries[key] = Entry(key, ROOT, Phase.FORWARD)
+            if self._side.is_tensor(value):
+                self._record(key, value)
+            else:
+                self.trace.values[key] = value
 
     def _place_statistics(self, path: str) -> None:
         prefixes = ("",) if path == ROOT else (f"{path}.", f"{path}/")
@@ -227,6 +248,8 @@ class Tap:
         turned = self._role == LEADER and layer_of(key) in self._pairing.transposed_calls
         self.trace.values[key] = array.T if turned and array.ndim == 2 else array
         self.trace.epsilon = max(self.trace.epsilon, self._side.epsilon(tensor))
+        if self._side.epsilon(tensor) > FLOAT32_EPSILON:
+            self.trace.coarse.add(key)
         if level := self._side.level(tensor):
             self.trace.levels[key] = level
         return array

@@ -49,7 +49,7 @@ def compare_update(step: Step, after: list[Snapshot]) -> None:
     if astray and follower.optimizer is not None:
         step.give_up(
             f"the passes agreed, but {astray[0]} is trained and has no counterpart, so the "
-            "models cannot start another step from one state; leave out the optimizer"
+            "models cannot start another step from one state; keep it alike in both models"
         )
 
 

@@ -1,0 +1,84 @@
+"""Reasons why models that showed no difference have still not been shown to agree."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from qparity._arrays import same
+from qparity._frameworks.side import Side
+from qparity._keys import ROOT, is_within, layer_of, name_of
+from qparity._lockstep.pairing import LEADER
+from qparity._lockstep.player import Player
+from qparity._lockstep.snapshot import Snapshot
+from qparity._lockstep.step import Step
+
+COPY_ADVICE = "if the rewrite or compiler works in place, give it a copy.deepcopy of the model"
+
+
+def shared_modules(sides: list[Side]) -> str:
+    """An in-place rewrite of a shallow copy rewrites the original too. Other code around the same
+    modules, such as a compiler, a wrapper or a trace, is worth comparing."""
+    a, b = sides
+    if a.root is b.root or a.eager != b.eager or a.may_lose_taps or b.may_lose_taps:
+        return ""
+    tables = [
+        (vars(a.root).get(name), vars(b.root).get(name)) for name in ("_parameters", "_graph")
+    ]
+    if any(own is not None and own is other for own, other in tables):
+        return f"one model is a shallow copy of the other; {COPY_ADVICE}"
+    if type(a.root) is not type(b.root):
+        return ""
+    theirs = {*map(id, b.modules().values())}
+    inner = {path: module for path, module in a.modules().items() if path != ROOT}
+    shared = [path for path, module in inner.items() if id(module) in theirs]
+    # A frozen backbone or an activation may serve both.
+    if len(shared) < len(inner):
+        shared = [path for path in shared if any(map(a.needs_gradient, inner[path].parameters()))]
+    if not shared:
+        return ""
+    return f"{shared[0]} is one module in both models, and was compared with itself; {COPY_ADVICE}"
+
+
+def no_gradients(players: list[Player], training_steps: int) -> str:
+    """For a check with an optimizer in which no gradient was compared."""
+    if not players[LEADER].side.trains():
+        why = f"the {players[LEADER].side.name} runs in integers; leave out the optimizer"
+    elif not training_steps:
+        why = "every step ran in eval mode; call train() on both models, or leave out the optimizer"
+    else:
+        why = (
+            "the loss needs none; check outside inference_mode, with parameters that require "
+            "gradients, or leave out the optimizer"
+        )
+    return f"an optimizer was given, but no gradient was compared, since {why}"
+
+
+def doubt_lone_state(step: Step, after: list[Snapshot]) -> None:
+    """A constant without a counterpart shows in the outputs. A gradient or an update does not."""
+    if not step.players[LEADER].side.trains():
+        return
+    for player, keys, end in zip(step.players, step.pairing.unpaired, after, strict=True):
+        side, start = player.side, player.start.state
+        tensors = side.tensors() if keys else {}
+        for key in keys:
+            if key not in tensors or name_of(key) == "num_batches_tracked":
+                continue
+            if player.training and side.needs_gradient(tensors[key]):
+                what, lost = "is trained", "gradient"
+            elif not same(start[key], end.state[key]) and not _only_observes(side.modules(), key):
+                what, lost = "changes", "update"
+            else:
+                continue
+            step.doubt(
+                key,
+                f"the {side.name}'s {key} {what} and has no counterpart, so its {lost} was not "
+                "compared; keep it alike in both models, or name it in `accept`",
+            )
+
+
+def _only_observes(modules: dict[str, Any], key: str) -> bool:
+    """The state of a stock quantizer that is switched off reaches nothing."""
+    return any(
+        is_within(layer_of(key), path) and not getattr(module, "fake_quant_enabled", True)
+        for path, module in modules.items()
+    )
