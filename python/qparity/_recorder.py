@@ -134,7 +134,7 @@ class Recorder:
     def _stop(self, error: Exception) -> None:
         self.error, self._writer = str(error).replace(str(self._draft), str(self.path)), None
         # Not a warning, which a filter may turn into an exception.
-        logging.getLogger("qparity").error("qparity has stopped recording: %s", error)
+        logging.getLogger("qparity").error("qparity has stopped recording: %s", self.error)
 
     def _for_rank(self, path: PathLike) -> Path:
         path = Path(path)

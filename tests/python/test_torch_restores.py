@@ -60,7 +60,7 @@ def fingerprint(value):
     """Which object everything is, and its bits."""
     if isinstance(value, torch.Tensor):
         bits = value.detach().flatten().clone(memory_format=torch.contiguous_format)
-        place = value.data_ptr(), value.dtype, value.shape, value.stride()
+        place = value.untyped_storage()._cdata, value.dtype, value.shape, value.stride()
         autograd = value.requires_grad, value.is_leaf, value._backward_hooks
         inside = bits.view(torch.uint8).tolist(), place, fingerprint([*autograd, value.grad])[1]
     elif isinstance(value, torch.Generator):
@@ -198,7 +198,8 @@ def test_an_exported_model_gets_its_mode_back():
     ao.allow_exported_model_train_eval(exported)
     check(reference, exported, FLAT, before_step=lambda model, step: model.train(step == 0))
     assert (exported(FLAT[0][0]) == 0).any()
-    assert (exported.eval()(FLAT[0][0]) != 0).all()
+    exported.eval()
+    assert (exported(FLAT[0][0]) != 0).all()
     torch.testing.assert_close(exported.state_dict(), reference.state_dict(), rtol=0, atol=0)
 
 
@@ -215,7 +216,7 @@ def test_torchscript_is_put_back():
 def test_tensors_of_other_kinds_are_put_back():
     def make():
         model = nn.Embedding(10, 10, sparse=True)
-        model.register_buffer("sparse", torch.eye(3).to_sparse())
+        model.register_buffer("table", torch.eye(3).to_sparse())
         with torch.inference_mode():
             model.register_buffer("inferred", torch.ones(3))
         model(torch.tensor([1])).sum().backward()
@@ -229,11 +230,11 @@ def test_tensors_of_other_kinds_are_put_back():
 
     def data():
         yield from [(target, target) for _, target in FLAT]
-        reference.sparse.mul_(2)
+        reference.table.mul_(2)
         with torch.inference_mode():
             reference.inferred.add_(1)
 
     check(reference, candidate, data(), optimizer=torch.optim.SGD).assert_agree()
     assert reference.weight.grad is gradient and torch.equal(reference.weight, start)
-    assert torch.equal(reference.sparse.to_dense(), torch.eye(3))
+    assert torch.equal(reference.table.to_dense(), torch.eye(3))
     assert torch.equal(reference.inferred, torch.ones(3))

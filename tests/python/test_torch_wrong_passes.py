@@ -277,8 +277,7 @@ def test_sharing_that_leaves_something_to_compare():
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("make", [copy.deepcopy, lambda m: torch.jit.trace(m, FLAT[0][0])])
-def test_an_observer_that_is_wrong_on_both_sides(make, autocast, monkeypatch):
+def test_an_observer_that_is_wrong_on_both_sides(autocast, monkeypatch):
     """Its first input sets the range, so the fault cannot show in step 0."""
     real = ao.MovingAverageMinMaxObserver.forward
 
@@ -286,14 +285,30 @@ def test_an_observer_that_is_wrong_on_both_sides(make, autocast, monkeypatch):
         return real(self, real(self, x))
 
     def run():
-        torch.manual_seed(0)
-        model = nn.Sequential(stock(), nn.Linear(10, 10))
+        models = twins(lambda: nn.Sequential(stock(), nn.Linear(10, 10)))
         with torch.autocast("cpu", enabled=autocast):
-            return check(model, make(model), FLAT[:3])
+            return check(*models, FLAT[:3])
 
     run().assert_agree()
     monkeypatch.setattr(ao.MovingAverageMinMaxObserver, "forward", twice)
     assert found(run())[:2] == (1, "0.activation_post_process")
+
+
+def test_the_referee_sees_a_reference_whose_candidate_takes_no_taps(monkeypatch):
+    real = torch.fake_quantize_per_tensor_affine
+
+    def run():
+        reference, candidate = twins(lambda: nn.Sequential(stock(), nn.Linear(10, 10)))
+        for model in (reference, candidate):
+            model(FLAT[0][0])
+            model.apply(ao.disable_observer)
+        return check(reference, torch.jit.trace(candidate, FLAT[0][0]), FLAT)
+
+    run().assert_agree()
+    monkeypatch.setattr(
+        torch, "fake_quantize_per_tensor_affine", lambda *args: real(*args[:3], -100, 100)
+    )
+    assert found(run())[:2] == (0, "0")
 
 
 def half_up(self, x, scale):
@@ -347,7 +362,7 @@ def test_a_quantizer_that_refuses_some_inputs_is_still_probed(quantizer):
     data = batches(1, shape=(200, 64)) if quantizer is ManyChannels else FLAT
     reference, candidate = twins(Calls, quantizer)
     result = qparity.check(reference, candidate, data)
-    assert result and "1 quantizer probed" in str(result)
+    assert result and "2 quantizers probed" in str(result)
     override(candidate.quant, rounded=half_up)
     assert found(qparity.check(reference, candidate, data)) == (0, "quant", "tie-rounding")
 

@@ -91,19 +91,19 @@ def _script(module: Any) -> Saved:
         for name, each in attributes.items():
             module._c.setattr(name, each)
 
-    return Saved(restore, list(attributes.values()))
+    return Saved(restore, [*attributes.values(), *module.children()])
 
 
 def _graph(module: Any) -> Saved:
     """An exported model changes its mode by rewriting its graph."""
     graph, text = copy.deepcopy(module.graph), str(module.graph)
+    forward = type(module).forward
 
     def restore() -> None:
         if str(module.graph) != text:
             module.graph = graph
-        # The code is kept in the module's class, and may be that of a graph that replaced ours.
+        # The code is kept in the module's class, and may be that of a graph that has been dropped.
         if type(module).forward is not forward:
             module.recompile()
 
-    forward = type(module).forward
     return Saved(restore)

@@ -14,6 +14,7 @@ import numpy as np
 
 from qparity._arrays import Array, is_whole, largest, same
 from qparity._causes.modules import settings_of
+from qparity._keys import is_within, layer_of, name_of
 from qparity._lockstep.audit import Doubt, Witness
 from qparity._lockstep.bench import VALUES, Bench, layouts
 from qparity._lockstep.noise import Row
@@ -38,9 +39,15 @@ class Probe:
     explanation: str
 
 
+def _levels(outputs: Array) -> Array:
+    """`x + (level - x).detach()` gives a level with a rounding error where it clips."""
+    values = np.unique(outputs).astype(np.float64)
+    return np.asarray(values[~(np.diff(values, prepend=-np.inf) < 1e-5 * largest(values))])
+
+
 def _spacing(outputs: Array) -> float | None:
     """Of evenly spaced levels."""
-    levels = np.unique(outputs).astype(np.float64)
+    levels = _levels(outputs)
     if not 3 <= len(levels) <= VALUES // 2 or not np.isfinite(levels).all():
         return None
     spacing = float((levels[-1] - levels[0]) / (len(levels) - 1))
@@ -48,7 +55,7 @@ def _spacing(outputs: Array) -> float | None:
 
 
 def _ties(outputs: Array) -> Array:
-    levels = np.unique(outputs).astype(np.float64)
+    levels = _levels(outputs)
     return np.asarray((levels[1:] + levels[:-1]) / 2)[1:-1]
 
 
@@ -156,7 +163,9 @@ class Prober:
 
     def probes(self, witnesses: list[Witness], doubt: Doubt) -> Iterator[Probe]:
         trace = witnesses[0].trace
-        for layer in trace.calls:
+        failed: list[str] = []
+        # In the order of their outputs, so that a quantizer comes before what wraps it.
+        for layer in [layer_of(key) for key in trace.entries if name_of(key) == "output"]:
             x, y = trace.used(f"{layer}/input"), trace.values.get(f"{layer}/output")
             if x is None or y is None or x.shape != y.shape or same(x, y) or not largest(x):
                 continue
@@ -169,7 +178,8 @@ class Prober:
             with np.errstate(all="ignore"):
                 found, failure = self._probe(witnesses, layer, x, y)
             yield from found
-            if failure is not None:
+            if failure is not None and not any(is_within(each, layer) for each in failed):
+                failed.append(layer)
                 doubt(
                     f"{layer}/probe.output",
                     f"{layer} seems to be a quantizer, but raised {type(failure).__name__} when it "
