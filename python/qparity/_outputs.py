@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
+import sys
+import types
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -14,27 +16,38 @@ from qparity._arrays import Array
 from qparity._keys import escaped
 
 _NUMBERS = (numbers.Number, np.bool_)
+# A longer list of numbers is one array.
+_MOST_SINGLE_NUMBERS = 64
 
 
-def leaves(
-    value: Any, is_tensor: Callable[[Any], bool], name: str = "output", within: tuple[int, ...] = ()
-) -> Iterator[tuple[str, Any]]:
+def leaves(output: Any, is_tensor: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
     """Each tensor, and an array for each number or text, named as by map_outputs. None counts as
     left out, as it does in a model that drops its empty fields."""
-    if is_tensor(value):
-        yield name, value
-    elif (array := _as_array(value)) is not None:
-        yield name, array
-    elif id(value) not in within:
-        for part, each in _parts(value):
-            yield from leaves(each, is_tensor, f"{name}.{escaped(part)}", (*within, id(value)))
+    opened: set[int] = set()
+
+    def walk(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if is_tensor(value):
+            yield name, value
+        elif (array := _as_array(value)) is not None:
+            yield name, array
+        elif id(value) not in opened:
+            parts = _items(value)
+            if parts is None:
+                # Objects may refer to each other.
+                opened.add(id(value))
+                parts = _attributes(value)
+            for part, each in parts:
+                yield from walk(f"{name}.{escaped(part)}", each)
+
+    return walk("output", output)
 
 
 def _as_array(value: Any) -> Array | None:
     if isinstance(value, (str, bytes)):
         text = value if isinstance(value, bytes) else value.encode(errors="surrogatepass")
         return np.frombuffer(text, np.uint8)
-    listed = isinstance(value, list) and value and all(isinstance(x, _NUMBERS) for x in value)
+    long = isinstance(value, (list, tuple)) and len(value) > _MOST_SINGLE_NUMBERS
+    listed = long and all(isinstance(each, _NUMBERS) for each in value)
     if not listed and not isinstance(value, (*_NUMBERS, np.ndarray)):
         return None
     array = np.array(value)
@@ -47,7 +60,7 @@ def _as_array(value: Any) -> Array | None:
     return array.astype(np.float64) if numeric else None
 
 
-def _parts(value: Any) -> list[tuple[Any, Any]]:
+def _items(value: Any) -> list[tuple[Any, Any]] | None:
     if isinstance(value, Mapping):
         return list(value.items())
     if isinstance(value, (tuple, list, deque)):
@@ -56,8 +69,14 @@ def _parts(value: Any) -> list[tuple[Any, Any]]:
         return list(enumerate(sorted(value, key=repr)))
     if isinstance(value, np.ndarray):
         return list(enumerate(value.ravel().tolist()))
-    if callable(value):
-        return []
-    if dataclasses.is_dataclass(value):
+    return None
+
+
+def _attributes(value: Any) -> list[tuple[str, Any]]:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [(each.name, getattr(value, each.name)) for each in dataclasses.fields(value)]
+    # Functions, modules, loggers and files are no results.
+    standard = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
+    if callable(value) or (standard and not isinstance(value, types.SimpleNamespace)):
+        return []
     return list(getattr(value, "__dict__", {}).items())

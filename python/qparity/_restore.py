@@ -31,23 +31,25 @@ def restoring(sides: list[Side]) -> Iterator[None]:
     try:
         yield
     finally:
-        interrupt = None
+        errors: list[BaseException] = []
         while pending:
-            # Ctrl-C must not leave a model half restored. Each step can be done twice.
+            # Neither Ctrl-C nor an error may leave a model half restored.
             try:
                 while pending:
                     pending[-1]()
                     pending.pop()
-            except KeyboardInterrupt as error:
-                interrupt = error
-        if interrupt is not None:
-            raise interrupt
+            except KeyboardInterrupt as interrupt:  # The step is taken again, which does no harm.
+                errors.append(interrupt)
+            except Exception as error:
+                errors.append(error)
+                pending.pop()
+        if errors:
+            raise errors[0]
 
 
 def _save(sides: list[Side]) -> list[Callable[[], object]]:
     """Gives the steps that put everything back, to be taken from the last to the first."""
     packages = {_package(each) for side in sides for each in side.modules().values()}
-    packages -= {side.framework for side in sides}
     steps = []
     seen: dict[int, Any] = {}
     waiting = [side.model for side in sides]
@@ -77,7 +79,7 @@ def _is_the_models_own(value: Any, packages: set[str]) -> bool:
     if isinstance(value, _RECORDS) or dataclasses.is_dataclass(value):
         return True
     package = _package(value)
-    if package in sys.stdlib_module_names:
+    if package in sys.stdlib_module_names or package in ("torch", "paddle", "numpy"):
         return False
     file = getattr(sys.modules.get(package), "__file__", None) or ""
     return package in packages or not ("/site-packages/" in file or "/dist-packages/" in file)

@@ -53,9 +53,13 @@ ended, whole = run(path, None)
 assert ended == STEPS
 cut_short = 0
 for kill in range(kills):
+    earlier = path.read_bytes()
     ended, _ = run(path, whole * (kill + random.Random(kill).random()) / kills)
     cut_short += ended < STEPS
+    if ended == 0 and path.read_bytes() == earlier:
+        continue
     with qparity.open(path) as dump:
+        assert dump.steps
         assert len(dump.steps) in (ended, ended + 1)
         for step in dump.steps:
             assert (dict(dump.step(step))["(model)/weight@after"] == step).all()

@@ -185,6 +185,14 @@ def test_a_second_interrupt_does_not_stop_the_restoring():
     assert fingerprint(models) == before
 
 
+def test_autocast_forgets_the_trained_weights():
+    models, x = twins(nn.Linear, 10, 10), FLAT[0][0]
+    with torch.autocast("cpu"):
+        before = models[0](x)
+        check(*models, FLAT, optimizer=lambda params: torch.optim.SGD(params, 1.0)).assert_agree()
+        assert torch.equal(models[0](x), before)
+
+
 def test_a_librarys_object_in_a_model_is_left_to_itself():
     models = twins()
     logger = models[0].logger = logging.Logger("mine")

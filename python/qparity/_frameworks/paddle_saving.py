@@ -13,7 +13,11 @@ from qparity._frameworks.side import Saved
 def save(value: Any) -> Saved | None:
     if isinstance(value, paddle.Tensor):
         return _tensor(value)
-    return Saved() if isinstance(value, paddle.nn.Layer) else None
+    if isinstance(value, paddle.nn.Layer):
+        # A layer's train() and eval() also set the mode of the whole process.
+        tracer = paddle.base.framework._dygraph_tracer()
+        return Saved(tracer.train_mode if tracer._train_mode else tracer.eval_mode)
+    return None
 
 
 def _values(tensor: Any) -> Callable[[Any], None]:

@@ -24,7 +24,10 @@ def save(value: Any) -> Saved | None:
         return _script(value)
     if isinstance(value, torch.fx.GraphModule):
         return _graph(value)
-    return Saved() if isinstance(value, (torch.nn.Module, torch.optim.Optimizer)) else None
+    if isinstance(value, torch.nn.Module):
+        # Autocast would go on using its casts of the trained weights.
+        return Saved(torch.clear_autocast_cache)
+    return Saved() if isinstance(value, torch.optim.Optimizer) else None
 
 
 def _storage(storage: Any) -> Saved:
