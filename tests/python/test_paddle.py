@@ -312,13 +312,13 @@ def test_the_models_end_as_they_began(ending, optimizer):
         F.cross_entropy(model(x), target).backward()
         model.eval()
     reference.bn.bias.clear_gradient(False)
-    doubled = []
+    hooked = []
 
     def before_step(model, step):
         model.train()
         model.calls = step
         model.bn.weight.stop_gradient = step > 0
-        model.bn.bias.register_hook(lambda gradient: doubled.append(step))
+        model.bn.bias.register_hook(lambda gradient: hooked.append(step))
         if step == 2 and ending == "diverge" and model is candidate:
             model.fc.register_forward_post_hook(lambda layer, args, y: y * 1.01)
         if step == 2 and ending is KeyboardInterrupt:
@@ -332,9 +332,9 @@ def test_the_models_end_as_they_began(ending, optimizer):
     else:
         assert check(reference, candidate, **options).verdict == ending
     assert (fingerprint(reference), fingerprint(candidate)) == before
-    doubled.clear()
+    hooked.clear()
     F.cross_entropy(reference(x), target).backward()
-    assert not doubled
+    assert not hooked
 
 
 def test_fresh_quantizers_end_as_they_began():
@@ -358,8 +358,7 @@ def test_the_imaginary_part(sign, tmp_path):
     models = [nn.Sequential(Rotates(each)) for each in (1, sign)]
     data = batches(1, (8, 10))
     result = qparity.check(*models, data)
-    assert result.first is None if sign == 1 else result.first.layer == "0"
-    assert bool(result) == (sign == 1)
+    assert result if sign == 1 else result.first.layer == "0"
     with qparity.Recorder(tmp_path / "a.h5", models[1]) as recorder, recorder.step():
         models[1](paddle.to_tensor(data[0][0]))
     stored = qparity.open(tmp_path / "a.h5").step(0)["0/output"]

@@ -20,6 +20,7 @@ from models import (
 )
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
+from torch.ao import quantization as ao
 
 
 @pytest.fixture(autouse=True)
@@ -208,3 +209,31 @@ def test_a_fault_without_state_in_torchscript_is_narrowed_down():
     reference, candidate = twins(Net, Traceable)
     candidate.fc1.weight_quant.levels = 7
     assert found(check(reference, torch.jit.script(candidate)))[:2] == (0, "fc1.weight_quant")
+
+
+@torchscript
+def test_torchscript_is_put_back():
+    reference, candidate = twins(Net, Traceable)
+    start = copy.deepcopy(reference.state_dict())
+    scripted = torch.jit.script(candidate)
+    check(reference, scripted, batches(4)).assert_agree()
+    assert all(each.training for each in scripted.modules())
+    torch.testing.assert_close(dict(scripted.state_dict()), dict(start), rtol=0, atol=0)
+
+
+@torchscript
+def test_the_referee_sees_a_reference_whose_candidate_takes_no_taps(monkeypatch):
+    real = torch.fake_quantize_per_tensor_affine
+
+    def run():
+        reference, candidate = twins(lambda: nn.Sequential(stock(), nn.Linear(10, 10)))
+        for model in (reference, candidate):
+            model(FLAT[0][0])
+            model.apply(ao.disable_observer)
+        return check(reference, torch.jit.trace(candidate, FLAT[0][0]), FLAT)
+
+    run().assert_agree()
+    monkeypatch.setattr(
+        torch, "fake_quantize_per_tensor_affine", lambda *args: real(*args[:3], -100, 100)
+    )
+    assert found(run())[:2] == (0, "0")

@@ -1,7 +1,6 @@
 """Whatever the verdict, check leaves both models bit for bit as they were."""
 
 import collections
-import copy
 import dataclasses
 import logging
 import random
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from models import HomeMade, Net, QLinear, Traceable, batches, check, fused, sgd, stock, twins
+from models import HomeMade, QLinear, batches, check, fused, sgd, stock, twins
 from torch import nn
 from torch.ao import quantization as ao
 from torch.nn.utils import parametrize
@@ -209,16 +208,6 @@ def test_an_exported_model_gets_its_mode_back():
     exported.eval()
     assert (exported(FLAT[0][0]) != 0).all()
     torch.testing.assert_close(exported.state_dict(), reference.state_dict(), rtol=0, atol=0)
-
-
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="PyTorch has dropped TorchScript")
-def test_torchscript_is_put_back():
-    reference, candidate = twins(Net, Traceable)
-    start = copy.deepcopy(reference.state_dict())
-    scripted = torch.jit.script(candidate)
-    check(reference, scripted, batches(4)).assert_agree()
-    assert all(each.training for each in scripted.modules())
-    torch.testing.assert_close(dict(scripted.state_dict()), dict(start), rtol=0, atol=0)
 
 
 def test_tensors_of_other_kinds_are_put_back():

@@ -294,23 +294,6 @@ def test_an_observer_that_is_wrong_on_both_sides(autocast, monkeypatch):
     assert found(run())[:2] == (1, "0.activation_post_process")
 
 
-def test_the_referee_sees_a_reference_whose_candidate_takes_no_taps(monkeypatch):
-    real = torch.fake_quantize_per_tensor_affine
-
-    def run():
-        reference, candidate = twins(lambda: nn.Sequential(stock(), nn.Linear(10, 10)))
-        for model in (reference, candidate):
-            model(FLAT[0][0])
-            model.apply(ao.disable_observer)
-        return check(reference, torch.jit.trace(candidate, FLAT[0][0]), FLAT)
-
-    run().assert_agree()
-    monkeypatch.setattr(
-        torch, "fake_quantize_per_tensor_affine", lambda *args: real(*args[:3], -100, 100)
-    )
-    assert found(run())[:2] == (0, "0")
-
-
 def half_up(self, x, scale):
     return (self.position(x, scale) + 0.5).floor().clamp(-self.levels, self.levels)
 

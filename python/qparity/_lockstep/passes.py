@@ -170,8 +170,9 @@ class Passes:
 
     def _fill_input_gradients(self, own: Trace, other: Trace) -> None:
         """A side that cuts the gradient off from the model's input gives it a gradient of 0."""
-        # Another framework's copy of a batch needs no gradient, and a Program gives none.
-        if not self._step.alike or not self._leader.side.has_names:
+        # Another framework's copy of a batch needs no gradient, and a Paddle program gives none.
+        leader = self._leader.side
+        if not self._step.alike or (leader.framework == "paddle" and not leader.tappable):
             return
         for having, lacking in ((own, other), (other, own)):
             for key, entry in list(having.entries.items()):
