@@ -7,6 +7,7 @@ import torch
 from models import (
     EVAL_STEP,
     HomeMade,
+    Last,
     Net,
     QLinear,
     Traceable,
@@ -19,6 +20,7 @@ from models import (
 )
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
+from torch.ao import quantization as ao
 
 
 @pytest.fixture(autouse=True)
@@ -38,15 +40,17 @@ FLAT = batches(4, shape=(8, 10))
 
 def test_a_compiled_model_that_shares_the_references_tensors():
     model, alone = twins(Net, Traceable)
-    result = check(model, torch.compile(model, backend="aot_eager"))
+    data = Last(batches(), model.state_dict)
+    result = check(model, torch.compile(model, backend="aot_eager"), data)
     result.assert_agree()
     assert "12 modules tapped" in str(result)
     # Four runs of each step left the state where one does.
     expected = 1.0
     for _ in range(5):
         expected = 0.9 * expected + 1
-    assert float(model.fc1.input_quant.state) == pytest.approx(expected)
-    assert not torch.equal(model.fc1.weight, alone.fc1.weight)
+    assert float(data.seen["fc1.input_quant.state"]) == pytest.approx(expected)
+    assert not torch.equal(data.seen["fc1.weight"], alone.fc1.weight)
+    torch.testing.assert_close(model.state_dict(), alone.state_dict(), rtol=0, atol=0)
 
 
 def test_inductor():
@@ -205,3 +209,31 @@ def test_a_fault_without_state_in_torchscript_is_narrowed_down():
     reference, candidate = twins(Net, Traceable)
     candidate.fc1.weight_quant.levels = 7
     assert found(check(reference, torch.jit.script(candidate)))[:2] == (0, "fc1.weight_quant")
+
+
+@torchscript
+def test_torchscript_is_put_back():
+    reference, candidate = twins(Net, Traceable)
+    start = copy.deepcopy(reference.state_dict())
+    scripted = torch.jit.script(candidate)
+    check(reference, scripted, batches(4)).assert_agree()
+    assert all(each.training for each in scripted.modules())
+    torch.testing.assert_close(dict(scripted.state_dict()), dict(start), rtol=0, atol=0)
+
+
+@torchscript
+def test_the_referee_sees_a_reference_whose_candidate_takes_no_taps(monkeypatch):
+    real = torch.fake_quantize_per_tensor_affine
+
+    def run():
+        reference, candidate = twins(lambda: nn.Sequential(stock(), nn.Linear(10, 10)))
+        for model in (reference, candidate):
+            model(FLAT[0][0])
+            model.apply(ao.disable_observer)
+        return check(reference, torch.jit.trace(candidate, FLAT[0][0]), FLAT)
+
+    run().assert_agree()
+    monkeypatch.setattr(
+        torch, "fake_quantize_per_tensor_affine", lambda *args: real(*args[:3], -100, 100)
+    )
+    assert found(run())[:2] == (0, "0")
