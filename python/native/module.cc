@@ -16,7 +16,8 @@
 
 #include "compare/diff/diff.h"
 #include "compare/diff/opened_dump.h"
-#include "compare/report/report.h"
+#include "compare/run/out_folder.h"
+#include "compare/run/stored_verdict.h"
 #include "compare/text/verdict_json.h"
 #include "compare/text/verdict_text.h"
 #include "compare/verdict/judge.h"
@@ -109,8 +110,9 @@ void BindVerdicts(nb::module_& m) {
            })
       .def("accept",
            [](Rules& rules, const std::string& pattern, const std::string& reason) {
-             rules.accepted.push_back({pattern, reason});
+             return rules.accepted.emplace_back(Take(ParseAccepted(pattern, reason))).cause;
            })
+      .def("tolerances_alone", [](const Rules& rules) { return Rules{rules.tolerances}; })
       .def("covers", [](const Rules& rules, const Entry& entry) {
         return rules.ToleranceFor(entry) != nullptr || rules.AcceptedFor(entry) != nullptr;
       });
@@ -136,6 +138,9 @@ void BindVerdicts(nb::module_& m) {
       .def_rw("first", &Verdict::first, nb::rv_policy::copy)
       .def_rw("reason", &Verdict::reason)
       .def("note", &Verdict::Note)
+      .def("list_rules", [](Verdict& verdict, const Rules& rules) { ListRules(rules, verdict); })
+      .def("accept", [](Verdict& verdict, const Rules& rules, const Entry& entry,
+                        const Finding& finding) { return Accept(entry, finding, rules, verdict); })
       .def("conclude", &Verdict::Conclude)
       .def("judge", &Judge, nb::arg("rules"), nb::arg("step"), nb::arg("training"),
            nb::arg("entry"), nb::arg("first").none(), nb::arg("second").none(),
@@ -185,6 +190,10 @@ void BindDumps(nb::module_& m) {
                views.push_back({key, ViewOf(array), epsilon});
              }
              Require(writer.Open().Append(ContextOf(step, training), views));
+           })
+      .def("keep",
+           [](const Writer& writer, const Verdict& verdict) {
+             writer.Open().AddProperties({{kVerdictProperty, StoredVerdictText(verdict)}});
            })
       .def("abandon", [](Writer& writer) { writer.dump.reset(); })
       .def("close", [](Writer& writer) {

@@ -53,7 +53,8 @@ def check(
             reference is in eval mode has no backward pass.
         out: A folder for the two dumps and verdict.json.
         tolerance: (rtol, atol) in place of the derived bound, by pattern of a key or a layer.
-        accept: Differences that you know of, as patterns with a reason. They become notes.
+        accept: Differences that you know of, as patterns with a reason. "PATTERN[CAUSE]" accepts
+            that cause alone. The verdict lists what each let through.
     """
     sides = [side_for(reference, "reference"), side_for(candidate, "candidate")]
     losses, optimizers = _for_each_side(loss, "loss"), _for_each_side(optimizer, "optimizer")
@@ -78,21 +79,24 @@ def check(
             lockstep.verdict.reason, batches = reason, ()
         try:
             lockstep.run(batches, must_train=optimizer is not None)
+            whole = not players[1].side.tappable
+            if lockstep.verdict.first is not None and whole:
+                narrow_down(lockstep, players, rules)
+            result = Result(lockstep.verdict, folder, _summary(lockstep, players), not whole)
             if journal is not None:
-                journal.close(finished=not lockstep.verdict.reason)
+                journal.close(lockstep.verdict)
         finally:
             if journal is not None:
                 journal.abandon()
-        if lockstep.verdict.first is not None and not players[1].side.tappable:
-            narrow_down(lockstep, players, rules)
-        result = Result(lockstep.verdict, folder, _summary(lockstep, players))
     if folder is not None:
         _folder.write_verdict(folder, result)
     return result
 
 
 def make_rules(
-    tolerance: Mapping[str, tuple[float, float]] | None, accept: Mapping[str, str] | None
+    tolerance: Mapping[str, tuple[float, float]] | None,
+    accept: Mapping[str, str] | None,
+    causes: bool = True,
 ) -> _native.Rules:
     rules = _native.Rules()
     for pattern, pair in (tolerance or {}).items():
@@ -100,7 +104,8 @@ def make_rules(
             raise ValueError(f"the tolerance for {pattern!r} must be (rtol, atol), neither below 0")
         rules.tolerate(_as_stored(pattern), *pair)
     for pattern, reason in (accept or {}).items():
-        rules.accept(_as_stored(pattern), reason)
+        if rules.accept(_as_stored(pattern), reason) and not causes:
+            raise ValueError(f"a Recorder names no causes, so leave the cause out of {pattern!r}")
     return rules
 
 

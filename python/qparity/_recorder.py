@@ -20,7 +20,6 @@ from qparity._dump import Dump, PathLike
 from qparity._frameworks import side_for
 from qparity._keys import ROOT, layer_of, name_of
 from qparity._lockstep import journal
-from qparity._lockstep.blanks import Blanks
 from qparity._lockstep.noise import Row, update_bound
 from qparity._lockstep.replay import Replay, dropouts
 from qparity._lockstep.tap import Trace
@@ -67,7 +66,7 @@ class Recorder:
             follower judges each module on its own. By default they are recorded in the first
             training and the first eval step, and in every step if they take at most 64 MiB.
             Under torch.distributed, where they differ by rank, the default is False.
-        tolerance, accept: As for check.
+        tolerance, accept: As for check, but without causes.
     """
 
     path: Path
@@ -101,7 +100,7 @@ class Recorder:
         if self._layers and not self._side.eager:
             raise ValueError("a compiled model can only be recorded with layers=False")
         self._optimizer = optimizer
-        self._rules = make_rules(tolerance, accept)
+        self._rules = make_rules(tolerance, accept, causes=False)
         self._step = 0
         self._leader = None if follow is None else Dump(self._for_rank(follow))
         run_id = _native.new_run_id()
@@ -117,7 +116,6 @@ class Recorder:
             self._reader = _native.Reader(self._leader.path)
             run_id = self._reader.run_id()
         self._run_id = run_id
-        self._blanks = Blanks()
         self._writer: _native.Writer | None = None
         _native.check_target(self.path)
         # An earlier recording stays until this one has a step, which is first written beside it.
@@ -160,7 +158,6 @@ class Recorder:
             with replay.recording():
                 yield
             rows = replay.rows(self._rules, self._product_errors())
-            self._blanks.see(self._step, rows, {*replay.trace.outputs})
             self._notes |= dict.fromkeys(replay.notes)
             self._too_large.setdefault(mode, self._border_bytes(rows) > _MOST_BORDER_BYTES)
             epsilon = max(epsilon, replay.trace.epsilon)
@@ -272,8 +269,6 @@ class Recorder:
     def _verdict(self, followed: Path) -> Result:
         if self._step > 0:
             verdict = _native.diff(self.path, followed)
-            if verdict.first is None:
-                verdict.reason = verdict.reason or self._blanks.reason()
         else:
             verdict = _native.Verdict()
             verdict.reason = self.error or "no step was recorded"

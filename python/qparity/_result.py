@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import html
 import json
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -51,7 +52,9 @@ class Result:
         verdict: _native.Verdict,
         out: Path | None = None,
         lines: Sequence[tuple[str, str]] = (),
+        by_layer: bool = True,
     ) -> None:
+        """`by_layer` is false if the models were judged whole, where no layer can be accepted."""
         verdict.conclude()
         self._json = verdict.json()
         fields = self.to_dict()
@@ -73,7 +76,14 @@ class Result:
                 step = str(first["step"])
                 folder = f"./{out}" if str(out).startswith("-") else str(out)
                 command = shlex.join(["qparity", "debug", folder, "--layer", layer, "--step", step])
-        self._text = verdict.text(list(lines), command).rstrip()
+        text = verdict.text(list(lines), command).rstrip()
+        rule = ""
+        # Values are adopted at a module's borders, so its state would carry over into its output.
+        if first and by_layer and first["phase"] != "observe":
+            accept = {f"{first['layer']}[{first['cause']}]": "REASON"}
+            rule = f"\n  if meant accept={json.dumps(accept, ensure_ascii=False)}"
+        # The command's way to say it is a flag.
+        self._text = re.sub(r"\n  if meant --accept\s.*", lambda _: rule, text)
 
     def assert_agree(self) -> None:
         """Raises AssertionError, with the verdict as its message, unless the sides agree."""

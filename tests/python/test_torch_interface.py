@@ -215,8 +215,8 @@ def test_the_debugger_steps_through_a_check_and_says_what_needs_a_graph(tmp_path
         input=f"save {tmp_path}/state.npy\nlist\n",
         capture_output=True,
         text=True,
-        check=True,
     )
+    assert done.returncode == 2
     assert "fc1.input_quant/state: DIVERGES" in done.stdout
     assert "behaves as if rate were 0.99" in done.stdout
     assert np.load(tmp_path / "state.reference.npy") == np.float32(1.9)

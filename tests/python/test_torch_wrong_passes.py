@@ -112,7 +112,7 @@ def test_a_follower_of_a_nan_run(tmp_path):
         with qparity.Recorder(tmp_path / name, model, follow=follow) as recorder:
             with recorder.step():
                 model(FLAT[0][0] * NAN).sum().backward()
-    assert "all NaN in step 0" in why(recorder.result)
+    assert "in step 0, (model)/input is NaN" in why(recorder.result)
 
 
 @pytest.mark.parametrize("before_step", [None, lambda model, step: model.eval()])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -101,7 +101,7 @@ def _referee(calls: list[_Call | None], names: list[str], layer: str) -> _native
     return finding
 
 
-def audit(witnesses: list[Witness], audited: set[str], doubt: Doubt) -> _native.Finding | None:
+def audit(witnesses: list[Witness], audited: set[str], doubt: Doubt) -> Iterator[_native.Finding]:
     """Finds what no comparison can: a fault that both sides share. Adds layers to `audited`."""
     names = [witness.side.name for witness in witnesses]
     for layer in witnesses[0].trace.calls:
@@ -121,8 +121,7 @@ def audit(witnesses: list[Witness], audited: set[str], doubt: Doubt) -> _native.
             continue
         audited.add(layer)
         if finding is not None:
-            return finding
-    return None
+            yield finding
 
 
 def consult(witnesses: list[Witness], layer: str) -> _native.Finding | None:

@@ -69,9 +69,10 @@ class Journal:
         for writer, own in zip(self._opened(), tensors, strict=True):
             writer.append(step, training, own)
 
-    def close(self, finished: bool) -> None:
+    def close(self, verdict: _native.Verdict) -> None:
         for writer in self._opened():
-            writer.close() if finished else writer.abandon()
+            writer.keep(verdict)
+            writer.close()
 
     def abandon(self) -> None:
         """Dumps that are still open then count as cut off."""

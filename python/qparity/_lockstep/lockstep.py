@@ -20,7 +20,7 @@ from qparity._lockstep.probes import Prober
 from qparity._lockstep.snapshot import Snapshot
 from qparity._lockstep.step import Over, Step, state_rows
 from qparity._lockstep.update import compare_update
-from qparity._native import Phase
+from qparity._native import Entry, Phase
 
 
 class Lockstep:
@@ -35,6 +35,7 @@ class Lockstep:
         self._players = players
         self._sides = [player.side for player in players]
         self.verdict.sides = [side.name for side in self._sides]
+        self.verdict.list_rules(rules)
         self._rules = rules
         self._before_step = before_step
         self._journal = journal
@@ -163,10 +164,10 @@ class Lockstep:
         return passes.after
 
     def _audit(self, step: Step, witnesses: list[Witness]) -> None:
-        if (finding := audit(witnesses, self.audited, step.doubt)) is not None:
+        for finding in audit(witnesses, self.audited, step.doubt):
             finding.place(step.number, step.training)
             self.verdict.compared += 1
-            step.settle(finding)
+            step.settle(Entry(finding.tensor, finding.layer, Phase.FORWARD), finding)
 
     def _probe(self, step: Step) -> None:
         random = [side.random_state() for side in self._sides]
@@ -175,8 +176,7 @@ class Lockstep:
             side.set_random_state(state)
         for probe in probes:
             step.rows += probe.rows
-            finding = probe.rows[-1].judge(self.verdict, self._rules, step.number, step.training)
-            if finding is not None:
+            if (finding := step.difference(probe.rows[-1])) is not None:
                 finding.probe = True
                 finding.cause, finding.explanation = probe.cause, probe.explanation
-                step.settle(finding)
+                step.settle(probe.rows[-1].entry, finding)

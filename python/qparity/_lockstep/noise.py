@@ -68,7 +68,7 @@ class Row:
         first, second = (None if each is ABSENT else floats(each) for each in self.values)
         bound = None if self.bound is None else floats(self.bound)
         finding = verdict.judge(rules, step, training, self.entry, first, second, bound)
-        self._passed = () if finding else (self.values, self.bound)
+        self._passed = () if finding or rules.covers(self.entry) else (self.values, self.bound)
         return finding
 
     def _has_passed(self) -> bool:

@@ -147,7 +147,7 @@ class Passes:
             self._allow_full_range(rows, other)
         self.gradients_compared |= any(row.entry.phase == Phase.BACKWARD for row in rows.values())
         errors = {each.side.name: each.side.product_errors() for each in step.players}
-        noise = Noise(self._follower.side, own, other, step.rules, followed is None, errors)
+        noise = Noise(self._follower.side, own, other, step.tolerances, followed is None, errors)
         reruns: list[Rerun] = [lambda shake, keys: self._follow(followed, shake, keys).values]
         if followed is not None:
             make_tap = functools.partial(self._tap, FOLLOWER, leader=followed, masks=self._masks)

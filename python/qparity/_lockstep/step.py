@@ -36,6 +36,7 @@ class Step:
 
     def __post_init__(self) -> None:
         self.number = self.verdict.steps
+        self.tolerances = self.rules.tolerances_alone()
         self.rows: list[Row] = []
         self.traces = [Trace(), Trace()]
         # Why this step cannot count as having agreed, though the check may go on to a finding.
@@ -53,12 +54,19 @@ class Step:
     def judge(self, rows: dict[str, Row]) -> None:
         self.rows += rows.values()
         for key, row in rows.items():
-            finding = row.judge(self.verdict, self.rules, self.number, self.training)
-            if finding is not None:
+            if (finding := self.difference(row)) is not None:
                 explain(Case(key, row, self.witnesses(), self.number, self.training), finding)
-                self.settle(finding)
+                self.settle(row.entry, finding)
 
-    def settle(self, finding: _native.Finding) -> NoReturn:
+    def difference(self, row: Row) -> _native.Finding | None:
+        """Accepted or not, since that may depend on its cause."""
+        return row.judge(self.verdict, self.tolerances, self.number, self.training)
+
+    def settle(self, entry: Entry, finding: _native.Finding) -> None:
+        """Ends the check, unless a rule accepts the finding."""
+        if self.verdict.accept(self.rules, entry, finding):
+            self.verdict.compared -= 1
+            return
         self.verdict.first = finding
         raise Over
 
