@@ -1,7 +1,6 @@
-// How activations, norms, products and arithmetic are imported.
+// How activations, norms, means, products of matrices and the loss are imported.
 #include <algorithm>
 #include <cmath>
-#include <functional>
 #include <limits>
 #include <numeric>
 
@@ -12,6 +11,9 @@ namespace qparity::onnx {
 namespace {
 
 using Result = absl::StatusOr<Value>;
+
+// A file of a few bytes must not fill memory with a norm's ones and zeros.
+constexpr int64_t kWidestNorm = int64_t{1} << 24;
 
 constexpr char kTrainingMode[] =
     "training mode: it was exported to train whatever the step; export the model in eval mode";
@@ -48,17 +50,19 @@ Result Clip(Call& call) {
   op = {std::max(op.min, -kLargest), std::min(op.max, kLargest)};
   if (!(op.min <= op.max)) return BadInput("its min is above its max");
   Value x = call[0];
-  if (x.constant != nullptr && x.type != Type::kFloat) {
+  if (x.type == Type::kFloat || (x.constant == nullptr && !x.qparams)) return Unary(call, op);
+  if (x.constant != nullptr) {
     QP_RETURN_IF_ERROR(call.Known(0).status());
-    Constant clipped = *x.constant;
-    for (double& value : clipped.values) value = std::clamp(value, op.min, op.max);
-    return Value::Of(std::move(clipped), x.source);
+    auto clipped = std::make_shared<Constant>(*x.constant);
+    for (double& value : clipped->values) value = std::clamp(value, op.min, op.max);
+    x.constant = std::move(clipped);
   }
-  if (x.constant != nullptr || !x.qparams) return Unary(call, op);
-  // Between a QuantizeLinear and its DequantizeLinear it narrows the range of levels.
-  for (int64_t* end : {&x.qparams->lowest, &x.qparams->highest}) {
-    *end = static_cast<int64_t>(
-        std::clamp(std::clamp(static_cast<double>(*end), op.min, op.max), -0x1p20, 0x1p20));
+  // On the way to a DequantizeLinear it narrows the range of levels.
+  if (!x.clipped_to) x.clipped_to = RangeOf(x.type);
+  if (!x.clipped_to) return x;
+  for (int64_t& end : *x.clipped_to) {
+    end = static_cast<int64_t>(
+        std::clamp(std::clamp(static_cast<double>(end), op.min, op.max), -0x1p20, 0x1p20));
   }
   return x;
 }
@@ -97,10 +101,6 @@ Result Softmax(Call& call) {
   return call.Reshape(y, x.shapes);
 }
 
-Value Filled(int64_t size, double value) {
-  return Value::Of({Type::kFloat, {size}, std::vector<double>(size, value)});
-}
-
 Result BatchNorm(Call& call) {
   // Before opset 14, it is the outputs for the statistics that say so.
   const bool trains = call.opset < 14 ? call.output_count() > 1 || TrainsByDefault(call)
@@ -116,20 +116,62 @@ Result BatchNorm(Call& call) {
   return y;
 }
 
+// Whether the constant has one number for each place on x's axes from `axis` on, and no more.
+bool Spans(const Value& vector, const Value& x, int64_t axis) {
+  if (vector.constant == nullptr || vector.rank() > x.rank()) return false;
+  Shape own = vector.shape();
+  own.insert(own.begin(), x.rank() - vector.rank(), 1);
+  Shape wanted = x.shape();
+  std::fill_n(wanted.begin(), axis, 1);
+  return own == wanted;
+}
+
+// The engines' layer norm has a weight and a bias along its axes, and trains both or neither.
+// Any other is a frozen one that does nothing but normalize, a product and a sum.
+Result LayerNormInParts(Call& call, const Value& x, const Value& normalized,
+                        const std::optional<Value>& bias) {
+  const auto operand = [&](const Value& value, const char* role) -> Result {
+    if (value.constant == nullptr) return value;
+    return call.builder.AddParameter(value.AsWeight(),
+                                     value.source.empty() ? call.name + role : "");
+  };
+  QP_ASSIGN_OR_RETURN(Value y, call.Reshape(normalized, x.shapes));
+  QP_ASSIGN_OR_RETURN(const Value scale, operand(call[1], ".weight"));
+  QP_ASSIGN_OR_RETURN(y, bias ? call.AddHelper(ops::Multiply{}, {y, scale})
+                              : call.Add(ops::Multiply{}, {y, scale}));
+  if (bias) {
+    QP_ASSIGN_OR_RETURN(const Value shift, operand(*bias, ".bias"));
+    QP_ASSIGN_OR_RETURN(y, call.Add(ops::Add{}, {y, shift}));
+  }
+  if (y.shapes == x.shapes) return y;
+  return BadInput("its scale and its bias must broadcast to its input, ", ShapeText(x.shape()));
+}
+
 Result LayerNorm(Call& call) {
   call.Int("stash_type", 1);
   QP_ASSIGN_OR_RETURN(const Value x, call.Float(0));
+  QP_ASSIGN_OR_RETURN(const Value scale, call.Float(1));
+  if (call.Has(2)) QP_RETURN_IF_ERROR(call.Float(2).status());
   QP_ASSIGN_OR_RETURN(const int64_t axis, CheckedAxis(call.Int("axis", -1), x.rank()));
-  const auto flat = [&](const Value& vector) {
-    const Shape shape = {ElementCount(vector.shape())};
-    return call.Reshape(vector, {shape, shape});
-  };
+  const ops::LayerNorm op = {call.Get("epsilon", 1e-5)};
   QP_ASSIGN_OR_RETURN(const Value rows, call.Reshape(x, MergedFrom(x, axis)));
-  QP_ASSIGN_OR_RETURN(const Value weight, flat(call[1]));
-  QP_ASSIGN_OR_RETURN(const Value y,
-                      call.AddWeighted(ops::LayerNorm{call.Get("epsilon", 1e-5)}, rows, weight));
-  QP_ASSIGN_OR_RETURN(const Value bias, flat(call.Has(2) ? call[2] : Filled(weight.shape()[0], 0)));
-  QP_RETURN_IF_ERROR(call.builder.Give(y, "bias", bias));
+  const Shape size = {rows.shape().back()};
+  if (size[0] > kWidestNorm) return BadInput("it normalizes over ", kWidestNorm, " values at once");
+  const std::optional<Value> bias = call.Bias(size[0]);
+  const bool bias_trains = bias && call.builder.Trains(*bias);
+  if (!Spans(scale, x, axis) || (bias && (!Spans(*bias, x, axis) || bias->qparams)) ||
+      call.builder.Trains(scale.AsWeight()) != bias_trains) {
+    call.name = call.builder.OwnerOf(scale).value_or(call.name);
+    QP_ASSIGN_OR_RETURN(const Value normalized, call.AddHelper(op, {rows}));
+    QP_RETURN_IF_ERROR(call.builder.Give(normalized, "weight", Filled(size[0], 1)));
+    QP_RETURN_IF_ERROR(call.builder.Give(normalized, "bias", Filled(size[0], 0)));
+    return LayerNormInParts(call, x, normalized, bias);
+  }
+  QP_ASSIGN_OR_RETURN(const Value weight, call.Reshape(scale, {size, size}));
+  QP_ASSIGN_OR_RETURN(const Value y, call.AddWeighted(op, rows, weight));
+  QP_ASSIGN_OR_RETURN(const Value shift,
+                      call.Reshape(bias ? *bias : Filled(size[0], 0), {size, size}));
+  QP_RETURN_IF_ERROR(call.builder.Give(y, "bias", shift));
   return call.Reshape(y, x.shapes);
 }
 
@@ -180,23 +222,9 @@ Result ReduceMean(Call& call) {
 
 bool IsMatrix(const Value& value) { return value.constant != nullptr && value.rank() == 2; }
 
-// Whether the constant has one number for each of the last axis's elements, and no more.
-bool IsBiasFor(const Value& bias, const Value& y) {
-  return bias.constant != nullptr && bias.rank() >= 1 && bias.rank() <= y.rank() &&
-         bias.shape().back() == y.shape().back() && ElementCount(bias.shape()) == y.shape().back();
-}
-
-Result JoinBias(Call& call, Value y, const Value& bias) {
-  std::get<ops::Linear>(call.builder.LayerGiving(y).op).bias = true;
-  const Shape flat = {y.shape().back()};
-  QP_ASSIGN_OR_RETURN(const Value vector, call.Reshape(bias, {flat, flat}));
-  QP_RETURN_IF_ERROR(call.builder.Give(y, "bias", vector));
-  y.takes_bias = false;
-  return y;
-}
-
-// `weight` is [out, in].
-Result Linear(Call& call, const Value& x, const Value& weight) {
+// `matrix` is [out, in], or with `turn` [in, out].
+Result Linear(Call& call, const Value& x, const Value& matrix, bool turn) {
+  QP_ASSIGN_OR_RETURN(const Value weight, turn ? Transposed(matrix, {1, 0}) : matrix);
   QP_ASSIGN_OR_RETURN(Value y, call.AddWeighted(ops::Linear{weight.shape()[0], false}, x, weight));
   y.takes_bias = true;
   return y;
@@ -205,7 +233,8 @@ Result Linear(Call& call, const Value& x, const Value& weight) {
 Result MatMul(Call& call) {
   QP_ASSIGN_OR_RETURN(const Value a, call.Float(0));
   QP_ASSIGN_OR_RETURN(const Value b, call.Float(1));
-  return IsMatrix(b) ? Linear(call, a, Transposed(b, {1, 0})) : call.Add(ops::MatMul{}, {a, b});
+  if (IsMatrix(b)) return Linear(call, a, b, /*turn=*/true);
+  return call.Add(ops::MatMul{}, {a.AsWeight(), b.AsWeight()});
 }
 
 Result Gemm(Call& call) {
@@ -219,105 +248,17 @@ Result Gemm(Call& call) {
     return factor != 1 ? call.AddHelper(ops::Scale{factor}, {x}) : x;
   };
   const bool turn_b = call.Int("transB", 0) != 0;
-  QP_ASSIGN_OR_RETURN(a, turned(a, call.Int("transA", 0) != 0));
+  QP_ASSIGN_OR_RETURN(a, turned(a.AsWeight(), call.Int("transA", 0) != 0));
   QP_ASSIGN_OR_RETURN(b, turned(b, turn_b && !IsMatrix(b)));
-  QP_ASSIGN_OR_RETURN(Value y, IsMatrix(b) ? Linear(call, a, turn_b ? b : Transposed(b, {1, 0}))
-                                           : call.Add(ops::MatMul{}, {a, b}));
+  QP_ASSIGN_OR_RETURN(Value y,
+                      IsMatrix(b) ? Linear(call, a, b, !turn_b) : call.Add(ops::MatMul{}, {a, b}));
   QP_ASSIGN_OR_RETURN(y, scaled(y, call.Get("alpha", 1.0)));
   const double beta = call.Get("beta", 1.0);
-  if (!call.Has(2)) return y;
-  QP_ASSIGN_OR_RETURN(Value c, call.Float(2));
-  QP_ASSIGN_OR_RETURN(c, scaled(c, beta));
-  return y.takes_bias && IsBiasFor(c, y) ? JoinBias(call, y, c)
-                                         : call.AddHelper(ops::Add{}, {y, c});
-}
-
-// Arithmetic on constants alone is done here, once. Most of it works out shapes.
-Result Fold(Call& call, const std::function<double(double, double)>& apply) {
-  QP_ASSIGN_OR_RETURN(const Value a, call.Known(0));
-  QP_ASSIGN_OR_RETURN(const Value b, call.Known(1));
-  if (a.type != Type::kInt64) QP_RETURN_IF_ERROR(call.Float(0).status());
-  QP_ASSIGN_OR_RETURN(const Shape shape, Broadcast(a.shape(), b.shape()));
-  const auto count =
-      static_cast<double>(std::max(ElementCount(a.shape()), ElementCount(b.shape())));
-  if (std::accumulate(shape.begin(), shape.end(), 1.0, std::multiplies()) >
-      std::max(count, 0x1p24)) {
-    return BadInput("it would make a constant of shape ", ShapeText(shape), "; store it instead");
-  }
-  if (a.constant->values.empty() || b.constant->values.empty())
-    return BadInput("an input is empty");
-  const auto at = [&](const Value& x, const Shape& place) {
-    int64_t index = 0;
-    for (int64_t axis = 0; axis < x.rank(); ++axis) {
-      const int64_t size = x.shape()[axis];
-      index = index * size + place[place.size() - x.rank() + axis] % size;
-    }
-    return x.constant->values[index];
-  };
-  Constant result = {a.type, shape, std::vector<double>(ElementCount(shape))};
-  for (int64_t i = 0; i < std::ssize(result.values); ++i) {
-    const Shape place = Coordinates(shape, i);
-    const double value = apply(at(a, place), at(b, place));
-    if (a.type == Type::kInt64 && !std::isfinite(value)) return BadInput("it divides by zero");
-    result.values[i] = a.type == Type::kInt64 ? std::trunc(value) : static_cast<float>(value);
-  }
-  return Value::Of(std::move(result), a.shape() == shape ? a.source : "");
-}
-
-bool BothConstant(const Call& call) { return call.IsConstant(0) && call.IsConstant(1); }
-
-bool IsScalarFor(const Value& factor, const Value& x) {
-  return factor.constant != nullptr && factor.constant->values.size() == 1 &&
-         factor.rank() <= x.rank();
-}
-
-Result Add(Call& call) {
-  if (BothConstant(call)) return Fold(call, std::plus());
-  QP_ASSIGN_OR_RETURN(const Value a, call.Float(0));
-  QP_ASSIGN_OR_RETURN(const Value b, call.Float(1));
-  if (a.takes_bias && IsBiasFor(b, a)) return JoinBias(call, a, b);
-  if (b.takes_bias && IsBiasFor(a, b)) return JoinBias(call, b, a);
-  return call.Add(ops::Add{}, {a, b});
-}
-
-Result Sub(Call& call) {
-  if (BothConstant(call)) return Fold(call, std::minus());
-  QP_ASSIGN_OR_RETURN(const Value a, call.Float(0));
-  QP_ASSIGN_OR_RETURN(const Value b, call.Float(1));
-  QP_ASSIGN_OR_RETURN(const Value negated, call.AddHelper(ops::Scale{-1}, {b}));
-  return call.Add(ops::Add{}, {a, negated});
-}
-
-Result Product(Call& call, const Value& a, const Value& b) {
-  if (IsScalarFor(b, a)) return call.Add(ops::Scale{b.constant->values[0]}, {a});
-  if (IsScalarFor(a, b)) return call.Add(ops::Scale{a.constant->values[0]}, {b});
-  return call.Add(ops::Multiply{}, {a, b});
-}
-
-Result Mul(Call& call) {
-  if (BothConstant(call)) return Fold(call, std::multiplies());
-  QP_ASSIGN_OR_RETURN(const Value a, call.Float(0));
-  QP_ASSIGN_OR_RETURN(const Value b, call.Float(1));
-  return Product(call, a, b);
-}
-
-Result Div(Call& call) {
-  if (BothConstant(call)) return Fold(call, std::divides());
-  QP_ASSIGN_OR_RETURN(const Value a, call.Float(0));
-  QP_RETURN_IF_ERROR(call.Float(1).status());
-  QP_ASSIGN_OR_RETURN(const Value b, call.Known(1));
-  Constant reciprocal = *b.constant;
-  for (double& value : reciprocal.values) value = 1 / value;
-  return Product(call, a, Value::Of(std::move(reciprocal)));
-}
-
-// Attention works out its scale from a shape.
-Result Sqrt(Call& call) {
-  QP_RETURN_IF_ERROR(call.Float(0).status());
-  QP_ASSIGN_OR_RETURN(const Value x, call.Known(0));
-  Constant root = *x.constant;
-  for (double& value : root.values) value = std::sqrt(static_cast<float>(value));
-  return Value::Of(std::move(root));
+  if (call.Has(2)) QP_RETURN_IF_ERROR(call.Float(2).status());
+  const std::optional<Value> bias = call.Bias(y.shape().back());
+  if (!bias || beta == 0) return y;
+  QP_ASSIGN_OR_RETURN(const Value c, scaled(*bias, beta));
+  return IsBiasFor(call, c, y) ? JoinBias(call, y, c) : call.AddHelper(ops::Add{}, {y, c});
 }
 
 Result CrossEntropy(Call& call) {
@@ -340,11 +281,23 @@ Result CrossEntropy(Call& call) {
 
 }  // namespace
 
+bool IsBiasFor(Call& call, const Value& bias, const Value& y) {
+  return y.takes_bias && bias.rank() >= 1 && Spans(bias, y, y.rank() - 1) && !bias.qparams &&
+         call.builder.Trains(bias.AsWeight()) == call.builder.LayerGiving(y).trainable;
+}
+
+Result JoinBias(Call& call, Value y, const Value& bias) {
+  std::get<ops::Linear>(call.builder.LayerGiving(y).op).bias = true;
+  const Shape flat = {y.shape().back()};
+  QP_ASSIGN_OR_RETURN(const Value vector, call.Reshape(bias, {flat, flat}));
+  QP_RETURN_IF_ERROR(call.builder.Give(y, "bias", vector));
+  y.takes_bias = false;
+  return y;
+}
+
 RuleTable ArithmeticRules() {
-  return {{"Add", {Add, 2, 2}},
-          {"BatchNormalization", {BatchNorm, 5, 5}},
+  return {{"BatchNormalization", {BatchNorm, 5, 5}},
           {"Clip", {Clip, 1, 3}},
-          {"Div", {Div, 2, 2}},
           {"Dropout", {Dropout, 1, 3}},
           {"Gelu", {Gelu}},
           {"Gemm", {Gemm, 2, 3}},
@@ -353,14 +306,11 @@ RuleTable ArithmeticRules() {
           {"LayerNormalization", {LayerNorm, 2, 3}},
           {"LeakyRelu", {LeakyRelu}},
           {"MatMul", {MatMul, 2, 2}},
-          {"Mul", {Mul, 2, 2}},
           {"ReduceMean", {ReduceMean, 1, 2}},
           {"Relu", {Simply<ops::Relu>}},
           {"Sigmoid", {Simply<ops::Sigmoid>}},
           {"Softmax", {Softmax}},
           {"SoftmaxCrossEntropyLoss", {CrossEntropy, 2, 3}},
-          {"Sqrt", {Sqrt}},
-          {"Sub", {Sub, 2, 2}},
           {"Tanh", {Simply<ops::Tanh>}}};
 }
 

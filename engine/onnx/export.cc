@@ -7,6 +7,7 @@
 #include "engine/core/status.h"
 #include "engine/core/text.h"
 #include "engine/onnx/onnx.h"
+#include "engine/onnx/own_metadata.h"
 #include "engine/quant/level_grid.h"
 
 namespace qparity::onnx {
@@ -33,15 +34,16 @@ struct IntegerType {
   int64_t highest;
 };
 
-// The smallest that holds the levels.
-absl::StatusOr<IntegerType> TypeFor(const LevelGrid& grid) {
-  for (const IntegerType each : {IntegerType{Type::kUint8, 0, 255},
-                                 {Type::kInt8, -128, 127},
-                                 {Type::kUint16, 0, 65535},
-                                 {Type::kInt16, -32768, 32767}}) {
-    if (grid.lowest >= each.lowest && grid.highest <= each.highest) return each;
+// The smallest that holds all from `lowest` to `highest`.
+absl::StatusOr<IntegerType> TypeFor(double lowest, double highest) {
+  for (const Type type : {Type::kUint8, Type::kInt8, Type::kUint16, Type::kInt16}) {
+    const auto [low, high] = RangeOf(type).value_or(Pair{});
+    if (lowest >= static_cast<double>(low) && highest <= static_cast<double>(high)) {
+      return IntegerType{type, low, high};
+    }
   }
-  return BadInput("its levels need more than 16 bits");
+  return BadInput("no integer of 16 bits holds its levels and its zero point, from ", lowest,
+                  " to ", highest);
 }
 
 class Exporter {
@@ -122,7 +124,19 @@ class Exporter {
     const auto constant = constants_.find(key);
     if (constant == constants_.end()) return key;
     const Tensor& value = constant->second;
-    return names_[key] = Store(Dotted(key), ConstantOf(Type::kFloat, value.shape(), value));
+    return names_[key] = StoreVariable(key, ConstantOf(Type::kFloat, value.shape(), value));
+  }
+
+  std::string StoreVariable(const std::string& key, Constant constant) {
+    return MarkedAs(key, Store(Dotted(key), std::move(constant)));
+  }
+  // Notes it if the initializer holds a frozen parameter.
+  std::string MarkedAs(const std::string& key, std::string initializer) {
+    const Variable* variable = graph_.FindVariable(key);
+    if (variable != nullptr && variable->kind == Variable::Kind::kFrozenParameter) {
+      file_.metadata[FrozenKey(initializer)] = "true";
+    }
+    return initializer;
   }
 
   std::string Store(std::string name, Constant constant) {
@@ -305,7 +319,7 @@ class Exporter {
     const Names quotient = {In(0), Own("factor", ConstantOf(Type::kFloat, shape, factor))};
     if (node_->inputs.size() < 4) return Last("Div", quotient);
     const Constant bias = ConstantOf(Type::kFloat, shape, constants_.at(node_->inputs[3]));
-    return Last("Add", {Step("Div", quotient), Own("bias", bias)});
+    return Last("Add", {Step("Div", quotient), MarkedAs(node_->inputs[3], Own("bias", bias))});
   }
 
   absl::Status Add(const ops::Quantize& op) {
@@ -359,7 +373,9 @@ class Exporter {
       if (scale > 0 && std::isfinite(scale)) continue;
       return BadInput("its scale is ", NumberText(scale), "; train on data that gives it a range");
     }
-    QP_ASSIGN_OR_RETURN(const IntegerType type, TypeFor(grid));
+    const auto [least, most] = std::minmax_element(grid.zero_point.begin(), grid.zero_point.end());
+    QP_ASSIGN_OR_RETURN(const IntegerType type,
+                        TypeFor(std::fmin(grid.lowest, *least), std::fmax(grid.highest, *most)));
     const bool narrow = grid.lowest != type.lowest || grid.highest != type.highest;
     // Runtimes clip 8-bit integers, but not 16-bit ones.
     const bool clips_levels = narrow && type.highest <= 255;
@@ -369,7 +385,10 @@ class Exporter {
     };
     std::string x = In(0);
     if (narrow && !clips_levels) {
-      if (grid.channels() > 1) return BadInput("per channel, 9 to 15 bits cannot be clipped");
+      if (grid.channels() > 1) {
+        return BadInput("its levels and zero points need ", TypeName(type.type),
+                        ", which cannot be clipped per channel");
+      }
       x = clip(x, Type::kFloat, grid.zero_point[0], grid.scale[0]);
     }
     const Names qparams = Qparams(grid, type.type);
@@ -379,7 +398,8 @@ class Exporter {
   }
 
   absl::Status AddWeight(LevelGrid grid, const Tensor& y) {
-    QP_ASSIGN_OR_RETURN(const IntegerType type, TypeFor(grid));
+    QP_ASSIGN_OR_RETURN(const IntegerType type, TypeFor(static_cast<double>(grid.lowest),
+                                                        static_cast<double>(grid.highest)));
     QP_ASSIGN_OR_RETURN(const std::vector<int32_t> levels, grid.LevelsOf(y.view()));
     // Any scale serves a channel of zeros, and ONNX's must be positive.
     std::replace(grid.scale.begin(), grid.scale.end(), 0.0F, 1.0F);
@@ -401,23 +421,28 @@ class Exporter {
     }
     Names operands = Qparams(grid, type.type);
     operands.insert(operands.begin(), Levels(ConstantOf(type.type, shape, levels)));
+    if (grid.lowest != type.lowest || grid.highest != type.highest) {
+      file_.metadata[LevelsKey(operands[1])] = absl::StrCat(grid.lowest, " ", grid.highest);
+    }
     if (!grouped && !offset) return Last("DequantizeLinear", operands, AxisOf(grid));
-    const std::string values = Step("DequantizeLinear", operands, AxisOf(grid));
-    return offset ? Last("Add", {values, Own("offset", *offset)})
-                  : Last("Reshape", {values, List("shape", y.shape())});
+    std::string values = Step("DequantizeLinear", operands, AxisOf(grid));
+    if (!grouped) return Last("Add", {values, Own("offset", *offset)});
+    if (offset) values = Step("Add", {values, Own("offset", *offset)});
+    return Last("Reshape", {values, List("shape", y.shape())});
   }
 
   // Stored under the weight's name, and once for all the calls that share them.
   std::string Levels(Constant levels) {
     const qparity::Node* fold = graph_.FindNode(LayerOf(node_->inputs[0]));
     const bool folded = fold != nullptr && fold->output() == node_->inputs[0];
-    std::string name = Dotted((folded ? fold : node_)->inputs[0]);
+    const std::string& key = (folded ? fold : node_)->inputs[0];
+    std::string name = Dotted(key);
     const auto same = file_.initializers.find(name);
     if (same != file_.initializers.end() && same->second.type == levels.type &&
         same->second.shape == levels.shape && same->second.values == levels.values) {
       return name;
     }
-    return Store(name, std::move(levels));
+    return StoreVariable(key, std::move(levels));
   }
 
   const Graph& graph_;
@@ -430,7 +455,7 @@ class Exporter {
   // The keys of the int64 inputs.
   std::set<std::string> integers_;
   const qparity::Node* node_ = nullptr;
-  File file_{.opset = kOldestOpset};
+  File file_{.opset = kOldestOpset, .producer = kProducer};
 };
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <array>
 #include <bit>
 #include <cerrno>
+#include <cmath>
 #include <cstring>
 #include <fstream>
 #include <limits>
@@ -14,6 +15,7 @@
 // As ONNX builds its library by default.
 #define ONNX_ML 1
 #define ONNX_NAMESPACE onnx
+#include <google/protobuf/unknown_field_set.h>
 #include <onnx/onnx_pb.h>
 
 #include "absl/strings/numbers.h"
@@ -29,7 +31,6 @@ namespace proto = ::onnx;
 
 static_assert(std::endian::native == std::endian::little, "raw data is copied as it is");
 
-constexpr char kProducer[] = "qparity";
 constexpr int64_t kLargestMessage = std::numeric_limits<int32_t>::max();
 constexpr int kMostNodes = 100000;
 
@@ -44,6 +45,58 @@ bool WithElement(Type type, const Body& body) {
          is(Type::kInt8, int8_t{}) || is(Type::kUint16, uint16_t{}) ||
          is(Type::kInt16, int16_t{}) || is(Type::kInt32, int32_t{}) ||
          is(Type::kInt64, int64_t{}) || is(Type::kBool, uint8_t{});
+}
+
+// The bits of an element that shares its byte with others, or 0.
+int PackedBits(Type type) {
+  if (type == Type::kUint4 || type == Type::kInt4) return 4;
+  return type == Type::kUint2 || type == Type::kInt2 ? 2 : 0;
+}
+
+// `field` is the number of `metadata_props`, which older ONNX libraries hold as an unknown field.
+template <typename Message>
+void ReadMetadata(const Message& message, int field, Metadata& into) {
+  if constexpr (requires { message.metadata_props(); }) {
+    for (const auto& entry : message.metadata_props()) into[entry.key()] = entry.value();
+  } else {
+    const auto& unknown = Message::GetReflection()->GetUnknownFields(message);
+    for (int i = 0; i < unknown.field_count(); ++i) {
+      const google::protobuf::UnknownField& each = unknown.field(i);
+      proto::StringStringEntryProto entry;
+      if (each.number() == field &&
+          each.type() == google::protobuf::UnknownField::TYPE_LENGTH_DELIMITED &&
+          entry.ParseFromString(each.length_delimited())) {
+        into[entry.key()] = entry.value();
+      }
+    }
+  }
+}
+
+// Adds the tensor's elements to `total`.
+absl::Status CountElements(const proto::TensorProto& tensor, double& total) {
+  const Shape shape(tensor.dims().begin(), tensor.dims().end());
+  double reach = 1;
+  for (const int64_t size : shape) {
+    reach *= size < 0 ? INFINITY : std::max(static_cast<double>(size), 1.0);
+  }
+  total += reach;
+  if (shape.size() <= kMaxRank && total <= kMaxElements) return absl::OkStatus();
+  return BadInput("its shape ", ShapeText(shape), " is not within the limits of ", kMaxRank,
+                  " axes, and of ", kMaxElements, " elements in a file");
+}
+
+absl::Status CheckElements(const proto::GraphProto& graph) {
+  double total = 0;
+  for (const auto& tensor : graph.initializer()) {
+    QP_RETURN_IF_ERROR(At("tensor " + Printable(tensor.name()), CountElements(tensor, total)));
+  }
+  for (const auto& node : graph.node()) {
+    for (const auto& attribute : node.attribute()) {
+      if (attribute.type() != proto::AttributeProto::TENSOR) continue;
+      QP_RETURN_IF_ERROR(At("node " + Printable(node.name()), CountElements(attribute.t(), total)));
+    }
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<int64_t> SizeOfFile(const fs::path& path) {
@@ -81,7 +134,7 @@ class Reader {
   }
 
   absl::StatusOr<File> ReadModel(const proto::ModelProto& model) {
-    File file;
+    File file = {.producer = model.producer_name()};
     for (const auto& set : model.opset_import()) {
       if (IsStandard(set.domain())) file.opset = set.version();
     }
@@ -93,7 +146,14 @@ class Reader {
     if (!graph.sparse_initializer().empty()) {
       return BadInput("it stores sparse tensors; export it with dense ones");
     }
+    QP_RETURN_IF_ERROR(CheckElements(graph));
+    ReadMetadata(model, 14, file.metadata);
+    ReadMetadata(graph, 16, file.metadata);
+    for (const auto& info : graph.value_info()) {
+      ReadMetadata(info, 4, file.tensor_metadata[info.name()]);
+    }
     for (const auto& tensor : graph.initializer()) {
+      ReadMetadata(tensor, 16, file.tensor_metadata[tensor.name()]);
       if (file.initializers.contains(tensor.name())) return Twice("tensor", tensor.name());
       QP_ASSIGN_OR_RETURN(file.initializers[tensor.name()],
                           At("tensor " + Printable(tensor.name()), ReadConstant(tensor)));
@@ -114,26 +174,21 @@ class Reader {
         QP_ASSIGN_OR_RETURN(node.attributes[attribute.name()],
                             At("node " + Printable(node.name), ReadAttribute(attribute)));
       }
+      ReadMetadata(from, 9, node.metadata);
       file.nodes.push_back(std::move(node));
     }
     return file;
   }
 
-  absl::StatusOr<Constant> ReadConstant(const proto::TensorProto& tensor) {
+  // CountElements must have passed the tensor.
+  absl::StatusOr<Constant> ReadConstant(const proto::TensorProto& tensor) const {
     Constant constant = {static_cast<Type>(tensor.data_type()),
                          Shape(tensor.dims().begin(), tensor.dims().end())};
-    double reach = 1;
-    for (const int64_t size : constant.shape) {
-      reach *= size < 0 ? INFINITY : std::max(static_cast<double>(size), 1.0);
-    }
-    elements_ += reach;
-    if (constant.shape.size() > kMaxRank || elements_ > kMaxElements) {
-      return BadInput("its shape ", ShapeText(constant.shape), " is not within the limits of ",
-                      kMaxRank, " axes, and of ", kMaxElements, " elements in a file");
-    }
     absl::Status status;
-    WithElement(constant.type,
-                [&](auto element) { status = Fill<decltype(element)>(tensor, constant); });
+    if (PackedBits(constant.type) > 0) status = Unpack(tensor, constant);
+    WithElement(constant.type, [&](auto element) {
+      status = Fill<decltype(element)>(tensor, ElementCount(constant.shape), constant);
+    });
     QP_RETURN_IF_ERROR(status);
     return constant;
   }
@@ -159,7 +214,7 @@ class Reader {
     return port;
   }
 
-  absl::StatusOr<Attribute> ReadAttribute(const proto::AttributeProto& from) {
+  absl::StatusOr<Attribute> ReadAttribute(const proto::AttributeProto& from) const {
     switch (from.type()) {
       case proto::AttributeProto::INT:
         return Attribute(from.i());
@@ -180,9 +235,26 @@ class Reader {
     }
   }
 
-  template <typename Element>
-  absl::Status Fill(const proto::TensorProto& tensor, Constant& into) const {
+  // A byte's first element is in its low bits.
+  absl::Status Unpack(const proto::TensorProto& tensor, Constant& into) const {
+    const int bits = PackedBits(into.type);
+    const int64_t per_byte = 8 / bits;
     const int64_t count = ElementCount(into.shape);
+    Constant bytes = {Type::kUint8, into.shape};
+    QP_RETURN_IF_ERROR(Fill<uint8_t>(tensor, (count + per_byte - 1) / per_byte, bytes));
+    const int span = 1 << bits;
+    const bool is_signed = into.type == Type::kInt4 || into.type == Type::kInt2;
+    into.values.resize(count);
+    for (int64_t i = 0; i < count; ++i) {
+      const auto byte = static_cast<int>(bytes.values[i / per_byte]);
+      const int level = (byte >> (i % per_byte * bits)) % span;
+      into.values[i] = is_signed && level >= span / 2 ? level - span : level;
+    }
+    return absl::OkStatus();
+  }
+
+  template <typename Element>
+  absl::Status Fill(const proto::TensorProto& tensor, int64_t count, Constant& into) const {
     const int64_t bytes = count * int64_t{sizeof(Element)};
     const bool external = tensor.data_location() == proto::TensorProto::EXTERNAL;
     if (!external && !tensor.has_raw_data()) {
@@ -256,8 +328,22 @@ class Reader {
   }
 
   fs::path folder_;
-  double elements_ = 0;
 };
+
+absl::Status CheckHeld(const Constant& constant) {
+  if (!WithElement(constant.type, [](auto /*element*/) {})) {
+    return BadInput("qparity does not write ", TypeName(constant.type), "; use a wider type");
+  }
+  const auto range = RangeOf(constant.type);
+  if (!range) return absl::OkStatus();
+  const auto [lowest, highest] = *range;
+  for (const double value : constant.values) {
+    if (value >= static_cast<double>(lowest) && value <= static_cast<double>(highest)) continue;
+    return BadInput(TypeName(constant.type), " cannot hold its value ", value,
+                    "; use a wider type");
+  }
+  return absl::OkStatus();
+}
 
 void WriteConstant(const Constant& constant, proto::TensorProto& into) {
   into.set_data_type(static_cast<int32_t>(constant.type));
@@ -349,12 +435,30 @@ absl::Status WriteAtomically(const std::string& bytes, const fs::path& path) {
 }  // namespace
 
 std::string TypeName(Type type) {
-  constexpr std::array kNames = {"not a tensor", "float32", "uint8",  "int8",   "uint16",
-                                 "int16",        "int32",   "int64",  "string", "bool",
-                                 "float16",      "float64", "uint32", "uint64", "complex64",
-                                 "complex128",   "bfloat16"};
+  constexpr std::array kNames = {
+      "not a tensor",   "float32",    "uint8",          "int8",       "uint16",    "int16",
+      "int32",          "int64",      "string",         "bool",       "float16",   "float64",
+      "uint32",         "uint64",     "complex64",      "complex128", "bfloat16",  "float8e4m3fn",
+      "float8e4m3fnuz", "float8e5m2", "float8e5m2fnuz", "uint4",      "int4",      "float4e2m1",
+      "float8e8m0",     "uint2",      "int2",           "float6e2m3", "float6e3m2"};
   const auto number = static_cast<size_t>(type);
   return number < kNames.size() ? kNames[number] : absl::StrCat("type ", static_cast<int>(type));
+}
+
+std::optional<std::array<int64_t, 2>> RangeOf(Type type) {
+  static const std::map<Type, std::array<int64_t, 2>> ranges = {
+      {Type::kUint2, {0, 3}},
+      {Type::kInt2, {-2, 1}},
+      {Type::kUint4, {0, 15}},
+      {Type::kInt4, {-8, 7}},
+      {Type::kUint8, {0, 255}},
+      {Type::kInt8, {-128, 127}},
+      {Type::kUint16, {0, 65535}},
+      {Type::kInt16, {-32768, 32767}},
+      {Type::kInt32, {INT32_MIN, INT32_MAX}}};
+  const auto found = ranges.find(type);
+  if (found == ranges.end()) return std::nullopt;
+  return found->second;
 }
 
 absl::StatusOr<File> Read(const fs::path& path) {
@@ -366,6 +470,8 @@ absl::StatusOr<File> Read(const fs::path& path) {
 absl::StatusOr<Constant> ReadTensor(const fs::path& path) {
   proto::TensorProto tensor;
   QP_RETURN_IF_ERROR(At(path.string(), Parse(path, tensor)));
+  double elements = 0;
+  QP_RETURN_IF_ERROR(At(path.string(), CountElements(tensor, elements)));
   return At(path.string(), Reader(path).ReadConstant(tensor));
 }
 
@@ -389,11 +495,17 @@ absl::Status Write(const File& file, const fs::path& path) {
   model.set_ir_version(FormatVersion(file.opset));
   model.set_producer_name(kProducer);
   model.add_opset_import()->set_version(file.opset);
+  for (const auto& [key, value] : file.metadata) {
+    proto::StringStringEntryProto& entry = *model.add_metadata_props();
+    entry.set_key(key);
+    entry.set_value(value);
+  }
   proto::GraphProto& graph = *model.mutable_graph();
   graph.set_name("model");
   for (const Port& port : file.inputs) WritePort(port, *graph.add_input());
   for (const Port& port : file.outputs) WritePort(port, *graph.add_output());
   for (const auto& [name, constant] : file.initializers) {
+    QP_RETURN_IF_ERROR(At(absl::StrCat(path.string(), ": tensor ", name), CheckHeld(constant)));
     proto::TensorProto& tensor = *graph.add_initializer();
     tensor.set_name(name);
     WriteConstant(constant, tensor);

@@ -1,5 +1,6 @@
 #pragma once  // Public API.
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <map>
@@ -26,10 +27,17 @@ enum class Type : int32_t {
   kInt64 = 7,
   kBool = 9,
   kDouble = 11,
+  kUint4 = 21,
+  kInt4 = 22,
+  kUint2 = 25,
+  kInt2 = 26,
 };
 
 // "float32", "uint8"
 std::string TypeName(Type type);
+
+// The lowest and the highest value, for a type of levels: an integer of up to 32 bits.
+std::optional<std::array<int64_t, 2>> RangeOf(Type type);
 
 struct Constant {
   Type type = Type::kFloat;
@@ -43,6 +51,9 @@ using Attribute = std::variant<std::monostate, int64_t, double, std::string, std
                                std::vector<double>, Constant>;
 using Attributes = std::map<std::string, Attribute>;
 
+// What an exporter has noted. It does not change what the file computes.
+using Metadata = std::map<std::string, std::string>;
+
 struct Node {
   // With the domain in front, unless that is ONNX's own: "com.microsoft.QGemm".
   std::string type;
@@ -51,6 +62,7 @@ struct Node {
   std::vector<std::string> inputs;
   std::vector<std::string> outputs;
   Attributes attributes;
+  Metadata metadata;
 };
 
 // In the shape of a port: a size that the file leaves open.
@@ -63,6 +75,8 @@ struct Port {
   std::optional<Shape> shape;
 };
 
+inline constexpr char kProducer[] = "qparity";
+
 struct File {
   int64_t opset = 0;
   // Without those that have an initializer.
@@ -70,6 +84,12 @@ struct File {
   std::vector<Port> outputs;
   std::vector<Node> nodes;
   std::map<std::string, Constant> initializers;
+  // The model's and its graph's. Of all metadata, Write keeps only this.
+  Metadata metadata;
+  // By tensor.
+  std::map<std::string, Metadata> tensor_metadata;
+  // Write puts kProducer in its place.
+  std::string producer;
 };
 
 // Every size is checked against the bytes that are there, and external data is read only from the

@@ -10,20 +10,23 @@
 #include "engine/core/text.h"
 #include "engine/onnx/importer.h"
 #include "engine/onnx/onnx.h"
+#include "engine/onnx/origins.h"
 
 namespace qparity::onnx {
 namespace {
 
 using Names = std::vector<std::string>;
 
-// Old opsets need no limit: what has changed since came with attributes, which are refused.
-constexpr int64_t kNewestOpset = 25;
+// The newest whose versions of the imported ops have been held against the rules. A later one may
+// change any of them. Old opsets need no limit: their ways came with attributes, which are refused.
+constexpr int64_t kNewestOpset = 29;
 constexpr int64_t kMostComputed = int64_t{1} << 29;
-constexpr size_t kMostProblemsShown = 12;
 
 const RuleTable& Rules() {
   static const RuleTable rules = [] {
     RuleTable table = ArithmeticRules();
+    table.merge(ElementwiseRules());
+    table.merge(QuantizeRules());
     table.merge(TensorRules());
     table.merge(WindowRules());
     return table;
@@ -193,45 +196,18 @@ class Namer {
   std::map<std::string, int> nodes_in_;
 };
 
-// A QDQ pair that only one convolution or linear layer reads is that layer's input quantizer.
-void AttachQuantizers(Model& model, const std::set<std::string>& outputs) {
-  std::map<std::string, int> readers;
-  std::map<std::string, const Layer*> by_name;
-  for (const Layer& layer : model.layers) {
-    by_name[layer.name] = &layer;
-    for (const std::string& input : layer.inputs) ++readers[input];
-  }
-  std::set<std::string> attached;
-  for (Layer& layer : model.layers) {
-    if (!std::holds_alternative<ops::Conv2d>(layer.op) &&
-        !std::holds_alternative<ops::Linear>(layer.op) &&
-        !std::holds_alternative<ops::ConvTranspose2d>(layer.op)) {
-      continue;
-    }
-    const std::string name = layer.inputs[0];
-    const std::string home = layer.name + ".input_quant";
-    const auto pair = by_name.find(name);
-    if (pair == by_name.end() || readers[name] > 1 || outputs.contains(name)) continue;
-    const auto* op = std::get_if<ops::Quantize>(&pair->second->op);
-    if (op == nullptr || (name != home && by_name.contains(home))) continue;
-    layer.quantizers[Role::kInput] = op->quantizer;
-    layer.inputs = pair->second->inputs;
-    for (const char* buffer : {"scale", "zero_point"}) {
-      auto entry = model.weights.extract(Key(name, buffer));
-      entry.key() = Key(home, buffer);
-      model.weights.insert(std::move(entry));
-    }
-    attached.insert(name);
-  }
-  std::erase_if(model.layers, [&](const Layer& layer) { return attached.contains(layer.name); });
-}
-
 class Importer {
  public:
   Importer(File file, const ImportOptions& options)
-      : file_(std::move(file)), options_(options), uses_(CountUses(file_)), namer_(file_) {}
+      : file_(std::move(file)),
+        options_(options),
+        uses_(CountUses(file_)),
+        namer_(file_),
+        origins_(file_),
+        builder_(options, file_.metadata) {}
 
-  absl::StatusOr<Model> Run() && {
+  absl::StatusOr<ImportedModel> Run() && {
+    for (const Port& port : file_.outputs) outputs_.insert(port.name);
     for (auto& [name, constant] : file_.initializers) {
       values_[name] = Value::Of(std::move(constant), name);
       if (uses_.contains(name) && uses_[name] > 1) builder_.shared.insert(name);
@@ -242,19 +218,34 @@ class Importer {
     }
     for (const Node& node : file_.nodes) AddNode(node);
     QP_RETURN_IF_ERROR(Problems());
-    std::set<std::string> outputs;
+    Names outputs;
     for (const Port& port : file_.outputs) {
-      QP_ASSIGN_OR_RETURN(const std::string layer,
+      QP_ASSIGN_OR_RETURN(outputs.emplace_back(),
                           At("output " + Printable(port.name), LayerFor(port)));
-      if (outputs.empty()) builder_.model.output = layer;
-      outputs.insert(layer);
     }
-    AttachQuantizers(builder_.model, outputs);
-    QP_RETURN_IF_ERROR(BuildGraph(builder_.model).status());
-    return std::move(builder_.model);
+    Model& model = builder_.model;
+    if (!outputs.empty()) model.output = outputs[0];
+    ShareVariables(model, std::move(builder_.origins), builder_.training);
+    AttachQuantizers(model, {outputs.begin(), outputs.end()});
+    QP_RETURN_IF_ERROR(CheckTraining());
+    QP_RETURN_IF_ERROR(BuildGraph(model).status());
+    return ImportedModel{std::move(model), std::move(outputs)};
   }
 
  private:
+  absl::Status CheckTraining() {
+    Training& training = builder_.training;
+    for (const std::string& name : origins_.fx().DroppedParameters()) {
+      if (training.IsListedAsBuffer(name)) continue;
+      training.MoveTo("parameter " + Printable(name));
+      training.Refuse(absl::StrCat("the exporter has left it out, as it does with an added 0 or a ",
+                                   "factor of 1; list it in `buffers` in [model], or ",
+                                   kExportPlainly));
+    }
+    QP_RETURN_IF_ERROR(training.CheckPatterns(origins_.Names()));
+    return training.Check();
+  }
+
   absl::Status AddInput(const Port& port) {
     if (port.type != Type::kFloat && port.type != Type::kInt64 && port.type != Type::kInt32) {
       return BadInput("data type: it is ", TypeName(port.type),
@@ -297,9 +288,12 @@ class Importer {
       lost_.insert(node.outputs.begin(), node.outputs.end());
       return;
     }
+    const std::string place =
+        absl::StrCat(node.type, node.name.empty() ? " for \"" : " \"",
+                     Printable(node.name.empty() ? node.outputs[0] : node.name), "\"");
+    builder_.training.MoveTo(place);
     const absl::Status applied = Apply(node, rule->second);
-    if (!applied.ok())
-      Fail(absl::StrCat(node.type, " \"", Printable(node.name), "\""), applied, node.outputs);
+    if (!applied.ok()) Fail(place, applied, node.outputs);
   }
 
   absl::Status Apply(const Node& node, const Rule& rule) {
@@ -320,19 +314,26 @@ class Importer {
       const auto found = values_.find(name);
       if (found == values_.end())
         return BadInput("no earlier node gives its input \"", Printable(name), "\"");
-      inputs.emplace_back(found->second);
+      Value input = found->second;
+      if (input.constant != nullptr)
+        input.origin = origins_.Of(node, inputs.size()).value_or(input.origin);
+      inputs.emplace_back(std::move(input));
     }
     Call call(node, namer_.NameOf(node), file_.opset, std::move(inputs), builder_);
+    call.dropped_bias = origins_.fx().DroppedBias(node);
     QP_ASSIGN_OR_RETURN(Value value, rule.apply(call));
     QP_RETURN_IF_ERROR(call.CheckAllRead());
-    value.takes_bias &=
-        uses_[node.outputs[0]] == 1 && (node.type == "MatMul" || node.type == "Gemm");
+    value.takes_bias &= uses_[node.outputs[0]] == 1 && node.type == "MatMul";
     if (value.constant != nullptr && value.constant.use_count() == 1) {
       computed_ += std::ssize(value.constant->values);
       if (computed_ > kMostComputed) {
         return BadInput("the constants to compute are over the limit of ", kMostComputed,
                         " elements; export the model with constant folding");
       }
+    }
+    // What reads an output reads its layer, and not a copy.
+    if (value.type == Type::kFloat && outputs_.contains(node.outputs[0])) {
+      QP_ASSIGN_OR_RETURN(value, builder_.AsLayer(value, node.outputs[0]));
     }
     values_[node.outputs[0]] = std::move(value);
     // A weight is held several times over on its way to a layer.
@@ -365,14 +366,10 @@ class Importer {
                                    Counted(std::ssize(nodes), "node"), ", first \"",
                                    Printable(nodes[0]), "\")"));
     }
-    const size_t shown = std::min(problems_.size(), kMostProblemsShown);
-    lines.insert(lines.end(), problems_.begin(), problems_.begin() + static_cast<int64_t>(shown));
-    if (shown < problems_.size())
-      lines.push_back(absl::StrCat("and ", problems_.size() - shown, " more"));
-    if (lines.empty()) return absl::OkStatus();
+    if (lines.empty() && problems_.empty()) return absl::OkStatus();
     return BadInput(
-        "these cannot be imported; export the model without them (docs/onnx.md lists the ops):\n  ",
-        absl::StrJoin(lines, "\n  "));
+        "these cannot be imported; export the model without them (docs/onnx.md lists the ops):",
+        lines.empty() ? "" : "\n  ", absl::StrJoin(lines, "\n  "), Itemized(problems_));
   }
 
   File file_;
@@ -380,7 +377,9 @@ class Importer {
   std::map<std::string, int> uses_;
   std::map<std::string, int> reads_;
   const Namer namer_;
+  const Origins origins_;
   ModelBuilder builder_;
+  std::set<std::string> outputs_;
   std::map<std::string, Value> values_;
   int64_t computed_ = 0;
   // Tensors that a node which failed would have given.
@@ -393,9 +392,14 @@ class Importer {
 }  // namespace
 
 absl::StatusOr<Model> Import(File file, const ImportOptions& options) {
+  QP_ASSIGN_OR_RETURN(ImportedModel imported, ImportWithOutputs(std::move(file), options));
+  return std::move(imported.model);
+}
+
+absl::StatusOr<ImportedModel> ImportWithOutputs(File file, const ImportOptions& options) {
   if (file.opset < 1 || file.opset > kNewestOpset) {
-    return BadInput("it has opset ", file.opset, ", and this qparity reads 1 to ", kNewestOpset,
-                    "; export it for one of those");
+    return BadInput("it has opset ", file.opset, ", and this qparity knows the ops of opsets 1 to ",
+                    kNewestOpset, "; export it for one of those");
   }
   QP_RETURN_IF_ERROR(CheckSingleAssignment(file));
   JoinGelus(file);

@@ -29,27 +29,12 @@ std::string ValidName(std::string name) {
   return name.find_first_not_of('.') == std::string::npos ? "layer" : name;
 }
 
-}  // namespace
-
-Value Value::Of(Constant constant, std::string source) {
-  Value value = {constant.type, {constant.shape, constant.shape}};
-  value.constant = std::make_shared<Constant>(std::move(constant));
-  value.source = std::move(source);
-  return value;
-}
-
-absl::StatusOr<int64_t> CheckedAxis(int64_t axis, int64_t rank) {
-  if (axis >= -rank && axis < rank) return FromStart(axis, rank);
-  return BadInput("a tensor of rank ", rank, " has no axis ", axis);
-}
-
-Value Transposed(const Value& constant, const Ints& order) {
-  const Constant& from = *constant.constant;
+Constant Permuted(const Constant& from, const Ints& order) {
   Constant to = {from.type, {}, std::vector<double>(from.values.size())};
   Shape strides;
   for (const int64_t axis : order) {
     to.shape.push_back(from.shape[axis]);
-    strides.push_back(ElementCount(Shape(from.shape.begin() + axis + 1, from.shape.end())));
+    strides.push_back(StrideOf(from.shape, axis));
   }
   for (int64_t i = 0; i < std::ssize(to.values); ++i) {
     int64_t source = 0;
@@ -59,13 +44,96 @@ Value Transposed(const Value& constant, const Ints& order) {
     }
     to.values[i] = from.values[source];
   }
-  Value result = Value::Of(std::move(to), constant.source);
-  result.qparams = constant.qparams;
-  if (result.qparams && result.qparams->axis) {
-    result.qparams->axis =
-        std::find(order.begin(), order.end(), *result.qparams->axis) - order.begin();
+  return to;
+}
+
+}  // namespace
+
+Value Value::Of(Constant constant, std::string source) {
+  Value value = {constant.type, {constant.shape, constant.shape}};
+  value.constant = std::make_shared<Constant>(std::move(constant));
+  value.source = std::move(source);
+  return value;
+}
+
+Value Value::With(Constant values) const {
+  Value value = Of(std::move(values), source);
+  value.origin = origin;
+  return value;
+}
+
+absl::StatusOr<Value> Value::Rearranged(
+    const std::function<absl::StatusOr<Constant>(const Constant&)>& move) const {
+  QP_ASSIGN_OR_RETURN(Constant moved, move(*constant));
+  Value result = With(std::move(moved));
+  result.qparams = qparams;
+  result.clipped_to = clipped_to;
+  if (unrounded != nullptr) {
+    QP_ASSIGN_OR_RETURN(moved, move(*unrounded));
+    result.unrounded = std::make_shared<Constant>(std::move(moved));
+  }
+  if (result.qparams && result.qparams->scale.size() > 1) {
+    ElementQparams each = ElementQparams::Of(*result.qparams, shape());
+    QP_ASSIGN_OR_RETURN(each.scale, move(each.scale));
+    QP_ASSIGN_OR_RETURN(each.zero_point, move(each.zero_point));
+    each.CompactInto(*result.qparams);
   }
   return result;
+}
+
+Value Value::AsWeight() const {
+  Value weight = *this;
+  weight.origin.elsewhere = origin.as_weight;
+  return weight;
+}
+
+Constant Expanded(const Constant& from, const Shape& shape) {
+  Constant to = {from.type, shape, std::vector<double>(ElementCount(shape))};
+  const size_t added = shape.size() - from.shape.size();
+  for (int64_t i = 0; i < std::ssize(to.values); ++i) {
+    const Shape place = Coordinates(shape, i);
+    int64_t index = 0;
+    for (size_t axis = 0; axis < from.shape.size(); ++axis) {
+      index = index * from.shape[axis] + place[added + axis] % from.shape[axis];
+    }
+    to.values[i] = from.values[index];
+  }
+  return to;
+}
+
+Value Filled(int64_t size, double value) {
+  return Value::Of({Type::kFloat, {size}, std::vector<double>(size, value)});
+}
+
+absl::StatusOr<int64_t> CheckedAxis(int64_t axis, int64_t rank) {
+  if (axis >= -rank && axis < rank) return FromStart(axis, rank);
+  return BadInput("a tensor of rank ", rank, " has no axis ", axis);
+}
+
+absl::StatusOr<Value> Transposed(const Value& constant, const Ints& order) {
+  const auto move = [&](const Constant& from) { return Permuted(from, order); };
+  if (!constant.qparams || !constant.qparams->axis) return constant.Rearranged(move);
+  // Its channels stay what they are, even where their scales are equal.
+  Value plain = constant;
+  plain.qparams.reset();
+  QP_ASSIGN_OR_RETURN(Value result, plain.Rearranged(move));
+  result.qparams = constant.qparams;
+  result.qparams->axis =
+      std::find(order.begin(), order.end(), *constant.qparams->axis) - order.begin();
+  return result;
+}
+
+bool ModelBuilder::Trains(const Value& value) {
+  if (value.constant == nullptr || value.type != Type::kFloat) return false;
+  const bool is_literal = value.origin.elsewhere == Origin::Trains::kUnknownUnlessNumber &&
+                          value.constant->values.size() == 1;
+  return training.Trains(value.origin, is_literal ? Origin::Trains::kNo : value.origin.elsewhere);
+}
+
+void ModelBuilder::TakeAsFixed(const Value& constant) {
+  if (!Trains(constant)) return;
+  training.Refuse(absl::StrCat("the engines cannot train ", Printable(constant.origin.name),
+                               " through it; list that in `buffers` in [model] to keep it fixed"));
 }
 
 std::string ModelBuilder::Claim(const std::string& name) {
@@ -135,41 +203,63 @@ absl::Status ModelBuilder::Give(const Value& layer, const std::string& variable,
     return BadInput("its ", variable, " is ", ShapeText(constant.shape()), " where ",
                     ShapeText(spec.shape), " is needed");
   }
-  Tensor tensor = TensorOf(constant.shape(), constant.constant->values);
-  if (variable == "weight" && constant.qparams) {
+  const bool is_weight = variable == "weight";
+  const bool is_buffer = !is_weight && variable != "bias";
+  const bool trains = !is_buffer && Trains(constant.AsWeight());
+  if (is_weight) owner.trainable = trains;
+  if (!is_buffer && trains != owner.trainable) {
+    training.Refuse(
+        "only one of its weight and its bias trains, and a layer's train together; "
+        "list both in `parameters` or in `buffers` in [model]");
+  }
+  if (trains || is_buffer) origins[owner.name][variable] = constant.origin;
+  if (is_weight && constant.qparams) {
     QP_ASSIGN_OR_RETURN(owner.quantizers[Role::kWeight],
                         MakeQdq(owner.name + ".weight_quant", *constant.qparams));
+  } else if (trains && constant.qparams) {
+    training.Refuse(
+        "its bias is quantized, and a layer's cannot be; export it as float32 or int32");
   }
-  // Exporters merge equal vectors, such as new norms' weights, that training should keep apart.
-  if (variable == "weight" && constant.rank() > 1 && !constant.source.empty()) {
-    const auto [first, is_new] = weight_owners_.emplace(constant.source, owner.name);
-    if (!is_new &&
-        Identical(model.weights.at(Key(first->second, "weight")).view(), tensor.view())) {
-      owner.tied_to = first->second;
-      return absl::OkStatus();
-    }
+  const bool unrounded = is_weight && constant.qparams && constant.unrounded != nullptr;
+  const std::string key = Key(owner.name, variable);
+  Tensor& tensor = model.weights[key] =
+      TensorOf(constant.shape(), (unrounded ? constant.unrounded : constant.constant)->values);
+  if (is_weight) {
+    // However many nodes read a weight, it takes memory once.
+    const Tensor& first =
+        model.weights.at(first_weights_.emplace(constant.source, key).first->second);
+    if (&first != &tensor && Identical(first.view(), tensor.view())) tensor = first.Share();
   }
-  model.weights[Key(owner.name, variable)] = std::move(tensor);
   return absl::OkStatus();
 }
 
 absl::StatusOr<QuantizerPtr> ModelBuilder::MakeQdq(const std::string& home,
                                                    const Qparams& qparams) {
-  const Shape shape = qparams.axis ? Shape{std::ssize(qparams.scale)} : Shape{};
+  const Shape shape =
+      qparams.axis || qparams.block > 0 ? Shape{std::ssize(qparams.scale)} : Shape{};
   model.weights[Key(home, "scale")] = TensorOf(shape, qparams.scale);
   model.weights[Key(home, "zero_point")] = TensorOf(shape, qparams.zero_point);
   return MakeQuantizer({"onnx.qdq",
                         {{"quant_min", qparams.lowest},
                          {"quant_max", qparams.highest},
                          {"per_channel", qparams.axis.has_value()},
-                         {"axis", qparams.axis.value_or(0)}}});
+                         {"axis", qparams.axis.value_or(0)},
+                         {"block_size", qparams.block}}});
 }
 
 absl::StatusOr<Value> ModelBuilder::AsLayer(const Value& value, const std::string& name) {
   if (value.constant == nullptr) return value;
-  const auto earlier = parameters_.find(value.source);
-  if (earlier != parameters_.end() && earlier->second.constant == value.constant) {
-    return Value{value.type, value.shapes, earlier->second.layer};
+  const bool is_named = !value.source.empty();
+  return AddParameter(value, OwnerOf(value).value_or(is_named ? "" : name));
+}
+
+absl::StatusOr<Value> ModelBuilder::AddParameter(const Value& value, const std::string& name) {
+  const Origin& origin = value.origin;
+  const bool trains = Trains(value);
+  Value& earlier = parameters_[{value.source, origin.name}];
+  if (earlier.constant == value.constant && LayerGiving(earlier).trainable == trains &&
+      !(trains && origin.identity == Origin::Identity::kMerged)) {
+    return Value{value.type, value.shapes, earlier.layer};
   }
   const std::vector<double>& values = value.constant->values;
   const bool is_float = value.type == Type::kFloat;
@@ -180,15 +270,16 @@ absl::StatusOr<Value> ModelBuilder::AsLayer(const Value& value, const std::strin
                    [](double each) { return std::abs(each) > 0x1p24; }))) {
     return CheckFloat(value);
   }
-  const std::string own = OwnerOf(value).value_or(value.source.empty() ? name : value.source);
-  QP_ASSIGN_OR_RETURN(
-      Value layer, AddLayer(own, ops::Parameter{{value.shape().begin(), value.shape().end()}}, {}));
-  Value as_float = value;
-  as_float.type = Type::kFloat;
-  QP_RETURN_IF_ERROR(Give(layer, "weight", as_float));
-  LayerGiving(layer).trainable = is_float && !value.source.empty() && values.size() > 1;
+  // An initializer that several nodes read may bear the name of another tensor that is equal.
+  const std::string& stored = shared.contains(value.source) ? origin.name : value.source;
+  QP_ASSIGN_OR_RETURN(Value layer,
+                      AddLayer(name.empty() ? stored : name,
+                               ops::Parameter{{value.shape().begin(), value.shape().end()}}, {}));
+  Value weight = is_float ? value : Value::Of({Type::kFloat, value.shape(), values});
+  weight.origin.as_weight = weight.origin.elsewhere;
+  QP_RETURN_IF_ERROR(Give(layer, "weight", weight));
   layer.type = value.type;
-  parameters_[value.source] = {.layer = layer.layer, .constant = value.constant};
+  earlier = {.layer = layer.layer, .constant = value.constant};
   return layer;
 }
 
@@ -209,8 +300,26 @@ absl::StatusOr<Value> Call::Known(size_t input) const {
 
 absl::StatusOr<double> Call::Number(size_t input) const {
   QP_ASSIGN_OR_RETURN(const Value value, Known(input));
+  builder.TakeAsFixed(value);
   if (value.constant->values.size() == 1) return value.constant->values[0];
   return BadInput("its input ", input, " is ", ShapeText(value.shape()), "; it must be one number");
+}
+
+std::optional<Value> Call::Bias(int64_t size) {
+  if (!Has(2)) {
+    if (!dropped_bias) return std::nullopt;
+    Value zeros = Filled(size, 0);
+    zeros.origin = *dropped_bias;
+    return zeros;
+  }
+  Value bias = (*this)[2].AsWeight();
+  const auto is_zero = [](double value) { return value == 0; };
+  if (bias.constant != nullptr && bias.shape() == Shape{size} && bias.type == Type::kFloat &&
+      std::all_of(bias.constant->values.begin(), bias.constant->values.end(), is_zero) &&
+      !builder.Trains(bias) && builder.Trains((*this)[1].AsWeight())) {
+    return std::nullopt;
+  }
+  return bias;
 }
 
 absl::StatusOr<Ints> Call::Whole(const char* attribute, size_t input, const Ints& otherwise) {
@@ -264,9 +373,10 @@ absl::StatusOr<Value> Call::AddWeighted(const Op& op, const Value& x, const Valu
 absl::StatusOr<Value> Call::Reshape(const Value& x, const Shapes& to, bool own) {
   if (x.constant != nullptr && to[0] == to[1] && to[0].size() <= kMaxRank &&
       ElementCount(to[0]) == ElementCount(x.shape())) {
-    Value result = Value::Of({x.type, to[0], x.constant->values}, x.source);
-    if (x.qparams && !x.qparams->axis) result.qparams = x.qparams;
-    return result;
+    if (x.shape() == to[0]) return x;
+    return x.Rearranged([&](const Constant& from) {
+      return Constant{from.type, to[0], from.values};
+    });
   }
   if (!own && x.shapes == to) return x;
   ops::Reshape op = {{to[0].begin(), to[0].end()}};

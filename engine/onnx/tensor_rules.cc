@@ -1,9 +1,11 @@
-// How the ops that move values, work out shapes or quantize are imported. On constants each is done
+// How the ops that move values or work out shapes are imported. On constants each is done
 // at once, which is how weights get their layout and a Reshape gets its sizes.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <set>
 
+#include "absl/strings/str_join.h"
 #include "engine/onnx/importer.h"
 #include "engine/ops/signature.h"
 
@@ -29,6 +31,8 @@ absl::Status CheckComputed(const Shape& shape) {
   if (shape.size() <= kMaxRank && count <= kLargestComputed) return absl::OkStatus();
   return BadInput("it would make a constant of shape ", ShapeText(shape), "; store it instead");
 }
+
+bool NamesBatch(int64_t size) { return static_cast<double>(size) >= kBatchUnit / 2; }
 
 Value IntsValue(const std::vector<double>& values) {
   return Value::Of({Type::kInt64, {std::ssize(values)}, values});
@@ -61,9 +65,8 @@ Result Identity(Call& call) {
 }
 
 // Ids and labels are floats in the engines, so between those types a cast has nothing to do.
-Result Cast(Call& call) {
+Result CastTo(Call& call, Type to) {
   call.Int("saturate", 1);
-  const auto to = static_cast<Type>(std::clamp<int64_t>(call.Int("to", 0), 0, 1000));
   const auto is_usual = [](Type type) {
     return type == Type::kFloat || type == Type::kInt64 || type == Type::kInt32;
   };
@@ -89,7 +92,32 @@ Result Cast(Call& call) {
     if (to != Type::kFloat && !std::isfinite(value)) return BadInput("no integer holds its input");
     value = to == Type::kFloat ? static_cast<float>(value) : std::trunc(value);
   }
-  return Value::Of(std::move(cast), x.source);
+  call.builder.TakeAsFixed(x);
+  return x.With(std::move(cast));
+}
+
+Result Cast(Call& call) {
+  return CastTo(call, static_cast<Type>(std::clamp<int64_t>(call.Int("to", 0), 0, 1000)));
+}
+
+Result CastLike(Call& call) { return CastTo(call, call[1].type); }
+
+// It is how PyTorch writes the zeros and ones of a layer that lacks a bias or a weight.
+Result Expand(Call& call) {
+  QP_ASSIGN_OR_RETURN(const Value x, call.Known(0));
+  QP_ASSIGN_OR_RETURN(const Ints sizes, call.Whole("shape", 1));
+  const auto is_empty = [](int64_t size) { return size < 1; };
+  if (x.constant->values.empty() || std::any_of(sizes.begin(), sizes.end(), is_empty)) {
+    return BadInput("its output is empty; every size must be 1 or more");
+  }
+  if (std::any_of(sizes.begin(), sizes.end(), NamesBatch)) {
+    return BadInput("it computes with the batch size, which the engines cannot");
+  }
+  QP_ASSIGN_OR_RETURN(const Shape shape, Broadcast(x.shape(), Shape(sizes.begin(), sizes.end())));
+  QP_RETURN_IF_ERROR(CheckComputed(shape));
+  if (ElementCount(shape) == ElementCount(x.shape())) return call.Reshape(x, {shape, shape});
+  call.builder.TakeAsFixed(x);
+  return Value::Of(Expanded(*x.constant, shape));
 }
 
 Result ShapeOf(Call& call) {
@@ -141,9 +169,7 @@ Result Reshape(Call& call) {
   }
   const Value& x = call[0];
   const std::array<int64_t, 2>& batch = call.builder.batch;
-  const bool names_batch = std::any_of(shape.begin(), shape.end(), [](int64_t size) {
-    return static_cast<double>(size) >= kBatchUnit / 2;
-  });
+  const bool names_batch = std::any_of(shape.begin(), shape.end(), NamesBatch);
   const bool written_in = call.builder.fixed_batch && !names_batch && x.shapes[0] != x.shapes[1];
   Shapes to;
   QP_ASSIGN_OR_RETURN(to[0], Resolved(shape, x.shapes[0], batch[0]));
@@ -217,7 +243,8 @@ Result Concat(Call& call) {
   for (size_t input = 0; input < call.input_count(); ++input) {
     if (!call.Has(input)) return BadInput("its input ", input, " is missing");
     parts.push_back(call[input]);
-    constant &= call.IsConstant(input);
+    constant &= call.IsConstant(input) &&
+                !(call.builder.training.wanted() && call.builder.Trains(call[input]));
   }
   if (!constant) return Move(call, ops::Concat{axis}, parts);
   Constant joined = {parts[0].type, parts[0].shape()};
@@ -259,13 +286,24 @@ absl::StatusOr<Constant> Take(const Constant& from, int64_t axis, const Ints& pi
   return taken;
 }
 
+// Training a part of a parameter on its own is right as long as nothing reads another.
+Result PartOf(Call& call, const Value& x, int64_t axis, const Ints& picks, const Shape& sizes) {
+  QP_ASSIGN_OR_RETURN(Value part, x.Rearranged([&](const Constant& from) {
+    return Take(from, axis, picks, sizes);
+  }));
+  std::set<int64_t> distinct;
+  for (const int64_t pick : picks) distinct.insert(FromStart(pick, x.shape()[axis]));
+  if (distinct.size() < picks.size()) call.builder.TakeAsFixed(x.AsWeight());
+  absl::StrAppend(&part.origin.part, axis, ":", absl::StrJoin(picks, ","), ";");
+  return part;
+}
+
 Result Gather(Call& call) {
   QP_ASSIGN_OR_RETURN(const Value table, call.Known(0));
   QP_ASSIGN_OR_RETURN(const int64_t axis, CheckedAxis(call.Int("axis", 0), table.rank()));
   if (call.IsConstant(1)) {
     QP_ASSIGN_OR_RETURN(const Ints picks, call.Whole("indices", 1));
-    QP_ASSIGN_OR_RETURN(Constant taken, Take(*table.constant, axis, picks, call[1].shape()));
-    return Value::Of(std::move(taken), table.source);
+    return PartOf(call, table.rank() == 2 ? table.AsWeight() : table, axis, picks, call[1].shape());
   }
   if (axis != 0 || table.rank() != 2) return BadInput("rank: an embedding picks rows of a matrix");
   return call.AddWeighted(ops::Embedding{table.shape()[0], table.shape()[1]}, call[1], table);
@@ -285,7 +323,7 @@ Result Slice(Call& call) {
   }
   QP_RETURN_IF_ERROR(Marked(axes, x.rank()).status());
   QP_RETURN_IF_ERROR(CheckComputed(x.shape()));
-  Constant sliced = *x.constant;
+  Value sliced = x;
   for (size_t i = 0; i < starts.size(); ++i) {
     const int64_t axis = FromStart(axes[i], x.rank());
     const int64_t size = x.shape()[axis];
@@ -303,103 +341,22 @@ Result Slice(Call& call) {
          step > 0 ? at < end : at > end; at += step) {
       picks.push_back(at);
     }
-    QP_ASSIGN_OR_RETURN(sliced, Take(sliced, axis, picks, {std::ssize(picks)}));
+    QP_ASSIGN_OR_RETURN(sliced, PartOf(call, sliced, axis, picks, {std::ssize(picks)}));
   }
-  return Value::Of(std::move(sliced), x.source);
-}
-
-absl::StatusOr<Qparams> ReadQparams(Call& call, Type levels) {
-  if (call.Int("block_size", 0) != 0) return BadInput("attribute: its scales come in blocks");
-  QP_RETURN_IF_ERROR(call.Float(1).status());
-  QP_ASSIGN_OR_RETURN(const Value scale, call.Known(1));
-  Qparams qparams = {scale.constant->values, std::vector<double>(scale.constant->values.size())};
-  if (call.Has(2)) {
-    QP_ASSIGN_OR_RETURN(const Value zero, call.Known(2));
-    qparams.zero_point = zero.constant->values;
-  }
-  const int64_t axis = call.Int("axis", 1);
-  int64_t channels = 1;
-  if (qparams.scale.size() != 1) {
-    QP_ASSIGN_OR_RETURN(qparams.axis, CheckedAxis(axis, call[0].rank()));
-    channels = call[0].shape()[*qparams.axis];
-  }
-  const auto usable = [](double each) { return each > 0 && std::isfinite(each); };
-  if (std::ssize(qparams.scale) != channels || std::ssize(qparams.zero_point) != channels ||
-      !std::all_of(qparams.scale.begin(), qparams.scale.end(), usable)) {
-    return BadInput("it needs one positive scale and zero point, or one for each channel");
-  }
-  const std::map<Type, Pair> ranges = {{Type::kUint8, {0, 255}},
-                                       {Type::kInt8, {-128, 127}},
-                                       {Type::kUint16, {0, 65535}},
-                                       {Type::kInt16, {-32768, 32767}},
-                                       {Type::kInt32, {INT32_MIN, INT32_MAX}}};
-  if (!ranges.contains(levels)) return BadInput("data type: its levels are ", TypeName(levels));
-  qparams.lowest = ranges.at(levels)[0];
-  qparams.highest = ranges.at(levels)[1];
-  return qparams;
-}
-
-// Gives each element of a constant apply(element, scale, zero point).
-template <typename Apply>
-Value Mapped(const Value& x, const Qparams& qparams, Type type, const Apply& apply) {
-  Constant y = {type, x.shape(), x.constant->values};
-  const int64_t inner = qparams.axis ? SizeFrom(x.shape(), *qparams.axis + 1) : 1;
-  for (int64_t i = 0; i < std::ssize(y.values); ++i) {
-    const int64_t channel = i / inner % std::ssize(qparams.scale);
-    y.values[i] =
-        apply(y.values[i], static_cast<float>(qparams.scale[channel]), qparams.zero_point[channel]);
-  }
-  return Value::Of(std::move(y), x.source);
-}
-
-Result Quantize(Call& call) {
-  call.Int("saturate", 1);
-  const int64_t asked = std::clamp<int64_t>(call.Int("output_dtype", 0), 0, 1000);
-  const Type unstated = asked == 0 ? Type::kUint8 : static_cast<Type>(asked);
-  const Type type = call.Has(2) ? call[2].type : unstated;
-  QP_ASSIGN_OR_RETURN(Value x, call.Float(0));
-  QP_ASSIGN_OR_RETURN(const Qparams qparams, ReadQparams(call, type));
-  if (x.constant == nullptr)
-    return Value{.type = type, .shapes = x.shapes, .layer = x.layer, .qparams = qparams};
-  return Mapped(x, qparams, type, [&](double value, float scale, double zero) {
-    const double level = std::nearbyint(static_cast<float>(value) / scale) + zero;
-    return std::fmin(std::fmax(level, qparams.lowest), qparams.highest);
-  });
-}
-
-Result Dequantize(Call& call) {
-  Value x = call[0];
-  QP_ASSIGN_OR_RETURN(const Qparams qparams, ReadQparams(call, x.type));
-  if (x.constant != nullptr) {
-    Value y = Mapped(x, qparams, Type::kFloat, [](double level, float scale, double zero) {
-      return static_cast<float>(level - zero) * scale;
-    });
-    if (x.type != Type::kInt32) y.qparams = qparams;
-    return y;
-  }
-  const std::optional<Qparams> asked = std::exchange(x.qparams, std::nullopt);
-  if (!asked || asked->scale != qparams.scale || asked->zero_point != qparams.zero_point ||
-      asked->axis != qparams.axis) {
-    return BadInput("it must follow a QuantizeLinear with the same scale and zero point");
-  }
-  // The layer's name, which its state is kept under, is known only once it is added.
-  QP_ASSIGN_OR_RETURN(Value y, call.Add(ops::Identity{}, {x}));
-  QP_ASSIGN_OR_RETURN(QuantizerPtr quantizer, call.builder.MakeQdq(y.layer, *asked));
-  call.builder.LayerGiving(y).op = ops::Quantize{std::move(quantizer)};
-  return y;
+  return sliced;
 }
 
 }  // namespace
 
 RuleTable TensorRules() {
   return {{"Cast", {Cast}},
+          {"CastLike", {CastLike, 2, 2}},
           {"Concat", {Concat, 1, SIZE_MAX}},
           {"Constant", {MakeConstant, 0, 0}},
-          {"DequantizeLinear", {Dequantize, 2, 3}},
+          {"Expand", {Expand, 2, 2}},
           {"Flatten", {Flatten}},
           {"Gather", {Gather, 2, 2}},
           {"Identity", {Identity}},
-          {"QuantizeLinear", {Quantize, 2, 3}},
           {"Reshape", {Reshape, 1, 2}},
           {"Shape", {ShapeOf}},
           {"Slice", {Slice, 1, 5}},

@@ -102,9 +102,13 @@ absl::StatusOr<Fitted> FitPadding(Call& call, Window& window, bool ceil_mode, do
   return fitted;
 }
 
-Result AddConvolution(Call& call, const Op& op, const Value& x) {
+template <typename Convolution>
+Result AddConvolution(Call& call, Convolution op, const Value& x) {
+  // The op's own checks come later, and no more channels than this can pass them.
+  const std::optional<Value> bias = call.Bias(std::min(op.out_channels, kLargestAttribute));
+  op.bias = bias.has_value();
   QP_ASSIGN_OR_RETURN(Value y, call.AddWeighted(op, x, call[1]));
-  if (call.Has(2)) QP_RETURN_IF_ERROR(call.builder.Give(y, "bias", call[2]));
+  if (bias) QP_RETURN_IF_ERROR(call.builder.Give(y, "bias", *bias));
   return y;
 }
 
@@ -120,7 +124,7 @@ Result Conv(Call& call) {
   QP_ASSIGN_OR_RETURN(const Fitted in, FitPadding(call, w, /*ceil_mode=*/false, 0));
   return AddConvolution(call,
                         ops::Conv2d{call[1].shape()[0], w.kernel, w.stride, in.padding, w.dilation,
-                                    call.Int("group", 1), call.Has(2)},
+                                    call.Int("group", 1)},
                         in.x);
 }
 
@@ -144,11 +148,10 @@ Result ConvTranspose(Call& call) {
     }
   }
   const int64_t groups = std::clamp<int64_t>(call.Int("group", 1), 0, kLargestAttribute);
-  return AddConvolution(
-      call,
-      ops::ConvTranspose2d{call[1].shape()[1] * groups, w.kernel, w.stride, w.before,
-                           output_padding, w.dilation, groups, call.Has(2)},
-      call[0]);
+  return AddConvolution(call,
+                        ops::ConvTranspose2d{call[1].shape()[1] * groups, w.kernel, w.stride,
+                                             w.before, output_padding, w.dilation, groups},
+                        call[0]);
 }
 
 absl::StatusOr<Window> ReadPool(Call& call) {

@@ -39,7 +39,7 @@ class GridReader {
     if (kind == "torch.fake_quantize" || kind == "torch.fused") return Torch();
     if (kind == "torch.learnable") return Learned();
     if (kind == "torchao.per_group") return Grouped();
-    if (kind == "onnx.qdq") return Stored(Get<int64_t>("quant_min"), Get<int64_t>("quant_max"));
+    if (kind == "onnx.qdq") return Qdq();
     if (kind == "nni.qat") return Nni();
     if (kind == "nni.dorefa") return DoReFa();
     if (kind == "nni.bnn") return Unfixed(PerTensor(1, 0, -1, 1));
@@ -92,6 +92,13 @@ class GridReader {
     LevelGrid grid = {Values("scale"), Values("zero_point"), lowest, highest, {}, x_.size()};
     if (Get<bool>("per_channel")) SetAxis(grid);
     return grid;
+  }
+
+  LevelGrid Qdq() const {
+    LevelGrid grid = Stored(Get<int64_t>("quant_min"), Get<int64_t>("quant_max"));
+    if (Get<int64_t>("block_size") == 0) return grid;
+    grid.inner = Get<int64_t>("block_size");
+    return Unfixed(grid);
   }
 
   LevelGrid TorchStored() const {

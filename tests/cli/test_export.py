@@ -76,6 +76,24 @@ def test_a_fused_convolution_exports_with_its_batch_norm(qparity):
     np.testing.assert_allclose(last(qparity, again, "bn/output", 1), ours, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "weight",
+    [
+        '{ kind = "torchao.per_group", group_size = 2 }',
+        '{ kind = "torch.fake_quantize", per_channel = true, scheme = "float_qparams", bits = 2 }',
+    ],
+)
+def test_an_imported_weight_stays_on_its_levels_as_it_trains(qparity, weight):
+    rule = f'[[quantize]]\nlayers = ["head.fc"]\nweight = {weight}\n'
+    qparity("export", write(qparity, "a.toml", LAYERS, rule), "--steps", 1, "-o", "a.onnx", code=0)
+    again = write(qparity, "b.toml", 'onnx = "a.onnx"', "[optimizer]\nlearning_rate = 0.5")
+    start, end = (last(qparity, again, "head.fc.weight_quant/output", steps) for steps in (1, 4))
+    scale = last(qparity, again, "head.fc.weight_quant/scale", 1)
+    moves = (end - start).reshape(len(scale), -1) / scale[:, None]
+    assert np.abs(moves).max() > 0.5
+    np.testing.assert_allclose(moves, moves.round(), atol=1e-4)
+
+
 def test_export_lists_what_onnx_cannot_hold_and_writes_nothing(qparity):
     scenario = write(qparity, "a.toml", LAYERS, '[[quantize]]\ninput = "torchao.per_token"')
     error = qparity("export", scenario, "--steps", 1, "-o", "a.onnx", code=2).stderr

@@ -4,7 +4,7 @@ import struct
 
 import pytest
 
-FLOAT, INT8 = 1, 3
+FLOAT, INT8, FLOAT8, INT4 = 1, 3, 17, 22
 
 
 def varint(number):
@@ -111,6 +111,20 @@ NORM = "x w w w w"
 REFUSED = {
     "axes": (model([RELU], [ones("w", [1] * 9, 1)]), "limits of 8 axes"),
     "elements": (model([RELU], [external("w", [2**16, 2**15 + 1], "w")]), "2147483648 elements"),
+    "elements, before any is read": (
+        model([RELU], [external(name, [2**30 + 1], "absent") for name in "ab"]),
+        "2147483648 elements",
+    ),
+    "an opset to come": (model([RELU], opset=30), "opsets 1 to 29"),
+    "levels that are floats": (
+        model([node("DequantizeLinear", "q s")], [tensor("q", [], kind=FLOAT8), ones("s", [], 1)]),
+        "its levels are float8e4m3fn",
+    ),
+    "too few packed levels": (model([RELU], [tensor("q", [3], (9, b"1"), kind=INT4)]), "1 byte,"),
+    "a vector that may be a buffer": (
+        model([node("Sub", "x mean")], [ones("mean", [2, 1, 1])]),
+        '"mean", which Sub',
+    ),
     "nodes": (model([RELU] * 100_001), "limit of 100000 nodes"),
     "a computed constant": (
         model([node("Add", "a b")], [ones("a", [4097], 4097), ones("b", [4096, 1], 4096)]),

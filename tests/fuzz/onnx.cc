@@ -24,7 +24,7 @@ using testing::Must;
 absl::Status RunOnnx(const std::string& bytes) {
   QP_ASSIGN_OR_RETURN(const onnx::File file, onnx::Read(FileOf(bytes, "input.onnx")));
   absl::StatusOr<Model> model = onnx::Import(file);
-  if (!model.ok()) model = onnx::Import(file, {.free_batch = false});
+  if (!model.ok()) model = onnx::Import(file, {.free_batch = false, .trains = false});
   QP_RETURN_IF_ERROR(model.status());
   const Graph graph = Must(BuildGraph(*model));
   if (!IsTiny(graph, 2)) return absl::OkStatus();

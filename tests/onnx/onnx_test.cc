@@ -37,7 +37,8 @@ absl::StatusOr<Tensor> Evaluate(const Graph& graph, const TensorMap& batch) {
 // `inputs` are in the order of the file's.
 absl::StatusOr<Tensor> ImportAndRun(const onnx::File& file, const std::vector<Tensor>& inputs,
                                     bool free_batch = false) {
-  QP_ASSIGN_OR_RETURN(const Model model, onnx::Import(file, {.free_batch = free_batch}));
+  QP_ASSIGN_OR_RETURN(const Model model,
+                      onnx::Import(file, {.free_batch = free_batch, .trains = false}));
   TensorMap batch;
   for (size_t i = 0; i < inputs.size(); ++i) batch[InputKey(model.inputs[i].name)] = inputs[i];
   return Evaluate(Must(BuildGraph(model)), batch);

@@ -79,6 +79,18 @@ def test_each_lenet_layer_is_within_one_level(qparity, scenarios, optimize):
         assert levels.max() <= 1
 
 
+@pytest.mark.parametrize(("highest", "zero"), [(255, -10), (127, -10), (255, 300)])
+def test_a_zero_point_beyond_the_levels(qparity, highest, zero):
+    (qparity.folder / "s.toml").write_text(
+        '[model]\nlayers = [{ name = "same", op = "identity" }]\n'
+        '[data]\nkind = "generated"\nshape = [4]\nclasses = 4\n[[quantize]]\nlayers = ["same"]\n'
+        f'input = {{ kind = "onnx.qdq", scale = 0.5, quant_max = {highest}, zero_point = {zero} }}'
+    )
+    x = np.arange(-200, 200, 0.2, dtype="f").reshape(-1, 4)
+    [y] = session(exported(qparity, "s.toml", "--steps", 0)).run(None, {"input": x})
+    np.testing.assert_array_equal(y, (np.clip(np.rint(x * 2) + zero, 0, highest) - zero) / 2)
+
+
 def layer_by_layer(model, dump):
     """Yields (key, theirs, ours), where each layer of the runtime had our inputs."""
     graph = model.graph
