@@ -5,6 +5,7 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 
@@ -30,6 +31,8 @@ struct FxCall {
   std::string op;
   // Those that are tensors, with an empty name for None.
   Names arguments;
+  // The first that is a number.
+  std::optional<int64_t> number;
 
   std::string Argument(size_t index) const {
     return index < arguments.size() ? arguments[index] : "";
@@ -47,6 +50,7 @@ FxCall CallOf(const Node& node) {
   for (const std::string& word : words) {
     if (word.starts_with('%')) call.arguments.push_back(word.substr(1));
     if (word == "None") call.arguments.emplace_back();
+    if (int64_t number = 0; !call.number && absl::SimpleAtoi(word, &number)) call.number = number;
   }
   return call;
 }
@@ -67,9 +71,11 @@ bool HasWeight(const Node& node) {
          node.type == "MatMul";
 }
 
-// A batch norm was folded into the node. Each norm makes other parameters of it.
+// For a node that a batch norm was folded into. Its running mean tells which.
 Origin WithNorm(const FxCall& norm, const std::string& name) {
-  return Origin::Parameter(absl::StrCat(name, " with ", norm.Argument(3)));
+  Origin origin = Origin::Parameter(name);
+  origin.norm = norm.Argument(3);
+  return origin;
 }
 
 }  // namespace
@@ -105,7 +111,10 @@ std::optional<Origin> FxMetadata::OriginOf(const Node& node, size_t port,
   const FxCall call = CallOf(node);
   if (call.op.empty()) return std::nullopt;
   if (HasWeight(node)) {
-    if (call.IsNorm()) return WithNorm(call, port == 2 ? "bias" : initializer);
+    if (call.IsNorm()) {
+      const auto bias = state_.find(call.Argument(2));
+      return WithNorm(call, port == 2 && bias != state_.end() ? bias->second.name : initializer);
+    }
     // A node that the optimizer made of several has the call of just one.
     if (!call.IsLayer() && call.op != "matmul" && !call.op.ends_with("mm")) return std::nullopt;
   }
@@ -114,7 +123,14 @@ std::optional<Origin> FxMetadata::OriginOf(const Node& node, size_t port,
   if (call.op == "addmm" && node.type == "Gemm") index = (port + 1) % 3;
   const std::string argument = call.Argument(index);
   if (argument.empty()) return Origin{initializer};
-  if (state_.contains(argument)) return state_.at(argument);
+  if (state_.contains(argument)) {
+    Origin origin = state_.at(argument);
+    if (call.op == "embedding" && call.number.value_or(-1) >= 0 &&
+        origin.as_weight == Origin::Trains::kYes) {
+      origin.flaw = "has a padding row, which would train here; export it without padding_idx";
+    }
+    return origin;
+  }
   const auto own = arguments_.find(initializer);
   if (own != arguments_.end() && absl::c_linear_search(call.arguments, own->second)) {
     return state_.at(own->second);
@@ -155,7 +171,9 @@ std::optional<Origin> FxMetadata::Folded(const std::string& argument,
     }
   }
   if (!parameter) return Origin{initializer};
-  parameter->computed = computed;
+  if (computed) {
+    parameter->flaw = "is replaced by a result worked out from it; export with optimize=False";
+  }
   if (sliced) parameter->part = argument;
   return parameter;
 }
@@ -165,7 +183,7 @@ std::optional<Origin> FxMetadata::DroppedBias(const Node& node) const {
   const FxCall call = CallOf(node);
   const auto bias = state_.find(call.Argument(2));
   if (bias == state_.end()) return std::nullopt;
-  if (call.IsNorm()) return WithNorm(call, "bias");
+  if (call.IsNorm()) return WithNorm(call, bias->second.name);
   return call.IsLayer() ? std::optional(bias->second) : std::nullopt;
 }
 

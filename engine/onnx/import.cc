@@ -238,9 +238,9 @@ class Importer {
     for (const std::string& name : origins_.fx().DroppedParameters()) {
       if (training.IsListedAsBuffer(name)) continue;
       training.MoveTo("parameter " + Printable(name));
-      training.Refuse(absl::StrCat("the exporter has left it out, as it does with an added 0 or a ",
-                                   "factor of 1; list it in `buffers` in [model], or ",
-                                   kExportPlainly));
+      training.Refuse(
+          "the exporter has left it out, as it does with an added 0 or a factor of 1; export with "
+          "optimize=False, or list it in `buffers` in [model]");
     }
     QP_RETURN_IF_ERROR(training.CheckPatterns(origins_.Names()));
     return training.Check();

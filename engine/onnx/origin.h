@@ -24,10 +24,12 @@ struct Origin {
   Identity identity = Identity::kExact;
   // Tells one slice of the tensor from another. Empty for the whole.
   std::string part;
+  // The batch norm that was folded into it, if any. Each makes another tensor of it.
+  std::string norm;
   // The scope of the node that reads it, if the file has scopes: "/layer1/layer1.0/conv1".
   std::string module;
-  // The tensor holds the result of arithmetic on the parameter `name`.
-  bool computed = false;
+  // Why training the stored tensor is not the same as training the parameter. Empty if it is.
+  std::string flaw;
 };
 
 }  // namespace qparity::onnx

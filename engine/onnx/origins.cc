@@ -113,11 +113,16 @@ Origin Origins::FromQparity(const Stored& stored) const {
 Origin Origins::FromTorchScript(const Stored& stored, const Node& node) const {
   const bool folded = IsAnonymous(stored.name);
   const bool known = folded ? HasFoldedWeight(node) : IsOfLayer(stored.name);
-  return {.name = stored.name,
-          .as_weight = known ? Trains::kYes : Trains::kUnknown,
-          .elsewhere = Trains::kUnknown,
-          .identity = folded ? Origin::Identity::kCopied : Origin::Identity::kExact,
-          .module = known ? ScopeOf(node) : ""};
+  return {
+      .name = stored.name,
+      .as_weight = known ? Trains::kYes : Trains::kUnknown,
+      .elsewhere = Trains::kUnknown,
+      .identity = folded ? Origin::Identity::kCopied : Origin::Identity::kExact,
+      .module = known ? ScopeOf(node) : "",
+      .flaw =
+          folded && !known
+              ? "was worked out from a parameter or a buffer; export with do_constant_folding=False"
+              : ""};
 }
 
 // Whether it is a convolution with its batch norm folded in, or a linear layer.

@@ -33,6 +33,20 @@ bool SameValue(const TensorMap& weights, const std::string& a, const std::string
   return Identical(weights.at(a).view(), weights.at(b).view());
 }
 
+// A key for maps, valid as long as the tensor.
+std::pair<Shape, std::string_view> ValueOf(const Tensor& tensor) {
+  return {tensor.shape(),
+          {reinterpret_cast<const char*>(tensor.data()), tensor.size() * sizeof(float)}};
+}
+
+Tensor Turned(const Tensor& matrix) {
+  const int64_t rows = matrix.shape()[0];
+  const int64_t columns = matrix.shape()[1];
+  Tensor turned = Tensor::Uninitialized({columns, rows});
+  for (int64_t i = 0; i < matrix.size(); ++i) turned[i % columns * rows + i / columns] = matrix[i];
+  return turned;
+}
+
 QuantizerSpec WeightQuantizer(const Layer& layer) {
   const auto found = layer.quantizers.find(Role::kWeight);
   return found == layer.quantizers.end() ? QuantizerSpec{} : found->second->spec();
@@ -90,15 +104,20 @@ class Sharer {
     if (absl::c_none_of(layers, is_copy)) return;
     std::map<std::pair<Shape, std::string_view>, std::vector<const Layer*>> by_value;
     for (const Layer* layer : layers) {
-      const Tensor& weight = WeightOf(*layer);
-      const std::string_view bytes(reinterpret_cast<const char*>(weight.data()),
-                                   weight.size() * sizeof(float));
-      std::vector<const Layer*>& equals = by_value[{weight.shape(), bytes}];
+      std::vector<const Layer*>& equals = by_value[ValueOf(WeightOf(*layer))];
       std::vector<const Layer*> suspects;
       for (const Layer* other : equals) {
         if (is_copy(layer) || is_copy(other)) suspects.push_back(other);
       }
       if (suspects.empty() || !Trace(*layer, suspects)) equals.push_back(layer);
+    }
+    for (const Layer* layer : layers) {
+      if (!is_copy(layer) || WeightOf(*layer).shape().size() != 2) continue;
+      const Tensor turned = Turned(WeightOf(*layer));
+      const auto found = by_value.find(ValueOf(turned));
+      if (found != by_value.end() && !Identical(turned.view(), WeightOf(*layer).view())) {
+        RefuseEqual(*layer, *found->second.front());
+      }
     }
   }
 
@@ -126,11 +145,15 @@ class Sharer {
       own.at("weight") = OriginOfWeight(first);
       return true;
     }
-    training_.MoveTo("layer " + Printable(layer.name));
-    training_.Refuse(absl::StrCat("its weight equals that of ", Printable(first.name),
-                                  ", and the file does not say whether they are tied; ",
-                                  kExportPlainly));
+    RefuseEqual(layer, first);
     return true;
+  }
+
+  void RefuseEqual(const Layer& layer, const Layer& other) {
+    training_.MoveTo("layer " + Printable(layer.name));
+    training_.Refuse(absl::StrCat("its weight equals that of ", Printable(other.name),
+                                  ", and the file does not say whether they are tied; export with "
+                                  "do_constant_folding=False"));
   }
 
   // Makes the layer a further call of an earlier one, if it has all the same variables.
@@ -142,7 +165,7 @@ class Sharer {
     if (own.size() < 2 || absl::c_all_of(own, is_merged)) return false;
     std::vector<std::string> names = {OpType(layer.op)};
     for (const auto& [variable, origin] : own) {
-      names.insert(names.end(), {variable, origin.name, origin.part});
+      names.insert(names.end(), {variable, origin.name, origin.norm, origin.part});
     }
     const Layer& first = *callers_.emplace(names, &layer).first->second;
     const auto is_same = [&](const char* variable) {
@@ -158,7 +181,8 @@ class Sharer {
 
   void ShareOne(Layer& layer, const std::string& variable, const Origin& origin) {
     const std::string key = Key(layer.name, variable);
-    const std::string& first = holders_.emplace(origin.name, key).first->second;
+    const std::string& first =
+        holders_.emplace(std::pair(origin.name, origin.norm), key).first->second;
     const std::string holder(LayerOf(first));
     if (holder == layer.name) return;
     const std::string both = absl::StrCat("its ", variable, " is ", Printable(origin.name),
@@ -185,7 +209,7 @@ class Sharer {
   Training& training_;
   // The first layer with each op and set of origins, and the first variable with each origin.
   std::map<std::vector<std::string>, const Layer*> callers_;
-  std::map<std::string, std::string> holders_;
+  std::map<std::pair<std::string, std::string>, std::string> holders_;
 };
 
 }  // namespace

@@ -36,14 +36,16 @@ bool Training::Trains(const Origin& origin, Origin::Trains answer) {
   if (origin.name.empty()) return false;
   asked_.insert(origin.name);
   if (IsListedAsBuffer(origin.name)) return false;
-  if (origin.computed) {
-    Refuse(absl::StrCat("the exporter has replaced the parameter ", Printable(origin.name),
-                        " by a result worked out from it; list it in `buffers`, or ",
-                        kExportPlainly));
-  }
-  if (answer == Origin::Trains::kYes) return true;
   // A pattern settles only what is open. A whole name also overrules.
-  if (answer == Origin::Trains::kNo) return absl::c_linear_search(options_.parameters, origin.name);
+  if (absl::c_linear_search(options_.parameters, origin.name)) return true;
+  if (!origin.flaw.empty()) {
+    Refuse(absl::StrCat(Printable(origin.name), " ", origin.flaw,
+                        "; or name it in [model], in `parameters` ",
+                        "to train it as it is stored, or in `buffers`"));
+    return true;
+  }
+  if (answer == Origin::Trains::kYes || answer == Origin::Trains::kNo)
+    return answer == Origin::Trains::kYes;
   if (IsListed(options_.parameters, origin.name)) return true;
   unknown_.emplace(origin.name, place_);
   return false;

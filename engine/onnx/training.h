@@ -11,10 +11,6 @@
 
 namespace qparity::onnx {
 
-// The mend for what an exporter's optimizer has hidden.
-inline constexpr char kExportPlainly[] =
-    "export from PyTorch with optimize=False, or with dynamo=False and do_constant_folding=False";
-
 // Decides which stored tensors train, and gathers the reasons why the imported model might train
 // unlike the one that was exported. None of them changes an eval step.
 class Training {

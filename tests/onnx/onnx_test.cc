@@ -118,7 +118,7 @@ TEST(OnnxNodeTests, PassOrAreRefusedWithAReason) {
     ++(refusal.empty() ? passed : refused);
   }
   std::cout << passed << " passed, " << refused << " refused\n";
-  EXPECT_GE(passed, 208);
+  EXPECT_GE(passed, 211);
   for (const std::string& type : types) {
     // Gelu is newer than ONNX 1.12's tests.
     EXPECT_TRUE(type == "Gelu" || passed_types.contains(type)) << type;

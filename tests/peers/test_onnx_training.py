@@ -131,6 +131,47 @@ def test_tied_weights_stay_tied(qparity, exporter):
     assert_trains_alike(qparity, net, x)
 
 
+@pytest.mark.parametrize("exporter", EXPORTERS)
+def test_a_weight_that_is_tied_to_its_transpose_is_refused(qparity, exporter):
+    class Autoencoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encode = nn.Linear(4, 2, bias=False)
+
+        def forward(self, x):
+            return self.encode(x).tanh() @ self.encode.weight
+
+    x = torch.ones(6, 4)
+    export(qparity, Autoencoder(), x, **EXPORTERS[exporter])
+    assert "might train unlike the model" in refusal(qparity, x)
+
+
+def test_a_padding_row_is_refused(qparity):
+    net, x = nn.Sequential(nn.Embedding(5, 2, padding_idx=0), nn.Flatten()), torch.eye(3).long()
+    export(qparity, net, x, dynamo=True)
+    assert "0.weight has a padding row" in refusal(qparity, x)
+    net[0].padding_idx = None
+    assert_trains_alike(qparity, net, x, 'parameters = ["0.weight"]')
+
+
+@pytest.mark.parametrize("exporter", ["new", "old, plain"])
+def test_a_position_table_trains_and_a_mask_does_not(qparity, exporter):
+    class Positions(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.places, self.embed = nn.Embedding(7, 4), nn.Embedding(5, 4)
+            self.register_buffer("mask", torch.ones(7, 7).tril())
+
+        def forward(self, ids):
+            x = self.embed(ids) + self.places(torch.arange(3))
+            return (x * self.mask[:3, :4] + x.tanh()).mean(1)
+
+    torch.manual_seed(0)
+    net, x = Positions(), torch.randint(5, (6, 3))
+    export(qparity, net, x, **EXPORTERS[exporter])
+    assert_trains_alike(qparity, net, x, "" if exporter == "new" else 'buffers = ["mask"]')
+
+
 class Lacking(nn.Module):
     """Layers without a bias or a weight, and with a bias of zeros."""
 
@@ -200,9 +241,11 @@ def test_a_parameter_that_the_optimizer_hides_is_refused(qparity, case):
     assert_trains_alike(qparity, net, x)
 
 
-def test_arithmetic_on_a_parameter_trains_through_it(qparity):
+def test_arithmetic_on_a_parameter_trains_through_it_unless_it_was_folded(qparity):
     torch.manual_seed(0)
     net, x = Worked(torch.randn(4), lambda x, p: x * (2 * p + 1)), torch.randn(6, 4)
+    export(qparity, net, x, **EXPORTERS["old"])
+    assert "do_constant_folding=False" in refusal(qparity, x, 'parameters = ["*"]')
     export(qparity, net, x, **EXPORTERS["old, plain"])
     assert_trains_alike(qparity, net, x, 'parameters = ["p"]')
 
