@@ -16,6 +16,9 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC's default at -O2 leaves loops of unknown length scalar.
   add_compile_options(-fvect-cost-model=dynamic)
+  # A function's cold part may come out empty. Its unwind entry then hides that of the next one, and
+  # an exception that passes there aborts the program.
+  add_compile_options(-fno-reorder-blocks-and-partition)
   # It fires falsely inside absl::InlinedVector.
   add_compile_options(-Wno-maybe-uninitialized)
 endif()

@@ -15,10 +15,12 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+GCC_ONLY = r" -(fvect-cost-model=\S+|fno-reorder-blocks-and-partition)"
+
 
 def write_database(build: Path) -> tuple[Path, set[Path]]:
-    """The build's compile commands without the option that only GCC has, and their sources."""
-    text = re.sub(r" -fvect-cost-model=\S+", "", (build / "compile_commands.json").read_text())
+    """The build's compile commands without the options that only GCC has, and their sources."""
+    text = re.sub(GCC_ONLY, "", (build / "compile_commands.json").read_text())
     folder = build / "lint"
     folder.mkdir(exist_ok=True)
     (folder / "compile_commands.json").write_text(text)

@@ -145,6 +145,19 @@ def test_dumps_do_not_pass_for_a_stage_that_failed_another_check(qparity):
     qparity("diff", "o/2-train/eager.h5", "o/2-train/static.h5", code=0)
 
 
+def test_an_export_stage_spares_the_model_that_its_scenario_reads(qparity):
+    qparity("export", "s.toml", "-o", "o/model.onnx", code=0)
+    before = (qparity.folder / "o/model.onnx").read_bytes()
+    data = TINY[TINY.index("[data]") :]
+    stages = '[[stage]]\nkind = "train"\n[[stage]]\nkind = "export"\n'
+    (qparity.folder / "again.toml").write_text(f'[model]\nonnx = "o/model.onnx"\n{data}{stages}')
+    assert "again.toml reads" in qparity.json("run", "again.toml", "--out", "o", code=2)["error"]
+    assert (qparity.folder / "o/model.onnx").read_bytes() == before
+    check = qparity.json("run", "again.toml", code=0)["stages"][-1]["checks"][-1]
+    assert (check["sides"], check["verdict"]) == (["model", "file"], "agree")
+    assert check["compared"] > 0
+
+
 def test_h5py_reads_the_views_of_a_long_run(qparity, journal):
     qparity("run", "s.toml", "--steps", 1100, "--out", "o", code=0)
     path = qparity.folder / DUMPS[1]
