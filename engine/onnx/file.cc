@@ -182,7 +182,7 @@ class Reader {
   }
 
   // CountElements must have passed the tensor.
-  absl::StatusOr<Constant> ReadConstant(const proto::TensorProto& tensor) const {
+  absl::StatusOr<Constant> ReadConstant(const proto::TensorProto& tensor) {
     Constant constant = {static_cast<Type>(tensor.data_type()),
                          Shape(tensor.dims().begin(), tensor.dims().end())};
     absl::Status status;
@@ -215,7 +215,7 @@ class Reader {
     return port;
   }
 
-  absl::StatusOr<Attribute> ReadAttribute(const proto::AttributeProto& from) const {
+  absl::StatusOr<Attribute> ReadAttribute(const proto::AttributeProto& from) {
     switch (from.type()) {
       case proto::AttributeProto::INT:
         return Attribute(from.i());
