@@ -146,6 +146,7 @@ def test_dumps_do_not_pass_for_a_stage_that_failed_another_check(qparity):
 
 
 def test_an_export_stage_spares_the_model_that_its_scenario_reads(qparity):
+    (qparity.folder / "o").mkdir()
     qparity("export", "s.toml", "-o", "o/model.onnx", code=0)
     before = (qparity.folder / "o/model.onnx").read_bytes()
     data = TINY[TINY.index("[data]") :]
