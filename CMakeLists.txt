@@ -5,6 +5,7 @@ project(qparity VERSION 0.1.0 LANGUAGES C CXX
 option(QPARITY_BUILD_TESTS "Build the tests and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(QPARITY_BUILD_BENCHMARKS "Build the benchmarks" OFF)
 option(QPARITY_BUILD_PYTHON "Build the Python package; needs nanobind" OFF)
+option(QPARITY_UNITY "Compile each folder as one unit; OFF rebuilds less after an edit" ON)
 option(QPARITY_INSTALL "Build libqparity.so, and add the install rules" ${PROJECT_IS_TOP_LEVEL})
 
 include(cmake/toolchain.cmake)
@@ -28,12 +29,12 @@ qparity_library(fixtures
 
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.cc)
 add_executable(qparity ${cli_sources})
+qparity_compile_by_folder(qparity)
 target_link_libraries(qparity
   PRIVATE qparity_fixtures CLI11::CLI11 PkgConfig::libedit nlohmann_json::nlohmann_json)
 # The front does no arithmetic, and its header-only libraries are slow to optimize.
 target_compile_options(qparity PRIVATE -O0)
-set_source_files_properties(cli/frame/dispatch.cc PROPERTIES
-  COMPILE_DEFINITIONS QPARITY_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(qparity PRIVATE QPARITY_VERSION="${PROJECT_VERSION}")
 
 # The names that the installed package has, for add_subdirectory.
 add_library(qparity::qparity ALIAS qparity_fixtures)

@@ -22,26 +22,3 @@ else()
 endif()
 add_compile_options(${sanitizers} -fno-omit-frame-pointer)
 add_link_options(${sanitizers})
-
-# Every source parses the same few headers, which would be half of the build's time.
-function(qparity_precompile_headers directory)
-  get_directory_property(targets DIRECTORY ${directory} BUILDSYSTEM_TARGETS)
-  foreach(target IN LISTS targets)
-    get_target_property(sources ${target} SOURCES)
-    list(LENGTH sources count)
-    if(count LESS 3)
-      continue()
-    endif()
-    # ccache cannot keep what is built on a precompiled header.
-    set_target_properties(${target} PROPERTIES CXX_COMPILER_LAUNCHER "")
-    target_precompile_headers(${target} PRIVATE
-      <algorithm> <cmath> <filesystem> <functional> <map> <memory> <optional> <set> <variant>
-      <absl/container/flat_hash_map.h> <absl/status/statusor.h> <absl/strings/str_format.h>
-      <absl/strings/str_join.h> <absl/strings/str_split.h>)
-    if(target MATCHES "_test$")
-      target_precompile_headers(${target} PRIVATE <gmock/gmock.h>)
-    endif()
-  endforeach()
-endfunction()
-cmake_language(DEFER CALL qparity_precompile_headers ${PROJECT_SOURCE_DIR})
-cmake_language(DEFER CALL qparity_precompile_headers ${PROJECT_SOURCE_DIR}/tests)

@@ -8,11 +8,13 @@ add_compile_options(-O0)
 function(qparity_test folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cc)
   add_executable(${folder}_test ${sources})
+  qparity_compile_by_folder(${folder}_test)
   target_link_libraries(${folder}_test PRIVATE ${ARGN} GTest::gmock_main)
   add_test(NAME ${folder} COMMAND ${folder}_test WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endfunction()
 
 add_library(op_cases STATIC support/op_cases.cc support/finite_differences.cc)
+qparity_compile_by_folder(op_cases)
 target_link_libraries(op_cases PUBLIC qparity_compare)
 
 qparity_test(engine qparity_engine hwy::hwy)

@@ -9,7 +9,7 @@
 namespace qparity::cli {
 namespace {
 
-absl::StatusOr<Verdict> VerdictOn(const Arguments& arguments) {
+absl::StatusOr<Verdict> AuditVerdict(const Arguments& arguments) {
   QP_ASSIGN_OR_RETURN(OpenedDump dump, OpenedDump::Open(arguments.All("DUMP")[0]));
   QP_ASSIGN_OR_RETURN(const Rules rules, RulesFrom(arguments));
   dump.header.rules.Append(rules);
@@ -30,7 +30,7 @@ absl::StatusOr<Verdict> VerdictOn(const Arguments& arguments) {
 absl::StatusOr<int> AuditDump(const Arguments& arguments) {
   QP_RETURN_IF_ERROR(CheckCiFlags(arguments));
   const std::string& file = arguments.All("DUMP")[0];
-  const absl::StatusOr<Verdict> verdict = VerdictOn(arguments);
+  const absl::StatusOr<Verdict> verdict = AuditVerdict(arguments);
   if (!verdict.ok()) return TellCiOfFailure(arguments, file, verdict.status());
   return PrintVerdict(arguments, file, *verdict);
 }

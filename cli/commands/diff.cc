@@ -10,7 +10,7 @@
 namespace qparity::cli {
 namespace {
 
-absl::StatusOr<Verdict> VerdictOn(const Arguments& arguments) {
+absl::StatusOr<Verdict> DiffVerdict(const Arguments& arguments) {
   DiffOptions options{.transposed = arguments.All("--transpose"),
                       .bfloat16 = arguments.All("--bfloat16")};
   QP_ASSIGN_OR_RETURN(options.rules, RulesFrom(arguments));
@@ -28,7 +28,7 @@ absl::StatusOr<int> DiffDumps(const Arguments& arguments) {
   QP_RETURN_IF_ERROR(CheckCiFlags(arguments));
   const std::filesystem::path a = arguments.All("A")[0];
   const std::filesystem::path b = arguments.All("B")[0];
-  const absl::StatusOr<Verdict> found = VerdictOn(arguments);
+  const absl::StatusOr<Verdict> found = DiffVerdict(arguments);
   if (!found.ok()) return TellCiOfFailure(arguments, b.string(), found.status());
   const Verdict& verdict = *found;
   const bool one_folder =

@@ -15,6 +15,12 @@ namespace qparity {
 // Texts that describe a run, by name: the side, the graph, the scenario, where it ran.
 using DumpProperties = std::map<std::string, std::string, std::less<>>;
 
+// Empty if there is no such property.
+inline std::string TextOf(const DumpProperties& properties, std::string_view name) {
+  const auto found = properties.find(name);
+  return found == properties.end() ? "" : found->second;
+}
+
 // The property that makes a dump a checkpoint.
 inline constexpr char kCheckpointProperty[] = "checkpoint_version";
 

@@ -22,7 +22,7 @@ using h5::Own;
 using Stored = DumpReader::Stored;
 using Kind = Stored::Kind;
 
-constexpr char kRead[] = "read it";
+constexpr char kReadIt[] = "read it";
 constexpr char kChanged[] = "it changed while it was being read";
 constexpr size_t kMaxTextSize = 1 << 26;
 constexpr double kMaxDecompressedBytes = 0x1p32;
@@ -50,7 +50,7 @@ absl::StatusOr<Handle> SpaceOf(hid_t source) {
 absl::Status ReadAs(hid_t source, hid_t type, void* into) {
   return Check(IsAttribute(source) ? H5Aread(source, type, into)
                                    : H5Dread(source, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, into),
-               kRead);
+               kReadIt);
 }
 
 // The names of the real and the imaginary part, if the type is a complex number's.
@@ -153,9 +153,9 @@ absl::Status CheckStored(hid_t dataset, hid_t space, const Storage& storage) {
   if (storage.filtered && storage.bytes > kMaxDecompressedBytes) {
     return BadInput("decompressed, it is beyond the limit of 4 GiB; split it");
   }
-  QP_ASSIGN_OR_RETURN(const Handle file, Own(H5Iget_file_id(dataset), kRead));
+  QP_ASSIGN_OR_RETURN(const Handle file, Own(H5Iget_file_id(dataset), kReadIt));
   hsize_t file_size = 0;
-  QP_RETURN_IF_ERROR(Check(H5Fget_filesize(file, &file_size), kRead));
+  QP_RETURN_IF_ERROR(Check(H5Fget_filesize(file, &file_size), kReadIt));
   AllowWork(0, std::min(storage.chunks, static_cast<double>(file_size) / 8));
   const hsize_t stored = H5Dget_storage_size(dataset);
   hsize_t chunks = 0;
@@ -173,8 +173,8 @@ absl::Status CheckStored(hid_t dataset, hid_t space, const Storage& storage) {
 }
 
 absl::StatusOr<std::string> ReadText(hid_t dataset) {
-  QP_ASSIGN_OR_RETURN(const Handle type, Own(H5Dget_type(dataset), kRead));
-  QP_ASSIGN_OR_RETURN(const Handle space, Own(H5Dget_space(dataset), kRead));
+  QP_ASSIGN_OR_RETURN(const Handle type, Own(H5Dget_type(dataset), kReadIt));
+  QP_ASSIGN_OR_RETURN(const Handle space, Own(H5Dget_space(dataset), kReadIt));
   const size_t count = H5Sget_simple_extent_npoints(space);
   const size_t width = H5Tget_size(type);
   const absl::Status too_long = BadInput("its text is beyond the limit of 64 MiB; split it");
@@ -203,10 +203,10 @@ absl::StatusOr<std::string> ReadText(hid_t dataset) {
 absl::Status ReadComplex(hid_t source, hid_t type, std::vector<double>& values) {
   const auto names = ComplexParts(type);
   if (!names) return absl::DataLossError(kChanged);
-  QP_ASSIGN_OR_RETURN(const Handle pair, Own(H5Tcreate(H5T_COMPOUND, 2 * sizeof(double)), kRead));
+  QP_ASSIGN_OR_RETURN(const Handle pair, Own(H5Tcreate(H5T_COMPOUND, 2 * sizeof(double)), kReadIt));
   for (const int part : {0, 1}) {
     QP_RETURN_IF_ERROR(
-        Check(H5Tinsert(pair, (*names)[part], part * sizeof(double), H5T_NATIVE_DOUBLE), kRead));
+        Check(H5Tinsert(pair, (*names)[part], part * sizeof(double), H5T_NATIVE_DOUBLE), kReadIt));
   }
   return ReadAs(source, pair, values.data());
 }
@@ -239,13 +239,13 @@ absl::Status ReadRemainders(hid_t source, PlainValues& read) {
 absl::StatusOr<int64_t> CountFillRows(hid_t dataset, const Stored& stored,
                                       const std::vector<double>& values) {
   if (stored.shape.size() < (stored.kind == Kind::kComplex ? 2 : 1)) return 0;
-  QP_ASSIGN_OR_RETURN(const Handle creation, Own(H5Dget_create_plist(dataset), kRead));
+  QP_ASSIGN_OR_RETURN(const Handle creation, Own(H5Dget_create_plist(dataset), kReadIt));
   H5D_fill_value_t chosen = H5D_FILL_VALUE_DEFAULT;
-  QP_RETURN_IF_ERROR(Check(H5Pfill_value_defined(creation, &chosen), kRead));
+  QP_RETURN_IF_ERROR(Check(H5Pfill_value_defined(creation, &chosen), kReadIt));
   double fill = 0;
   if (chosen == H5D_FILL_VALUE_USER_DEFINED && stored.kind != Kind::kComplex &&
       stored.kind != Kind::kOpaque) {
-    QP_RETURN_IF_ERROR(Check(H5Pget_fill_value(creation, H5T_NATIVE_DOUBLE, &fill), kRead));
+    QP_RETURN_IF_ERROR(Check(H5Pget_fill_value(creation, H5T_NATIVE_DOUBLE, &fill), kReadIt));
   }
   const auto last = std::find_if(values.rbegin(), values.rend(), [&](double value) {
     return std::isnan(fill) ? !std::isnan(value) : value != fill;

@@ -13,7 +13,6 @@ using h5::Handle;
 using h5::Own;
 using Placement = ViewBuilder::Placement;
 
-constexpr char kAction[] = "add a view";
 // HDF5 is slow with many mappings, and quadratic in the size of an irregular one.
 constexpr size_t kTensorsPerMapping = 32;
 // The 1.10 format has 32 bits for the places in an irregular selection.
@@ -43,11 +42,11 @@ absl::StatusOr<ViewBuilder> ViewBuilder::Begin(uint64_t rows, const Shape& row_s
   extent = {rows};
   extent.insert(extent.end(), row_shape.begin(), row_shape.end());
   QP_ASSIGN_OR_RETURN(builder.view_,
-                      Own(H5Screate_simple(extent.size(), extent.data(), nullptr), kAction));
-  QP_ASSIGN_OR_RETURN(builder.creation_, Own(H5Pcreate(H5P_DATASET_CREATE), kAction));
+                      Own(H5Screate_simple(extent.size(), extent.data(), nullptr), kAddView));
+  QP_ASSIGN_OR_RETURN(builder.creation_, Own(H5Pcreate(H5P_DATASET_CREATE), kAddView));
   const float absent = std::numeric_limits<float>::quiet_NaN();
   QP_RETURN_IF_ERROR(
-      Check(H5Pset_fill_value(builder.creation_, H5T_NATIVE_FLOAT, &absent), kAction));
+      Check(H5Pset_fill_value(builder.creation_, H5T_NATIVE_FLOAT, &absent), kAddView));
   return builder;
 }
 
@@ -67,19 +66,20 @@ absl::Status ViewBuilder::AddView(const std::string& path, uint64_t first_row, u
   Extent block = extent_;
   start[0] = first_row;
   block[0] = rows;
-  QP_ASSIGN_OR_RETURN(source_, Own(H5Screate_simple(block.size(), block.data(), nullptr), kAction));
+  QP_ASSIGN_OR_RETURN(source_,
+                      Own(H5Screate_simple(block.size(), block.data(), nullptr), kAddView));
   QP_RETURN_IF_ERROR(Check(
       H5Sselect_hyperslab(view_, H5S_SELECT_SET, start.data(), nullptr, count.data(), block.data()),
-      kAction));
+      kAddView));
   return Map(path);
 }
 
 absl::Status ViewBuilder::Create(hid_t file, const std::string& path) {
-  QP_ASSIGN_OR_RETURN(const Handle links, Own(H5Pcreate(H5P_LINK_CREATE), kAction));
-  QP_RETURN_IF_ERROR(Check(H5Pset_create_intermediate_group(links, 1), kAction));
-  QP_RETURN_IF_ERROR(Check(H5Pset_char_encoding(links, H5T_CSET_UTF8), kAction));
+  QP_ASSIGN_OR_RETURN(const Handle links, Own(H5Pcreate(H5P_LINK_CREATE), kAddView));
+  QP_RETURN_IF_ERROR(Check(H5Pset_create_intermediate_group(links, 1), kAddView));
+  QP_RETURN_IF_ERROR(Check(H5Pset_char_encoding(links, H5T_CSET_UTF8), kAddView));
   return Own(H5Dcreate2(file, path.c_str(), H5T_IEEE_F32LE, view_, links, creation_, H5P_DEFAULT),
-             kAction)
+             kAddView)
       .status();
 }
 
@@ -96,7 +96,7 @@ absl::Status ViewBuilder::AddRun(const Stream& values, const Shape& shape,
   if (mapped_ == 0) {
     part_ = part;
     const hsize_t length = values.parts()[part].size;
-    QP_ASSIGN_OR_RETURN(source_, Own(H5Screate_simple(1, &length, nullptr), kAction));
+    QP_ASSIGN_OR_RETURN(source_, Own(H5Screate_simple(1, &length, nullptr), kAddView));
   }
   const H5S_seloper_t join = mapped_ == 0 ? H5S_SELECT_SET : H5S_SELECT_OR;
   mapped_ += run.size();
@@ -111,10 +111,11 @@ absl::Status ViewBuilder::AddRun(const Stream& values, const Shape& shape,
   if (run.size() > 1) stride[0] = run[1].row - run[0].row;
   QP_RETURN_IF_ERROR(Check(
       H5Sselect_hyperslab(view_, join, start.data(), stride.data(), count.data(), block.data()),
-      kAction));
+      kAddView));
   const hsize_t offset = run[0].offset - begin;
   const hsize_t spacing = run.size() > 1 ? run[1].offset - run[0].offset : size;
-  return Check(H5Sselect_hyperslab(source_, join, &offset, &spacing, count.data(), &size), kAction);
+  return Check(H5Sselect_hyperslab(source_, join, &offset, &spacing, count.data(), &size),
+               kAddView);
 }
 
 absl::Status ViewBuilder::EndMapping() {
@@ -124,7 +125,7 @@ absl::Status ViewBuilder::EndMapping() {
 
 absl::Status ViewBuilder::Map(const std::string& source_path) {
   // "." is this file under whatever name it has.
-  return Check(H5Pset_virtual(creation_, view_, ".", source_path.c_str(), source_), kAction);
+  return Check(H5Pset_virtual(creation_, view_, ".", source_path.c_str(), source_), kAddView);
 }
 
 }  // namespace qparity::dump

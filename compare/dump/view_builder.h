@@ -9,6 +9,9 @@
 
 namespace qparity::dump {
 
+// What an error says that it could not do.
+inline constexpr char kAddView[] = "add a view";
+
 // Collects the mappings of one virtual dataset, which is NaN where none reaches. Its user holds
 // the h5::Lock.
 class ViewBuilder {

@@ -19,7 +19,6 @@ using h5::Handle;
 using h5::Own;
 using Placement = ViewBuilder::Placement;
 
-constexpr char kAction[] = "add a view";
 // HDF5 takes about a kilobyte for each step of a view that is being made. So a longer run gets a
 // view for each segment of this many steps, and its named views join those.
 constexpr size_t kStepsPerSegment = 1024;
@@ -57,12 +56,12 @@ std::vector<std::string> ViewPaths(const std::vector<Contents::Key>& keys) {
 }
 
 absl::Status AddColumn(hid_t file, const char* name, hid_t type, hsize_t rows, const void* values) {
-  QP_ASSIGN_OR_RETURN(const Handle space, Own(H5Screate_simple(1, &rows, nullptr), kAction));
+  QP_ASSIGN_OR_RETURN(const Handle space, Own(H5Screate_simple(1, &rows, nullptr), kAddView));
   QP_ASSIGN_OR_RETURN(
       const Handle column,
-      Own(H5Dcreate2(file, name, type, space, H5P_DEFAULT, H5P_DEFAULT, H5P_DEFAULT), kAction));
+      Own(H5Dcreate2(file, name, type, space, H5P_DEFAULT, H5P_DEFAULT, H5P_DEFAULT), kAddView));
   if (rows == 0) return absl::OkStatus();
-  return Check(H5Dwrite(column, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, values), kAction);
+  return Check(H5Dwrite(column, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, values), kAddView);
 }
 
 absl::Status AddRowLabels(hid_t file, const std::vector<Contents::Step>& steps) {
@@ -74,9 +73,9 @@ absl::Status AddRowLabels(hid_t file, const std::vector<Contents::Step>& steps) 
     modes.append(ModeName(step.context.mode)).resize(numbers.size() * kModeWidth);
   }
   const h5::Lock lock;
-  QP_ASSIGN_OR_RETURN(const Handle text, Own(H5Tcopy(H5T_C_S1), kAction));
-  QP_RETURN_IF_ERROR(Check(H5Tset_size(text, kModeWidth), kAction));
-  QP_RETURN_IF_ERROR(Check(H5Tset_strpad(text, H5T_STR_NULLPAD), kAction));
+  QP_ASSIGN_OR_RETURN(const Handle text, Own(H5Tcopy(H5T_C_S1), kAddView));
+  QP_RETURN_IF_ERROR(Check(H5Tset_size(text, kModeWidth), kAddView));
+  QP_RETURN_IF_ERROR(Check(H5Tset_strpad(text, H5T_STR_NULLPAD), kAddView));
   QP_RETURN_IF_ERROR(AddColumn(file, "@steps", H5T_STD_I64LE, steps.size(), numbers.data()));
   return AddColumn(file, "@modes", text, steps.size(), modes.data());
 }
@@ -85,10 +84,10 @@ absl::Status AddRowLabels(hid_t file, const std::vector<Contents::Step>& steps) 
 absl::Status ShrinkCache(hid_t file) {
   const h5::Lock lock;
   H5AC_cache_config_t cache = {.version = H5AC__CURR_CACHE_CONFIG_VERSION};
-  QP_RETURN_IF_ERROR(Check(H5Fget_mdc_config(file, &cache), kAction));
+  QP_RETURN_IF_ERROR(Check(H5Fget_mdc_config(file, &cache), kAddView));
   cache.set_initial_size = true;
   cache.initial_size = cache.min_size = cache.max_size = 64 << 10;
-  return Check(H5Fset_mdc_config(file, &cache), kAction);
+  return Check(H5Fset_mdc_config(file, &cache), kAddView);
 }
 
 class Views {

@@ -15,6 +15,9 @@ struct Result {
 };
 using Outcome = absl::StatusOr<Result>;
 
+// The inputs of a product or a normalization.
+enum Port { kX, kWeight, kBias };
+
 // rules/products.cc
 Outcome Forward(const ops::Conv2d& op, const Invocation& in);
 Outcome Forward(const ops::ConvTranspose2d& op, const Invocation& in);

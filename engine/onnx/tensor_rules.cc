@@ -60,7 +60,7 @@ Result MakeConstant(Call& call) {
   return IntsValue({values.begin(), values.end()});
 }
 
-Result Identity(Call& call) {
+Result PassOn(Call& call) {
   return call.IsConstant(0) ? call[0] : Move(call, ops::Identity{}, {call[0]});
 }
 
@@ -356,7 +356,7 @@ RuleTable TensorRules() {
           {"Expand", {Expand, 2, 2}},
           {"Flatten", {Flatten}},
           {"Gather", {Gather, 2, 2}},
-          {"Identity", {Identity}},
+          {"Identity", {PassOn}},
           {"Reshape", {Reshape, 1, 2}},
           {"Shape", {ShapeOf}},
           {"Slice", {Slice, 1, 5}},

@@ -11,7 +11,6 @@
 namespace qparity::pytorch {
 namespace {
 
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
 // Into how many slices a bin is cut when its count moves to wider bins.
 constexpr int64_t kSlices = 16;
 // The share of all counts by which the search moves an end at a time.
@@ -40,7 +39,7 @@ float Total(absl::Span<const float> terms) {
 Range RangeWithoutInfinities(absl::Span<const float> x) {
   Range range = kernels::MinMax(x.data(), std::ssize(x));
   if (!std::isinf(range.min) && !std::isinf(range.max)) return range;
-  range = {kInfinity, -kInfinity};
+  range = {INFINITY, -INFINITY};
   for (const float value : x) {
     if (!std::isinf(value)) range = {std::min(range.min, value), std::max(range.max, value)};
   }
@@ -50,8 +49,8 @@ Range RangeWithoutInfinities(absl::Span<const float> x) {
 // The bin in which torch.histc counts a value of the range.
 int64_t BinOf(float value, Range range, int64_t bins) {
   if (range.min == range.max) {
-    range = {std::min(value - 1, std::nextafter(value, -kInfinity)),
-             std::max(value + 1, std::nextafter(value, kInfinity))};
+    range = {std::min(value - 1, std::nextafter(value, -INFINITY)),
+             std::max(value + 1, std::nextafter(value, INFINITY))};
   }
   const auto count = static_cast<float>(bins);
   const float position = (value - range.min) * count / (range.max - range.min);
@@ -159,7 +158,7 @@ Range LeastErrorRange(absl::Span<const float> counts, Range range, int64_t level
 
   int64_t first = 0;
   int64_t last = bins - 1;
-  float least_error = kInfinity;
+  float least_error = INFINITY;
   for (double lower = 0, upper = 1; lower < upper;) {
     const auto floor = static_cast<float>((lower + kQuantileStep) * total);
     const auto ceiling = static_cast<float>((upper - kQuantileStep) * total);

@@ -14,7 +14,7 @@ namespace qparity {
 namespace pytorch {
 namespace {
 
-enum Parameter { kScale, kZeroPoint };
+enum Parameter { kLearnedScale, kLearnedZeroPoint };
 
 struct LearnableOptions {
   Levels levels;
@@ -86,12 +86,13 @@ class Learnable final : public Quantizer {
 
  private:
   float ZeroPoint(const QuantizerCall& call, int64_t channel) const {
-    return options_.symmetric() ? 0 : call.parameters[kZeroPoint][channel];
+    return options_.symmetric() ? 0 : call.parameters[kLearnedZeroPoint][channel];
   }
 
   AffineGrid ForwardGrid(const QuantizerCall& call, int64_t channel) const {
-    return {Greatest(call.parameters[kScale][channel], std::numeric_limits<float>::epsilon()),
-            NearestLevel(ZeroPoint(call, channel), ends_), ends_.lowest, ends_.highest};
+    return {
+        Greatest(call.parameters[kLearnedScale][channel], std::numeric_limits<float>::epsilon()),
+        NearestLevel(ZeroPoint(call, channel), ends_), ends_.lowest, ends_.highest};
   }
 
   // Per tensor, PyTorch's backward pass rounds the zero point otherwise than its forward pass.
@@ -116,8 +117,8 @@ class Learnable final : public Quantizer {
         kernels::AddGridGradient(grid, factor, sum, call.x.data + start, dy.data + start,
                                  out.x.data + start, layout.inner);
       }
-      out.parameters[kScale][channel] = static_cast<float>(sum.scale);
-      out.parameters[kZeroPoint][channel] = static_cast<float>(sum.zero_point);
+      out.parameters[kLearnedScale][channel] = static_cast<float>(sum.scale);
+      out.parameters[kLearnedZeroPoint][channel] = static_cast<float>(sum.zero_point);
     }
   }
 

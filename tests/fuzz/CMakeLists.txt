@@ -1,4 +1,5 @@
 add_library(fuzz_targets STATIC target.cc arrays.cc debugger.cc dump_index.cc onnx.cc scenario.cc)
+qparity_compile_by_folder(fuzz_targets)
 target_link_libraries(fuzz_targets
   PUBLIC qparity_fixtures PRIVATE HDF5::HDF5 ZLIB::ZLIB qparity_onnx)
 

@@ -10,9 +10,10 @@
 namespace qparity::fuzz {
 namespace {
 
-bool LeavesTheFolder(const scenario::Value& value) {
+bool NamesAFileOutside(const scenario::Value& value) {
   const auto* text = std::get_if<std::string>(&value.content);
-  if (text == nullptr) return std::any_of(value.items.begin(), value.items.end(), LeavesTheFolder);
+  if (text == nullptr)
+    return std::any_of(value.items.begin(), value.items.end(), NamesAFileOutside);
   return text->starts_with('/') || text->starts_with('~') || absl::StrContains(*text, "..");
 }
 
@@ -20,7 +21,7 @@ bool LeavesTheFolder(const scenario::Value& value) {
 absl::Status RunScenario(const std::string& text) {
   const std::filesystem::path path = Scratch().path() / "input.toml";
   QP_ASSIGN_OR_RETURN(const scenario::Value root, scenario::ParseToml(text, path));
-  if (LeavesTheFolder(root)) return absl::CancelledError("it names a file that is not ours");
+  if (NamesAFileOutside(root)) return absl::CancelledError("it names a file that is not ours");
   QP_ASSIGN_OR_RETURN(Scenario scenario, ParseScenario(text, path));
   scenario.eager.threads = scenario.compiled.threads = 1;
   QP_ASSIGN_OR_RETURN(const Experiment experiment, Experiment::Create(std::move(scenario)));

@@ -6,7 +6,6 @@
 namespace qparity::referee {
 namespace {
 
-enum Port { kInput, kWeight, kBias };
 enum Buffer { kRunningMean, kRunningVariance };
 
 // The elements that are normalized together, and their statistics.

@@ -9,8 +9,6 @@
 namespace qparity::referee {
 namespace {
 
-enum Port { kInput, kWeight, kBias };
-
 // A convolution ties together an image, a weight and a response, and gives any one of them from
 // the other two. A transposed convolution is the same with image and response swapped.
 class Convolution {

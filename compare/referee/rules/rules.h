@@ -11,6 +11,9 @@
 // The arithmetic of each op. Callers go through compare/referee/ops.h, which checks the operands.
 namespace qparity::referee {
 
+// The inputs of a product or a normalization.
+enum Port { kInput, kWeight, kBias };
+
 // One call of an op, on operands that are known to fit it.
 struct Call {
   const std::string& layer;

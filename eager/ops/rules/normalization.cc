@@ -8,7 +8,6 @@
 namespace qparity::eager {
 namespace {
 
-enum Port { kX, kWeight, kBias };
 enum Buffer { kRunningMean, kRunningVariance };
 
 struct Moments {

@@ -6,8 +6,6 @@
 namespace qparity::eager {
 namespace {
 
-enum Port { kX, kWeight, kBias };
-
 template <typename Convolution>
 ConvGeometry GeometryOf(const Convolution& op) {
   return {op.stride, op.padding, op.dilation, op.groups};
