@@ -150,7 +150,7 @@ def test_an_export_stage_spares_the_model_that_its_scenario_reads(qparity):
     qparity("export", "s.toml", "-o", "o/model.onnx", code=0)
     before = (qparity.folder / "o/model.onnx").read_bytes()
     data = TINY[TINY.index("[data]") :]
-    stages = '[[stage]]\nkind = "train"\n[[stage]]\nkind = "export"\n'
+    stages = STAGES + '[[stage]]\nkind = "export"\n'
     (qparity.folder / "again.toml").write_text(f'[model]\nonnx = "o/model.onnx"\n{data}{stages}')
     assert "again.toml reads" in qparity.json("run", "again.toml", "--out", "o", code=2)["error"]
     assert (qparity.folder / "o/model.onnx").read_bytes() == before
