@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import array
 import contextlib
 import copy
 import dataclasses
@@ -11,8 +12,8 @@ import operator
 import random
 import sys
 import types
-from collections import UserDict, UserList, deque
-from collections.abc import Callable, Iterator
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,13 +22,13 @@ from qparity._frameworks.side import Saved, Side
 
 _ATOMS = (bool, int, float, complex, str, bytes, type(None), np.generic)
 _CODE = (type, types.ModuleType, types.FunctionType)
-_RECORDS = (types.SimpleNamespace, argparse.Namespace, UserDict, UserList)
+_RECORDS = (types.SimpleNamespace, argparse.Namespace, ChainMap, UserDict, UserList)
 
 
 @contextlib.contextmanager
 def restoring(sides: list[Side]) -> Iterator[None]:
     """At its end, all that the models hold is the same object as before, with the same bits."""
-    pending = _save(sides)
+    pending = save(sides, [side.model for side in sides])
     try:
         yield
     finally:
@@ -47,20 +48,23 @@ def restoring(sides: list[Side]) -> Iterator[None]:
             raise errors[0]
 
 
-def _save(sides: list[Side]) -> list[Callable[[], object]]:
-    """Gives the steps that put everything back, to be taken from the last to the first."""
+def save(
+    sides: list[Side], values: Iterable[Any], skip: Callable[[Any], bool] = lambda _: False
+) -> list[Callable[[], object]]:
+    """Gives the steps that put back all that `values` hold, to be taken from the last to the
+    first."""
     packages = {_package(each) for side in sides for each in side.modules().values()}
     steps = []
     seen: dict[int, Any] = {}
-    waiting = [side.model for side in sides]
+    waiting = list(values)
     while waiting:
         value = waiting.pop()
-        if isinstance(value, _ATOMS + _CODE) or id(value) in seen:
+        if isinstance(value, _ATOMS + _CODE) or id(value) in seen or skip(value):
             continue
         # Held, so that no other object gets its id.
         seen[id(value)] = value
         owner = next((side for side in sides if side.model is value), sides[0])
-        hidden = owner.save(value) or sides[1].save(value)
+        hidden = owner.save(value) or sides[-1].save(value)
         own = hidden is not None or _is_the_models_own(value, packages)
         attributes = _save_attributes(value) if own else None
         for each in filter(None, (hidden, attributes, _save_contents(value))):
@@ -111,11 +115,19 @@ def _save_attributes(value: Any) -> Saved:
 def _save_contents(value: Any) -> Saved | None:
     if isinstance(value, (tuple, frozenset)):
         return Saved(parts=list(value))
+    # A hook may be a method of the object that holds its state.
+    if isinstance(value, types.MethodType):
+        return Saved(parts=[value.__self__])
+    if isinstance(value, functools.partial):
+        return Saved(parts=[value.func, value.args, value.keywords])
+    if isinstance(value, (bytearray, array.array)):
+        return Saved(functools.partial(value.__setitem__, slice(None), value[:]))
     if isinstance(value, (dict, list, set, deque)):
         items = _items(value)
         return Saved(functools.partial(_refill, value, items), items)
     if isinstance(value, np.ndarray) and value.flags.writeable and not isinstance(value, np.memmap):
-        return Saved(functools.partial(np.copyto, value, value.copy()))
+        objects = list(value.flat) if value.dtype == object else []
+        return Saved(functools.partial(np.copyto, value, value.copy()), objects)
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return Saved(functools.partial(value.setstate, value.getstate()))
     if isinstance(value, np.random.RandomState):

@@ -1,7 +1,9 @@
 """Whatever the verdict, check leaves both models bit for bit as they were."""
 
+import array
 import collections
 import dataclasses
+import functools
 import logging
 import random
 
@@ -235,3 +237,27 @@ def test_tensors_of_other_kinds_are_put_back():
     assert reference.weight.grad is gradient and torch.equal(reference.weight, start)
     assert torch.equal(reference.table.to_dense(), torch.eye(3))
     assert torch.equal(reference.inferred, torch.ones(3))
+
+
+def test_other_holders_of_state_are_put_back():
+    def count(totals, *_):
+        totals.calls += 1
+
+    class Counter(Totals):
+        hook = count
+
+    def change(model, *_):
+        model.raw.append(1), model.floats.append(1), model.objects[0].append(1)
+        model.chain["a"] += 1
+        model.prior.loc.add_(1)
+
+    models, counters = twins(nn.Linear, 10, 10), [Counter(), Counter()]
+    model = models[0]
+    model.raw, model.floats = bytearray(), array.array("f")
+    model.objects, model.chain = np.array([[], None], object), collections.ChainMap({"a": 0})
+    model.prior = torch.distributions.Normal(0.0, 1.0)
+    for hook in counters[0].hook, functools.partial(count, counters[1]), change:
+        model.register_forward_hook(hook)
+    check(*models, FLAT).assert_agree()
+    assert not any([model.raw, model.floats, model.objects[0], model.chain["a"], model.prior.loc])
+    assert [each.calls for each in counters] == [0, 0]

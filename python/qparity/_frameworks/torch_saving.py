@@ -11,6 +11,12 @@ import torch
 from qparity._frameworks.side import Saved
 
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+# All that they hold is in their attributes.
+_PLAIN = (
+    torch.optim.Optimizer,
+    torch.optim.lr_scheduler.LRScheduler,
+    torch.distributions.Distribution,
+)
 
 
 def save(value: Any) -> Saved | None:
@@ -27,7 +33,7 @@ def save(value: Any) -> Saved | None:
     if isinstance(value, torch.nn.Module):
         # Autocast would go on using its casts of the trained weights.
         return Saved(torch.clear_autocast_cache)
-    return Saved() if isinstance(value, torch.optim.Optimizer) else None
+    return Saved() if isinstance(value, _PLAIN) else None
 
 
 def _storage(storage: Any) -> Saved:
