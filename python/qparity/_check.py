@@ -57,6 +57,7 @@ def check(
             that cause alone. The verdict lists what each let through.
     """
     sides = [side_for(reference, "reference"), side_for(candidate, "candidate")]
+    sides[0].other, sides[1].other = sides[1], sides[0]
     losses, optimizers = _for_each_side(loss, "loss"), _for_each_side(optimizer, "optimizer")
     if optimizer is not None and loss is None:
         raise ValueError("an optimizer needs a loss to minimize; pass loss=")

@@ -154,3 +154,13 @@ def test_observers_that_drift_apart_between_ranks(tmp_path, command):
     assert (drifting["first"]["step"], drifting["first"]["layer"]) == (0, "input_quant")
     synced = command("diff", tmp_path / "synced.rank0.h5", tmp_path / "synced.rank1.h5")
     assert (synced["verdict"], synced["steps"]) == ("agree", 3)
+
+
+def test_a_follower_with_state_in_an_object_of_its_own(tmp_path):
+    first, second = twins()
+    for model in first, second:
+        model.seen = {"calls": []}
+        model.register_forward_pre_hook(lambda model, args: model.seen["calls"].append(1))
+    train(first, tmp_path / "a.h5")
+    train(reorder_sums(second), tmp_path / "b.h5", follow=tmp_path / "a.h5").assert_agree()
+    assert second.seen == first.seen

@@ -70,6 +70,8 @@ class Side(abc.ABC):
         self.name = name
         # Things that the verdict should mention.
         self.notes: list[str] = []
+        # The model that it is checked against, if that is in this process.
+        self.other: Side | None = None
 
     # The model
 
@@ -222,6 +224,10 @@ class Side(abc.ABC):
     @abc.abstractmethod
     def epsilon(self, tensor: Any) -> float:
         """Of its type, and 0 for integers and flags."""
+
+    def memory(self, tensor: Any) -> int:
+        """The same for tensors that are known to share their values."""
+        return id(tensor)
 
     def level(self, tensor: Any) -> float:
         """The distance between the levels of a true integer tensor, and 0 for any other."""

@@ -141,6 +141,10 @@ class TorchSide(Side):
     def epsilon(self, tensor: Any) -> float:
         return float(torch.finfo(tensor.dtype).eps) if tensor.is_floating_point() else 0.0
 
+    def memory(self, tensor: Any) -> int:
+        dense = tensor.layout == torch.strided and not tensor.is_nested
+        return int(tensor.untyped_storage()._cdata) if dense else id(tensor)
+
     def level(self, tensor: Any) -> float:
         if not tensor.is_quantized:
             return 0.0

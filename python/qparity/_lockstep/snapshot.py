@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections import deque
 from typing import Any
 
 import numpy as np
 
+from qparity import _restore
 from qparity._arrays import Array, same
 from qparity._frameworks.side import Side
 from qparity._keys import ROOT, is_within, layer_of
 
-_PLAIN = (bool, int, float, str, type(None), tuple, list, dict, set, deque, np.generic, np.ndarray)
+_SCALARS = (bool, int, float, str, type(None), np.generic)
 
 
 class Snapshot:
@@ -32,21 +34,44 @@ class Snapshot:
         if like is not None:
             self._earlier |= {id(each): like.state.get(key) for key, each in named.items()}
             self._earlier |= {id(each): array for each, array in like.tensors()}
+        for tensor in named.values():
+            self._keep_tensor(tensor)
+        inner: list[Any] = []
         for module in [each for at, each in side.modules().items() if is_within(at, path)]:
             attributes = {name: each for name, each in vars(module).items() if self._is_data(each)}
             self._hidden.append((module, side.hidden_attributes(module)))
             self._attributes.append((module, attributes))
             for value in attributes.values():
                 self._keep(value)
-        for tensor in named.values():
-            self._keep(tensor)
+            for value in vars(module).values():
+                inner += self._beyond_keep(value)
+        self._steps = _restore.save([side], inner, self._is_boundary) if inner else []
         self.state: dict[str, Array] = {
             key: self._tensors[id(tensor)][1] for key, tensor in named.items()
         }
         self._earlier = {}
 
     def _is_data(self, value: Any) -> bool:
-        return isinstance(value, _PLAIN) or self._side.is_tensor(value)
+        return not callable(value) or self._side.is_tensor(value)
+
+    def _beyond_keep(self, value: Any) -> list[Any]:
+        """The objects and nested containers in an attribute."""
+        if isinstance(value, dict):
+            value = list(value.values())
+        parts = value if isinstance(value, (list, tuple, deque)) else [value]
+        return [
+            each
+            for each in parts
+            if not isinstance(each, _SCALARS) and not self._is_boundary(each)
+            if each is not value or not isinstance(each, (set, np.ndarray))
+        ]
+
+    def _is_boundary(self, value: Any) -> bool:
+        """Modules and tensors are kept in other ways."""
+        if not self._side.is_tensor(value):
+            return hasattr(type(value), "named_parameters")
+        self._keep(value)
+        return True
 
     def _keep(self, value: Any) -> None:
         if isinstance(value, (list, dict, set, deque, np.ndarray)):
@@ -55,13 +80,24 @@ class Snapshot:
             value = list(value.values())
         for tensor in value if isinstance(value, (list, tuple, deque)) else [value]:
             if self._side.is_tensor(tensor) and id(tensor) not in self._tensors:
-                array = self._side.keep(tensor, self._earlier.get(id(tensor)))
-                self._tensors[id(tensor)] = tensor, array
+                if self._side.memory(tensor) not in self._theirs:
+                    self._keep_tensor(tensor)
+
+    def _keep_tensor(self, tensor: Any) -> None:
+        self._tensors[id(tensor)] = tensor, self._side.keep(tensor, self._earlier.get(id(tensor)))
+
+    @functools.cached_property
+    def _theirs(self) -> set[int]:
+        """A model may refer to the other side's state, which has its own snapshots."""
+        other = self._side.other
+        return set() if other is None else {*map(other.memory, other.tensors().values())}
 
     def tensors(self) -> list[tuple[Any, Array]]:
         return list(self._tensors.values())
 
     def restore(self) -> None:
+        for step in reversed(self._steps):
+            step()
         for module, attributes in self._attributes:
             now = vars(module)
             for name in [name for name in now if name not in attributes]:
