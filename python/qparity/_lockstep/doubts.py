@@ -6,7 +6,7 @@ from typing import Any
 
 from qparity._arrays import same
 from qparity._frameworks.side import Side
-from qparity._keys import ROOT, is_within, layer_of, name_of
+from qparity._keys import ROOT, is_within, layer_of, name_of, parent_of
 from qparity._lockstep.pairing import LEADER
 from qparity._lockstep.player import Player
 from qparity._lockstep.snapshot import Snapshot
@@ -26,17 +26,38 @@ def shared_modules(sides: list[Side]) -> str:
     ]
     if any(own is not None and own is other for own, other in tables):
         return f"one model is a shallow copy of the other; {COPY_ADVICE}"
-    if type(a.root) is not type(b.root):
+    if _code(a.root) != _code(b.root):
         return ""
-    theirs = {*map(id, b.modules().values())}
+    theirs = {*map(_identity, b.modules().values())}
     inner = {path: module for path, module in a.modules().items() if path != ROOT}
-    shared = [path for path, module in inner.items() if id(module) in theirs]
+    shared = [path for path, module in inner.items() if _identity(module) in theirs]
     # A frozen backbone or an activation may serve both.
     if len(shared) < len(inner):
-        shared = [path for path in shared if any(map(a.needs_gradient, inner[path].parameters()))]
+        all_frozen = not any(map(a.needs_gradient, a.root.parameters()))
+        shared = [
+            path
+            for path in shared
+            if any(all_frozen or a.needs_gradient(each) for each in inner[path].parameters())
+            or (parent_of(path) not in shared and _has_only_buffers(inner[path]))
+        ]
     if not shared:
         return ""
     return f"{shared[0]} is one module in both models, and was compared with itself; {COPY_ADVICE}"
+
+
+def _has_only_buffers(module: Any) -> bool:
+    """As a quantizer has."""
+    return bool([*module.buffers()]) and not [*module.parameters()]
+
+
+def _code(module: Any) -> Any:
+    """A subclass with no methods of its own is the same code."""
+    return next(each for each in type(module).__mro__ if any(map(callable, vars(each).values())))
+
+
+def _identity(module: Any) -> int:
+    """Shallow copies of a module have the same."""
+    return id(vars(module).get("_parameters", module))
 
 
 def no_gradients(players: list[Player], training_steps: int) -> str:
@@ -47,8 +68,8 @@ def no_gradients(players: list[Player], training_steps: int) -> str:
         why = "every step ran in eval mode; call train() on both models, or leave out the optimizer"
     else:
         why = (
-            "the loss needs none; check outside inference_mode, with parameters that require "
-            "gradients, or leave out the optimizer"
+            "the loss needs none, or all are 0; check outside inference_mode, with parameters "
+            "that require gradients, or leave out the optimizer"
         )
     return f"an optimizer was given, but no gradient was compared, since {why}"
 
