@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import argparse
+import array as arrays
 import dataclasses
 import numbers
 import sys
 import types
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections import UserString
+from collections.abc import Callable, ItemsView, Iterator, Mapping, Sequence, Set, ValuesView
 from typing import Any
 
 import numpy as np
 
-from qparity._arrays import Array
+from qparity._arrays import Array, largest
 from qparity._keys import escaped
 
 _NUMBERS = (numbers.Number, np.bool_)
 # A longer list of numbers is one array.
 _MOST_SINGLE_NUMBERS = 64
+# Reading one would leave nothing for the loss.
+_LAZY = (types.GeneratorType, map, filter, zip)
+_RECORDS = (types.SimpleNamespace, argparse.Namespace, UserString)
 
 
 def leaves(output: Any, is_tensor: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
@@ -30,23 +35,47 @@ def leaves(output: Any, is_tensor: Callable[[Any], bool]) -> Iterator[tuple[str,
             yield name, value
         elif (array := _as_array(value)) is not None:
             yield name, array
+        elif isinstance(value, _LAZY):
+            raise TypeError(f"the model's {name} is an iterator; return a list or a tuple")
         elif id(value) not in opened:
             parts = _items(value)
             if parts is None:
                 # Objects may refer to each other.
                 opened.add(id(value))
                 parts = _attributes(value)
+            elif isinstance(value, dict) and getattr(value, "__dict__", value) is not value:
+                parts += [
+                    (part, each)
+                    for part, each in vars(value).items()
+                    if part not in value and not part.startswith("_") and each is not value
+                ]
             for part, each in parts:
                 yield from walk(f"{name}.{escaped(part)}", each)
 
-    return walk("output", output)
+    names: set[str] = set()
+    for name, value in walk("output", output):
+        if name in names:
+            raise ValueError(f"two of the model's outputs are named {name}; rename one")
+        names.add(name)
+        yield name, value
+
+
+def low_digits(array: Array) -> Array | None:
+    """Of integers too large for float32, in which values are compared and stored."""
+    if array.dtype.kind not in "iu" or array.itemsize < 4 or largest(array) <= 2**24:
+        return None
+    return np.asarray(array % 10**7)
 
 
 def _as_array(value: Any) -> Array | None:
     if isinstance(value, (str, bytes)):
         text = value if isinstance(value, bytes) else value.encode(errors="surrogatepass")
         return np.frombuffer(text, np.uint8)
-    long = isinstance(value, (list, tuple)) and len(value) > _MOST_SINGLE_NUMBERS
+    if isinstance(value, (bytearray, memoryview, arrays.array)):
+        value = np.array(value)
+    if isinstance(value, np.ma.MaskedArray) and value.dtype.kind in "biuf":
+        return np.stack([value.filled(0), np.ma.getmaskarray(value)], axis=-1)
+    long = isinstance(value, (list, tuple, range)) and len(value) > _MOST_SINGLE_NUMBERS
     listed = long and all(isinstance(each, _NUMBERS) for each in value)
     if not listed and not isinstance(value, (*_NUMBERS, np.ndarray)):
         return None
@@ -63,9 +92,9 @@ def _as_array(value: Any) -> Array | None:
 def _items(value: Any) -> list[tuple[Any, Any]] | None:
     if isinstance(value, Mapping):
         return list(value.items())
-    if isinstance(value, (tuple, list, deque)):
+    if isinstance(value, (Sequence, ValuesView, ItemsView)) and not isinstance(value, UserString):
         return list(enumerate(value))
-    if isinstance(value, (set, frozenset)):
+    if isinstance(value, Set):
         return list(enumerate(sorted(value, key=repr)))
     if isinstance(value, np.ndarray):
         return list(enumerate(value.ravel().tolist()))
@@ -77,6 +106,15 @@ def _attributes(value: Any) -> list[tuple[str, Any]]:
         return [(each.name, getattr(value, each.name)) for each in dataclasses.fields(value)]
     # Functions, modules, loggers and files are no results.
     standard = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
-    if callable(value) or (standard and not isinstance(value, types.SimpleNamespace)):
+    code = isinstance(value, type) or hasattr(value, "named_parameters")
+    if code or (standard and not isinstance(value, _RECORDS)):
         return []
-    return list(getattr(value, "__dict__", {}).items())
+    slots = [
+        name
+        for base in type(value).__mro__
+        if "__slots__" in vars(base)
+        for name, each in vars(base).items()
+        if isinstance(each, types.MemberDescriptorType)
+    ]
+    held = {name: getattr(value, name, None) for name in slots}
+    return list({**held, **getattr(value, "__dict__", {})}.items())

@@ -373,3 +373,16 @@ def test_an_optimizer_in_eval_mode_is_inconclusive():
 def test_a_shallow_copy_is_inconclusive():
     model = float_model()
     assert "shallow copy" in check(model, copy.copy(model)).reason
+
+
+def test_a_quantizer_that_is_called_twice_is_audited():
+    class Twice(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.quant, self.fc = quant_layers.FakeQuantMovingAverageAbsMax(), nn.Linear(10, 10)
+
+        def forward(self, x):
+            return self.quant(self.fc(self.quant(x)))
+
+    result = check(*twins(Twice), batches(shape=(8, 10)))
+    assert result and "1 audited" in str(result)

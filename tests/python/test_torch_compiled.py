@@ -237,3 +237,9 @@ def test_the_referee_sees_a_reference_whose_candidate_takes_no_taps(monkeypatch)
         torch, "fake_quantize_per_tensor_affine", lambda *args: real(*args[:3], -100, 100)
     )
     assert found(run())[:2] == (0, "0")
+
+
+def test_a_compiled_model_with_a_quantizer_that_is_called_twice():
+    model = nn.Sequential(*[QLinear(stock, 10, 10)] * 2)
+    result = check(model, torch.compile(model, backend="eager"), FLAT[:2])
+    assert result and "2 audited" in str(result)

@@ -400,3 +400,10 @@ def test_the_report_shows_a_finding_that_the_tensors_do_not(tmp_path):
     page = (tmp_path / "report.html").read_text()
     assert f"<h1>DIVERGE at step {result.first.step} (train), layer {AT}</h1>" in page
     assert "[tie-rounding]" in page
+
+
+def test_a_fault_in_a_second_call():
+    reference, candidate = twins(lambda: torch.nn.Sequential(*[HomeMade()] * 2))
+    override(candidate[0], gradient=lambda self, dy, x, scale: -dy)
+    data = [(x.requires_grad_(), target) for x, target in batches(2, shape=(8, 10))]
+    assert check(reference, candidate, data, optimizer=None).first.tensor == "0/input#2.grad"

@@ -1,6 +1,7 @@
 """Correct pairs of PyTorch models, which must agree."""
 
 import copy
+import types
 
 import pytest
 import torch
@@ -321,3 +322,18 @@ def test_a_transformer_layer_with_adam():
     reference, candidate = twins(make)
     data = batches(shape=(4, 3, 10))
     check(reference, candidate.double(), data, optimizer=torch.optim.Adam).assert_agree()
+
+
+@pytest.mark.parametrize("quantizer", [stock, fused])
+def test_a_layer_that_is_used_twice(quantizer):
+    models = twins(lambda: nn.Sequential(*[QLinear(quantizer, 10, 10)] * 2))
+    result = check(models[0], reorder_sums(models[1]), batches(shape=(8, 10)))
+    assert result and "2 audited" in str(result)
+
+
+def test_models_that_refer_to_each_others_state():
+    models = twins()
+    states = [model.state_dict() for model in models]
+    for model in models:
+        model.trainer = types.SimpleNamespace(models=models, states=states)
+    check(models[0], reorder_sums(models[1])).assert_agree()

@@ -11,7 +11,7 @@ import numpy as np
 from qparity import _native
 from qparity._arrays import FLOAT32_EPSILON, Array, floats
 from qparity._frameworks.side import Side, Stock
-from qparity._keys import ROOT, state_key
+from qparity._keys import ROOT, numbered, state_key
 from qparity._lockstep.pairing import LEADER, Pairing
 from qparity._lockstep.tap import Trace
 
@@ -59,15 +59,15 @@ class _Call:
         return self.stock.kind, self.stock.settings, self.training, self.tensors
 
 
-def _call_of(witness: Witness, layer: str) -> _Call | None:
+def _call_of(witness: Witness, layer: str, number: int = 1) -> _Call | None:
     module, trace = witness.module(layer), witness.trace
     stock = None if module is None else witness.side.stock(module)
-    # State is only known at the start and the end of a step, which frame a single call.
-    if stock is None or witness.calls(layer) != 1 or witness.has_half_state(layer):
+    if stock is None or witness.calls(layer) < number or witness.has_half_state(layer):
         return None
-    if not trace.coarse.isdisjoint([f"{layer}/input", f"{layer}/output"]):
+    x, y = trace.input_key(layer, number), f"{layer}/{numbered('output', number)}"
+    if not trace.coarse.isdisjoint([x, y]):
         return None
-    tensors = {"input": trace.used(f"{layer}/input"), "output": trace.values.get(f"{layer}/output")}
+    tensors = {"input": trace.used(x), "output": trace.values.get(y)}
     keys = {}
     for name, dotted in stock.state.items():
         key = state_key(dotted if layer == ROOT else f"{layer}.{dotted}")
@@ -75,10 +75,19 @@ def _call_of(witness: Witness, layer: str) -> _Call | None:
         keys[name] = key if key in witness.start else plain
         tensors[f"{name}@before"] = witness.start.get(keys[name])
         tensors[name] = trace.values.get(keys[name])
+    training = module.training
+    # The start and the end of a step frame a single call, and also show an update outside it.
+    if witness.calls(layer) > 1:
+        seen = trace.stock_calls.get((witness.own_path(layer) or "", number))
+        if seen is None:
+            return None
+        tensors |= seen.state
+        stock = dataclasses.replace(seen.stock, unmodified=stock.unmodified)
+        training = seen.training
     known = {name: each for name, each in tensors.items() if each is not None}
     if len(known) < len(tensors) or any(each.dtype == np.float64 for each in known.values()):
         return None
-    dy, dx = trace.used(f"{layer}/output.grad"), trace.values.get(f"{layer}/input.grad")
+    dy, dx = trace.used(f"{y}.grad"), trace.values.get(f"{x}.grad")
     if dy is not None and dx is not None and stock.same_gradient:
         known |= {"output.grad": dy, "input.grad": dx}
     if witness.role == LEADER and layer in witness.pairing.transposed_calls:
@@ -88,7 +97,7 @@ def _call_of(witness: Witness, layer: str) -> _Call | None:
         return None
     if not _native.referee_knows(stock.kind, stock.settings, known["input"].shape):
         return None
-    return _Call(stock, module.training, {name: floats(each) for name, each in known.items()}, keys)
+    return _Call(stock, training, {name: floats(each) for name, each in known.items()}, keys)
 
 
 def _referee(calls: list[_Call | None], names: list[str], layer: str) -> _native.Finding | None:
@@ -104,9 +113,10 @@ def _referee(calls: list[_Call | None], names: list[str], layer: str) -> _native
 def audit(witnesses: list[Witness], audited: set[str], doubt: Doubt) -> Iterator[_native.Finding]:
     """Finds what no comparison can: a fault that both sides share. Adds layers to `audited`."""
     names = [witness.side.name for witness in witnesses]
-    for layer in witnesses[0].trace.calls:
+    counts = witnesses[0].trace.calls
+    for layer, number in [(path, i + 1) for path in counts for i in range(counts[path])]:
         # A compiler may use another formula, which is right but not the referee's to the bit.
-        calls = [_call_of(witness, layer) if witness.side.eager else None for witness in witnesses]
+        calls = [_call_of(each, layer, number) if each.side.eager else None for each in witnesses]
         calls = [call if call and call.stock.unmodified else None for call in calls]
         if not any(calls):
             continue
@@ -127,7 +137,7 @@ def audit(witnesses: list[Witness], audited: set[str], doubt: Doubt) -> Iterator
 def consult(witnesses: list[Witness], layer: str) -> _native.Finding | None:
     """Where the sides differ in a stock quantizer: the referee's finding, if just one is wrong."""
     calls = [_call_of(witness, layer) for witness in witnesses]
-    if not all(calls):
+    if not all(calls) or any(witness.calls(layer) != 1 for witness in witnesses):
         return None
     names = [witness.side.name for witness in witnesses]
     try:

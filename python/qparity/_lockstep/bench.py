@@ -54,6 +54,7 @@ class Bench:
         self._ends = np.array([finite.min(), finite.max()], np.float64)
         self._source = follower.side
         self._arguments: Any = (), {}
+        self._keyword = name_of(follower.trace.input_key(layer)).partition(".")[2]
         if layout is None:
             self._ends = np.array([min(self._ends[0], 0), max(self._ends[1], 0)])
         else:
@@ -114,7 +115,12 @@ class Bench:
             with side.running(False):
                 args, kwargs = map_outputs(scaled, side.take(self._arguments, self._source, False))
                 given = side.from_array(np.ascontiguousarray(x.T if turned else x))
-                y = side.to_array(self._module(given, *args, **kwargs))
+                if self._keyword:
+                    made = self._module(**{**kwargs, self._keyword: given})
+                else:
+                    made = self._module(given, *args, **kwargs)
+                # A scale may come with it.
+                y = side.to_array(made[0] if isinstance(made, (tuple, list)) else made)
         finally:
             self._snapshot.restore()
         return (y.T if turned else y).reshape(x.shape)

@@ -6,8 +6,11 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import random
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
+
+import numpy as np
 
 from qparity._arrays import Array
 from qparity._frameworks.side import Side
@@ -87,6 +90,7 @@ class Player:
     def mark_start(self, like: Snapshot | None = None) -> None:
         self.start = Snapshot(self.side, like=like)
         self.random = self.side.random_state()
+        self._other_random = random.getstate(), np.random.get_state(legacy=False)
 
     def now(self) -> Snapshot:
         return Snapshot(self.side, like=self.start)
@@ -98,6 +102,8 @@ class Player:
     def rewind(self) -> None:
         self.start.restore()
         self.side.set_random_state(self.random)
+        random.setstate(self._other_random[0])
+        np.random.set_state(self._other_random[1])
         self.clear_gradients()
 
     def clear_gradients(self) -> None:
@@ -125,8 +131,7 @@ class Player:
                     raise TypeError(f"the loss is a {type(loss).__name__}; it must be a tensor")
                 tap.loss(loss)
                 if self.training and side.needs_gradient(loss):
-                    tap.watch_parameters()
-                    side.backward([loss])
+                    tap.backward(loss)
             tap.record_statistics()
         return tap.finish()
 

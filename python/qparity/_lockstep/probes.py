@@ -122,11 +122,12 @@ def _probe_infinity(benches: list[Bench], layer: str, spacing: float) -> Probe |
             outputs.append(each.run(x, frozen=True))
         except Exception as error:
             refusals.append(error)
+    # The same kind of refusal on both sides is an answer, on which they agree.
+    if refusals and (outputs or len({*map(type, refusals)}) > 1):
+        raise refusals[0]
     # A side that takes its range from the input has no finite answer, and need not have.
     if not outputs or not np.isfinite(outputs).all():
         return None
-    if refusals:
-        raise refusals[0]
     if not np.allclose(outputs[0][2:], outputs[1][2:], atol=2 * spacing):
         return None
     rows = _rows(layer, x[:2], [each[:2] for each in outputs], 2 * spacing)
@@ -165,8 +166,9 @@ class Prober:
         trace = witnesses[0].trace
         failed: list[str] = []
         # In the order of their outputs, so that a quantizer comes before what wraps it.
-        for layer in [layer_of(key) for key in trace.entries if name_of(key) == "output"]:
-            x, y = trace.used(f"{layer}/input"), trace.values.get(f"{layer}/output")
+        for key in [key for key in trace.entries if name_of(key) in ("output", "output.0")]:
+            layer = layer_of(key)
+            x, y = trace.used(trace.input_key(layer)), trace.values.get(key)
             if x is None or y is None or x.shape != y.shape or same(x, y) or not largest(x):
                 continue
             settings = [settings_of(each.module(layer), "training") for each in witnesses]

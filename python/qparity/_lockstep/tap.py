@@ -9,13 +9,15 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+import operator
+import re
 from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
 from qparity._arrays import FLOAT32_EPSILON, Array, same, shaped_like
-from qparity._frameworks.side import Side
+from qparity._frameworks.side import Side, Stock
 from qparity._keys import (
     LOSS,
     LOSS_KEY,
@@ -29,7 +31,16 @@ from qparity._keys import (
 from qparity._lockstep.pairing import FOLLOWER, LEADER, Pairing
 from qparity._lockstep.shake import Shake
 from qparity._native import Entry, Phase
-from qparity._outputs import leaves
+from qparity._outputs import leaves, low_digits
+
+
+@dataclasses.dataclass
+class StockCall:
+    """A stock quantizer as one call found it, and its state by the referee's names."""
+
+    stock: Stock
+    training: bool
+    state: dict[str, Array]
 
 
 @dataclasses.dataclass
@@ -52,6 +63,8 @@ class Trace:
     levels: dict[str, float] = dataclasses.field(default_factory=dict)
     # What the follower's modules were called with, by path.
     arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # By the side's own path and the call's number.
+    stock_calls: dict[tuple[str, int], StockCall] = dataclasses.field(default_factory=dict)
     # The keys of all that the model returned.
     outputs: list[str] = dataclasses.field(default_factory=list)
     # The keys of the tensors in a type coarser than float32.
@@ -61,6 +74,14 @@ class Trace:
 
     def used(self, key: str) -> Array | None:
         return self.adopted.get(key, self.values.get(key))
+
+    def input_key(self, layer: str, call: int = 1) -> str:
+        """Of a module's first argument, which may have come by keyword."""
+        key = f"{layer}/{numbered('input', call)}"
+        if key in self.values or layer == ROOT:
+            return key
+        named = re.compile(re.escape(f"{layer}/input.") + numbered(r"[^\W\d]\w*", call))
+        return next(filter(named.fullmatch, self.values), key)
 
 
 class Tap:
@@ -121,12 +142,28 @@ class Tap:
 
     def hooks(self, path: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
         def enter(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            return self.enter(path, args, kwargs)
+            given = self.enter(path, args, kwargs)
+            plain = self._shake is None and self._wanted is None
+            if plain and (stock := self._side.stock(module)) is not None:
+                state = self._stock_state(module, stock, "@before")
+                self.trace.stock_calls[self._stack[-1][:2]] = StockCall(
+                    stock, module.training, state
+                )
+            return given
 
         def leave(module: Any, args: Any, output: Any) -> Any:
+            if (call := self.trace.stock_calls.get(self._stack[-1][:2])) is not None:
+                call.state |= self._stock_state(module, call.stock, "")
             return self.leave(path, output, self._side.dropout_rate(module))
 
         return enter, leave
+
+    def _stock_state(self, module: Any, stock: Stock, suffix: str) -> dict[str, Array]:
+        return {
+            name + suffix: self._side.to_array(tensor)
+            for name, dotted in stock.state.items()
+            if self._side.is_tensor(tensor := operator.attrgetter(dotted)(module))
+        }
 
     def enter(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = self.trace.calls[path] = self.trace.calls.get(path, 0) + 1
@@ -179,13 +216,16 @@ class Tap:
         for name, value in leaves(output, self._side.is_tensor):
             key = f"{ROOT}/{numbered(name, call)}"
             self.trace.outputs.append(key)
-            if key in self.trace.entries:
-                continue
-            self.trace.entries[key] = Entry(key, ROOT, Phase.FORWARD)
-            if self._side.is_tensor(value):
-                self._record(key, value)
-            else:
-                self.trace.values[key] = value
+            if key not in self.trace.entries:
+                self.trace.entries[key] = Entry(key, ROOT, Phase.FORWARD)
+                if self._side.is_tensor(value):
+                    self._record(key, value)
+                else:
+                    self.trace.values[key] = value
+            if key in self.trace.values and (low := low_digits(self.trace.values[key])) is not None:
+                key = f"{ROOT}/{numbered(name + '.low_digits', call)}"
+                self.trace.entries[key] = Entry(key, ROOT, Phase.FORWARD)
+                self.trace.values[key] = low
 
     def _place_statistics(self, path: str) -> None:
         prefixes = ("",) if path == ROOT else (f"{path}.", f"{path}/")
@@ -282,9 +322,22 @@ class Tap:
         self._record(LOSS_KEY, tensor)
         self.trace.entries[LOSS_KEY] = Entry(LOSS_KEY, LOSS, Phase.FORWARD)
 
-    def watch_parameters(self) -> None:
+    def backward(self, loss: Any) -> None:
+        """From cleared gradients."""
+        # The user's hook may change a gradient after ours has seen it.
+        late = {
+            key: tensor
+            for key, tensor in self._side.tensors().items()
+            if getattr(tensor, "_post_accumulate_grad_hooks", None)
+        }
+        self.watch_parameters(late)
+        self._side.backward([loss])
+        for key, tensor in late.items():
+            self._parameter_hook(key)(tensor.grad)
+
+    def watch_parameters(self, but: Collection[str] = ()) -> None:
         for key, tensor in self._side.tensors().items():
-            if self._side.needs_gradient(tensor):
+            if self._side.needs_gradient(tensor) and key not in but:
                 self._open.callback(tensor.register_hook(self._parameter_hook(key)).remove)
 
     def _parameter_hook(self, key: str) -> Callable[[Any], Any]:
