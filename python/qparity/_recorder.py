@@ -20,6 +20,7 @@ from qparity._dump import Dump, PathLike
 from qparity._frameworks import side_for
 from qparity._keys import ROOT, layer_of, name_of
 from qparity._lockstep import journal
+from qparity._lockstep.blanks import EMPTY, has_gradient, has_output
 from qparity._lockstep.noise import Row, update_bound
 from qparity._lockstep.replay import Replay, dropouts
 from qparity._lockstep.tap import Trace
@@ -95,6 +96,8 @@ class Recorder:
         # By mode, once a step in that mode has shown it: whether the borders are too large.
         self._too_large: dict[bool, bool] = {}
         self._notes: dict[str, None] = {}
+        self._doubts: list[str] = []
+        self._had_output = self._had_gradient = False
         self._layers = (self._rank is None or follow is not None) if layers is None else layers
         self._side = side_for(model, self.path.stem)
         if self._layers and not self._side.eager:
@@ -159,6 +162,10 @@ class Recorder:
                 yield
             rows = replay.rows(self._rules, self._product_errors())
             self._notes |= dict.fromkeys(replay.notes)
+            self._doubts = self._doubts or replay.doubts
+            outputs = {*replay.trace.outputs}
+            self._had_output = self._had_output or not outputs or has_output(rows, outputs)
+            self._had_gradient = self._had_gradient or has_gradient(rows)
             self._too_large.setdefault(mode, self._border_bytes(rows) > _MOST_BORDER_BYTES)
             epsilon = max(epsilon, replay.trace.epsilon)
         else:
@@ -258,6 +265,11 @@ class Recorder:
         self._closed = True
         try:
             if self._writer is not None:
+                if reason := self._why_untested():
+                    untested = _native.Verdict()
+                    untested.steps, untested.reason = self._step, reason
+                    untested.conclude()
+                    self._writer.keep(untested)
                 self._writer.close()
         except _native.Error as error:
             self._stop(error)
@@ -265,6 +277,17 @@ class Recorder:
             self._leader.close()
             del self._reader
             self.result = self._verdict(self._leader.path)
+
+    def _why_untested(self) -> str:
+        """What a follower knows, and its dump's numbers do not show."""
+        if self._leader is None or self._step == 0:
+            return ""
+        if self._optimizer is not None and not self._had_gradient:
+            return (
+                "an optimizer was given, but no gradient was compared; call backward() inside "
+                "recorder.step(), or leave out the optimizer"
+            )
+        return next(iter(self._doubts), "") if self._had_output else EMPTY
 
     def _verdict(self, followed: Path) -> Result:
         if self._step > 0:

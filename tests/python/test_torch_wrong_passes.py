@@ -1,7 +1,9 @@
 """What was not tested never passes, and its ordinary look-alike does."""
 
+import array
 import copy
 import dataclasses
+import itertools
 import types
 
 import numpy as np
@@ -146,7 +148,28 @@ class Box:
     value: object
 
 
+class Slotted:
+    __slots__ = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+    def __call__(self):
+        return self.value
+
+
+class Annotated(dict):
+    def __init__(self, value):
+        self.value = value
+
+
 FORMS = {
+    "slots": (Slotted, "output.1.value"),
+    "attribute of a dict": (Annotated, "output.1.value"),
+    "view": (lambda y: {"y": y}.values(), "output.1.0"),
+    "standard array": (lambda y: array.array("f", y[0].tolist()), "output.1"),
+    "large integer": (lambda y: 10**12 + int(y.abs().sum()), "output.1.low_digits"),
+    "large integers": (lambda y: 10**12 + (10 * y).long(), "output.1.low_digits"),
     "number": (lambda y: float(y.abs().sum()), "output.1"),
     "whole number": (lambda y: int(10 * y.abs().sum()), "output.1"),
     "complex number": (lambda y: 1j * float(y.abs().sum()), "output.1"),
@@ -382,3 +405,152 @@ def test_a_referee_that_fails(monkeypatch):
 
     monkeypatch.setattr("qparity._native.audit_quantizer", fail)
     assert "no luck" in why(check(*twins(Net, stock), batches(1)))
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [(lambda y: (y, (row for row in y)), "an iterator"), (lambda y: {1: y, "1": -y}, "rename")],
+)
+def test_outputs_that_cannot_be_compared(function, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        qparity.check(*returning(function, function), FLAT)
+
+
+def follow(folder, models, step, optimizer=lambda params: None):
+    for model, name, first in zip(models, "ab", (None, folder / "a"), strict=True):
+        own = optimizer(model.parameters())
+        with qparity.Recorder(folder / name, model, own, follow=first) as recorder, recorder.step():
+            step(model)
+    return recorder.result
+
+
+def test_batches_without_examples(tmp_path):
+    models, x = around(torch.relu, torch.tanh), torch.zeros(0, 10)
+    assert "empty" in why(qparity.check(*models, [x]))
+    assert "empty" in why(follow(tmp_path, models, lambda model: model(x)))
+    qparity.check(*around(torch.tanh), [x, FLAT[0][0]]).assert_agree()
+
+
+def test_gradients_that_are_all_zero():
+    result = check(*around(torch.clone, flipped), FLAT, loss=lambda y, target: 0 * y.sum())
+    assert "no gradient was compared" in why(result)
+
+
+def test_a_follower_with_an_optimizer_and_no_gradient(tmp_path, command):
+    models = around(torch.clone, flipped)
+    result = follow(tmp_path, models, lambda model: model(FLAT[0][0]), torch.optim.SGD)
+    assert "no gradient was compared" in why(result)
+    assert command("diff", tmp_path / "a", tmp_path / "b")["verdict"] == "inconclusive"
+    follow(tmp_path, models, lambda model: model(FLAT[0][0])).assert_agree()
+
+
+def test_a_gradient_that_is_flipped_after_it_was_accumulated():
+    def flip(parameter):
+        parameter.grad.neg_()
+
+    reference, candidate = around(torch.clone)
+    candidate[0].weight.register_post_accumulate_grad_hook(flip)
+    assert check(reference, candidate, FLAT).first.tensor == "0/weight.grad"
+    reference[0].weight.register_post_accumulate_grad_hook(flip)
+    check(reference, candidate, FLAT).assert_agree()
+
+
+class Warming(nn.Module):
+    def __init__(self, place):
+        super().__init__()
+        self.place, self.factor = place, 1.0
+        self.box, self.nested = Box(0), {"seen": []}
+        self.random = torch.Generator()
+
+    def forward(self, x):
+        if self.place == "object":
+            self.box.value += 1
+        elif self.place == "rebound":
+            self.box = Box(self.box.value + 1)
+        elif self.place == "nested":
+            self.nested["seen"].append(1)
+        elif self.place == "generator":
+            x = x * torch.rand((), generator=self.random)
+        else:
+            x = x * np.random.rand()
+        return x * self.factor * (1 + self.box.value + len(self.nested["seen"]))
+
+
+@pytest.mark.parametrize("place", ["object", "rebound", "nested", "generator", "numpy"])
+def test_state_outside_buffers_does_not_pass_for_noise(place):
+    reference, candidate = twins(lambda: nn.Sequential(nn.Linear(10, 10), Warming(place)))
+    check(reference, candidate, FLAT).assert_agree()
+    candidate[1].factor = 1.01
+    assert found(check(reference, candidate, FLAT))[:2] == (0, "1")
+
+
+def test_state_outside_the_model_does_not_pass_for_noise(tmp_path):
+    count = itertools.count(1)
+    models = around(lambda y: y * next(count), lambda y: 1.1 * y * next(count))
+    assert "changes by itself" in why(check(*models, FLAT[:1], optimizer=None))
+    count = itertools.count(1)
+    assert "changes by itself" in why(follow(tmp_path, models, lambda model: model(FLAT[0][0])))
+
+
+class Renamed(nn.Sequential):
+    pass
+
+
+@pytest.mark.parametrize(
+    "shallow",
+    [
+        lambda model: Renamed(*model),
+        lambda model: nn.Sequential(*map(copy.copy, model)),
+        lambda model: nn.Sequential(model[0], copy.deepcopy(model[1])),
+        lambda model: nn.Sequential(copy.deepcopy(model[0]), model[1].requires_grad_(False)),
+    ],
+)
+def test_other_shallow_copies(shallow):
+    model = nn.Sequential(HomeMade(), nn.Linear(10, 10))
+    assert "copy.deepcopy" in why(qparity.check(model, shallow(model), FLAT))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self[0](self[1](self[0](x))),
+        lambda self, x: self[1](self[0](X=x)),
+    ],
+)
+def test_a_stock_quantizer_meets_the_referee_however_it_is_called(forward, monkeypatch):
+    real = ao.MovingAverageMinMaxObserver.forward
+    models = twins(lambda: nn.Sequential(stock(), nn.Linear(10, 10)))
+    for model in models:
+        override(model, forward=forward)
+    result = check(*models, FLAT)
+    assert result and "1 audited" in str(result)
+    monkeypatch.setattr(ao.MovingAverageMinMaxObserver, "forward", lambda s, x: real(s, real(s, x)))
+    assert found(check(*models, FLAT))[1] == "0.activation_post_process"
+
+
+@pytest.mark.parametrize("form", ["keyword", "pair"])
+def test_a_quantizer_is_probed_however_it_is_called(form):
+    reference, candidate = twins(lambda: nn.Sequential(HomeMade(), nn.Linear(10, 10)))
+    for model in reference, candidate:
+        if form == "pair":
+            override(model[0], forward=lambda self, x: (HomeMade.forward(self, x), self.levels))
+            override(model, forward=lambda self, x: self[1](self[0](x)[0]))
+        else:
+            override(model, forward=lambda self, x: self[1](self[0](x=x)))
+    check(reference, candidate, FLAT).assert_agree()
+    override(candidate[0], rounded=half_up)
+    assert found(check(reference, candidate, FLAT)) == (0, "0", "tie-rounding")
+
+
+def test_a_quantizer_that_refuses_infinity_on_one_side():
+    class Dynamic(HomeMade):
+        def forward(self, x):
+            return TakesScale.forward(self, x, x.abs().max())
+
+    def forward(self, x):
+        assert x.isfinite().all()
+        return Dynamic.forward(self, x)
+
+    reference, candidate = twins(Calls, Dynamic)
+    override(candidate.quant, forward=forward)
+    assert "quant seems to be a quantizer" in why(qparity.check(reference, candidate, FLAT))

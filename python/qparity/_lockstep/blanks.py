@@ -13,6 +13,7 @@ from qparity._lockstep.noise import Row
 from qparity._native import Phase
 
 _ADVICE = "look for NaN in the data, or lower the learning rate"
+EMPTY = "all that the model returned was empty; give it batches with examples in them"
 
 
 def _all_nan(array: Array) -> bool:
@@ -21,6 +22,15 @@ def _all_nan(array: Array) -> bool:
 
 def _none_finite(array: Array) -> bool:
     return bool(array.size and not np.isfinite(array.flat[0]) and not np.isfinite(array).any())
+
+
+def has_gradient(rows: Iterable[Row]) -> bool:
+    """Any backward pass, right or wrong, makes 0 of 0."""
+    return any(row.entry.phase == Phase.BACKWARD and row.values[0].any() for row in rows)
+
+
+def has_output(rows: Iterable[Row], outputs: Collection[str]) -> bool:
+    return any(row.entry.key in outputs and row.values[0].size for row in rows)
 
 
 @dataclasses.dataclass
@@ -35,12 +45,15 @@ class Blanks:
 
     def __init__(self) -> None:
         self._first_step = ""
+        self._all_empty = True
         self._had_numbers: set[str] = set()
         # The tensors that had no number when they were last seen.
         self._streaks: dict[str, _Streak] = {}
 
-    def see(self, step: int, rows: Iterable[Row], outputs: Collection[str]) -> None:
+    def see(self, step: int, rows: list[Row], outputs: Collection[str]) -> None:
         """`outputs` are the keys of what the model returned."""
+        # Without outputs, there was a loss to compare.
+        self._all_empty &= bool(outputs) and not has_output(rows, outputs)
         returned = {}
         for row in rows:
             key, phase, value = row.entry.key, row.entry.phase, row.values[0]
@@ -78,4 +91,4 @@ class Blanks:
                     f"{key} has no finite number from step {streak.start} on, and so was not "
                     f"tested; {_ADVICE}"
                 )
-        return ""
+        return EMPTY if self._all_empty else ""

@@ -148,6 +148,10 @@ class Noise:
             self._epsilon = max(self._epsilon, TF32_EPSILON)
         self.near_ties = 0
         self.notes: list[str] = []
+        # By key: why a difference that the noise covers has not been shown to be noise.
+        self.doubts: dict[str, str] = {}
+        # A GPU's kernels may vary, and in the whole model that spreads.
+        self._must_repeat = not whole_model or "cpu" in follower.device()
 
     def bound(self, rows: dict[str, Row], *reruns: Rerun) -> None:
         """What the noise of one of `reruns` does not explain is left to the next."""
@@ -158,7 +162,9 @@ class Noise:
         noisy = {key: rows[key] for key in floors if not rows[key].passes(self._rules)}
         for rerun in reruns:
             failing = {key: row for key, row in noisy.items() if not row.passes(self._rules)}
-            self._sample(failing, floors, rerun)
+            self._sample(dict(failing), floors, rerun)
+        if failing and self._must_repeat:
+            self._require_repeat(failing, floors, reruns[-1])
         for key, row in noisy.items():
             if row.entry.phase == Phase.FORWARD and row.passes(self._rules):
                 self.near_ties += int((gap(*row.values) > 16 * floors[key]).sum())
@@ -181,6 +187,24 @@ class Noise:
                     row.bound = floors[key] + self._allowance(row, spreads[key])
                 if row.passes(self._rules):
                     del failing[key]
+
+    def _require_repeat(self, rows: dict[str, Row], floors: dict[str, Array], rerun: Rerun) -> None:
+        """What changes from run to run by itself would pass for noise, and excuse any fault."""
+        values = {key: row.values[0] for key, row in rows.items() if row.passes(self._rules)}
+        # Twice, since a run that is ready for noise may use other kernels than the first.
+        for _ in range(2):
+            again = rerun(Shake(0, 0), list(values)) if values else {}
+            values = {
+                key: again[key]
+                for key, each in values.items()
+                if key in again and again[key].shape == each.shape
+                if (gap(again[key], each) > floors[key]).any()
+            }
+        for key in values:
+            self.doubts[key] = (
+                f"{key} differs, and changes by itself when the step is run again; keep state in "
+                "the model, and draw random numbers from the framework's generator"
+            )
 
     def _note_tf32(self) -> None:
         sides = [

@@ -9,6 +9,7 @@ import numpy as np
 
 from qparity._arrays import same
 from qparity._keys import LOSS_KEY, ROOT, layer_of
+from qparity._lockstep.blanks import has_gradient
 from qparity._lockstep.local_replay import LocalReplay
 from qparity._lockstep.noise import ABSENT, Noise, Rerun, Row, rows_of
 from qparity._lockstep.pairing import FOLLOWER, LEADER
@@ -145,7 +146,7 @@ class Passes:
         if not self._leader.side.trains():
             rows = {key: row for key, row in rows.items() if row.entry.phase != Phase.BACKWARD}
             self._allow_full_range(rows, other)
-        self.gradients_compared |= any(row.entry.phase == Phase.BACKWARD for row in rows.values())
+        self.gradients_compared |= has_gradient(rows.values())
         errors = {each.side.name: each.side.product_errors() for each in step.players}
         noise = Noise(self._follower.side, own, other, step.tolerances, followed is None, errors)
         reruns: list[Rerun] = [lambda shake, keys: self._follow(followed, shake, keys).values]
@@ -161,6 +162,8 @@ class Passes:
         }
         for note in noise.notes:
             step.verdict.note(note)
+        for key, reason in noise.doubts.items():
+            step.doubt(key, reason)
         if followed is not None:
             step.verdict.near_ties += noise.near_ties
         failing = next((key for key, row in rows.items() if not row.passes(step.rules)), None)

@@ -38,6 +38,7 @@ class Replay:
         self._pairing = Pairing([side, side], [dict.fromkeys(tensors, np.zeros(()))] * 2)
         self._statistics = [key for key, each in tensors.items() if side.is_statistic(key, each)]
         self.notes: list[str] = []
+        self.doubts: list[str] = []
         self._dropouts = dropouts(side)
         self._calls: list[tuple[Any, Any, Callable[[], Any]]] = []
 
@@ -92,7 +93,7 @@ class Replay:
             noise = Noise(side, own, self._leader, rules, not self._inner, product_errors)
             try:
                 noise.bound(rows, self._rerun)
-                self.notes = noise.notes
+                self.notes, self.doubts = noise.notes, [*noise.doubts.values()]
             finally:
                 now.restore()
                 side.set_random_state(random)
