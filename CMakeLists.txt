@@ -16,28 +16,30 @@ include(cmake/targets.cmake)
 qparity_library(engine
   PUBLIC absl::status absl::statusor absl::strings absl::str_format absl::span
          absl::inlined_vector absl::flat_hash_map absl::flat_hash_set
-  PRIVATE hwy::hwy qparity_onednn qparity_onnx nlohmann_json::nlohmann_json)
+  PRIVATE hwy::hwy qparity_onednn qparity_onnx PkgConfig::utf8proc nlohmann_json::nlohmann_json)
 qparity_library(eager PUBLIC qparity_engine)
 qparity_library(static PUBLIC qparity_engine)
 qparity_library(compare
   PUBLIC qparity_engine
-  PRIVATE HDF5::HDF5 PkgConfig::xxhash nlohmann_json::nlohmann_json Threads::Threads)
-qparity_embed(qparity_compare compare/report/page kReportPage)
-qparity_library(fixtures
+  PRIVATE HDF5::HDF5 PkgConfig::xxhash pugixml::pugixml nlohmann_json::nlohmann_json Threads::Threads)
+qparity_embed(qparity_compare compare/tools/report/page kReportPage)
+qparity_library(scenario
   PUBLIC qparity_eager qparity_static qparity_compare
-  PRIVATE ZLIB::ZLIB PkgConfig::libzip tomlplusplus::tomlplusplus nlohmann_json::nlohmann_json)
+  PRIVATE ZLIB::ZLIB PkgConfig::libzip qparity_toml nlohmann_json::nlohmann_json)
+qparity_library(fixtures PUBLIC qparity_scenario)
+qparity_library(harness PUBLIC qparity_fixtures)
 
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.cc)
-add_executable(qparity ${cli_sources})
-qparity_compile_by_folder(qparity)
+add_executable(qparity)
+qparity_sources(qparity ${cli_sources})
 target_link_libraries(qparity
-  PRIVATE qparity_fixtures CLI11::CLI11 PkgConfig::libedit nlohmann_json::nlohmann_json)
+  PRIVATE qparity_harness CLI11::CLI11 PkgConfig::libedit nlohmann_json::nlohmann_json)
 # The front does no arithmetic, and its header-only libraries are slow to optimize.
 target_compile_options(qparity PRIVATE -O0)
 target_compile_definitions(qparity PRIVATE QPARITY_VERSION="${PROJECT_VERSION}")
 
 # The names that the installed package has, for add_subdirectory.
-add_library(qparity::qparity ALIAS qparity_fixtures)
+add_library(qparity::qparity ALIAS qparity_harness)
 add_executable(qparity::command ALIAS qparity)
 
 # scikit-build sets SKBUILD; the wheel's rules are in python/.

@@ -7,6 +7,7 @@ dependencies:
   - binutils
   - c-compiler
   - cxx-compiler
+  - ccache
   - cmake >=3.22
   - make
   - pkg-config
@@ -17,9 +18,11 @@ dependencies:
   - libhwy
   - libonnx
   - libprotobuf
+  - libutf8proc
   - libzip
   - nlohmann_json
   - onednn * omp*
+  - pugixml
   - tomlplusplus
   - xxhash
   - zlib

@@ -5,7 +5,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cc)
 foreach(source IN LISTS sources)
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
-  target_link_libraries(${name} PRIVATE qparity_fixtures benchmark::benchmark_main)
+  target_link_libraries(${name} PRIVATE qparity_harness benchmark::benchmark_main)
 endforeach()
 
 # The writer that speed/dumps.py times.

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "benchmark/benchmark.h"
-#include "engine/core/random.h"
-#include "engine/quant/quantizer.h"
+#include "qparity/core.h"
+#include "qparity/quantizer.h"
 
 namespace qparity {
 namespace {

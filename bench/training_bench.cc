@@ -2,7 +2,7 @@
 #include <vector>
 
 #include "benchmark/benchmark.h"
-#include "fixtures/harness/experiment.h"
+#include "harness/experiment.h"
 
 namespace qparity {
 namespace {

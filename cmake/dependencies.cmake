@@ -11,11 +11,18 @@ find_package(hwy REQUIRED)
 find_package(HDF5 REQUIRED COMPONENTS C)
 find_package(ZLIB REQUIRED)
 find_package(CLI11 REQUIRED)
-find_package(tomlplusplus REQUIRED)
+find_package(pugixml REQUIRED)
 find_package(nlohmann_json REQUIRED)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 pkg_check_modules(libedit REQUIRED IMPORTED_TARGET libedit)
 pkg_check_modules(libzip REQUIRED IMPORTED_TARGET libzip)
+pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
+
+# From its headers, since its built library would write 0.1 as 0.10000000000000001.
+find_path(TOML_INCLUDE_DIR toml++/toml.h REQUIRED)
+add_library(qparity_toml INTERFACE IMPORTED)
+target_include_directories(qparity_toml INTERFACE ${TOML_INCLUDE_DIR})
+target_compile_definitions(qparity_toml INTERFACE TOML_FLOAT_CHARCONV=1)
 
 # Debian's CMake package for oneDNN demands OpenCL, which its CPU engine does not need.
 find_path(ONEDNN_INCLUDE_DIR oneapi/dnnl/dnnl.hpp REQUIRED)

@@ -5,12 +5,12 @@ include(GNUInstallDirs)
 # All the folders as one shared library, so that of our dependencies its users need only Abseil.
 add_library(qparity_shared SHARED
   $<TARGET_OBJECTS:qparity_engine> $<TARGET_OBJECTS:qparity_eager> $<TARGET_OBJECTS:qparity_static>
-  $<TARGET_OBJECTS:qparity_compare> $<TARGET_OBJECTS:qparity_fixtures>)
+  $<TARGET_OBJECTS:qparity_compare> $<TARGET_OBJECTS:qparity_scenario>
+  $<TARGET_OBJECTS:qparity_fixtures> $<TARGET_OBJECTS:qparity_harness>)
 target_link_libraries(qparity_shared
   PUBLIC absl::inlined_vector absl::span absl::status absl::statusor absl::strings
-  PRIVATE qparity_fixtures)
-target_include_directories(qparity_shared
-  INTERFACE $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}/qparity>)
+  PRIVATE qparity_harness)
+target_include_directories(qparity_shared INTERFACE $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(qparity_shared PUBLIC cxx_std_20)
 # A user's copy of an inline function may round otherwise, so the library keeps to its own.
 target_link_options(qparity_shared PRIVATE LINKER:-Bsymbolic-functions)
@@ -23,11 +23,7 @@ set_target_properties(qparity PROPERTIES EXPORT_NAME command)
 set_target_properties(qparity qparity_shared PROPERTIES
   INSTALL_RPATH_USE_LINK_PATH ON BUILD_WITH_INSTALL_RPATH ON)
 install(TARGETS qparity qparity_shared EXPORT qparity)
-
-install(CODE "
-  set(ROOT [[${PROJECT_SOURCE_DIR}]])
-  set(DESTINATION [[${CMAKE_INSTALL_INCLUDEDIR}/qparity]])
-  include([[${CMAKE_CURRENT_LIST_DIR}/install_headers.cmake]])")
+install(DIRECTORY include/qparity TYPE INCLUDE)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/qparity)
 install(EXPORT qparity NAMESPACE qparity:: FILE qparity-targets.cmake DESTINATION ${package_folder})

@@ -8,6 +8,7 @@ if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   message(FATAL_ERROR "The sanitizers need Clang: configure a new folder with CXX=clang++")
 endif()
 
+set(qparity_cold_options "")
 if(QPARITY_SANITIZE_THREADS)
   # Its runs are tiny, so the build is what takes the time.
   set(CMAKE_CXX_FLAGS_RELEASE "-O0 -gline-tables-only")
@@ -18,6 +19,7 @@ else()
   # The three checks left out are slow to compile, and ASan finds much the same.
   set(sanitizers -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize=function,object-size,vptr
     -fno-sanitize-recover=all)
+  add_compile_options(-fsanitize-ignorelist=${CMAKE_CURRENT_LIST_DIR}/unsanitized.txt)
   add_compile_options(-fsanitize-coverage-allowlist=${PROJECT_SOURCE_DIR}/tests/fuzz/traced_sources.txt)
 endif()
 add_compile_options(${sanitizers} -fno-omit-frame-pointer)

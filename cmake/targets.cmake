@@ -1,27 +1,48 @@
-# Compiles each folder of a target's sources as one unit, since most of a file's time goes to the
-# headers that it shares with its neighbours. So file-local names must differ within a folder.
-function(qparity_compile_by_folder target)
-  set_target_properties(${target} PROPERTIES UNITY_BUILD ${QPARITY_UNITY} UNITY_BUILD_MODE GROUP)
-  get_target_property(sources ${target} SOURCES)
-  foreach(source IN LISTS sources)
+# A top-level folder is compiled as one unit, but for these, which are units of their own.
+set(qparity_units
+  engine/kernels engine/onnx compare/storage compare/oracles compare/judge compare/tools
+  scenario/data)
+# These run once for a run, or as fast as a person reads, so they are optimized less.
+set(qparity_cold_units engine/onnx compare/tools scenario fixtures harness)
+
+# Gives `target` these sources, joined into units: most of a file's time goes to the headers and
+# templates that it shares with its neighbours. So file-local names must differ within a unit.
+function(qparity_sources target)
+  list(JOIN qparity_units | own_units)
+  foreach(source IN LISTS ARGN)
     cmake_path(ABSOLUTE_PATH source)
-    cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${PROJECT_SOURCE_DIR} OUTPUT_VARIABLE folder)
-    cmake_path(GET folder PARENT_PATH folder)
-    string(MAKE_C_IDENTIFIER ${folder} group)
+    cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${PROJECT_SOURCE_DIR} OUTPUT_VARIABLE path)
+    string(REGEX MATCH "^(${own_units}|tests/[^/]+|[^/]+)/" unit ${path})
+    set(unit ${CMAKE_MATCH_1})
     # Highway's sources include themselves once for each instruction set.
     file(STRINGS ${source} highway REGEX HWY_TARGET_INCLUDE LIMIT_COUNT 1)
-    if(NOT highway)
-      set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+    if(highway OR NOT QPARITY_UNITY)
+      target_sources(${target} PRIVATE ${source})
+    else()
+      list(APPEND units ${unit})
+      string(APPEND includes_of_${unit} "#include \"${source}\"\n")
+    endif()
+  endforeach()
+  list(REMOVE_DUPLICATES units)
+  foreach(unit IN LISTS units)
+    set(joined ${PROJECT_BINARY_DIR}/units/${unit}/${target}.cc)
+    file(CONFIGURE OUTPUT ${joined} CONTENT "@includes_of_${unit}@" @ONLY)
+    target_sources(${target} PRIVATE ${joined})
+    if(unit IN_LIST qparity_cold_units)
+      set_source_files_properties(${joined} PROPERTIES COMPILE_OPTIONS "${qparity_cold_options}")
     endif()
   endforeach()
 endfunction()
 
+# Our own headers, ahead of any that a project which adds us as a subdirectory has of the same name.
+include_directories(BEFORE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+
 # Builds every source under `folder` as qparity_<folder>.
 function(qparity_library folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${folder}/*.cc)
-  add_library(qparity_${folder} STATIC ${sources})
-  qparity_compile_by_folder(qparity_${folder})
-  target_include_directories(qparity_${folder} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
+  add_library(qparity_${folder} STATIC)
+  qparity_sources(qparity_${folder} ${sources})
+  target_include_directories(qparity_${folder} INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
   target_compile_features(qparity_${folder} PUBLIC cxx_std_20)
   target_link_libraries(qparity_${folder} ${ARGN})
 endfunction()

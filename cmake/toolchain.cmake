@@ -9,6 +9,7 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(qparity_cold_options $<$<CONFIG:Release>:-Og>)
 
 # A contracted multiply-add rounds once where the frameworks round twice, which flips levels.
 add_compile_options(-ffp-contract=off -fno-math-errno -fno-semantic-interposition)
@@ -25,7 +26,15 @@ endif()
 
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+  # A wheel is built in another folder, and by another name of the same compiler.
+  set(alike CCACHE_BASEDIR=${PROJECT_SOURCE_DIR})
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    file(REAL_PATH ${CMAKE_CXX_COMPILER} compiler)
+    if(NOT compiler MATCHES "ccache$")
+      list(APPEND alike CCACHE_COMPILER=${compiler})
+    endif()
+  endif()
+  set(CMAKE_CXX_COMPILER_LAUNCHER env ${alike} ${CCACHE})
 endif()
 
 include(CheckLinkerFlag)

@@ -1,5 +1,3 @@
-#include "eager/eager_engine.h"
-
 #include <algorithm>
 #include <optional>
 #include <set>
@@ -7,11 +5,10 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/container/flat_hash_map.h"
 #include "eager/autograd/variable_state.h"
-#include "eager/ops/apply.h"
-#include "eager/optim/optimizer.h"
-#include "engine/core/status.h"
 #include "engine/core/text.h"
 #include "engine/model/gradient_keys.h"
+#include "qparity/core.h"
+#include "qparity/eager.h"
 
 namespace qparity::eager {
 namespace {

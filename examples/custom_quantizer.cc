@@ -1,14 +1,11 @@
 // A quantizer of your own, trained on both engines.
+
+#include <qparity/qparity.h>
+
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <memory>
-
-#include "eager/eager_engine.h"
-#include "engine/core/random.h"
-#include "engine/core/status.h"
-#include "engine/quant/quantizer.h"
-#include "static/static_engine.h"
 
 namespace {
 

@@ -1,11 +1,9 @@
 // Trains a small quantized net with the eager library to tell whether a point lies in a disc.
 // Its depth changes from step to step, and training stops when the loss says so.
 
-#include <iostream>
+#include <qparity/qparity.h>
 
-#include "eager/eager.h"
-#include "engine/core/random.h"
-#include "engine/core/status.h"
+#include <iostream>
 
 namespace {
 

@@ -1,12 +1,9 @@
 // An engine of your own as one side of a comparison. This one is written by hand for one model:
 // a linear layer without a bias, a squared error, and plain SGD.
 
-#include <iostream>
+#include <qparity/qparity.h>
 
-#include "compare/text/verdict_text.h"
-#include "engine/core/random.h"
-#include "fixtures/harness/recipe.h"
-#include "fixtures/harness/run.h"
+#include <iostream>
 
 namespace {
 

@@ -4,8 +4,8 @@
 #include <array>
 #include <utility>
 
-#include "engine/core/status.h"
 #include "engine/core/text.h"
+#include "qparity/core.h"
 #include "static/ir/verify.h"
 #include "static/lower/lower.h"
 

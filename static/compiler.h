@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "absl/status/statusor.h"
-#include "static/static_engine.h"
+#include "qparity/static.h"
 
 namespace qparity::compiled {
 

@@ -2,11 +2,11 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "engine/core/status.h"
 #include "engine/core/text.h"
+#include "qparity/core.h"
+#include "qparity/static.h"
 #include "static/compiler.h"
 #include "static/ir/print.h"
-#include "static/static_engine.h"
 
 namespace qparity::compiled {
 

@@ -1,12 +1,11 @@
-#include "static/static_engine.h"
-
 #include <algorithm>
 #include <optional>
 #include <utility>
 
 #include "absl/strings/str_join.h"
-#include "engine/core/status.h"
 #include "engine/core/text.h"
+#include "qparity/core.h"
+#include "qparity/static.h"
 #include "static/compiler.h"
 #include "static/run/executable.h"
 

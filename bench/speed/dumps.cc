@@ -8,8 +8,8 @@
 #include <random>
 
 #include "absl/strings/numbers.h"
-#include "compare/run/run_header.h"
-#include "engine/core/status.h"
+#include "compare/judge/run/run_header.h"
+#include "qparity/core.h"
 
 namespace qparity {
 namespace {

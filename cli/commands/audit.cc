@@ -1,10 +1,10 @@
-#include "compare/diff/audit.h"
+#include "compare/judge/diff/audit.h"
 
 #include "cli/commands/commands.h"
 #include "cli/commands/verdict_flags.h"
-#include "compare/text/terminal.h"
-#include "engine/core/status.h"
-#include "fixtures/harness/replayer.h"
+#include "compare/judge/text/terminal.h"
+#include "harness/replayer.h"
+#include "qparity/core.h"
 
 namespace qparity::cli {
 namespace {

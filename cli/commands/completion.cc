@@ -5,7 +5,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/substitute.h"
 #include "cli/commands/commands.h"
-#include "compare/text/terminal.h"
+#include "compare/judge/text/terminal.h"
 
 namespace qparity::cli {
 namespace {

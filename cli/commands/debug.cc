@@ -6,10 +6,10 @@
 #include "cli/commands/commands.h"
 #include "cli/commands/verdict_flags.h"
 #include "cli/frame/line_editor.h"
-#include "compare/debug/session.h"
-#include "engine/core/status.h"
+#include "compare/tools/debug/session.h"
 #include "engine/core/text.h"
-#include "fixtures/harness/debug_target.h"
+#include "harness/debug_target.h"
+#include "qparity/core.h"
 
 namespace qparity::cli {
 namespace {

@@ -1,11 +1,10 @@
-#include "compare/diff/diff.h"
-
 #include <new>
 
 #include "cli/commands/bfloat16_flag.h"
 #include "cli/commands/commands.h"
 #include "cli/commands/verdict_flags.h"
-#include "engine/core/status.h"
+#include "qparity/compare.h"
+#include "qparity/core.h"
 
 namespace qparity::cli {
 namespace {

@@ -1,12 +1,12 @@
 #include <iostream>
 
 #include "cli/commands/commands.h"
-#include "compare/text/terminal.h"
-#include "engine/core/status.h"
+#include "compare/judge/text/terminal.h"
 #include "engine/core/text.h"
-#include "engine/onnx/onnx.h"
-#include "fixtures/harness/experiment.h"
-#include "fixtures/harness/stages.h"
+#include "harness/experiment.h"
+#include "harness/stages.h"
+#include "qparity/core.h"
+#include "qparity/onnx.h"
 
 namespace qparity::cli {
 namespace {

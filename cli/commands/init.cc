@@ -1,12 +1,11 @@
-#include <cerrno>
-#include <cstdio>
-#include <cstring>
+#include <filesystem>
 #include <iostream>
 
 #include "cli/commands/commands.h"
-#include "compare/text/terminal.h"
-#include "engine/core/status.h"
+#include "compare/judge/text/terminal.h"
 #include "engine/core/text.h"
+#include "engine/core/write_files.h"
+#include "qparity/core.h"
 
 namespace qparity::cli {
 namespace {
@@ -74,25 +73,13 @@ test = true  # end with the accuracy on the test data
 # kernels = "unfold"
 )toml";
 
-absl::Status WriteNewFile(const std::string& path, const char* text) {
-  // "x" makes the check for an existing file and the creation one act.
-  std::FILE* file = std::fopen(path.c_str(), "wx");
-  if (file == nullptr && errno == EEXIST) {
-    return BadInput(path, " exists already; name another file, as in `qparity init other.toml`");
-  }
-  if (file == nullptr) {
-    return BadInput("cannot create ", path, " (", std::strerror(errno), "); check its folder");
-  }
-  const bool written = std::fputs(text, file) >= 0;
-  if (std::fclose(file) == 0 && written) return absl::OkStatus();
-  absl::Status failure = BadInput("cannot write ", path, " (", std::strerror(errno), ")");
-  std::remove(path.c_str());
-  return failure;
-}
-
 absl::StatusOr<int> Init(const Arguments& arguments) {
   const std::string path = arguments.Text("FILE").value_or("scenario.toml");
-  QP_RETURN_IF_ERROR(WriteNewFile(path, kStarter));
+  std::error_code ignored;
+  if (exists(std::filesystem::symlink_status(path, ignored))) {
+    return BadInput(path, " exists already; name another file, as in `qparity init other.toml`");
+  }
+  QP_RETURN_IF_ERROR(WriteFiles({{path, kStarter}}));
   std::cout << "Wrote " << Printable(path) << ". Next:\n\n  qparity run " << ShellWord(path)
             << "\n";
   return kAgree;

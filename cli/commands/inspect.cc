@@ -2,9 +2,9 @@
 
 #include "cli/commands/bfloat16_flag.h"
 #include "cli/commands/commands.h"
-#include "compare/inspect/inspection_export.h"
-#include "compare/inspect/inspection_text.h"
-#include "engine/core/status.h"
+#include "compare/tools/inspect/inspection_export.h"
+#include "compare/tools/inspect/inspection_text.h"
+#include "qparity/core.h"
 
 namespace qparity::cli {
 namespace {

@@ -1,8 +1,8 @@
 #include <iostream>
 
 #include "cli/commands/commands.h"
-#include "engine/core/status.h"
-#include "fixtures/harness/experiment.h"
+#include "harness/experiment.h"
+#include "qparity/core.h"
 
 namespace qparity::cli {
 namespace {

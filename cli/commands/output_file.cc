@@ -3,7 +3,7 @@
 #include <fstream>
 
 #include "absl/strings/match.h"
-#include "engine/core/status.h"
+#include "qparity/core.h"
 
 namespace qparity::cli {
 

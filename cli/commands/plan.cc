@@ -1,9 +1,9 @@
 #include <iostream>
 
 #include "cli/commands/commands.h"
-#include "engine/core/status.h"
 #include "engine/core/text.h"
-#include "fixtures/harness/stages.h"
+#include "harness/stages.h"
+#include "qparity/core.h"
 
 namespace qparity::cli {
 namespace {

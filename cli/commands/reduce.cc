@@ -1,13 +1,14 @@
-#include "fixtures/reduce/reduce.h"
+#include "harness/reduce/reduce.h"
 
 #include <iostream>
 
 #include "cli/commands/commands.h"
 #include "cli/commands/output_file.h"
-#include "compare/text/verdict_json.h"
-#include "compare/text/verdict_text.h"
-#include "engine/core/status.h"
+#include "compare/judge/text/terminal.h"
+#include "compare/judge/text/verdict_json.h"
 #include "engine/core/text.h"
+#include "qparity/compare.h"
+#include "qparity/core.h"
 
 namespace qparity::cli {
 namespace {

@@ -1,16 +1,17 @@
-#include "compare/report/report.h"
+#include "compare/tools/report/report.h"
 
 #include <iostream>
 
 #include "cli/commands/commands.h"
 #include "cli/commands/output_file.h"
 #include "cli/commands/verdict_flags.h"
-#include "compare/run/out_folder.h"
-#include "compare/text/local_paths.h"
-#include "compare/text/verdict_text.h"
-#include "engine/core/status.h"
+#include "compare/judge/run/out_folder.h"
+#include "compare/judge/text/local_paths.h"
+#include "compare/judge/text/terminal.h"
 #include "engine/core/text.h"
-#include "fixtures/harness/replayer.h"
+#include "harness/replayer.h"
+#include "qparity/compare.h"
+#include "qparity/core.h"
 
 namespace qparity::cli {
 namespace {

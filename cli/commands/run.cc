@@ -9,8 +9,8 @@
 #include "cli/commands/commands.h"
 #include "cli/commands/run_output.h"
 #include "cli/commands/verdict_flags.h"
-#include "compare/text/terminal.h"
-#include "engine/core/status.h"
+#include "compare/judge/text/terminal.h"
+#include "qparity/core.h"
 
 namespace qparity::cli {
 namespace {

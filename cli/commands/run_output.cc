@@ -10,11 +10,10 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "cli/commands/verdict_flags.h"
-#include "compare/int8/compare_int8.h"
-#include "compare/text/verdict_json.h"
-#include "compare/text/verdict_text.h"
-#include "engine/core/status.h"
+#include "compare/judge/text/verdict_json.h"
 #include "engine/core/text.h"
+#include "qparity/compare.h"
+#include "qparity/core.h"
 
 namespace qparity::cli {
 namespace {

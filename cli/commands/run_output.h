@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "cli/frame/command.h"
-#include "fixtures/harness/suite.h"
+#include "harness/suite.h"
 
 namespace qparity::cli {
 

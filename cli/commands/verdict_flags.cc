@@ -8,10 +8,11 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "cli/commands/output_file.h"
-#include "compare/text/local_paths.h"
-#include "compare/text/verdict_json.h"
-#include "compare/text/verdict_text.h"
-#include "engine/core/status.h"
+#include "compare/judge/text/local_paths.h"
+#include "compare/judge/text/terminal.h"
+#include "compare/judge/text/verdict_json.h"
+#include "qparity/compare.h"
+#include "qparity/core.h"
 
 namespace qparity::cli {
 namespace {

@@ -4,9 +4,8 @@
 #include <vector>
 
 #include "cli/frame/command.h"
-#include "compare/text/ci_formats.h"
-#include "compare/verdict/rules.h"
-#include "compare/verdict/verdict.h"
+#include "compare/judge/text/ci_formats.h"
+#include "qparity/compare.h"
 
 // What the commands that give a verdict have in common.
 namespace qparity::cli {

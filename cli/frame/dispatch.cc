@@ -9,9 +9,9 @@
 #include "absl/strings/str_split.h"
 #include "cli/frame/help.h"
 #include "cli/frame/parse.h"
-#include "compare/text/terminal.h"
-#include "engine/core/status.h"
+#include "compare/judge/text/terminal.h"
 #include "engine/core/text.h"
+#include "qparity/core.h"
 
 namespace qparity::cli {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "compare/text/terminal.h"
+#include "compare/judge/text/terminal.h"
 
 namespace qparity::cli {
 namespace {

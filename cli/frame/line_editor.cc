@@ -12,7 +12,8 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
-#include "compare/text/terminal.h"
+#include "compare/judge/text/terminal.h"
+#include "engine/core/write_files.h"
 
 namespace qparity::cli {
 namespace {
@@ -109,7 +110,12 @@ class LineEditor::Impl {
     if (line.empty()) return line;
     HistEvent event;
     history(history_.get(), &event, H_ENTER, line.c_str());
-    if (!path_.empty()) history(history_.get(), &event, H_SAVE, path_.c_str());
+    const auto save = [&](const std::filesystem::path& to) {
+      const bool saved = history(history_.get(), &event, H_SAVE, to.c_str()) >= 0;
+      return saved ? absl::OkStatus() : absl::UnavailableError("the history was not saved");
+    };
+    // A session goes on without its history, as in a home that cannot be written to.
+    if (!path_.empty()) WriteFileWith(path_, save).IgnoreError();
     return line;
   }
 

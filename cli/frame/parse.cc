@@ -8,8 +8,8 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
-#include "engine/core/status.h"
 #include "engine/core/text.h"
+#include "qparity/core.h"
 
 namespace qparity::cli {
 namespace {

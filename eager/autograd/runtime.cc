@@ -1,6 +1,5 @@
-#include "eager/autograd/runtime.h"
-
 #include "absl/strings/str_cat.h"
+#include "qparity/eager.h"
 
 namespace qparity::eager {
 

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "eager/autograd/runtime.h"
 #include "eager/autograd/value.h"
+#include "qparity/eager.h"
 
 namespace qparity::eager {
 

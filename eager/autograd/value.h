@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "engine/core/tensor.h"
+#include "qparity/core.h"
 
 namespace qparity::eager {
 

@@ -1,8 +1,7 @@
-#include "eager/autograd/variable.h"
-
+#include "eager/autograd/tracer.h"
 #include "eager/autograd/variable_state.h"
-#include "eager/ops/tracer.h"
-#include "engine/core/status.h"
+#include "qparity/core.h"
+#include "qparity/eager.h"
 
 namespace qparity::eager {
 

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "eager/autograd/tape.h"
-#include "eager/autograd/variable.h"
+#include "qparity/eager.h"
 
 namespace qparity::eager {
 

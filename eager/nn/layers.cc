@@ -1,11 +1,9 @@
-#include "eager/nn/layers.h"
-
 #include <algorithm>
 
-#include "eager/ops/apply.h"
-#include "eager/ops/tracer.h"
-#include "engine/core/status.h"
-#include "engine/model/graph.h"
+#include "eager/autograd/tracer.h"
+#include "qparity/core.h"
+#include "qparity/eager.h"
+#include "qparity/model.h"
 
 namespace qparity::eager::nn {
 namespace {

@@ -1,6 +1,5 @@
-#include "eager/nn/module.h"
-
-#include "engine/core/status.h"
+#include "qparity/core.h"
+#include "qparity/eager.h"
 
 namespace qparity::eager::nn {
 

@@ -1,11 +1,10 @@
-#include "eager/nn/trace.h"
-
 #include <algorithm>
 #include <utility>
 
-#include "eager/ops/tracer.h"
-#include "engine/core/status.h"
-#include "engine/model/graph.h"
+#include "eager/autograd/tracer.h"
+#include "qparity/core.h"
+#include "qparity/eager.h"
+#include "qparity/model.h"
 
 namespace qparity::eager {
 namespace {

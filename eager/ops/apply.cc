@@ -1,12 +1,11 @@
-#include "eager/ops/apply.h"
-
+#include "eager/autograd/tracer.h"
 #include "eager/autograd/variable_state.h"
 #include "eager/ops/rules.h"
-#include "eager/ops/tracer.h"
-#include "engine/core/status.h"
 #include "engine/core/text.h"
-#include "engine/model/keys.h"
-#include "engine/ops/signature.h"
+#include "qparity/core.h"
+#include "qparity/eager.h"
+#include "qparity/model.h"
+#include "qparity/ops.h"
 
 namespace qparity::eager {
 namespace {

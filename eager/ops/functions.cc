@@ -1,6 +1,5 @@
-#include "eager/ops/functions.h"
-
-#include "engine/core/status.h"
+#include "qparity/core.h"
+#include "qparity/eager.h"
 
 namespace qparity::eager {
 namespace {

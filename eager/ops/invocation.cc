@@ -1,6 +1,6 @@
 #include "eager/ops/invocation.h"
 
-#include "engine/ops/signature.h"
+#include "qparity/ops.h"
 
 namespace qparity::eager {
 

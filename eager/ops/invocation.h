@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "eager/autograd/variable_state.h"
-#include "eager/ops/apply.h"
+#include "qparity/eager.h"
 
 namespace qparity::eager {
 

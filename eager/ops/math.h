@@ -2,8 +2,8 @@
 
 #include "eager/autograd/value.h"
 #include "engine/core/also_for_avx2.h"
-#include "engine/kernels/kernels.h"
 #include "engine/kernels/loops.h"
+#include "qparity/kernels.h"
 
 // Whole-tensor arithmetic for the ops' rules. Nothing here is recorded.
 namespace qparity::eager {

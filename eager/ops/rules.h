@@ -3,7 +3,7 @@
 #include "absl/status/statusor.h"
 #include "eager/autograd/tape.h"
 #include "eager/ops/invocation.h"
-#include "engine/ops/op.h"
+#include "qparity/ops.h"
 
 // Each op's forward pass, with its backward closure beside it.
 namespace qparity::eager {

@@ -1,12 +1,11 @@
-#include "eager/optim/optimizer.h"
-
 #include <cmath>
 #include <map>
 
 #include "eager/autograd/variable_state.h"
 #include "eager/ops/math.h"
-#include "engine/core/status.h"
-#include "engine/model/keys.h"
+#include "qparity/core.h"
+#include "qparity/eager.h"
+#include "qparity/model.h"
 
 namespace qparity::eager {
 namespace {

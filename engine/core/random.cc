@@ -1,7 +1,7 @@
-#include "engine/core/random.h"
-
 #include <cmath>
 #include <numbers>
+
+#include "qparity/core.h"
 
 namespace qparity {
 

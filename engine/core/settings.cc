@@ -1,5 +1,3 @@
-#include "engine/core/settings.h"
-
 #include <algorithm>
 #include <charconv>
 #include <cmath>
@@ -7,8 +5,8 @@
 #include "absl/strings/cord.h"
 #include "absl/strings/str_join.h"
 #include "engine/core/overloaded.h"
-#include "engine/core/status.h"
 #include "engine/core/text.h"
+#include "qparity/core.h"
 
 namespace qparity {
 namespace {

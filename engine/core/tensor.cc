@@ -1,5 +1,3 @@
-#include "engine/core/tensor.h"
-
 #include <algorithm>
 #include <cstring>
 #include <new>
@@ -7,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "qparity/core.h"
 
 namespace qparity {
 namespace {

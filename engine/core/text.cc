@@ -1,5 +1,7 @@
 #include "engine/core/text.h"
 
+#include <utf8proc.h>
+
 #include <algorithm>
 #include <array>
 #include <charconv>
@@ -31,6 +33,30 @@ size_t EditDistance(const std::string& a, const std::string& b) {
     }
   }
   return row.back();
+}
+
+struct Character {
+  // Negative for a byte that is not UTF-8.
+  int32_t code = -1;
+  size_t bytes = 1;
+};
+
+Character FirstCharacter(absl::string_view text) {
+  int32_t code = -1;
+  const auto bytes =
+      utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()), std::ssize(text), &code);
+  return bytes > 0 ? Character{code, static_cast<size_t>(bytes)} : Character{};
+}
+
+// Takes a colour code or a character off `text`, and returns its columns.
+int TakeColumns(absl::string_view& text) {
+  if (text[0] == '\x1b') {
+    text.remove_prefix(std::min(text.find('m'), text.size() - 1) + 1);
+    return 0;
+  }
+  const Character first = FirstCharacter(text);
+  text.remove_prefix(first.bytes);
+  return first.code < 0 ? 1 : utf8proc_charwidth(first.code);
 }
 
 }  // namespace
@@ -100,6 +126,40 @@ std::string Printable(absl::string_view text) {
     }
   }
   return printable;
+}
+
+std::string ValidText(absl::string_view bytes) {
+  std::string text;
+  while (!bytes.empty()) {
+    const auto [code, length] = FirstCharacter(bytes);
+    if (code == '\n' || (code >= ' ' && code != 0x7F && code != 0xFFFE && code != 0xFFFF)) {
+      absl::StrAppend(&text, bytes.substr(0, length));
+    } else {
+      for (const uint8_t byte : bytes.substr(0, length))
+        absl::StrAppendFormat(&text, "\\x%02x", byte);
+    }
+    bytes.remove_prefix(length);
+  }
+  return text;
+}
+
+int DisplayWidth(absl::string_view text) {
+  int width = 0;
+  while (!text.empty()) width += TakeColumns(text);
+  return width;
+}
+
+std::string Padded(absl::string_view text, int width) {
+  return absl::StrCat(text, std::string(std::max(0, width - DisplayWidth(text)), ' '));
+}
+
+absl::string_view CutToWidth(absl::string_view text, int width) {
+  for (absl::string_view rest = text; !rest.empty();) {
+    const size_t kept = text.size() - rest.size();
+    width -= TakeColumns(rest);
+    if (width < 0) return text.substr(0, kept);
+  }
+  return text;
 }
 
 }  // namespace qparity

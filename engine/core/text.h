@@ -26,4 +26,14 @@ std::string Counted(int64_t count, absl::string_view noun);
 // Escapes control characters, so that a user's name cannot drive the terminal.
 std::string Printable(absl::string_view text);
 
+// Names and paths may hold any bytes. Those that are no UTF-8, or that XML forbids, become \xNN.
+std::string ValidText(absl::string_view bytes);
+
+// Columns taken on screen: two for a Chinese character, none for an accent or a colour code.
+int DisplayWidth(absl::string_view text);
+// With spaces after it, up to `width` columns.
+std::string Padded(absl::string_view text, int width);
+// As much of its start as fits `width` columns, in whole characters.
+absl::string_view CutToWidth(absl::string_view text, int width);
+
 }  // namespace qparity

@@ -1,5 +1,6 @@
 #include "engine/core/write_files.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -8,67 +9,97 @@
 #include <system_error>
 
 #include "absl/cleanup/cleanup.h"
-#include "engine/core/status.h"
+#include "absl/strings/str_replace.h"
+#include "qparity/core.h"
 
 namespace qparity {
 namespace {
 
 namespace fs = std::filesystem;
 
-struct Draft {
-  fs::path path;
-  fs::path target;
-};
+absl::Status CannotWrite(const fs::path& path, int error) {
+  return BadInput("cannot write ", path.string(), " (", std::generic_category().message(error),
+                  "); name another place");
+}
 
-std::error_code Put(const fs::path& path, absl::string_view bytes, bool is_draft) {
+absl::Status Put(const fs::path& path, absl::string_view bytes) {
   std::FILE* file = std::fopen(path.c_str(), "wb");
-  if (file == nullptr) return {errno, std::generic_category()};
-  const bool whole = std::fwrite(bytes.data(), 1, bytes.size(), file) == bytes.size() &&
-                     std::fflush(file) == 0 && (!is_draft || fsync(fileno(file)) == 0);
-  const int cause = whole ? 0 : errno;
+  if (file == nullptr) return CannotWrite(path, errno);
+  const bool whole = std::fwrite(bytes.data(), 1, bytes.size(), file) == bytes.size();
+  const int cause = errno;
   const bool closed = std::fclose(file) == 0;
-  return {whole && !closed ? errno : cause, std::generic_category()};
+  return whole && closed ? absl::OkStatus() : CannotWrite(path, whole ? errno : cause);
 }
 
-std::error_code Prepare(const FileBytes& file, std::vector<Draft>& drafts) {
-  static std::atomic<int> count = 0;
-  std::error_code error;
-  const fs::file_status earlier = fs::status(file.path, error);
-  if (fs::exists(earlier) && !fs::is_regular_file(earlier)) {
-    return Put(file.path, file.bytes, /*is_draft=*/false);
+// Else a power cut could leave the new name on a file whose bytes never reached the disk.
+absl::Status Sync(const fs::path& path) {
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (file < 0) return CannotWrite(path, errno);
+  const absl::Cleanup closer = [&] { close(file); };
+  return fsync(file) == 0 ? absl::OkStatus() : CannotWrite(path, errno);
+}
+
+// Files that are written under hidden names beside their targets, and removed unless published.
+class Drafts {
+ public:
+  ~Drafts() {
+    std::error_code renamed;
+    for (const Draft& draft : drafts_) fs::remove(draft.path, renamed);
   }
-  const fs::path target = fs::weakly_canonical(file.path, error);
-  if (error) return error;
-  const fs::path draft = target.parent_path() / absl::StrCat(".qparity-", getpid(), "-", count++);
-  drafts.push_back({draft, target});
-  error = Put(draft, file.bytes, /*is_draft=*/true);
-  // Some file systems keep no permissions.
-  std::error_code ignored;
-  if (fs::exists(earlier)) fs::permissions(draft, earlier.permissions(), ignored);
-  return error;
-}
 
-absl::Status CannotWrite(const fs::path& path, const std::error_code& error) {
-  return BadInput("cannot write ", path.string(), " (", error.message(), "); name another place");
-}
+  absl::Status Add(const fs::path& path, const FileWriter& write) {
+    static std::atomic<int> count = 0;
+    std::error_code error;
+    const fs::file_status earlier = fs::status(path, error);
+    if (fs::exists(earlier) && !fs::is_regular_file(earlier)) return write(path);
+    const fs::path target = fs::weakly_canonical(fs::absolute(path, error), error);
+    if (error) return CannotWrite(path, error.value());
+    const fs::path draft =
+        target.parent_path() / absl::StrCat(".qparity-draft-", getpid(), "-", count++);
+    drafts_.push_back({draft, target});
+    absl::Status status = write(draft);
+    if (status.ok()) status = Sync(draft);
+    // Some file systems keep no permissions.
+    if (fs::exists(earlier)) fs::permissions(draft, earlier.permissions(), error);
+    return {status.code(),
+            absl::StrReplaceAll(status.message(), {{draft.string(), path.string()}})};
+  }
+
+  absl::Status Publish() const {
+    for (const Draft& draft : drafts_) {
+      if (std::rename(draft.path.c_str(), draft.target.c_str()) != 0) {
+        return CannotWrite(draft.target, errno);
+      }
+      // Where a folder cannot be synced, a power cut may bring back the old file.
+      Sync(draft.target.parent_path()).IgnoreError();
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  struct Draft {
+    fs::path path;
+    fs::path target;
+  };
+
+  std::vector<Draft> drafts_;
+};
 
 }  // namespace
 
 absl::Status WriteFiles(const std::vector<FileBytes>& files) {
-  std::vector<Draft> drafts;
-  const absl::Cleanup remove_drafts = [&] {
-    std::error_code renamed;
-    for (const Draft& draft : drafts) fs::remove(draft.path, renamed);
-  };
+  Drafts drafts;
   for (const FileBytes& file : files) {
-    if (const std::error_code error = Prepare(file, drafts)) return CannotWrite(file.path, error);
+    QP_RETURN_IF_ERROR(
+        drafts.Add(file.path, [&](const fs::path& to) { return Put(to, file.bytes); }));
   }
-  for (const Draft& draft : drafts) {
-    std::error_code error;
-    fs::rename(draft.path, draft.target, error);
-    if (error) return CannotWrite(draft.target, error);
-  }
-  return absl::OkStatus();
+  return drafts.Publish();
+}
+
+absl::Status WriteFileWith(const fs::path& path, const FileWriter& write) {
+  Drafts drafts;
+  QP_RETURN_IF_ERROR(drafts.Add(path, write));
+  return drafts.Publish();
 }
 
 }  // namespace qparity

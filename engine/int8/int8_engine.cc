@@ -1,12 +1,11 @@
-#include "engine/int8/int8_engine.h"
-
 #include <algorithm>
 #include <optional>
 #include <utility>
 
-#include "engine/core/status.h"
 #include "engine/int8/integer_kernels.h"
 #include "engine/quant/level_grid.h"
+#include "qparity/core.h"
+#include "qparity/model.h"
 
 namespace qparity {
 namespace {

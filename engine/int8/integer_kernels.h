@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "absl/types/span.h"
-#include "engine/core/tensor.h"
-#include "engine/kernels/kernels.h"
+#include "qparity/core.h"
+#include "qparity/kernels.h"
 
 // Exact sums of products on oneDNN's u8 x s8 kernel. An operand is a level less its zero point, so
 // it is from -255 to 255.

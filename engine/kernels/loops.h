@@ -4,7 +4,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "engine/core/tensor.h"
+#include "qparity/core.h"
 
 // Building blocks for loops that vectorize. None allocates.
 namespace qparity::kernels {

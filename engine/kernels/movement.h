@@ -1,17 +1,11 @@
 #pragma once
 
 #include "absl/types/span.h"
-#include "engine/core/settings.h"
-#include "engine/core/tensor.h"
+#include "qparity/core.h"
+#include "qparity/kernels.h"
 
 // Leaf kernels that move and select values. None allocates; outputs overlap no input.
 namespace qparity::kernels {
-
-struct PoolWindow {
-  Pair kernel;
-  Pair stride;
-  Pair padding;
-};
 
 // `winners`, if not null, gets for each output the index of its input within its own H x W plane.
 void MaxPool(const PoolWindow& window, const ConstView& x, const View& y, int32_t* winners);

@@ -3,10 +3,10 @@
 #include <utility>
 
 #include "absl/strings/cord.h"
-#include "engine/core/status.h"
 #include "engine/core/text.h"
 #include "engine/model/checks.h"
-#include "engine/model/graph.h"
+#include "qparity/core.h"
+#include "qparity/model.h"
 
 namespace qparity {
 namespace {

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
-#include "engine/core/status.h"
 #include "engine/core/text.h"
-#include "engine/model/keys.h"
+#include "qparity/core.h"
+#include "qparity/model.h"
 
 namespace qparity {
 

@@ -3,7 +3,7 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "engine/model/model.h"
+#include "qparity/model.h"
 
 // What a graph's parts must meet, whether it is built from a model or read from a dump.
 namespace qparity {

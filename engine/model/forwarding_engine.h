@@ -3,7 +3,7 @@
 #include <memory>
 #include <utility>
 
-#include "engine/model/engine.h"
+#include "qparity/model.h"
 
 namespace qparity {
 

@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "engine/model/graph.h"
+#include "qparity/model.h"
 
 namespace qparity {
 

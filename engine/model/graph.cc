@@ -1,10 +1,8 @@
-#include "engine/model/graph.h"
-
 #include <algorithm>
 
-#include "engine/core/random.h"
-#include "engine/core/status.h"
 #include "engine/model/gradient_keys.h"
+#include "qparity/core.h"
+#include "qparity/model.h"
 
 namespace qparity {
 namespace {

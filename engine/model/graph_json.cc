@@ -6,7 +6,7 @@
 
 #include "engine/core/json.h"
 #include "engine/core/overloaded.h"
-#include "engine/core/status.h"
+#include "qparity/core.h"
 
 namespace qparity {
 

@@ -3,7 +3,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "engine/model/graph.h"
+#include "qparity/model.h"
 
 namespace qparity {
 

@@ -1,9 +1,8 @@
-#include "engine/model/optimizer.h"
-
 #include <cmath>
 
-#include "engine/core/status.h"
 #include "engine/core/text.h"
+#include "qparity/core.h"
+#include "qparity/model.h"
 
 namespace qparity {
 namespace {

@@ -1,9 +1,8 @@
-#include "engine/model/outline.h"
-
 #include <array>
 #include <map>
 
 #include "engine/model/gradient_keys.h"
+#include "qparity/model.h"
 
 namespace qparity {
 namespace {

@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "engine/onnx/importer.h"
-#include "engine/ops/signature.h"
+#include "qparity/ops.h"
 
 namespace qparity::onnx {
 namespace {

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "engine/onnx/importer.h"
-#include "engine/ops/signature.h"
+#include "qparity/ops.h"
 
 namespace qparity::onnx {
 namespace {

@@ -4,11 +4,11 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
-#include "engine/core/status.h"
 #include "engine/core/text.h"
-#include "engine/onnx/onnx.h"
 #include "engine/onnx/own_metadata.h"
 #include "engine/quant/level_grid.h"
+#include "qparity/core.h"
+#include "qparity/onnx.h"
 
 namespace qparity::onnx {
 namespace {

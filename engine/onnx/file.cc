@@ -1,6 +1,3 @@
-#include "engine/onnx/file.h"
-
-#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -20,8 +17,10 @@
 
 #include "absl/strings/numbers.h"
 #include "engine/core/overloaded.h"
-#include "engine/core/status.h"
 #include "engine/core/text.h"
+#include "engine/core/write_files.h"
+#include "qparity/core.h"
+#include "qparity/onnx.h"
 
 namespace qparity::onnx {
 namespace {
@@ -416,25 +415,6 @@ int64_t FormatVersion(int64_t opset) {
   return opset >= 15 ? 8 : 7;
 }
 
-absl::Status WriteAtomically(const std::string& bytes, const fs::path& path) {
-  const std::string partial = absl::StrCat(path.string(), ".", getpid(), ".partial");
-  const int descriptor = open(partial.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-  if (descriptor < 0) return BadInput("cannot write it (", std::strerror(errno), ")");
-  size_t done = 0;
-  while (done < bytes.size()) {
-    const ssize_t written = write(descriptor, bytes.data() + done, bytes.size() - done);
-    if (written < 0 && errno != EINTR) break;
-    done += std::max<ssize_t>(written, 0);
-  }
-  const bool whole =
-      done == bytes.size() && fsync(descriptor) == 0 && rename(partial.c_str(), path.c_str()) == 0;
-  const int cause = errno;
-  close(descriptor);
-  if (whole) return absl::OkStatus();
-  unlink(partial.c_str());
-  return BadInput("cannot write it (", std::strerror(cause), "); nothing was changed");
-}
-
 }  // namespace
 
 std::string TypeName(Type type) {
@@ -528,7 +508,7 @@ absl::Status Write(const File& file, const fs::path& path) {
   if (model.ByteSizeLong() > kLargestMessage) {
     return BadInput(path.string(), ": the model is over ONNX's limit of 2 GiB for one file");
   }
-  return At(path.string(), WriteAtomically(model.SerializeAsString(), path));
+  return WriteFiles({{path, model.SerializeAsString()}});
 }
 
 }  // namespace qparity::onnx

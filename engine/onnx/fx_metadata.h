@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "engine/onnx/file.h"
 #include "engine/onnx/origin.h"
+#include "qparity/onnx.h"
 
 namespace qparity::onnx {
 

@@ -9,8 +9,8 @@
 #include "absl/strings/strip.h"
 #include "engine/core/text.h"
 #include "engine/onnx/importer.h"
-#include "engine/onnx/onnx.h"
 #include "engine/onnx/origins.h"
+#include "qparity/onnx.h"
 
 namespace qparity::onnx {
 namespace {

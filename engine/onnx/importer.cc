@@ -6,8 +6,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/strip.h"
 #include "engine/core/text.h"
-#include "engine/model/keys.h"
-#include "engine/ops/signature.h"
+#include "qparity/model.h"
+#include "qparity/ops.h"
 
 namespace qparity::onnx {
 namespace {

@@ -10,13 +10,13 @@
 #include <utility>
 #include <vector>
 
-#include "engine/core/status.h"
-#include "engine/model/model.h"
-#include "engine/onnx/file.h"
 #include "engine/onnx/origin.h"
 #include "engine/onnx/qparams.h"
 #include "engine/onnx/sharing.h"
 #include "engine/onnx/training.h"
+#include "qparity/core.h"
+#include "qparity/model.h"
+#include "qparity/onnx.h"
 
 // What the rules that import each op work with.
 namespace qparity::onnx {

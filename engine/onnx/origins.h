@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "engine/onnx/file.h"
 #include "engine/onnx/fx_metadata.h"
 #include "engine/onnx/origin.h"
+#include "qparity/onnx.h"
 
 namespace qparity::onnx {
 

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "engine/onnx/file.h"
+#include "qparity/onnx.h"
 
 namespace qparity::onnx {
 

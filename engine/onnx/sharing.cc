@@ -11,7 +11,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
 #include "engine/core/text.h"
-#include "engine/model/keys.h"
+#include "qparity/model.h"
 
 namespace qparity::onnx {
 namespace {

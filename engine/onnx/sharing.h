@@ -4,9 +4,9 @@
 #include <set>
 #include <string>
 
-#include "engine/model/model.h"
 #include "engine/onnx/origin.h"
 #include "engine/onnx/training.h"
+#include "qparity/model.h"
 
 // What an imported model's layers have in common, once all of them are there.
 namespace qparity::onnx {

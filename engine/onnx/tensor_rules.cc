@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_join.h"
 #include "engine/onnx/importer.h"
-#include "engine/ops/signature.h"
+#include "qparity/ops.h"
 
 namespace qparity::onnx {
 namespace {

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "engine/onnx/onnx.h"
 #include "engine/onnx/origin.h"
+#include "qparity/onnx.h"
 
 namespace qparity::onnx {
 

@@ -1,10 +1,9 @@
-#include "engine/ops/hook.h"
-
 #include <algorithm>
 #include <utility>
 
-#include "engine/core/status.h"
 #include "engine/core/text.h"
+#include "qparity/core.h"
+#include "qparity/ops.h"
 
 namespace qparity {
 namespace {

@@ -1,11 +1,10 @@
-#include "engine/ops/op.h"
-
 #include <array>
 #include <utility>
 
 #include "engine/core/overloaded.h"
-#include "engine/core/status.h"
 #include "engine/core/text.h"
+#include "qparity/core.h"
+#include "qparity/ops.h"
 
 namespace qparity {
 namespace {

@@ -3,7 +3,7 @@
 #include <map>
 #include <string>
 
-#include "engine/quant/quantizer.h"
+#include "qparity/quantizer.h"
 
 namespace qparity {
 

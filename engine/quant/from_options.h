@@ -3,9 +3,8 @@
 #include <memory>
 #include <type_traits>
 
-#include "engine/core/settings.h"
-#include "engine/core/status.h"
 #include "engine/quant/builtin.h"
+#include "qparity/core.h"
 
 namespace qparity {
 

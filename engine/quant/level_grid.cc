@@ -6,11 +6,11 @@
 #include <map>
 #include <string>
 
-#include "engine/core/status.h"
 #include "engine/core/text.h"
 #include "engine/quant/paddle_arithmetic.h"
 #include "engine/quant/torch_qparams.h"
 #include "engine/quant/torch_settings.h"
+#include "qparity/core.h"
 
 namespace qparity {
 namespace {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "engine/quant/quantizer.h"
+#include "qparity/quantizer.h"
 
 namespace qparity {
 

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "engine/core/tensor.h"
+#include "qparity/core.h"
 
 // The arithmetic that Paddle's quantizers share, in the order of Paddle's CPU kernels.
 namespace qparity::paddle {

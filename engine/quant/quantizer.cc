@@ -1,10 +1,9 @@
-#include "engine/quant/quantizer.h"
-
 #include <mutex>
 
-#include "engine/core/status.h"
 #include "engine/core/text.h"
 #include "engine/quant/builtin.h"
+#include "qparity/core.h"
+#include "qparity/quantizer.h"
 
 namespace qparity {
 namespace {

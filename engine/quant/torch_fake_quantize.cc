@@ -5,13 +5,13 @@
 #include <limits>
 #include <string>
 
-#include "engine/core/status.h"
 #include "engine/kernels/affine_grid.h"
 #include "engine/quant/from_options.h"
 #include "engine/quant/torch.h"
 #include "engine/quant/torch_histogram.h"
 #include "engine/quant/torch_qparams.h"
 #include "engine/quant/torch_settings.h"
+#include "qparity/core.h"
 
 namespace qparity {
 namespace pytorch {

@@ -3,8 +3,7 @@
 #include <cstdint>
 
 #include "absl/status/statusor.h"
-#include "engine/core/step_context.h"
-#include "engine/core/tensor.h"
+#include "qparity/core.h"
 
 // The groups of settings that PyTorch's quantizers have in common.
 namespace qparity::pytorch {

@@ -1,15 +1,12 @@
-#include "engine/rewrite/convert.h"
-
 #include <cmath>
 #include <utility>
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_join.h"
-#include "engine/core/status.h"
 #include "engine/core/text.h"
 #include "engine/quant/level_grid.h"
-#include "engine/rewrite/fuse.h"
-#include "engine/rewrite/state.h"
+#include "qparity/core.h"
+#include "qparity/rewrite.h"
 
 namespace qparity {
 namespace {

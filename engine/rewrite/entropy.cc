@@ -1,11 +1,10 @@
-#include "engine/rewrite/entropy.h"
-
 #include <algorithm>
 #include <cmath>
 #include <limits>
 #include <numeric>
 
 #include "absl/types/span.h"
+#include "qparity/rewrite.h"
 
 namespace qparity {
 namespace {

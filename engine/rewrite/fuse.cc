@@ -1,12 +1,10 @@
-#include "engine/rewrite/fuse.h"
-
 #include <cmath>
 #include <utility>
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_join.h"
-#include "engine/core/status.h"
-#include "engine/rewrite/state.h"
+#include "qparity/core.h"
+#include "qparity/rewrite.h"
 
 namespace qparity {
 namespace {

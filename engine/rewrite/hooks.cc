@@ -1,11 +1,9 @@
-#include "engine/rewrite/hooks.h"
-
 #include <utility>
 
-#include "engine/core/status.h"
 #include "engine/core/text.h"
-#include "engine/model/graph.h"
-#include "engine/rewrite/state.h"
+#include "qparity/core.h"
+#include "qparity/model.h"
+#include "qparity/rewrite.h"
 
 namespace qparity {
 namespace {

@@ -1,15 +1,10 @@
-#include "engine/rewrite/post_training.h"
-
 #include <algorithm>
 #include <cmath>
 #include <limits>
 #include <utility>
 
-#include "engine/core/status.h"
-#include "engine/rewrite/convert.h"
-#include "engine/rewrite/entropy.h"
-#include "engine/rewrite/fuse.h"
-#include "engine/rewrite/state.h"
+#include "qparity/core.h"
+#include "qparity/rewrite.h"
 
 namespace qparity {
 namespace {
@@ -90,9 +85,9 @@ struct Seen {
   }
 };
 
-class Collector : public Tap {
+class RangeCollector : public Tap {
  public:
-  explicit Collector(const std::vector<const Node*>& quantizers) {
+  explicit RangeCollector(const std::vector<const Node*>& quantizers) {
     for (const Node* node : quantizers) readers_.emplace(node->inputs[0], &seen_[HomeOf(*node)]);
   }
 
@@ -134,7 +129,7 @@ absl::StatusOr<PreparedModel> QuantizeStatically(Model model, const Selection& s
   QP_ASSIGN_OR_RETURN(const Graph quantized, BuildGraph(prepared.model));
   QP_RETURN_IF_ERROR(ScaleWeights(quantized, plain, prepared.model));
 
-  Collector collector(Added(quantized, plain, Role::kInput));
+  RangeCollector collector(Added(quantized, plain, Role::kInput));
   QP_RETURN_IF_ERROR(collector.Pass(plain, factory, data));
   if (method == Calibration::kEntropy) {
     for (auto& entry : collector.seen()) entry.second.histogram.counts.resize(kBins);

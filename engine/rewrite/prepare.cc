@@ -1,5 +1,3 @@
-#include "engine/rewrite/prepare.h"
-
 #include <algorithm>
 #include <set>
 
@@ -8,9 +6,10 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "engine/core/status.h"
 #include "engine/core/text.h"
-#include "engine/ops/signature.h"
+#include "qparity/core.h"
+#include "qparity/ops.h"
+#include "qparity/rewrite.h"
 
 namespace qparity {
 namespace {
@@ -239,7 +238,7 @@ std::string DecisionsText(const std::vector<LayerDecision>& decisions) {
   int name_width = 0;
   int op_width = 0;
   for (const LayerDecision& decision : decisions) {
-    name_width = std::max(name_width, static_cast<int>(decision.layer.size()));
+    name_width = std::max(name_width, DisplayWidth(decision.layer));
     op_width = std::max(op_width, static_cast<int>(decision.op.size()));
   }
   std::string text;
@@ -249,8 +248,8 @@ std::string DecisionsText(const std::vector<LayerDecision>& decisions) {
           absl::StrAppend(out, RoleName(entry.first), " ", entry.second.kind);
         });
     const char* none = decision.reason.starts_with(kFusedInto) ? "none of its own" : "float";
-    absl::StrAppendFormat(&text, "%-*s  %-*s  %s (%s)\n", name_width, decision.layer, op_width,
-                          decision.op, roles.empty() ? none : roles, decision.reason);
+    absl::StrAppendFormat(&text, "%s  %-*s  %s (%s)\n", Padded(decision.layer, name_width),
+                          op_width, decision.op, roles.empty() ? none : roles, decision.reason);
   }
   return text;
 }

@@ -1,6 +1,5 @@
-#include "engine/rewrite/state.h"
-
-#include "engine/core/status.h"
+#include "qparity/core.h"
+#include "qparity/rewrite.h"
 
 namespace qparity {
 

@@ -1,4 +1,4 @@
-#include "fixtures/harness/matchers.h"
+#include <qparity/gtest.h>
 
 namespace {
 

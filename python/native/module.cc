@@ -14,14 +14,14 @@
 
 #include <stdexcept>
 
-#include "compare/diff/diff.h"
-#include "compare/diff/opened_dump.h"
-#include "compare/run/out_folder.h"
-#include "compare/run/stored_verdict.h"
-#include "compare/text/verdict_json.h"
-#include "compare/text/verdict_text.h"
-#include "compare/verdict/judge.h"
+#include "compare/judge/diff/opened_dump.h"
+#include "compare/judge/run/out_folder.h"
+#include "compare/judge/run/stored_verdict.h"
+#include "compare/judge/text/verdict_json.h"
+#include "compare/judge/verdict/judge.h"
+#include "engine/core/write_files.h"
 #include "python/native/quantizer_audit.h"
+#include "qparity/compare.h"
 
 namespace qparity::python {
 namespace {
@@ -171,6 +171,9 @@ struct Writer {
 
 void BindDumps(nb::module_& m) {
   m.attr("REPORT_MARK") = kReportMark;
+  m.def("write_file", [](const std::filesystem::path& path, const std::string& text) {
+    Require(WriteFiles({{path, text}}));
+  });
   m.def("new_run_id", &NewRunId);
   m.def("check_target",
         [](const std::filesystem::path& path) { Require(DumpWriter::CheckTarget(path)); });

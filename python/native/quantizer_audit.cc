@@ -1,8 +1,8 @@
 #include "python/native/quantizer_audit.h"
 
-#include "compare/verdict/tribunal.h"
-#include "engine/core/status.h"
+#include "compare/judge/pair/pair_judge.h"
 #include "engine/model/gradient_keys.h"
+#include "qparity/core.h"
 
 namespace qparity::python {
 namespace {
@@ -65,7 +65,7 @@ absl::StatusOr<std::optional<Finding>> AuditQuantizer(const Both<RecordedCall>& 
   }
   // Another build of the framework may fuse a multiplication and an addition.
   const Rules rules{.tolerances = {{.rtol = 0x1p-21}}};
-  const Tribunal tribunal(graphs, {}, rules);
+  const PairJudge judge(graphs, {}, rules);
   for (const int side : {kLeader, kFollower}) {
     if (names[side].empty()) continue;
     std::vector<Entry> entries = Outline(graphs[side], records[side].context.mode);
@@ -73,7 +73,7 @@ absl::StatusOr<std::optional<Finding>> AuditQuantizer(const Both<RecordedCall>& 
                   [](const Entry& entry) { return entry.layer != kLayer || entry.node < 0; });
     int64_t checked = 0;
     Verdict own{.sides = names};
-    std::optional<Finding> finding = tribunal.Audit(side, entries, records, own, &checked);
+    std::optional<Finding> finding = judge.Audit(side, entries, records, own, &checked);
     if (checked == 0) return BadInput("the call lacks what the referee needs");
     if (!finding) continue;
     finding->tensor = std::string(NameOf(finding->tensor));

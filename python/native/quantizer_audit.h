@@ -4,9 +4,9 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "compare/record/step_record.h"
-#include "compare/verdict/verdict.h"
-#include "engine/quant/quantizer.h"
+#include "qparity/compare.h"
+#include "qparity/model.h"
+#include "qparity/quantizer.h"
 
 namespace qparity::python {
 

@@ -42,7 +42,7 @@ def remove_stale_files(folder: Path) -> None:
 
 
 def write_verdict(folder: Path, result: Result) -> None:
-    (folder / _VERDICT).write_text(json.dumps(result.to_dict()) + "\n")
+    _native.write_file(folder / _VERDICT, json.dumps(result.to_dict()) + "\n")
 
 
 def remove_check(folder: Path) -> None:

@@ -23,7 +23,7 @@ from qparity._lockstep import journal
 from qparity._lockstep.blanks import EMPTY, has_gradient, has_output
 from qparity._lockstep.noise import Row, update_bound
 from qparity._lockstep.replay import Replay, dropouts
-from qparity._lockstep.tap import Trace
+from qparity._lockstep.trace import Trace
 from qparity._native import Entry, Phase
 from qparity._result import Result
 

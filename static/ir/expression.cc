@@ -1,11 +1,10 @@
-#include "static/ir/expression.h"
-
 #include <bit>
 #include <cstdint>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "engine/core/text.h"
+#include "qparity/static.h"
 
 namespace qparity::compiled {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "static/ir/program.h"
+#include "qparity/static.h"
 
 namespace qparity::compiled {
 

@@ -1,7 +1,7 @@
-#include "static/ir/program.h"
-
 #include <algorithm>
 #include <utility>
+
+#include "qparity/static.h"
 
 namespace qparity::compiled {
 

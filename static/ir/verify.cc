@@ -5,7 +5,7 @@
 #include <set>
 
 #include "engine/core/overloaded.h"
-#include "engine/core/status.h"
+#include "qparity/core.h"
 
 namespace qparity::compiled {
 namespace {

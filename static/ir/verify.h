@@ -2,8 +2,8 @@
 
 #include "absl/status/status.h"
 #include "absl/types/span.h"
-#include "engine/model/outline.h"
-#include "static/ir/program.h"
+#include "qparity/model.h"
+#include "qparity/static.h"
 
 namespace qparity::compiled {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "static/ir/program.h"
+#include "qparity/static.h"
 
 namespace qparity::compiled {
 

@@ -4,8 +4,8 @@
 #include <numeric>
 #include <utility>
 
-#include "engine/core/status.h"
 #include "engine/model/gradient_keys.h"
+#include "qparity/core.h"
 #include "static/lower/differentiate.h"
 #include "static/lower/lower_op.h"
 

@@ -3,8 +3,8 @@
 #include <cstdint>
 
 #include "absl/status/statusor.h"
-#include "engine/model/graph.h"
-#include "static/ir/program.h"
+#include "qparity/model.h"
+#include "qparity/static.h"
 
 namespace qparity::compiled {
 

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "engine/core/status.h"
+#include "qparity/core.h"
 
 namespace qparity::compiled {
 namespace {

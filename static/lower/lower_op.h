@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "engine/model/graph.h"
+#include "qparity/model.h"
 #include "static/lower/builder.h"
 
 namespace qparity::compiled {

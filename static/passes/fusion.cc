@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "static/passes/passes.h"
+#include "qparity/static.h"
 
 namespace qparity::compiled {
 namespace {

@@ -1,5 +1,3 @@
-#include "static/passes/planner.h"
-
 #include <algorithm>
 #include <iterator>
 #include <map>
@@ -7,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "qparity/static.h"
 
 namespace qparity::compiled {
 namespace {

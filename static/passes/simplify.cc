@@ -3,8 +3,8 @@
 #include <string>
 
 #include "absl/container/flat_hash_map.h"
+#include "qparity/static.h"
 #include "static/ir/print.h"
-#include "static/passes/passes.h"
 
 namespace qparity::compiled {
 namespace {

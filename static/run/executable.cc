@@ -5,7 +5,8 @@
 #include <cstring>
 #include <limits>
 
-#include "engine/core/status.h"
+#include "engine/kernels/movement.h"
+#include "qparity/core.h"
 #include "static/run/loops.h"
 
 namespace qparity::compiled {

@@ -4,10 +4,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "engine/kernels/kernels.h"
-#include "engine/model/engine.h"
-#include "static/ir/program.h"
-#include "static/passes/planner.h"
+#include "qparity/kernels.h"
+#include "qparity/model.h"
+#include "qparity/static.h"
 #include "static/run/tile_loop.h"
 
 namespace qparity::compiled {

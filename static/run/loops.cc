@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "engine/core/random.h"
-#include "engine/core/status.h"
 #include "engine/core/text.h"
+#include "engine/kernels/movement.h"
+#include "qparity/core.h"
 
 namespace qparity::compiled {
 namespace {

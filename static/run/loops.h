@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "absl/status/status.h"
-#include "static/ir/primitives.h"
+#include "qparity/static.h"
 
 // The primitives that have no shared kernel. primitives.h says what each does.
 namespace qparity::compiled {

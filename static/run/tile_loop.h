@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "absl/types/span.h"
-#include "engine/core/tensor.h"
-#include "static/ir/expression.h"
+#include "qparity/core.h"
+#include "qparity/static.h"
 
 namespace qparity::compiled {
 

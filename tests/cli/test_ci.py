@@ -91,9 +91,11 @@ def test_a_bad_rule_names_its_line(qparity, starter, table, message):
     assert message in error
 
 
-def test_a_baseline_of_onednn_is_run_again_with_onednn(qparity, scenarios):
+def test_a_baseline_does_not_choose_the_kernels(qparity, scenarios):
     lenet = scenarios / "lenet.toml"
     kernels = '[eager]\nkernels = "onednn"\n[static]\nkernels = "onednn"\n'
     (qparity.folder / "old.toml").write_text(f'extends = "{lenet}"\n{kernels}')
     qparity("run", "old.toml", "--steps", 2, "--out", "old", code=0)
-    qparity("run", lenet, "--steps", 2, "--baseline", "old", code=0)
+    qparity("run", "old.toml", "--steps", 2, "--baseline", "old", code=0)
+    verdict = qparity.json("run", lenet, "--steps", 2, "--baseline", "old", code=3)
+    assert "--capture all" in verdict["reason"]

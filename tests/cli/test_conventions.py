@@ -16,8 +16,9 @@ steps = 2
 """
 AWAY, EVEN, THROUGH = "away from zero", "to even", "straight through"
 
-# The conventions are those of the frameworks. A range that follows each tensor clips nothing, and
-# an infinity can be fed only where no range is taken from it.
+# The conventions are those of the frameworks. A range that follows each tensor clips nothing, so
+# its mask lets every gradient through, and an infinity can be fed only where no range is taken from
+# it. The one tie of nni.bnn is 0, which becomes 1.
 KINDS = [
     ("paddle.moving_average_abs_max", "", AWAY, THROUGH, "frozen", "clipped infinities"),
     ("paddle.range_abs_max", "window = 4", AWAY, THROUGH, "frozen", "clipped infinities"),
@@ -26,8 +27,8 @@ KINDS = [
     ("paddle.channel_wise_abs_max", "axis = 1", AWAY, THROUGH, "updated", ""),
     ("torch.fake_quantize", "", EVEN, "masked", "updated", "clipped"),
     ("torch.fake_quantize", "observe_in_eval = false", EVEN, "masked", "frozen", "infinities"),
-    ("torch.fake_quantize", 'observer = "min_max"', EVEN, None, "updated", ""),
-    ("torch.fake_quantize", 'observer = "histogram"', EVEN, None, "updated", ""),
+    ("torch.fake_quantize", 'observer = "min_max"', EVEN, THROUGH, "updated", ""),
+    ("torch.fake_quantize", 'observer = "histogram"', EVEN, THROUGH, "updated", ""),
     (
         "torch.fake_quantize",
         'scheme = "float_qparams", per_channel = true, axis = 1',
@@ -38,13 +39,13 @@ KINDS = [
     ),
     ("torch.fused", "", EVEN, "masked", "updated", "clipped"),
     ("torch.learnable", "", EVEN, "masked", None, "clipped infinities"),
-    ("torchao.per_group", "", EVEN, None, None, ""),
-    ("torchao.per_token", "", EVEN, None, None, ""),
+    ("torchao.per_group", "", EVEN, THROUGH, None, ""),
+    ("torchao.per_token", "", EVEN, THROUGH, None, ""),
     ("nni.qat", "", EVEN, "masked", "frozen", "clipped infinities"),
     ("nni.dorefa", "", EVEN, THROUGH, None, ""),
-    ("nni.bnn", "", None, "masked", None, "clipped infinities"),
-    ("mxnet.int8", "", None, THROUGH, "updated", ""),
-    ("mxnet.uint8", "", None, THROUGH, "updated", "clipped"),
+    ("nni.bnn", "", AWAY, "masked", None, "clipped infinities"),
+    ("mxnet.int8", "", EVEN, THROUGH, "updated", ""),
+    ("mxnet.uint8", "", EVEN, THROUGH, "updated", "clipped"),
 ]
 
 
@@ -62,8 +63,8 @@ def test_each_kind_is_fed_its_hard_cases(qparity, kind, settings, ties, gradient
     for what in fed.split():
         assert convention["fed"][what] > 0
     assert convention["eval"] == in_eval
-    assert ties in (None, convention["ties"])
-    assert gradient in (None, convention["gradient"])
+    assert convention["ties"] == ties
+    assert convention["gradient"] == gradient
 
 
 def test_rate_levels_and_start_values_are_named(qparity):

@@ -114,10 +114,10 @@ def test_a_stage_reduces_to_a_scenario_without_stages(qparity, root, stages, fau
     qparity("run", "case.toml", code=0)
 
 
-def test_an_agreeing_stage_says_which_check_its_dumps_hold(qparity, root):
+def test_an_agreeing_stage_has_nothing_to_reduce(qparity, root):
     qparity("run", with_stages(qparity, root, "train", "fuse"), "--out", "run", code=0)
     said = " ".join(qparity("reduce", "run/2-fuse", code=2).stderr.split())
-    assert "only that of the engines" in said
+    assert "the sides agree, so there is nothing to reduce" in said
 
 
 def test_the_written_test_fails_until_the_fault_is_mended(qparity, root):
@@ -145,7 +145,7 @@ def test_a_late_fault_keeps_its_side_and_layer(qparity, root):
     assert case["schedule"]["steps"] == 1
 
 
-def test_only_the_guilty_pass_stays_on(qparity, root):
+def test_only_the_faulty_pass_stays_on(qparity, root):
     qparity("run", root / SMALL, "--fault", "state-update-removed", "--out", "run", code=1)
     result = qparity.json("reduce", "run", code=0)
     assert result["after"]["passes"] == 1 < result["before"]["passes"]

@@ -39,7 +39,7 @@ def test_init_never_overwrites(qparity):
         assert "exists already" in qparity("init", name, code=2).stderr
     assert (qparity.folder / "mine.toml").read_text() == "mine"
     assert not (qparity.folder / "elsewhere").exists()
-    assert "cannot create" in qparity("init", "absent/a.toml", code=2).stderr
+    assert "cannot write absent/a.toml" in qparity("init", "absent/a.toml", code=2).stderr
 
 
 def test_the_manuals_scenarios_run(qparity, root):

@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include "compare/diagnosis/op_call.h"
+#include "compare/judge/diagnosis/op_call.h"
 #include "tests/support/status.h"
 
 namespace qparity {

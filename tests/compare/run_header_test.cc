@@ -1,4 +1,4 @@
-#include "compare/run/run_header.h"
+#include "compare/judge/run/run_header.h"
 
 #include <gmock/gmock.h>
 

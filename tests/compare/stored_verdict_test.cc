@@ -1,8 +1,8 @@
-#include "compare/run/stored_verdict.h"
+#include "compare/judge/run/stored_verdict.h"
 
 #include <gtest/gtest.h>
 
-#include "compare/text/verdict_text.h"
+#include "qparity/compare.h"
 #include "tests/support/status.h"
 
 namespace qparity::testing {

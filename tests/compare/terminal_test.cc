@@ -1,4 +1,5 @@
-#include "compare/text/terminal.h"
+#include "compare/judge/text/terminal.h"
+#include "engine/core/text.h"
 
 #include <gtest/gtest.h>
 
@@ -10,6 +11,17 @@ TEST(Terminal, PaintsOnlyInColour) {
   const std::string painted = Terminal{.color = true}.Paint(Style::kBad, "né");
   EXPECT_EQ(painted, "\x1b[31mné\x1b[0m");
   EXPECT_EQ(DisplayWidth(painted), 2);
+}
+
+// The widths are those of Unicode's annex 11.
+TEST(Terminal, CountsColumnsAndNotCharacters) {
+  EXPECT_EQ(DisplayWidth("卷积1"), 5);
+  EXPECT_EQ(DisplayWidth("ne\u0301"), 2);
+  EXPECT_EQ(DisplayWidth("a\xff"), 2);
+  EXPECT_EQ(Padded("卷积", 6), "卷积  ");
+  EXPECT_EQ(CutToWidth("卷积1", 3), "卷");
+  EXPECT_EQ(CutToWidth("ne\u0301x", 2), "ne\u0301");
+  EXPECT_EQ(Wrap("卷积 卷积 x", 8), "卷积\n卷积 x");
 }
 
 TEST(Terminal, WrapsAtSpacesAndKeepsWordsWhole) {

@@ -6,7 +6,7 @@
 #include <fstream>
 #include <sstream>
 
-#include "engine/core/status.h"
+#include "qparity/core.h"
 
 namespace qparity::testing {
 

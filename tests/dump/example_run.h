@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <string>
 
-#include "compare/dump/dump.h"
+#include "compare/storage/dump/dump.h"
 #include "gtest/gtest.h"
 
 // A made-up run in which every value follows from its step, key and index.

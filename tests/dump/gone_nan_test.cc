@@ -2,9 +2,9 @@
 #include <string>
 #include <vector>
 
-#include "compare/diff/diff.h"
-#include "compare/run/run_header.h"
+#include "compare/judge/run/run_header.h"
 #include "gmock/gmock.h"
+#include "qparity/compare.h"
 #include "tests/dump/example_run.h"
 #include "tests/support/status.h"
 

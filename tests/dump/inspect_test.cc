@@ -1,6 +1,6 @@
 #include <limits>
 
-#include "compare/inspect/inspection_text.h"
+#include "compare/tools/inspect/inspection_text.h"
 #include "gmock/gmock.h"
 #include "tests/dump/example_run.h"
 #include "tests/support/status.h"

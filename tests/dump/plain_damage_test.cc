@@ -6,9 +6,9 @@
 #include <numeric>
 
 #include "absl/strings/match.h"
-#include "compare/dump/worker.h"
-#include "engine/core/status.h"
+#include "compare/storage/dump/worker.h"
 #include "gmock/gmock.h"
+#include "qparity/core.h"
 #include "tests/dump/example_run.h"
 #include "tests/dump/random_damage.h"
 #include "tests/support/status.h"

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "eager/eager_engine.h"
-#include "engine/core/random.h"
-#include "engine/model/outline.h"
+#include "qparity/core.h"
+#include "qparity/eager.h"
+#include "qparity/model.h"
 #include "tests/support/status.h"
 
 namespace qparity {

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "eager/eager.h"
+#include "qparity/eager.h"
 #include "tests/support/status.h"
 
 namespace qparity::eager {

@@ -2,7 +2,7 @@
 
 #include "engine/core/text.h"
 #include "engine/model/gradient_keys.h"
-#include "engine/model/outline.h"
+#include "qparity/model.h"
 #include "tests/support/status.h"
 
 namespace qparity {

@@ -1,5 +1,3 @@
-#include "engine/kernels/kernels.h"
-
 #include <gmock/gmock.h>
 #include <hwy/targets.h>
 
@@ -7,7 +5,8 @@
 #include <filesystem>
 #include <thread>
 
-#include "engine/core/random.h"
+#include "qparity/core.h"
+#include "qparity/kernels.h"
 #include "tests/support/status.h"
 
 namespace qparity {

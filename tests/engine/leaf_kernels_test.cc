@@ -4,10 +4,10 @@
 #include <cmath>
 #include <functional>
 
-#include "engine/core/random.h"
 #include "engine/kernels/elementwise.h"
 #include "engine/kernels/loops.h"
 #include "engine/kernels/movement.h"
+#include "qparity/core.h"
 
 namespace qparity::kernels {
 namespace {

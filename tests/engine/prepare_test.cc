@@ -1,8 +1,7 @@
-#include "engine/rewrite/prepare.h"
-
 #include <gmock/gmock.h>
 
-#include "engine/model/graph.h"
+#include "qparity/model.h"
+#include "qparity/rewrite.h"
 #include "tests/support/status.h"
 
 namespace qparity {

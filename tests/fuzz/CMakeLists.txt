@@ -1,7 +1,7 @@
-add_library(fuzz_targets STATIC target.cc arrays.cc debugger.cc dump_index.cc onnx.cc scenario.cc)
-qparity_compile_by_folder(fuzz_targets)
+add_library(fuzz_targets STATIC)
+qparity_sources(fuzz_targets target.cc arrays.cc debugger.cc dump_index.cc onnx.cc scenario.cc)
 target_link_libraries(fuzz_targets
-  PUBLIC qparity_fixtures PRIVATE HDF5::HDF5 ZLIB::ZLIB qparity_onnx)
+  PUBLIC qparity_harness PRIVATE HDF5::HDF5 ZLIB::ZLIB qparity_onnx)
 
 add_executable(fuzz_test seeded_test.cc)
 target_link_libraries(fuzz_test PRIVATE fuzz_targets GTest::gmock_main)

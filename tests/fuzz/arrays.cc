@@ -2,9 +2,9 @@
 #include <zlib.h>
 
 #include "absl/strings/str_format.h"
-#include "engine/core/status.h"
-#include "fixtures/data/array_file.h"
-#include "fixtures/data/safetensors.h"
+#include "qparity/core.h"
+#include "scenario/data/array_file.h"
+#include "scenario/data/safetensors.h"
 #include "tests/fuzz/target.h"
 
 namespace qparity::fuzz {

@@ -6,9 +6,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "compare/debug/session.h"
-#include "engine/core/status.h"
-#include "fixtures/harness/debug_target.h"
+#include "compare/tools/debug/session.h"
+#include "harness/debug_target.h"
+#include "qparity/core.h"
 #include "tests/fuzz/target.h"
 #include "tests/support/status.h"
 

@@ -4,11 +4,11 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "compare/diff/audit.h"
-#include "compare/diff/diff.h"
-#include "compare/dump/driver.h"
-#include "compare/dump/format.h"
-#include "engine/core/status.h"
+#include "compare/judge/diff/audit.h"
+#include "compare/storage/dump/driver.h"
+#include "compare/storage/dump/format.h"
+#include "qparity/compare.h"
+#include "qparity/core.h"
 #include "tests/fuzz/target.h"
 #include "tests/support/status.h"
 

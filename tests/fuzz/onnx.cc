@@ -1,14 +1,13 @@
-#include "engine/onnx/onnx.h"
-
 #define ONNX_ML 1
 #define ONNX_NAMESPACE onnx
 #include <onnx/onnx_pb.h>
 
 #include <cmath>
 
-#include "eager/eager_engine.h"
-#include "engine/core/status.h"
-#include "fixtures/scenario/scenario.h"
+#include "qparity/core.h"
+#include "qparity/eager.h"
+#include "qparity/onnx.h"
+#include "qparity/scenario.h"
 #include "tests/fuzz/target.h"
 #include "tests/support/status.h"
 

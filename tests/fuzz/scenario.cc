@@ -2,9 +2,9 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
-#include "engine/core/status.h"
-#include "fixtures/harness/run.h"
-#include "fixtures/scenario/toml.h"
+#include "harness/run.h"
+#include "qparity/core.h"
+#include "scenario/toml.h"
 #include "tests/fuzz/target.h"
 
 namespace qparity::fuzz {

@@ -3,7 +3,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "fixtures/harness/run.h"
+#include "harness/run.h"
 #include "tests/support/status.h"
 
 namespace qparity::fuzz {

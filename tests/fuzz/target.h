@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/model/graph.h"
+#include "qparity/model.h"
 #include "tests/support/scratch_folder.h"
 
 // The readers, each as a function of bytes. libFuzzer drives them from fuzzer.cc, and so do the

@@ -13,7 +13,7 @@ def test_it_has_the_files_and_names_the_libraries_that_they_need(build, tmp_path
     names = {line.split()[5] for line in output("dpkg-deb", "--contents", package).splitlines()}
     assert names >= {
         "./usr/bin/qparity",
-        "./usr/include/qparity/fixtures/harness/matchers.h",
+        "./usr/include/qparity/gtest.h",
         "./usr/share/qparity/fixtures/scenarios/lenet.toml",
         "./usr/share/doc/qparity/copyright",
     }

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 import subprocess
 
@@ -31,8 +32,7 @@ def configure(build, prefix):
 
 
 def headers(prefix):
-    folder = prefix / "include/qparity"
-    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*.h")}
+    return {str(path.relative_to(prefix / "include")) for path in prefix.glob("include/**/*.h")}
 
 
 def test_the_command_runs_a_shipped_scenario(prefix, tmp_path):
@@ -56,34 +56,52 @@ def test_the_example_project_builds_and_passes(prefix, configure, tmp_path):
     assert "0 tests failed out of 2" in said or "100% tests passed out of 2" in said
 
 
-def test_the_headers_serve_the_examples_and_each_other(prefix, configure, tmp_path):
-    examples = sorted((prefix / "share/doc/qparity/examples").glob("*.cc"))
-    wanted = {
-        name for path in examples for name in re.findall(r'#include "(.*)"', path.read_text())
-    }
-    assert len(wanted) > 5
-    lines = [f'#include "{name}"' for name in sorted(wanted | set(headers(prefix)))]
-    (tmp_path / "all.cc").write_text("\n".join([*lines, "int main() {}"]))
+def test_a_project_with_folders_like_ours_builds_an_example(prefix, configure, tmp_path):
+    (tmp_path / "engine/core").mkdir(parents=True)
+    (tmp_path / "engine/core/tensor.h").write_text("namespace mine { struct Tensor {}; }\n")
+    example = (prefix / "share/doc/qparity/examples/own_engine.cc").read_text()
+    lines = [f"#include <{name}>" for name in sorted(headers(prefix))]
+    lines += ['#include "engine/core/tensor.h"', "mine::Tensor mine_too;", example]
+    (tmp_path / "own.cc").write_text("\n".join(lines))
     (tmp_path / "CMakeLists.txt").write_text("""
         cmake_minimum_required(VERSION 3.22)
-        project(all CXX)
+        project(own CXX)
         find_package(qparity REQUIRED)
         find_package(GTest REQUIRED)
-        add_executable(all_headers all.cc)
-        target_link_libraries(all_headers qparity::qparity GTest::gmock)
+        include_directories(.)
+        add_executable(own own.cc)
+        target_link_libraries(own qparity::qparity GTest::gmock)
     """)
     configure(tmp_path)
     run("cmake", "--build", "build", cwd=tmp_path)
+    assert run(tmp_path / "build/own").startswith("AGREE")
 
 
-def test_the_manual_lists_the_headers_that_are_marked_public(prefix, root):
-    page = (root / "docs/architecture.md").read_text()
-    section = page.partition("## Public interface")[2].partition("\n## ")[0]
-    patterns = re.findall(r"`([\w/{},*]+\.h)`", section)
-    listed = set(run("bash", "-c", f"ls {' '.join(patterns)}", cwd=root).split())
-    installed = headers(prefix)
-    assert listed == {name for name, text in installed.items() if "// Public API" in text}
-    assert "compare/debug/session.h" not in installed
+def test_as_a_subdirectory_neither_project_sees_the_others_folders(root, configure, tmp_path):
+    (tmp_path / "own.cc").touch()
+    (tmp_path / "CMakeLists.txt").write_text(f"""
+        cmake_minimum_required(VERSION 3.22)
+        project(own CXX)
+        set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+        include_directories(.)
+        add_subdirectory("{root}" qparity)
+        add_executable(own own.cc)
+        target_link_libraries(own qparity::qparity)
+    """)
+    configure(tmp_path)
+    commands = json.loads((tmp_path / "build/compile_commands.json").read_text())
+    assert len(commands) > 1
+    for each in commands:
+        searched = [word[2:] for word in shlex.split(each["command"]) if word.startswith("-I")]
+        if each["file"].endswith("own.cc"):
+            assert [folder for folder in searched if str(root) in folder] == [f"{root}/include"]
+        else:
+            assert set(searched[:2]) == {str(root), f"{root}/include"}
+
+
+def test_the_manual_lists_the_headers_that_are_installed(prefix, root):
+    page = (root / "docs/install.md").read_text()
+    assert set(re.findall(r"`<(qparity/\w+\.h)>`", page)) == headers(prefix)
 
 
 def test_a_later_version_is_not_found(configure, tmp_path):

@@ -1,11 +1,11 @@
 #include <algorithm>
 
-#include "compare/int8/compare_int8.h"
-#include "eager/eager_engine.h"
-#include "engine/core/random.h"
 #include "engine/int8/integer_kernels.h"
 #include "gmock/gmock.h"
-#include "static/static_engine.h"
+#include "qparity/compare.h"
+#include "qparity/core.h"
+#include "qparity/eager.h"
+#include "qparity/static.h"
 #include "tests/support/status.h"
 
 namespace qparity::testing {

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-TABLE = (ROOT / "compare" / "diagnosis" / "cause_ids.h").read_text()
+TABLE = (ROOT / "compare/judge/verdict/cause_ids.h").read_text()
 NAMES = re.findall(r"char (k\w+)\[", TABLE)
 
 

@@ -7,7 +7,10 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-FOLDERS = "bench|cli|cmake|compare|docs|eager|engine|examples|fixtures|python|scripts|static|tests"
+FOLDERS = (
+    "bench|cli|cmake|compare|docs|eager|engine|examples|fixtures|harness|include|python|scenario"
+    "|scripts|static|tests"
+)
 
 
 def prose(page):

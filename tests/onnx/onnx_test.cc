@@ -1,13 +1,12 @@
-#include "engine/onnx/onnx.h"
-
 #include <algorithm>
 #include <cmath>
 #include <iostream>
 #include <set>
 
-#include "eager/eager_engine.h"
-#include "engine/core/status.h"
 #include "gmock/gmock.h"
+#include "qparity/core.h"
+#include "qparity/eager.h"
+#include "qparity/onnx.h"
 #include "tests/support/op_cases.h"
 #include "tests/support/scratch_folder.h"
 #include "tests/support/status.h"
@@ -97,6 +96,29 @@ std::string RunNodeTest(const fs::path& folder, onnx::File whole) {
                       refusal.find("\n  ") == std::string::npos ? 0 : refusal.find("\n  ") + 3);
 }
 
+// The cases that ask for what docs/onnx.md rules out, by their names, with what the refusal says.
+constexpr std::pair<const char*, const char*> kRefusals[] = {
+    {"(add|sub|mul|div|maxpool_2d)_uint8", "data type: it is uint8"},
+    {"cast(like)?_(B?FLOAT16|STRING)_to_.*|cast(like)?_DOUBLE_to_FLOAT16.*", "data type: it is "},
+    {"cast(like)?_FLOAT_to_.*", "data type: it casts float32 to "},
+    {"identity_(opt|sequence)", "data type: it takes a sequence"},
+    {"(averagepool|maxpool|convtranspose)_[13]d.*", "rank: "},
+    {"batchnorm_.*_training_mode|training_dropout(_default)?(_mask)?", "training mode: "},
+    {"convtranspose_autopad_same", "the engines pad both ends alike"},
+    {"maxpool_2d_dilations", "pools do not dilate"},
+    {"sce_(.*_)?(weight|ii|none|sum)(_.*)?", "cross-entropy is a plain mean"},
+    {"reshape_allowzero_reordered", "is empty"},
+    {"slice_start_out_of_bounds", "it must be a constant"}};
+
+// Empty for a case that must pass.
+std::string RefusalOf(const std::string& name) {
+  for (const auto& [names, words] : kRefusals) {
+    if (::testing::Value(name, ::testing::MatchesRegex(absl::StrCat("test_(", names, ")"))))
+      return words;
+  }
+  return "";
+}
+
 TEST(OnnxNodeTests, PassOrAreRefusedWithAReason) {
   const std::vector<std::string> types = onnx::ImportedTypes();
   std::set<fs::path> folders;
@@ -113,12 +135,13 @@ TEST(OnnxNodeTests, PassOrAreRefusedWithAReason) {
       continue;
     const std::string refusal = RunNodeTest(folder, file);
     if (refusal.empty()) passed_types.insert(file.nodes[0].type);
-    if (!refusal.empty())
-      std::cout << "refused " << folder.filename().string() << ": " << refusal << "\n";
+    const std::string expected = RefusalOf(folder.filename());
+    EXPECT_EQ(refusal.empty(), expected.empty()) << refusal;
+    EXPECT_THAT(refusal, HasSubstr(expected));
     ++(refusal.empty() ? passed : refused);
   }
-  std::cout << passed << " passed, " << refused << " refused\n";
-  EXPECT_GE(passed, 211);
+  EXPECT_EQ(passed, 211);
+  EXPECT_EQ(refused, 80);
   for (const std::string& type : types) {
     // Gelu is newer than ONNX 1.12's tests.
     EXPECT_TRUE(type == "Gelu" || passed_types.contains(type)) << type;

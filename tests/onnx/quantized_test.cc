@@ -9,8 +9,8 @@
 #include <utility>
 #include <vector>
 
-#include "engine/onnx/onnx.h"
 #include "gmock/gmock.h"
+#include "qparity/onnx.h"
 #include "tests/support/scratch_folder.h"
 #include "tests/support/status.h"
 
@@ -190,7 +190,7 @@ TEST(OnnxWrite, KeepsTheEarlierFileAtTheLimitOnFileSizes) {
     const absl::Status written = onnx::Write(WithWeight({}, {{"w", kLevels}}), path);
     setrlimit(RLIMIT_FSIZE, &before);
     std::signal(SIGXFSZ, handler);
-    EXPECT_THAT(ErrorOf(written), HasSubstr("a.onnx: cannot write it (File too large)"));
+    EXPECT_THAT(ErrorOf(written), HasSubstr("a.onnx (File too large)"));
     EXPECT_FALSE(Must(onnx::Read(path)).initializers.contains("w"));
     EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder.path()), {}), 1);
   }

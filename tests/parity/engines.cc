@@ -2,9 +2,9 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "compare/referee/replay.h"
-#include "eager/eager_engine.h"
-#include "static/static_engine.h"
+#include "compare/oracles/referee/replay.h"
+#include "qparity/eager.h"
+#include "qparity/static.h"
 #include "tests/support/status.h"
 #include "tests/support/within_bound.h"
 

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "compare/run/engine_pair.h"
+#include "compare/judge/pair/engine_pair.h"
 
 namespace qparity::testing {
 

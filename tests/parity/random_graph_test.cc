@@ -6,8 +6,8 @@
 #include <cstdlib>
 
 #include "absl/strings/match.h"
-#include "compare/run/compare.h"
-#include "static/static_engine.h"
+#include "qparity/compare.h"
+#include "qparity/static.h"
 #include "tests/parity/engines.h"
 #include "tests/parity/random_net.h"
 #include "tests/support/status.h"

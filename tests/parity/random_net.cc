@@ -1,7 +1,7 @@
 #include "tests/parity/random_net.h"
 
 #include "absl/strings/str_join.h"
-#include "engine/core/random.h"
+#include "qparity/core.h"
 #include "tests/support/status.h"
 
 namespace qparity::testing {

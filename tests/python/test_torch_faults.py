@@ -60,7 +60,9 @@ def test_in_a_home_made_quantizer(fault, side):
     methods, step, cause = HOME_MADE[fault]
     result = planted(HomeMade, lambda model: override(model.get_submodule(AT), **methods), side)
     assert found(result) == (step, AT, cause)
-    assert result.first.side in (side, None)
+    # Another rate, tie rule or cast may be the one that was meant. The other faults cannot be.
+    conventions = ("moving-rate", "tie-rounding", "infinity-not-clamped")
+    assert result.first.side == (None if cause in conventions else side)
 
 
 @pytest.mark.parametrize("fault", STOCK)

@@ -230,7 +230,7 @@ def test_a_check_replaces_only_its_own_verdict(tmp_path):
         return qparity.check(*models, [(torch.ones(2, 3), torch.ones(2, 3))], out=tmp_path)
 
     assert run().verdict == run().verdict
-    (tmp_path / "verdict.json").write_text('{"verdict": "guilty"}')
+    (tmp_path / "verdict.json").write_text('{"verdict": "faulty"}')
     with pytest.raises(qparity.Error, match="did not write it"):
         run()
-    assert (tmp_path / "verdict.json").read_text() == '{"verdict": "guilty"}'
+    assert (tmp_path / "verdict.json").read_text() == '{"verdict": "faulty"}'

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/quant/quantizer.h"
+#include "qparity/quantizer.h"
 
 // Reads what scripts/golden/common.py writes. The format is described there.
 namespace qparity::testing {

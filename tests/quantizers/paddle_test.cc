@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "engine/core/random.h"
 #include "engine/kernels/symmetric.h"
 #include "gtest/gtest.h"
+#include "qparity/core.h"
 #include "tests/quantizers/run_step.h"
 #include "tests/support/status.h"
 

@@ -4,9 +4,9 @@
 #include <map>
 #include <string>
 
-#include "compare/referee/quantizer_formula.h"
-#include "engine/quant/quantizer.h"
+#include "compare/oracles/quantizers/quantizer_formula.h"
 #include "gtest/gtest.h"
+#include "qparity/quantizer.h"
 
 // One step of a quantizer and of its formula. Results are named as in the golden files.
 namespace qparity::testing {

@@ -3,8 +3,8 @@
 #include <cmath>
 #include <limits>
 
-#include "engine/core/random.h"
 #include "gmock/gmock.h"
+#include "qparity/core.h"
 #include "tests/quantizers/run_step.h"
 #include "tests/support/status.h"
 

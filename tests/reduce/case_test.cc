@@ -3,7 +3,7 @@
 // Wrong side: static.
 // Cause: observer-updated-in-eval.
 
-#include "fixtures/harness/matchers.h"
+#include <qparity/gtest.h>
 
 namespace qparity {
 

@@ -3,8 +3,8 @@
 #include <numeric>
 #include <set>
 
-#include "compare/referee/ops.h"
-#include "engine/core/random.h"
+#include "compare/oracles/referee/ops.h"
+#include "qparity/core.h"
 #include "tests/referee/replayed_step.h"
 #include "tests/support/finite_differences.h"
 

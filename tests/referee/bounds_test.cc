@@ -7,9 +7,9 @@
 #include <functional>
 #include <numeric>
 
-#include "compare/referee/ops.h"
-#include "compare/referee/update.h"
-#include "engine/core/random.h"
+#include "compare/oracles/referee/ops.h"
+#include "compare/oracles/referee/update.h"
+#include "qparity/core.h"
 #include "tests/referee/replayed_step.h"
 #include "tests/support/within_bound.h"
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "compare/referee/replay.h"
+#include "compare/oracles/referee/replay.h"
 #include "tests/support/op_cases.h"
 #include "tests/support/status.h"
 

@@ -5,16 +5,12 @@
 #include <iterator>
 #include <sstream>
 
-#include "compare/run/compare_rewrite.h"
-#include "engine/core/random.h"
+#include "compare/judge/pair/engine_pair.h"
 #include "engine/model/graph_json.h"
-#include "engine/rewrite/convert.h"
-#include "engine/rewrite/entropy.h"
-#include "engine/rewrite/fuse.h"
-#include "engine/rewrite/hooks.h"
-#include "engine/rewrite/post_training.h"
-#include "engine/rewrite/state.h"
-#include "fixtures/harness/matchers.h"
+#include "qparity/compare.h"
+#include "qparity/core.h"
+#include "qparity/gtest.h"
+#include "qparity/rewrite.h"
 #include "tests/support/status.h"
 
 namespace qparity {

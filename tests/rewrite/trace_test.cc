@@ -1,8 +1,9 @@
 #include <gmock/gmock.h>
 
-#include "eager/eager.h"
-#include "engine/core/random.h"
-#include "fixtures/harness/matchers.h"
+#include "compare/judge/pair/engine_pair.h"
+#include "qparity/core.h"
+#include "qparity/eager.h"
+#include "qparity/gtest.h"
 #include "tests/support/status.h"
 
 namespace qparity::eager {

@@ -4,8 +4,8 @@
 #include <new>
 #include <utility>
 
-#include "engine/model/outline.h"
 #include "gmock/gmock.h"
+#include "qparity/model.h"
 #include "tests/static/models.h"
 
 namespace {

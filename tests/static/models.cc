@@ -4,7 +4,7 @@
 #include <cmath>
 #include <utility>
 
-#include "engine/core/random.h"
+#include "qparity/core.h"
 
 namespace qparity::compiled {
 namespace {

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "engine/model/engine.h"
-#include "static/static_engine.h"
+#include "qparity/model.h"
+#include "qparity/static.h"
 #include "tests/support/status.h"
 
 namespace qparity::compiled {

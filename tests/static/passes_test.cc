@@ -1,4 +1,4 @@
-#include "static/passes/passes.h"
+#include "qparity/static.h"
 
 #include <algorithm>
 #include <cmath>

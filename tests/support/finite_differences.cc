@@ -5,7 +5,7 @@
 #include <map>
 
 #include "absl/strings/match.h"
-#include "compare/referee/ops.h"
+#include "compare/oracles/referee/ops.h"
 #include "engine/model/gradient_keys.h"
 #include "tests/support/status.h"
 

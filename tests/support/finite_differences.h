@@ -3,9 +3,8 @@
 #include <functional>
 #include <string>
 
-#include "compare/record/step_record.h"
-#include "compare/referee/array.h"
-#include "engine/model/graph.h"
+#include "compare/oracles/numbers/array.h"
+#include "qparity/model.h"
 
 namespace qparity::testing {
 

@@ -3,7 +3,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "engine/core/random.h"
+#include "qparity/core.h"
 #include "tests/support/status.h"
 
 namespace qparity::testing {

@@ -4,8 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/model/engine.h"
-#include "engine/model/model.h"
+#include "qparity/model.h"
 
 // One table of small models, which the tests of the referee and of both engines all run.
 namespace qparity::testing {

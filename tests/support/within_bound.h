@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "compare/referee/array.h"
+#include "compare/oracles/numbers/array.h"
 
 namespace qparity::testing {
 

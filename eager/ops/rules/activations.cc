@@ -2,8 +2,8 @@
 
 #include "eager/ops/math.h"
 #include "eager/ops/rules.h"
-#include "engine/core/random.h"
 #include "engine/kernels/elementwise.h"
+#include "qparity/core.h"
 
 namespace qparity::eager {
 namespace {

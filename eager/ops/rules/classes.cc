@@ -4,9 +4,9 @@
 
 #include "eager/ops/math.h"
 #include "eager/ops/rules.h"
-#include "engine/core/status.h"
 #include "engine/core/text.h"
 #include "engine/kernels/elementwise.h"
+#include "qparity/core.h"
 
 namespace qparity::eager {
 namespace {

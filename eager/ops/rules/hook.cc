@@ -1,7 +1,7 @@
 #include <vector>
 
 #include "eager/ops/rules.h"
-#include "engine/core/status.h"
+#include "qparity/core.h"
 
 namespace qparity::eager {
 

@@ -3,7 +3,7 @@
 
 #include "eager/ops/math.h"
 #include "eager/ops/rules.h"
-#include "engine/core/status.h"
+#include "qparity/core.h"
 
 namespace qparity::eager {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "engine/kernels/kernels.h"
+#include "qparity/kernels.h"
 
 // What the backends behind MakeKernels share.
 namespace qparity::kernels {

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "engine/kernels/kernels.h"
+#include "qparity/kernels.h"
 
 namespace qparity {
 namespace {

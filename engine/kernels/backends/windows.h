@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "engine/kernels/kernels.h"
+#include "qparity/kernels.h"
 
 namespace qparity::kernels {
 

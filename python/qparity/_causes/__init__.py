@@ -21,7 +21,7 @@ from qparity._native import Phase
 def _referee(case: Case) -> Cause | None:
     if case.phase in (Phase.START, Phase.END) or not case.is_own:
         return None
-    found = consult(case.witnesses, case.layer) or consult(case.witnesses, parent_of(case.layer))
+    found = consult(case.side_runs, case.layer) or consult(case.side_runs, parent_of(case.layer))
     if found is None:
         return None
     return Cause(found.cause, found.explanation, case.names.index(found.side))

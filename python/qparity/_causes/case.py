@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from qparity._arrays import Array
-from qparity._lockstep.audit import Witness
+from qparity._lockstep.audit import SideRun
 from qparity._lockstep.noise import Row
 from qparity._lockstep.pairing import class_name
 
@@ -27,17 +27,17 @@ class Case:
 
     key: str
     row: Row
-    witnesses: list[Witness]
+    side_runs: list[SideRun]
     step: int
     training: bool
 
     def __post_init__(self) -> None:
         self.layer = self.row.entry.layer
         self.phase = self.row.entry.phase
-        self.names = [each.side.name for each in self.witnesses]
-        self.modules = [each.module(self.layer) for each in self.witnesses]
-        self.trace = self.witnesses[0].trace
-        self.before = self.witnesses[0].start
+        self.names = [each.side.name for each in self.side_runs]
+        self.modules = [each.module(self.layer) for each in self.side_runs]
+        self.trace = self.side_runs[0].trace
+        self.before = self.side_runs[0].start
         self.is_norm_or_dropout = bool(re.search("Norm|Dropout", class_name(self.modules[0])))
         # False for what a module hands to its children.
         self.is_own = self.key == self.row.entry.key

@@ -10,7 +10,7 @@ from typing import Any
 from qparity._arrays import same
 from qparity._causes.case import Case, Cause, close
 from qparity._keys import ROOT, parent_of
-from qparity._lockstep.audit import Witness
+from qparity._lockstep.audit import SideRun
 from qparity._lockstep.pairing import class_name
 from qparity._native import Phase
 
@@ -21,10 +21,10 @@ _BY_ATTRIBUTE = {
 }
 
 
-def _hooks_of(witness: Witness, layer: str) -> list[tuple[str, str]]:
+def _hooks_of(side_run: SideRun, layer: str) -> list[tuple[str, str]]:
     """Each hook's name, and whether it runs before or after the module."""
-    module = witness.module(layer)
-    found = witness.side.forward_hooks(module) if module is not None else ([], [])
+    module = side_run.module(layer)
+    found = side_run.side.forward_hooks(module) if module is not None else ([], [])
     return [
         (getattr(hook, "__name__", type(hook).__name__), when)
         for when, each in zip(("before", "after"), found, strict=True)
@@ -33,9 +33,9 @@ def _hooks_of(witness: Witness, layer: str) -> list[tuple[str, str]]:
 
 
 def hooks(case: Case) -> Cause | None:
-    if None in case.modules or not all(each.side.shows_hooks for each in case.witnesses):
+    if None in case.modules or not all(each.side.shows_hooks for each in case.side_runs):
         return None
-    own, other = (_hooks_of(each, case.layer) for each in case.witnesses)
+    own, other = (_hooks_of(each, case.layer) for each in case.side_runs)
     if [when for _, when in own] == [when for _, when in other]:
         return None
     if moved := _moved_hook(case):
@@ -50,8 +50,8 @@ def hooks(case: Case) -> Cause | None:
 def _moved_hook(case: Case) -> Cause | None:
     """Each side has a hook of one name in a place where the other has not, and one is here."""
     places = [
-        {(*hook, path) for path in case.witnesses[0].modules for hook in _hooks_of(witness, path)}
-        for witness in case.witnesses
+        {(*hook, path) for path in case.side_runs[0].modules for hook in _hooks_of(side_run, path)}
+        for side_run in case.side_runs
     ]
     for own, other in itertools.product(
         sorted(places[0] - places[1]), sorted(places[1] - places[0])
@@ -64,7 +64,7 @@ def _moved_hook(case: Case) -> Cause | None:
 
 
 def merged_calls(case: Case) -> Cause | None:
-    calls = [each.calls(case.layer) for each in case.witnesses]
+    calls = [each.calls(case.layer) for each in case.side_runs]
     if case.phase != Phase.OBSERVE or 0 in calls or calls[0] == calls[1]:
         return None
     said = f"{calls[0]} in {case.names[0]} and {calls[1]} in {case.names[1]}"
@@ -75,9 +75,9 @@ def bypassed(case: Case) -> Cause | None:
     """A quantizer that one side calls and the other does not, or that hands its input on."""
     if case.phase not in (Phase.OBSERVE, Phase.FORWARD) or case.is_norm_or_dropout:
         return None
-    for side, witness in enumerate(case.witnesses):
-        other = case.witnesses[1 - side]
-        for path in other.trace.calls if witness.side.tappable else ():
+    for side, side_run in enumerate(case.side_runs):
+        other = case.side_runs[1 - side]
+        for path in other.trace.calls if side_run.side.tappable else ():
             near = case.layer in (path, parent_of(path)) or parent_of(case.layer) == path
             if not near or not re.search(
                 "(?i)quant", class_name(other.modules.get(path)) + path.rpartition(".")[2]
@@ -87,11 +87,11 @@ def bypassed(case: Case) -> Cause | None:
             switched_on = bool(getattr(module, "fake_quant_enabled", True))
             if path == ROOT or f"{path}/weight" in other.side.tensors() or not switched_on:
                 continue
-            if path not in witness.trace.calls and (
-                path in witness.modules or _is_alone(path, witness, other)
+            if path not in side_run.trace.calls and (
+                path in side_run.modules or _is_alone(path, side_run, other)
             ):
                 return case.left_in_float(side, f"never calls {path}")
-            x, y = witness.trace.used(f"{path}/input"), witness.trace.values.get(f"{path}/output")
+            x, y = side_run.trace.used(f"{path}/input"), side_run.trace.values.get(f"{path}/output")
             theirs = other.trace.values.get(f"{path}/output")
             if x is not None and y is not None and theirs is not None:
                 if same(x, y) and not close(x, theirs) and path == case.layer:
@@ -99,7 +99,7 @@ def bypassed(case: Case) -> Cause | None:
     return None
 
 
-def _is_alone(path: str, lacking: Witness, having: Witness) -> bool:
+def _is_alone(path: str, lacking: SideRun, having: SideRun) -> bool:
     """No module of the other side could be the same under another name."""
     siblings = {each for each in lacking.trace.calls if parent_of(each) == parent_of(path)}
     return siblings <= set(having.modules) and not lacking.side.frozen_state()
@@ -122,7 +122,7 @@ def _shown(setting: object) -> str:
 
 def _related(case: Case) -> Iterator[str]:
     """The layer, what was fused into it, and parts that it reads without calling them."""
-    own = case.witnesses[0]
+    own = case.side_runs[0]
     yield case.layer
     yield from sorted(own.pairing.fused.get(case.layer, ()))
     for path in own.modules:
@@ -133,7 +133,7 @@ def _related(case: Case) -> Iterator[str]:
 def attributes(case: Case) -> Cause | None:
     first, second = case.names
     for path in _related(case):
-        modules = [each.module(path) for each in case.witnesses]
+        modules = [each.module(path) for each in case.side_runs]
         # A rewrite may leave a new module in training mode, to no effect.
         ignored = () if class_name(modules[0]) == class_name(modules[1]) else ("training",)
         own, other = (settings_of(each, *ignored) for each in modules)

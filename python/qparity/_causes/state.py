@@ -12,7 +12,7 @@ import numpy as np
 from qparity._arrays import Array, is_float, largest, same
 from qparity._causes.case import Case, Cause, close
 from qparity._keys import is_within, layer_of, name_of
-from qparity._lockstep.audit import Witness
+from qparity._lockstep.audit import SideRun
 from qparity._lockstep.pairing import class_name
 from qparity._native import Phase
 
@@ -20,8 +20,8 @@ from qparity._native import Phase
 def start(case: Case) -> Cause | None:
     if case.phase != Phase.START:
         return None
-    for side, witness in enumerate(case.witnesses):
-        if case.key in witness.side.frozen_state():
+    for side, side_run in enumerate(case.side_runs):
+        if case.key in side_run.side.frozen_state():
             text = f"{case.names[side]} was converted with another grid than training used"
             return Cause("scale-formula", text)
     if case.step == 0:
@@ -31,12 +31,12 @@ def start(case: Case) -> Cause | None:
 
 def trained_statistic(case: Case) -> Cause | None:
     key = case.key.removesuffix(".grad")
-    pairing = case.witnesses[0].pairing
+    pairing = case.side_runs[0].pairing
     keys = [key, next((other for other, own in pairing.state.items() if own == key), "")]
-    tensors = [each.side.tensors().get(own) for each, own in zip(case.witnesses, keys, strict=True)]
+    tensors = [each.side.tensors().get(own) for each, own in zip(case.side_runs, keys, strict=True)]
     if case.phase not in (Phase.BACKWARD, Phase.END) or any(each is None for each in tensors):
         return None
-    trained = [each.side.needs_gradient(t) for each, t in zip(case.witnesses, tensors, strict=True)]
+    trained = [each.side.needs_gradient(t) for each, t in zip(case.side_runs, tensors, strict=True)]
     if trained[0] == trained[1]:
         return None
     side = trained.index(True)
@@ -45,11 +45,11 @@ def trained_statistic(case: Case) -> Cause | None:
     return Cause("statistics-trained", f"{case.names[side]} lets the optimizer move {key}", side)
 
 
-def _has_moved(witness: Witness, layer: str) -> bool:
-    after = witness.trace.values
+def _has_moved(side_run: SideRun, layer: str) -> bool:
+    after = side_run.trace.values
     return any(
         not same(before, after.get(key, before))
-        for key, before in witness.start.items()
+        for key, before in side_run.start.items()
         if layer_of(key) == layer
     )
 
@@ -75,7 +75,7 @@ def mode(case: Case) -> Cause | None:
     training = case.training and any(getattr(each, "training", True) for each in case.modules)
     x = case.trace.used(f"{case.layer}/input")
     if case.phase == Phase.OBSERVE:
-        moved = [_has_moved(each, case.layer) for each in case.witnesses]
+        moved = [_has_moved(each, case.layer) for each in case.side_runs]
         still = moved.index(False) if moved[0] != moved[1] else None
     elif "Dropout" in class_name(case.modules[0]) and x is not None:
         still = case.lone(lambda value: same(value, x))
@@ -107,11 +107,11 @@ def norm_momentum(case: Case) -> Cause | None:
 
 def moving_rate(case: Case) -> Cause | None:
     x = case.trace.used(f"{case.layer}/input")
-    if case.phase != Phase.OBSERVE or x is None or case.witnesses[0].calls(case.layer) != 1:
+    if case.phase != Phase.OBSERVE or x is None or case.side_runs[0].calls(case.layer) != 1:
         return None
     seen = [largest(x), float(x.max()), float(x.min())]
     for key, before in case.before.items():
-        values = [each.trace.values.get(key) for each in case.witnesses]
+        values = [each.trace.values.get(key) for each in case.side_runs]
         if (
             layer_of(key) != case.layer
             or before.size != 1
@@ -148,7 +148,7 @@ def scale_formula(case: Case) -> Cause | None:
     rest = [key for key in case.before if is_within(layer_of(key), case.layer) and key != case.key]
     if case.phase != Phase.OBSERVE or name_of(case.key).lstrip("_") != "scale":
         return None
-    own, other = (each.trace.values for each in case.witnesses)
+    own, other = (each.trace.values for each in case.side_runs)
     if not all(key in own and key in other and close(own[key], other[key]) for key in rest):
         return None
     # With no other state, the scale may just as well be a moving average that has another rate.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -13,10 +13,7 @@ import paddle
 
 from qparity._arrays import Array
 from qparity._frameworks import paddle_saving
-from qparity._frameworks.side import Saved, Side, Stock
-
-if TYPE_CHECKING:
-    from qparity._lockstep.tap import Tap
+from qparity._frameworks.side import Listener, Saved, Side, Stock
 
 _EPSILONS = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
 _MOVING = ("state", "accum", "scale")
@@ -107,7 +104,7 @@ class PaddleSide(Side):
             module.register_forward_post_hook(leave),
         ]
 
-    def call_tapped(self, tap: Tap, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call_tapped(self, tap: Listener, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._static:
             return super().call_tapped(tap, args, kwargs)
         self.notes.append(

@@ -6,16 +6,22 @@ import abc
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from qparity._arrays import FLOAT32_EPSILON, Array, same
 from qparity._keys import ROOT, escaped, map_outputs, name_of, state_key
+from qparity._shake import Shake
 
-if TYPE_CHECKING:
-    from qparity._lockstep.shake import Shake
-    from qparity._lockstep.tap import Tap
+
+class Listener(Protocol):
+    """What a side reports a tapped run to."""
+
+    def hooks(self, path: str) -> tuple[Callable[..., Any], Callable[..., Any]]: ...
+    def record_at(self, path: str, name: str, tensor: Any) -> None: ...
+    def count_calls(self, calls: dict[str, int]) -> None: ...
+    def keep_open(self, context: contextlib.AbstractContextManager[Any]) -> None: ...
 
 
 @dataclasses.dataclass
@@ -155,12 +161,12 @@ class Side(abc.ABC):
         """Untouched."""
         return self.model(*args, **kwargs)
 
-    def call_tapped(self, tap: Tap, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call_tapped(self, tap: Listener, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self.hooked(tap):
             return self.call(args, kwargs)
 
     @contextlib.contextmanager
-    def hooked(self, tap: Tap) -> Iterator[None]:
+    def hooked(self, tap: Listener) -> Iterator[None]:
         """Our hooks go around the user's, which so count as part of their module."""
         with contextlib.ExitStack() as stack:
             for path, module in self.modules().items():

@@ -7,16 +7,13 @@ import itertools
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from qparity._frameworks.side import Side
+from qparity._frameworks.side import Listener, Side
 from qparity._frameworks.torch_side import TorchSide
 from qparity._keys import ROOT, escaped, map_inputs, map_outputs, numbered, unescaped
-
-if TYPE_CHECKING:
-    from qparity._lockstep.tap import Tap
 
 
 def torch_side(model: Any, name: str) -> Side:
@@ -44,7 +41,7 @@ def _is_compiled(module: Any) -> bool:
 
 
 # The tap that the op below reports to. A compiled graph can hold no Python object.
-_listening: list[Tap] = []
+_listening: list[Listener] = []
 
 
 def _tap(x: Any, path: str, name: str) -> Any:
@@ -75,7 +72,7 @@ _op.register_autograd(_tap_gradient, setup_context=_remember)
 
 
 @contextlib.contextmanager
-def listening(tap: Tap) -> Iterator[None]:
+def listening(tap: Listener) -> Iterator[None]:
     _listening.append(tap)
     try:
         yield
@@ -132,7 +129,7 @@ class _Compiled(TorchSide):
 class PartlyCompiledSide(_Compiled):
     """Compiled in place, or in parts. Its taps run with the compiler switched off."""
 
-    def call_tapped(self, tap: Tap, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call_tapped(self, tap: Listener, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.notes.append(
             f"the {self.name}'s modules were tapped with the compiler off, and its compiled code "
             "was judged as a whole; torch.compile(model) allows taps inside compiled code"
@@ -202,7 +199,7 @@ class DynamoSide(_Compiled):
         tapped.__code__ = tapped.__code__.replace(co_name=f"tapped_{next(self._serial)}")
         self._tapped = model.dynamo_ctx(tapped)
 
-    def call_tapped(self, tap: Tap, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call_tapped(self, tap: Listener, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tap.keep_open(listening(tap))
         with contextlib.ExitStack() as stack:
             for path, module in self.modules().items():
@@ -294,7 +291,7 @@ class ExportedSide(TorchSide):
                         spans.setdefault((escaped(path), call), []).append(node)
         return spans
 
-    def call_tapped(self, tap: Tap, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call_tapped(self, tap: Listener, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tap.keep_open(listening(tap))
         graph = torch.fx.Graph()
         copies: dict[Any, Any] = {}

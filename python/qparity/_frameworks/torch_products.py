@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from qparity._arrays import FLOAT32_EPSILON, TF32_EPSILON
-from qparity._lockstep.shake import PERIOD, Shake
+from qparity._shake import PERIOD, Shake
 
 _KINDS = dict.fromkeys(("mm", "addmm", "bmm", "baddbmm", "mv", "addmv"), "matmul")
 _KINDS |= dict.fromkeys(("convolution", "convolution_backward"), "convolution")

@@ -13,7 +13,7 @@ import torch
 from qparity._arrays import Array
 from qparity._frameworks import torch_products, torch_saving, torch_stock
 from qparity._frameworks.side import Saved, Side, Stock
-from qparity._lockstep.shake import Shake
+from qparity._shake import Shake
 
 # Below this many elements, a copy costs less than avoiding one.
 _SMALL = 4096

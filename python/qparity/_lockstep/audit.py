@@ -13,14 +13,14 @@ from qparity._arrays import FLOAT32_EPSILON, Array, floats
 from qparity._frameworks.side import Side, Stock
 from qparity._keys import ROOT, numbered, state_key
 from qparity._lockstep.pairing import LEADER, Pairing
-from qparity._lockstep.tap import Trace
+from qparity._lockstep.trace import Trace
 
 # Is told the key of a tensor that could not be tested, and why.
 Doubt = Callable[[str, str], None]
 
 
 @dataclasses.dataclass
-class Witness:
+class SideRun:
     """One side's part in a step. State goes by the follower's keys."""
 
     side: Side
@@ -59,10 +59,10 @@ class _Call:
         return self.stock.kind, self.stock.settings, self.training, self.tensors
 
 
-def _call_of(witness: Witness, layer: str, number: int = 1) -> _Call | None:
-    module, trace = witness.module(layer), witness.trace
-    stock = None if module is None else witness.side.stock(module)
-    if stock is None or witness.calls(layer) < number or witness.has_half_state(layer):
+def _call_of(side_run: SideRun, layer: str, number: int = 1) -> _Call | None:
+    module, trace = side_run.module(layer), side_run.trace
+    stock = None if module is None else side_run.side.stock(module)
+    if stock is None or side_run.calls(layer) < number or side_run.has_half_state(layer):
         return None
     x, y = trace.input_key(layer, number), f"{layer}/{numbered('output', number)}"
     if not trace.coarse.isdisjoint([x, y]):
@@ -72,13 +72,13 @@ def _call_of(witness: Witness, layer: str, number: int = 1) -> _Call | None:
     for name, dotted in stock.state.items():
         key = state_key(dotted if layer == ROOT else f"{layer}.{dotted}")
         plain = key.replace("/_", "/")
-        keys[name] = key if key in witness.start else plain
-        tensors[f"{name}@before"] = witness.start.get(keys[name])
+        keys[name] = key if key in side_run.start else plain
+        tensors[f"{name}@before"] = side_run.start.get(keys[name])
         tensors[name] = trace.values.get(keys[name])
     training = module.training
     # The start and the end of a step frame a single call, and also show an update outside it.
-    if witness.calls(layer) > 1:
-        seen = trace.stock_calls.get((witness.own_path(layer) or "", number))
+    if side_run.calls(layer) > 1:
+        seen = trace.stock_calls.get((side_run.own_path(layer) or "", number))
         if seen is None:
             return None
         tensors |= seen.state
@@ -90,7 +90,7 @@ def _call_of(witness: Witness, layer: str, number: int = 1) -> _Call | None:
     dy, dx = trace.used(f"{y}.grad"), trace.values.get(f"{x}.grad")
     if dy is not None and dx is not None and stock.same_gradient:
         known |= {"output.grad": dy, "input.grad": dx}
-    if witness.role == LEADER and layer in witness.pairing.transposed_calls:
+    if side_run.role == LEADER and layer in side_run.pairing.transposed_calls:
         known = {name: each.T if each.ndim == 2 else each for name, each in known.items()}
     # The frameworks agree with the referee on finite numbers only.
     if not np.isfinite(known["input"]).all():
@@ -110,13 +110,13 @@ def _referee(calls: list[_Call | None], names: list[str], layer: str) -> _native
     return finding
 
 
-def audit(witnesses: list[Witness], audited: set[str], doubt: Doubt) -> Iterator[_native.Finding]:
+def audit(side_runs: list[SideRun], audited: set[str], doubt: Doubt) -> Iterator[_native.Finding]:
     """Finds what no comparison can: a fault that both sides share. Adds layers to `audited`."""
-    names = [witness.side.name for witness in witnesses]
-    counts = witnesses[0].trace.calls
+    names = [side_run.side.name for side_run in side_runs]
+    counts = side_runs[0].trace.calls
     for layer, number in [(path, i + 1) for path in counts for i in range(counts[path])]:
         # A compiler may use another formula, which is right but not the referee's to the bit.
-        calls = [_call_of(each, layer, number) if each.side.eager else None for each in witnesses]
+        calls = [_call_of(each, layer, number) if each.side.eager else None for each in side_runs]
         calls = [call if call and call.stock.unmodified else None for call in calls]
         if not any(calls):
             continue
@@ -134,12 +134,12 @@ def audit(witnesses: list[Witness], audited: set[str], doubt: Doubt) -> Iterator
             yield finding
 
 
-def consult(witnesses: list[Witness], layer: str) -> _native.Finding | None:
+def consult(side_runs: list[SideRun], layer: str) -> _native.Finding | None:
     """Where the sides differ in a stock quantizer: the referee's finding, if just one is wrong."""
-    calls = [_call_of(witness, layer) for witness in witnesses]
-    if not all(calls) or any(witness.calls(layer) != 1 for witness in witnesses):
+    calls = [_call_of(side_run, layer) for side_run in side_runs]
+    if not all(calls) or any(side_run.calls(layer) != 1 for side_run in side_runs):
         return None
-    names = [witness.side.name for witness in witnesses]
+    names = [side_run.side.name for side_run in side_runs]
     try:
         finding = _referee(calls, names, layer)
     except _native.Error:  # The finding stands, without the referee's word on the side.

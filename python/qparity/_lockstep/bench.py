@@ -10,7 +10,7 @@ import numpy as np
 
 from qparity._arrays import Array, is_whole
 from qparity._keys import ROOT, is_within, layer_of, map_outputs, name_of
-from qparity._lockstep.audit import Witness
+from qparity._lockstep.audit import SideRun
 from qparity._lockstep.pairing import LEADER
 from qparity._lockstep.snapshot import Snapshot
 
@@ -40,16 +40,16 @@ class Bench:
     """One side's module on its own. Each run leaves it as it was."""
 
     def __init__(
-        self, witness: Witness, follower: Witness, layer: str, data: Array, layout: Layout | None
+        self, side_run: SideRun, follower: SideRun, layer: str, data: Array, layout: Layout | None
     ) -> None:
-        self.side = witness.side
-        self._module = witness.module(layer)
-        path = witness.own_path(layer) or ROOT
-        self._parts = [each for at, each in witness.modules.items() if is_within(at, path)]
+        self.side = side_run.side
+        self._module = side_run.module(layer)
+        path = side_run.own_path(layer) or ROOT
+        self._parts = [each for at, each in side_run.modules.items() if is_within(at, path)]
         self._state = {
             key: each for key, each in self.side.tensors().items() if is_within(layer_of(key), path)
         }
-        self._transposed = witness.role == LEADER and layer in witness.pairing.transposed_calls
+        self._transposed = side_run.role == LEADER and layer in side_run.pairing.transposed_calls
         finite = data[np.isfinite(data)]
         self._ends = np.array([finite.min(), finite.max()], np.float64)
         self._source = follower.side

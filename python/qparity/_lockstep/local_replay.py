@@ -9,8 +9,9 @@ from typing import Any
 from qparity._arrays import Array, same
 from qparity._keys import ROOT, is_within, map_fields
 from qparity._lockstep.player import Player, shake_state
-from qparity._lockstep.shake import Shake
-from qparity._lockstep.tap import Tap, Trace
+from qparity._lockstep.tap import Tap
+from qparity._lockstep.trace import Trace
+from qparity._shake import Shake
 
 
 class LocalReplay:

@@ -8,7 +8,7 @@ from typing import Any
 
 from qparity import _native
 from qparity._arrays import is_float
-from qparity._lockstep.audit import Witness, audit
+from qparity._lockstep.audit import SideRun, audit
 from qparity._lockstep.blanks import Blanks
 from qparity._lockstep.doubts import doubt_lone_state, no_gradients, shared_modules
 from qparity._lockstep.journal import Journal
@@ -148,30 +148,30 @@ class Lockstep:
         try:
             if leader.tappable and follower.eager:
                 passes.compare_tapped(untapped)
-                self._audit(step, step.witnesses())
+                self._audit(step, step.side_runs())
                 passes.compare_untapped(untapped)
             else:
                 passes.compare_whole(untapped)
                 if follower.eager and any(map(follower.stock, follower.modules().values())):
                     alone = dataclasses.replace(
-                        step.witnesses()[FOLLOWER], trace=passes.tap_alone()
+                        step.side_runs()[FOLLOWER], trace=passes.tap_alone()
                     )
-                    self._audit(step, [alone, step.witnesses()[LEADER]])
+                    self._audit(step, [alone, step.side_runs()[LEADER]])
         finally:
             self.tapped |= passes.tapped
             self.steps_changed_by_taps += passes.changed_by_taps
             self.gradients_compared |= passes.gradients_compared
         return passes.after
 
-    def _audit(self, step: Step, witnesses: list[Witness]) -> None:
-        for finding in audit(witnesses, self.audited, step.doubt):
+    def _audit(self, step: Step, side_runs: list[SideRun]) -> None:
+        for finding in audit(side_runs, self.audited, step.doubt):
             finding.place(step.number, step.training)
             self.verdict.compared += 1
             step.settle(Entry(finding.tensor, finding.layer, Phase.FORWARD), finding)
 
     def _probe(self, step: Step) -> None:
         random = [side.random_state() for side in self._sides]
-        probes = list(self._prober.probes(step.witnesses(), step.doubt))
+        probes = list(self._prober.probes(step.side_runs(), step.doubt))
         for side, state in zip(self._sides, random, strict=True):
             side.set_random_state(state)
         for probe in probes:

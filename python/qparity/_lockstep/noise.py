@@ -30,9 +30,9 @@ from qparity._arrays import (
 )
 from qparity._frameworks.side import Side
 from qparity._keys import LOSS, ROOT, name_of
-from qparity._lockstep.shake import Shake
-from qparity._lockstep.tap import Trace
+from qparity._lockstep.trace import Trace
 from qparity._native import Entry, Phase
+from qparity._shake import Shake
 
 # Each pair has a noise and its opposite, so one of them crosses any tie that is near enough.
 # Sampling stops as soon as every difference is explained.

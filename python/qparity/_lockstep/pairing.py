@@ -5,14 +5,12 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from qparity._arrays import Array, same
 from qparity._frameworks.side import Side
 from qparity._keys import ROOT, layer_of, name_of, parent_of
-
-if TYPE_CHECKING:
-    from qparity._lockstep.tap import Trace
+from qparity._lockstep.trace import Trace
 
 # The leader runs first and adopts nothing. Keys and layers go by the follower's names.
 FOLLOWER, LEADER = 0, 1

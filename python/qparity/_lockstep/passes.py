@@ -13,10 +13,11 @@ from qparity._lockstep.blanks import has_gradient
 from qparity._lockstep.local_replay import LocalReplay
 from qparity._lockstep.noise import ABSENT, Noise, Rerun, Row, rows_of
 from qparity._lockstep.pairing import FOLLOWER, LEADER
-from qparity._lockstep.shake import Shake
 from qparity._lockstep.step import Step
-from qparity._lockstep.tap import Tap, Trace
+from qparity._lockstep.tap import Tap
+from qparity._lockstep.trace import Trace
 from qparity._native import Entry, Phase
+from qparity._shake import Shake
 
 
 class Passes:

@@ -15,9 +15,10 @@ import numpy as np
 from qparity._arrays import Array
 from qparity._frameworks.side import Side
 from qparity._keys import ROOT, is_within, layer_of
-from qparity._lockstep.shake import Shake
 from qparity._lockstep.snapshot import Snapshot
-from qparity._lockstep.tap import Tap, Trace
+from qparity._lockstep.tap import Tap
+from qparity._lockstep.trace import Trace
+from qparity._shake import Shake
 
 
 @dataclasses.dataclass

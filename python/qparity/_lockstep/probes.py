@@ -15,7 +15,7 @@ import numpy as np
 from qparity._arrays import Array, is_whole, largest, same
 from qparity._causes.modules import settings_of
 from qparity._keys import is_within, layer_of, name_of
-from qparity._lockstep.audit import Doubt, Witness
+from qparity._lockstep.audit import Doubt, SideRun
 from qparity._lockstep.bench import VALUES, Bench, layouts
 from qparity._lockstep.noise import Row
 from qparity._native import Entry, Phase
@@ -150,9 +150,9 @@ def _may_quantize(x: Array, y: Array) -> bool:
     return False
 
 
-def _can_run_alone(witness: Witness, layer: str) -> bool:
-    takes_integers = f"{layer}/input" in witness.trace.levels
-    return bool(witness.calls(layer)) and witness.side.runs_modules and not takes_integers
+def _can_run_alone(side_run: SideRun, layer: str) -> bool:
+    takes_integers = f"{layer}/input" in side_run.trace.levels
+    return bool(side_run.calls(layer)) and side_run.side.runs_modules and not takes_integers
 
 
 class Prober:
@@ -162,8 +162,8 @@ class Prober:
         self._settings: dict[str, Any] = {}
         self.probed: set[str] = set()
 
-    def probes(self, witnesses: list[Witness], doubt: Doubt) -> Iterator[Probe]:
-        trace = witnesses[0].trace
+    def probes(self, side_runs: list[SideRun], doubt: Doubt) -> Iterator[Probe]:
+        trace = side_runs[0].trace
         failed: list[str] = []
         # In the order of their outputs, so that a quantizer comes before what wraps it.
         for key in [key for key in trace.entries if name_of(key) in ("output", "output.0")]:
@@ -171,14 +171,14 @@ class Prober:
             x, y = trace.used(trace.input_key(layer)), trace.values.get(key)
             if x is None or y is None or x.shape != y.shape or same(x, y) or not largest(x):
                 continue
-            settings = [settings_of(each.module(layer), "training") for each in witnesses]
+            settings = [settings_of(each.module(layer), "training") for each in side_runs]
             if self._settings.get(layer) == settings or not all(
-                _can_run_alone(each, layer) and not each.has_half_state(layer) for each in witnesses
+                _can_run_alone(each, layer) and not each.has_half_state(layer) for each in side_runs
             ):
                 continue
             self._settings[layer] = settings
             with np.errstate(all="ignore"):
-                found, failure = self._probe(witnesses, layer, x, y)
+                found, failure = self._probe(side_runs, layer, x, y)
             yield from found
             if failure is not None and not any(is_within(each, layer) for each in failed):
                 failed.append(layer)
@@ -190,14 +190,14 @@ class Prober:
                 )
 
     def _probe(
-        self, witnesses: list[Witness], layer: str, x: Array, y: Array
+        self, side_runs: list[SideRun], layer: str, x: Array, y: Array
     ) -> tuple[list[Probe], Exception | None]:
         """Gives the probes, and the error that kept a quantizer from one of them."""
         found: list[Probe] = []
         failure, has_levels = None, False
         for layout in layouts(x.shape):
             try:
-                benches = [Bench(each, witnesses[0], layer, x, layout) for each in witnesses]
+                benches = [Bench(each, side_runs[0], layer, x, layout) for each in side_runs]
                 if spacing := _spacing(benches[0].run(benches[0].ramp())):
                     has_levels = True
                     for probe in (_probe_ties, _probe_infinity):

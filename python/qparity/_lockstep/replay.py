@@ -15,9 +15,10 @@ from qparity._keys import ROOT, map_fields, numbered
 from qparity._lockstep.noise import Noise, Row, rows_of
 from qparity._lockstep.pairing import FOLLOWER, Pairing
 from qparity._lockstep.player import shake_state
-from qparity._lockstep.shake import Shake
 from qparity._lockstep.snapshot import Snapshot
-from qparity._lockstep.tap import Tap, Trace
+from qparity._lockstep.tap import Tap
+from qparity._lockstep.trace import Trace
+from qparity._shake import Shake
 
 
 def dropouts(side: Side) -> set[str]:

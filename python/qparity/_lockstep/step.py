@@ -12,11 +12,11 @@ from qparity._arrays import Array
 from qparity._causes import explain
 from qparity._causes.case import Case
 from qparity._keys import LOSS_KEY, layer_of
-from qparity._lockstep.audit import Witness
+from qparity._lockstep.audit import SideRun
 from qparity._lockstep.noise import ABSENT, Row
 from qparity._lockstep.pairing import FOLLOWER, LEADER, Pairing
 from qparity._lockstep.player import Player
-from qparity._lockstep.tap import Trace
+from qparity._lockstep.trace import Trace
 from qparity._native import Entry, Phase
 
 
@@ -45,9 +45,9 @@ class Step:
         self.alike = (follower.framework, follower.device()) == (leader.framework, leader.device())
         self.state_epsilon = max(follower.state_epsilon(), leader.state_epsilon())
 
-    def witnesses(self) -> list[Witness]:
+    def side_runs(self) -> list[SideRun]:
         return [
-            Witness(player.side, role, self.pairing, self.starts[role], self.traces[role])
+            SideRun(player.side, role, self.pairing, self.starts[role], self.traces[role])
             for role, player in enumerate(self.players)
         ]
 
@@ -55,7 +55,7 @@ class Step:
         self.rows += rows.values()
         for key, row in rows.items():
             if (finding := self.difference(row)) is not None:
-                explain(Case(key, row, self.witnesses(), self.number, self.training), finding)
+                explain(Case(key, row, self.side_runs(), self.number, self.training), finding)
                 self.settle(row.entry, finding)
 
     def difference(self, row: Row) -> _native.Finding | None:

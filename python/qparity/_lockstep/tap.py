@@ -7,10 +7,8 @@ only have arisen in the piece that it comes out of.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import math
 import operator
-import re
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -29,59 +27,10 @@ from qparity._keys import (
     numbered,
 )
 from qparity._lockstep.pairing import FOLLOWER, LEADER, Pairing
-from qparity._lockstep.shake import Shake
+from qparity._lockstep.trace import StockCall, Trace
 from qparity._native import Entry, Phase
 from qparity._outputs import leaves, low_digits
-
-
-@dataclasses.dataclass
-class StockCall:
-    """A stock quantizer as one call found it, and its state by the referee's names."""
-
-    stock: Stock
-    training: bool
-    state: dict[str, Array]
-
-
-@dataclasses.dataclass
-class Trace:
-    """What one run gave."""
-
-    # The side's own values, and what it went on from where that was another.
-    values: dict[str, Array] = dataclasses.field(default_factory=dict)
-    adopted: dict[str, Array] = dataclasses.field(default_factory=dict)
-    # Causes before effects. What a module is handed is its caller's work, so the entry for
-    # `fc/input` is named `(model)/fc.input`.
-    entries: dict[str, Entry] = dataclasses.field(default_factory=dict)
-    # By the side's own keys and paths.
-    gradients: dict[str, Array] = dataclasses.field(default_factory=dict)
-    calls: dict[str, int] = dataclasses.field(default_factory=dict)
-    # The number of elements of the largest tensor at each module's border.
-    sizes: dict[str, int] = dataclasses.field(default_factory=dict)
-    transposed_calls: set[str] = dataclasses.field(default_factory=set)
-    # For true integer tensors, the distance between levels.
-    levels: dict[str, float] = dataclasses.field(default_factory=dict)
-    # What the follower's modules were called with, by path.
-    arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
-    # By the side's own path and the call's number.
-    stock_calls: dict[tuple[str, int], StockCall] = dataclasses.field(default_factory=dict)
-    # The keys of all that the model returned.
-    outputs: list[str] = dataclasses.field(default_factory=list)
-    # The keys of the tensors in a type coarser than float32.
-    coarse: set[str] = dataclasses.field(default_factory=set)
-    # Of the coarsest type seen.
-    epsilon: float = FLOAT32_EPSILON
-
-    def used(self, key: str) -> Array | None:
-        return self.adopted.get(key, self.values.get(key))
-
-    def input_key(self, layer: str, call: int = 1) -> str:
-        """Of a module's first argument, which may have come by keyword."""
-        key = f"{layer}/{numbered('input', call)}"
-        if key in self.values or layer == ROOT:
-            return key
-        named = re.compile(re.escape(f"{layer}/input.") + numbered(r"[^\W\d]\w*", call))
-        return next(filter(named.fullmatch, self.values), key)
+from qparity._shake import Shake
 
 
 class Tap:

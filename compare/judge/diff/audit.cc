@@ -1,0 +1,78 @@
+#include "compare/judge/diff/audit.h"
+
+#include <algorithm>
+
+#include "compare/judge/probe/probe_graph.h"
+#include "compare/judge/run/capture.h"
+#include "qparity/core.h"
+
+namespace qparity {
+namespace {
+
+absl::StatusOr<StepRecord> WholeStep(StepRecord stored, const Graph& graph,
+                                     const AuditOptions& options) {
+  if (IsCaptured(stored, graph)) return stored;
+  if (!options.replay) return BadInput("it names no scenario to replay");
+  QP_ASSIGN_OR_RETURN(StepRecord replayed, options.replay(stored.context.step));
+  if (!Reproduces(replayed, stored)) return BadInput("a replay here gives other bits");
+  return replayed;
+}
+
+std::optional<Finding> AuditProbe(const RunHeader& header, StepRecord probe, Verdict& verdict) {
+  if (probe.tensors.empty()) return std::nullopt;
+  const Graph graph = ProbeGraph(*header.graph);
+  const std::vector<Entry> entries = ProbeEntries(graph, probe.context.mode);
+  std::optional<Finding> finding =
+      PairJudge({graph, graph}, {}, header.rules)
+          .Audit(0, entries, {std::move(probe), {}}, verdict, &verdict.compared);
+  if (finding) finding->probe = true;
+  return finding;
+}
+
+}  // namespace
+
+bool Reproduces(const StepRecord& replayed, const StepRecord& stored) {
+  return std::all_of(stored.tensors.begin(), stored.tensors.end(), [&](const auto& each) {
+    if (BaseKey(each.first) != each.first) return true;
+    const Tensor* again = replayed.Find(each.first);
+    return again != nullptr && Identical(again->view(), each.second.view());
+  });
+}
+
+absl::StatusOr<Verdict> Audit(const OpenedDump& dump, const AuditOptions& options) {
+  const RunHeader& header = dump.header;
+  Verdict verdict{.sides = {header.side, ""}};
+  if (!header.graph) {
+    verdict.reason = absl::StrCat(dump.path.string(),
+                                  " carries no graph whose ops the referee knows; audit a dump "
+                                  "that `qparity run` wrote");
+    return verdict;
+  }
+  const PairJudge judge({*header.graph, *header.graph}, {header.elided, {}}, header.rules);
+  AuditOptions available = options;
+  for (const StepContext& context : dump.reader->steps()) {
+    QP_ASSIGN_OR_RETURN(StepRecord stored, dump.reader->Read(context.step));
+    StepRecord probe = ExtractProbe(stored);
+    absl::StatusOr<StepRecord> whole = WholeStep(std::move(stored), *header.graph, available);
+    if (whole.ok()) {
+      ++verdict.steps;
+      judge.RequireNumbers(*whole, verdict);
+      verdict.first = judge.Audit(0, judge.auditor(0).Entries(context), {*std::move(whole), {}},
+                                  verdict, &verdict.compared);
+    } else if (verdict.reason.empty()) {
+      verdict.reason = absl::StrCat("the dump lacks the ops' inputs of step ", context.step, " (",
+                                    whole.status().message(), "); record it with --capture all");
+      available.replay = nullptr;
+    }
+    if (!verdict.first) verdict.first = AuditProbe(header, std::move(probe), verdict);
+    if (verdict.first) break;
+    if (options.on_step) options.on_step(context.step + 1);
+  }
+  if (!verdict.first && verdict.reason.empty()) {
+    QP_ASSIGN_OR_RETURN(verdict.reason, dump.WhyIncomplete());
+  }
+  verdict.Conclude();
+  return verdict;
+}
+
+}  // namespace qparity

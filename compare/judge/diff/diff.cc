@@ -1,0 +1,74 @@
+#include "compare/judge/diff/by_graph.h"
+#include "compare/judge/diff/by_name.h"
+#include "compare/judge/diff/diff_opened.h"
+#include "compare/judge/diff/run_verdict.h"
+#include "engine/core/text.h"
+#include "qparity/compare.h"
+#include "qparity/core.h"
+
+namespace qparity {
+namespace {
+
+Both<std::string> SideNames(const Both<OpenedDump>& dumps) {
+  if (dumps[0].header.side != dumps[1].header.side) {
+    return {dumps[0].header.side, dumps[1].header.side};
+  }
+  if (dumps[0].path != dumps[1].path) return {dumps[0].path.string(), dumps[1].path.string()};
+  return {"first", "second"};
+}
+
+// A verdict covers the steps that both dumps hold, and must not pass for more.
+absl::Status CheckLengths(const Both<OpenedDump>& dumps, Verdict& verdict) {
+  for (const OpenedDump& dump : dumps) {
+    QP_ASSIGN_OR_RETURN(const std::string why, dump.WhyIncomplete());
+    if (verdict.reason.empty()) verdict.reason = why;
+  }
+  const Both<int64_t> lengths = {std::ssize(dumps[0].reader->steps()),
+                                 std::ssize(dumps[1].reader->steps())};
+  if (verdict.reason.empty() && std::max(lengths[0], lengths[1]) != verdict.steps) {
+    verdict.reason = absl::StrCat(verdict.sides[0], " has ", Counted(lengths[0], "step"), " and ",
+                                  verdict.sides[1], " has ", lengths[1], ", of which they share ",
+                                  verdict.steps, "; record the same steps on both sides");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Verdict> DiffOpened(const Both<OpenedDump>& dumps, const DiffOptions& options,
+                                   StartState start) {
+  Verdict verdict{.sides = SideNames(dumps)};
+  DiffOptions merged = options;
+  const bool one_run = FromOneRun(dumps) && dumps[0].header.side != dumps[1].header.side;
+  merged.rules = MergedRules(dumps, {});
+  for (AcceptedDifference& rule : merged.rules.accepted) rule.cause_checked = one_run;
+  merged.rules.Append(options.rules);
+  ListRules(merged.rules, verdict);
+
+  const bool mapped = !options.renames.empty() || !options.transposed.empty();
+  if (!mapped && ShareGraph(dumps)) {
+    QP_RETURN_IF_ERROR(DiffByGraph(dumps, merged.rules, start, verdict));
+  } else {
+    QP_RETURN_IF_ERROR(DiffByName(dumps, merged, verdict));
+  }
+  if (!verdict.first) QP_RETURN_IF_ERROR(CheckLengths(dumps, verdict));
+  if (one_run) QP_RETURN_IF_ERROR(AddRunVerdict(dumps, options.rules, verdict));
+  verdict.Conclude();
+  if (verdict.outcome != Outcome::kAgree) return verdict;
+  QP_ASSIGN_OR_RETURN(const bool stops, dumps[0].StopsAtFinding());
+  if (stops) {
+    verdict.Note(absl::StrCat("the run stopped with a finding at step ",
+                              dumps[0].reader->steps().back().step, ", so no later step ran"));
+  }
+  return verdict;
+}
+
+absl::StatusOr<Verdict> Diff(const std::filesystem::path& a, const std::filesystem::path& b,
+                             const DiffOptions& options) {
+  Both<OpenedDump> dumps;
+  QP_ASSIGN_OR_RETURN(dumps[0], OpenedDump::Open(a));
+  QP_ASSIGN_OR_RETURN(dumps[1], OpenedDump::Open(b));
+  return DiffOpened(dumps, options);
+}
+
+}  // namespace qparity

@@ -1,0 +1,117 @@
+#include "compare/judge/text/verdict_json.h"
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "engine/core/text.h"
+
+namespace qparity {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// A name that is not UTF-8 must not cost the verdict.
+std::string Dump(const Json& json) {
+  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+Json TextOrNull(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
+// JSON has no infinity and no NaN, so those are "inf", "-inf" and "nan".
+Json Number(double value) {
+  if (std::isnan(value)) return "nan";
+  return std::isfinite(value) ? Json(value) : Json(NumberText(static_cast<float>(value)));
+}
+
+Json FindingJson(const Verdict& verdict, const Finding& finding) {
+  Json json = {{"step", finding.step},
+               {"layer", finding.layer},
+               {"tensor", finding.tensor},
+               {"side", TextOrNull(finding.side)},
+               {"cause", TextOrNull(finding.cause)},
+               {"explanation", TextOrNull(finding.explanation)},
+               {"mode", ModeName(finding.mode)},
+               {"phase", PhaseName(finding.phase)},
+               {"probe", finding.probe},
+               {"pass", TextOrNull(finding.pass)},
+               {"detail", TextOrNull(finding.detail)}};
+  if (!finding.detail.empty()) return json;
+  json["element"] = std::vector<int64_t>(finding.element.begin(), finding.element.end());
+  for (const int side : {0, 1}) {
+    if (!verdict.sides[side].empty())
+      json["values"][verdict.sides[side]] = Number(finding.values[side]);
+  }
+  json["expected"] = finding.expected ? Number(*finding.expected) : Json();
+  json["bound"] = Number(finding.bound);
+  json["differing"] = finding.differing;
+  json["size"] = finding.size;
+  return json;
+}
+
+Json RuleJson(const RuleUse& use) {
+  Json differences = Json::array();
+  for (const auto& [difference, step] : use.let_through) {
+    differences.push_back(
+        {{"tensor", difference.second}, {"cause", TextOrNull(difference.first)}, {"step", step}});
+  }
+  return {{"rule", use.rule},
+          {"matched", use.matched},
+          {"let_through", std::move(differences)},
+          {"narrower", use.narrower}};
+}
+
+Json ConventionJson(const Convention& convention) {
+  return {{"layers", convention.layers},
+          {"kind", convention.kind},
+          {"ties", TextOrNull(convention.ties)},
+          {"levels", TextOrNull(convention.levels)},
+          {"rate", TextOrNull(convention.rate)},
+          {"start", TextOrNull(convention.start)},
+          {"scale", TextOrNull(convention.scale)},
+          {"gradient", TextOrNull(convention.gradient)},
+          {"eval", TextOrNull(convention.eval)},
+          {"fed",
+           {{"ties", convention.ties_fed},
+            {"clipped", convention.clipped_fed},
+            {"infinities", convention.infinities_fed}}}};
+}
+
+}  // namespace
+
+std::string VerdictJson(const Verdict& verdict, const JsonFigures& figures,
+                        const std::map<std::string, std::string>& texts,
+                        const std::vector<Convention>& conventions) {
+  Json json = {{"verdict", OutcomeName(verdict.outcome)},
+               {"steps", verdict.steps},
+               {"compared", verdict.compared},
+               {"first", verdict.first ? FindingJson(verdict, *verdict.first) : Json()},
+               {"reason", TextOrNull(verdict.reason)},
+               {"elided", verdict.elided},
+               {"near_ties", verdict.near_ties},
+               {"notes", verdict.notes}};
+  if (verdict.steps_after > 0) json["steps_after"] = verdict.steps_after;
+  for (const RuleUse& use : verdict.rules) json["rules"].push_back(RuleJson(use));
+  if (const std::optional<Coverage>& coverage = verdict.coverage) {
+    json["coverage"] = {{"eval_steps", coverage->eval_steps},
+                        {"audited_steps", coverage->audited_steps},
+                        {"ties", coverage->ties},
+                        {"clipped", coverage->clipped},
+                        {"probed_quantizers", coverage->probed_quantizers}};
+  }
+  for (const Convention& each : conventions) json["conventions"].push_back(ConventionJson(each));
+  if (const std::optional<Drift>& drift = verdict.drift) {
+    json["drift"] = {{"step", drift->step},
+                     {"weights", Number(drift->weights)},
+                     {"gradients", Number(drift->gradients)},
+                     {"loss", Number(drift->loss)}};
+  }
+  for (const auto& [field, numbers] : figures) {
+    for (const auto& [name, number] : numbers) json[field][name] = Number(number);
+  }
+  for (const auto& [field, text] : texts) json[field] = text;
+  return Dump(json);
+}
+
+std::string TextsJson(const std::map<std::string, std::string>& texts) { return Dump(texts); }
+
+}  // namespace qparity

@@ -1,0 +1,214 @@
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "compare/judge/text/terminal.h"
+#include "compare/judge/verdict/cause_ids.h"
+#include "engine/core/text.h"
+#include "qparity/compare.h"
+
+namespace qparity {
+namespace {
+
+constexpr int kLabelWidth = 8;
+
+std::string ValueText(double value) {
+  const auto narrow = static_cast<float>(value);
+  return narrow == value || std::isnan(value) ? NumberText(narrow)
+                                              : absl::StrFormat("%.17g", value);
+}
+
+const char* PhaseText(Phase phase) {
+  switch (phase) {
+    case Phase::kStart:
+      return "before the step";
+    case Phase::kObserve:
+      return "state update";
+    case Phase::kForward:
+      return "forward pass";
+    case Phase::kBackward:
+      return "backward pass";
+    case Phase::kSum:
+      return "sum of gradients";
+    case Phase::kOptimizer:
+      return "optimizer update";
+    case Phase::kEnd:
+      return "after the step";
+  }
+  return "";
+}
+
+std::string ValuesText(const Verdict& verdict, const Finding& finding) {
+  if (!finding.detail.empty()) return finding.detail;
+  std::vector<std::string> parts;
+  for (const int side : {0, 1}) {
+    if (verdict.sides[side].empty()) continue;
+    parts.push_back(absl::StrCat(verdict.sides[side], " ", ValueText(finding.values[side])));
+  }
+  if (finding.kind == Finding::Kind::kAudit && finding.expected) {
+    parts.push_back("referee " + ValueText(static_cast<float>(*finding.expected)));
+  }
+  const bool loose = finding.bound > 0 && std::isfinite(finding.bound);
+  parts.push_back(loose ? absl::StrFormat("may differ by %.2g", finding.bound) : "must be equal");
+  return absl::StrJoin(parts, "   ");
+}
+
+std::string WhereText(const Finding& finding) {
+  std::string where = absl::StrCat(finding.tensor, ", ", PhaseText(finding.phase));
+  if (finding.probe) absl::StrAppend(&where, ", on a probe's built input");
+  if (finding.size > 1) {
+    absl::StrAppend(&where, "; ", finding.differing, " of ", finding.size,
+                    " elements, the worst at ", ShapeText(finding.element));
+  }
+  return where;
+}
+
+std::string CountsText(const Verdict& verdict, int64_t compared) {
+  std::string counts = Counted(compared, "tensor");
+  if (verdict.coverage)
+    absl::StrAppend(&counts, "; ", Counted(verdict.near_ties, "near-tie"), " excused");
+  if (verdict.elided > 0) absl::StrAppend(&counts, "; ", verdict.elided, " fused away");
+  return counts;
+}
+
+void AddFinding(const Verdict& verdict, const Finding& finding, LabelledLines& lines) {
+  const absl::string_view name = NameOf(finding.tensor);
+  lines.emplace_back(name.size() <= kLabelWidth ? name : "values", ValuesText(verdict, finding));
+  lines.emplace_back("where", WhereText(finding));
+  if (!finding.side_reason.empty()) {
+    const std::string side = finding.side.empty() ? "unknown" : finding.side;
+    lines.emplace_back("wrong", absl::StrCat(side, ": ", finding.side_reason));
+  }
+  if (!finding.cause.empty()) {
+    lines.emplace_back("cause", absl::StrCat(finding.explanation, " [", finding.cause, "]"));
+  } else if (!finding.explanation.empty()) {
+    lines.emplace_back("cause", "unknown: " + finding.explanation);
+  }
+  if (!finding.pass.empty()) {
+    lines.emplace_back("pass", absl::StrCat("the difference goes away without the compiler's \"",
+                                            finding.pass, "\" pass"));
+  }
+  if (const int64_t before = verdict.steps - verdict.steps_after - 1; before > 0) {
+    lines.emplace_back("before", absl::StrCat(Counted(before, "step"), " agreed (",
+                                              CountsText(verdict, verdict.compared - 1), ")"));
+  }
+  if (verdict.steps_after > 0) {
+    lines.emplace_back("after", Counted(verdict.steps_after, "step") + " ran on, with no verdict");
+  }
+  // Other settings are no difference of one layer's.
+  if (!finding.cause.empty() && finding.cause != cause::kSettingsDiffer) {
+    const std::string rule = absl::StrCat(finding.layer, "[", finding.cause, "]=REASON");
+    lines.emplace_back("if meant", "--accept " + ShellWord(rule));
+  }
+}
+
+void AddRule(const RuleUse& use, LabelledLines& lines) {
+  constexpr size_t kMostTensors = 24;
+  const char* effect = use.let_through.empty() ? " replaced bounds" : " let through";
+  lines.emplace_back("rule", use.rule + (use.matched ? effect : " matched nothing"));
+  std::map<std::string, std::vector<std::string>> by_cause;
+  for (const auto& [difference, step] : use.let_through) {
+    by_cause[difference.first].push_back(absl::StrCat(difference.second, " from step ", step));
+  }
+  for (auto& [cause, tensors] : by_cause) {
+    if (const size_t count = tensors.size(); count > kMostTensors) {
+      tensors.resize(kMostTensors);
+      tensors.push_back(absl::StrCat("and ", count - kMostTensors, " more, which the JSON lists"));
+    }
+    lines.emplace_back("", absl::StrCat("[", cause.empty() ? "cause unknown" : cause, "] ",
+                                        absl::StrJoin(tensors, ", ")));
+  }
+  if (use.narrower.empty()) return;
+  lines.emplace_back("", "it would hide any other fault there; accept only the cause you mean: " +
+                             absl::StrJoin(use.narrower, " or "));
+}
+
+void AddCoverage(const Coverage& coverage, LabelledLines& lines) {
+  std::vector<std::string> tested;
+  std::vector<std::string> untested;
+  const auto sort = [&](int64_t count, const char* noun) {
+    if (count > 0) {
+      tested.push_back(Counted(count, noun));
+    } else {
+      untested.push_back(absl::StrCat(noun, "s"));
+    }
+  };
+  sort(coverage.eval_steps, "eval step");
+  if (coverage.audited_steps > 0) {
+    sort(coverage.ties, "exact tie");
+    sort(coverage.clipped, "clipped value");
+  }
+  lines.emplace_back("referee", coverage.audited_steps == 0
+                                    ? "switched off: a fault that both sides share would pass"
+                                    : "checked scales and states in every step, and every op in " +
+                                          Counted(coverage.audited_steps, "step"));
+  if (!tested.empty()) lines.emplace_back("covered", absl::StrJoin(tested, ", "));
+  if (!untested.empty()) {
+    lines.emplace_back("gaps", "not tested on the data: " + absl::StrJoin(untested, ", "));
+  }
+  if (coverage.probed_quantizers > 0) {
+    lines.emplace_back("probes", absl::StrCat(Counted(coverage.probed_quantizers, "quantizer"),
+                                              " also fed built inputs, in training and in eval"));
+  }
+}
+
+std::string DriftText(const Drift& drift) {
+  return absl::StrFormat(
+      "at step %d the weights are %.2g%% apart, the gradients %.2g%% and the loss %.2g%%; drift "
+      "alone is no fault",
+      drift.step, 100 * drift.weights, 100 * drift.gradients, 100 * drift.loss);
+}
+
+std::string Line(const Terminal& terminal, const std::string& label, const std::string& text) {
+  const std::string padded = Padded(Printable(label), kLabelWidth);
+  return absl::StrCat("  ", terminal.Paint(Style::kDim, padded), " ", text, "\n");
+}
+
+}  // namespace
+
+std::string Headline(const Verdict& verdict) {
+  if (verdict.first) {
+    return absl::StrCat("DIVERGE at step ", verdict.first->step, " (",
+                        ModeName(verdict.first->mode), "), layer ",
+                        Printable(verdict.first->layer));
+  }
+  const std::string steps = Counted(verdict.steps, "step");
+  if (verdict.outcome == Outcome::kInconclusive) return "INCONCLUSIVE after " + steps;
+  const std::string second = verdict.sides[1].empty() ? "the referee" : verdict.sides[1];
+  return Printable(absl::StrCat("AGREE over ", steps, ": ", verdict.sides[0], " and ", second));
+}
+
+LabelledLines VerdictLines(const Verdict& verdict) {
+  LabelledLines lines;
+  if (verdict.first) {
+    AddFinding(verdict, *verdict.first, lines);
+  } else {
+    if (!verdict.reason.empty()) lines.emplace_back("why", verdict.reason);
+    lines.emplace_back("compared", CountsText(verdict, verdict.compared));
+    if (verdict.coverage) AddCoverage(*verdict.coverage, lines);
+    if (verdict.drift) lines.emplace_back("drift", DriftText(*verdict.drift));
+  }
+  for (const RuleUse& use : verdict.rules) AddRule(use, lines);
+  for (const std::string& note : verdict.notes) lines.emplace_back("note", note);
+  return lines;
+}
+
+std::string VerdictText(const Verdict& verdict, const Terminal& terminal, const LabelledLines& more,
+                        const std::string& next) {
+  LabelledLines lines = VerdictLines(verdict);
+  lines.insert(lines.end(), more.begin(), more.end());
+
+  Style style = verdict.outcome == Outcome::kAgree ? Style::kGood : Style::kWarning;
+  if (verdict.first) style = Style::kBad;
+  std::string text = terminal.Paint(style, Headline(verdict)) + "\n\n";
+  for (const auto& [label, line] : lines) {
+    text += Line(terminal, label, Wrap(Printable(line), terminal.width, kLabelWidth + 3));
+  }
+  // A command is never wrapped, so that it can be pasted.
+  if (!next.empty()) absl::StrAppend(&text, "\n", Line(terminal, "next", Printable(next)));
+  return text;
+}
+
+}  // namespace qparity

@@ -1,9 +1,0 @@
-#pragma once
-
-#include "compare/referee/formulas/formula_table.h"
-
-namespace qparity::referee {
-
-FormulaTable PaddleFormulas();
-
-}  // namespace qparity::referee

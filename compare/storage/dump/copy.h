@@ -1,0 +1,13 @@
+#pragma once
+
+#include <filesystem>
+
+#include "absl/status/status.h"
+#include "compare/storage/dump/dump.h"
+
+namespace qparity {
+
+// The copy appears all at once, and replaces only what DumpWriter::Create would.
+absl::Status CopyDump(const std::filesystem::path& from, const std::filesystem::path& to);
+
+}  // namespace qparity

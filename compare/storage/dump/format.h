@@ -1,0 +1,82 @@
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "compare/storage/dump/stream.h"
+#include "qparity/core.h"
+
+// The journal as it lies in the file; docs/dumps.md describes it. Dumps must open for ever, so any
+// change here needs a new version.
+namespace qparity::dump {
+
+inline constexpr int64_t kFormatVersion = 1;
+inline constexpr char kJournalGroup[] = "@journal";
+
+inline constexpr size_t kMaxKeyBytes = 4096;
+inline constexpr size_t kMaxTensorsPerStep = 1 << 22;
+// Of the properties, and of the keys that one step brings in.
+inline constexpr size_t kMaxTextBytes = 1 << 30;
+
+enum class CommitKind : uint64_t { kBegin = 0, kTrain = 1, kEval = 2, kEnd = 3 };
+
+// Vouches for what `index` and `texts` gained since the commit before it. The texts of kBegin and
+// kEnd are properties, name and value in turn; those of a step are the keys that it is first to
+// use.
+struct Commit {
+  CommitKind kind = CommitKind::kBegin;
+  int64_t step = 0;
+  uint64_t seed = 0;
+  uint64_t index_end = 0;
+  uint64_t index_hash = 0;
+  uint64_t texts_end = 0;
+  uint64_t texts_hash = 0;
+  uint64_t hash = 0;
+};
+
+// One tensor of one step.
+struct IndexRow {
+  // Keys are numbered as they first appear.
+  uint64_t key = 0;
+  // In `values`.
+  uint64_t offset = 0;
+  uint64_t hash = 0;
+  float epsilon = 0;
+  uint32_t rank = 0;
+  std::array<uint32_t, 8> sizes = {};
+
+  Shape shape() const { return {sizes.begin(), sizes.begin() + rank}; }
+};
+
+static_assert(sizeof(Commit) == 64 && sizeof(IndexRow) == 64 && kMaxRank == 8);
+static_assert(std::endian::native == std::endian::little, "records are hashed as they are stored");
+
+struct Journal {
+  static absl::StatusOr<Journal> Create(DiskFile& disk, hid_t file);
+  static absl::StatusOr<Journal> Open(DiskFile& disk, hid_t file);
+
+  Stream commits;
+  Stream index;
+  Stream texts;
+  Stream values;
+};
+
+// Whether qparity wrote the file, in whatever version.
+absl::StatusOr<bool> HasJournal(hid_t file);
+
+uint64_t HashBytes(const void* bytes, size_t size, uint64_t seed = 0);
+// Each commit's hash seeds the next, so that none can go missing.
+uint64_t HashCommit(const Commit& commit, uint64_t previous_hash);
+uint64_t HashTensor(int64_t step, absl::string_view key, const ConstView& value);
+
+// A text is its length in four bytes, then its bytes.
+void AppendText(absl::string_view text, std::string& bytes);
+absl::StatusOr<std::vector<std::string>> SplitTexts(absl::string_view bytes);
+
+// Refuses a shape beyond kMaxRank or kMaxElements.
+absl::Status CheckShape(const Shape& shape);
+
+}  // namespace qparity::dump

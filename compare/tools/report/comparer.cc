@@ -1,0 +1,242 @@
+#include "compare/tools/report/comparer.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "compare/judge/diff/by_graph.h"
+#include "compare/judge/diff/by_name.h"
+#include "compare/judge/diff/default_tolerance.h"
+#include "compare/judge/probe/probe_graph.h"
+#include "compare/judge/run/capture.h"
+#include "compare/judge/verdict/mismatch.h"
+#include "qparity/core.h"
+
+namespace qparity::report {
+namespace {
+
+constexpr char kProbeSuffix[] = "@probe";
+
+// Where a tensor's tolerance comes from if no rule gives one. With neither, none is known.
+struct Tolerance {
+  const Tensor* bound = nullptr;
+  std::optional<ToleranceOverride> by_type;
+};
+
+std::vector<double> BoundsOf(const ComparedTensor& tensor, const Tolerance& tolerance) {
+  const auto& [a, b] = tensor.values;
+  std::vector<double> bounds;
+  if (tolerance.by_type) {
+    bounds.reserve(a.size());
+    for (size_t i = 0; i < a.size(); ++i) {
+      bounds.push_back(Allowance(*tolerance.by_type, a[i], b[i]));
+    }
+  } else if (const Tensor* bound = tolerance.bound) {
+    if (bound->size() == std::ssize(a)) return {bound->begin(), bound->end()};
+    const float largest = bound->size() == 1 ? (*bound)[0] : 0;
+    if (std::isfinite(largest)) bounds.assign(a.size(), largest);
+  }
+  return bounds;
+}
+
+Standing StandingOf(ComparedTensor& tensor, const Tolerance& tolerance) {
+  if (!tensor.shapes[0] || tensor.shapes[0] != tensor.shapes[1]) return Standing::kMismatched;
+  const auto& [a, b] = tensor.values;
+  const auto same = [](double x, double y) { return Within(x, y, 0); };
+  if (std::equal(a.begin(), a.end(), b.begin(), same)) return Standing::kEqual;
+  tensor.bounds = BoundsOf(tensor, tolerance);
+  if (tensor.bounds.empty()) return Standing::kUnjudged;
+  bool within = true;
+  for (size_t i = 0; i < a.size(); ++i) {
+    within = within && Within(a[i], b[i], tensor.bounds[i]);
+    tensor.ratio = std::max(tensor.ratio, tensor.RatioAt(i));
+  }
+  return within ? Standing::kWithin : Standing::kOver;
+}
+
+void Measure(ComparedTensor& tensor, Tolerance tolerance, const Rules& rules) {
+  const ToleranceOverride* given = rules.ToleranceFor(tensor.entry);
+  if (given != nullptr && !tolerance.by_type) tolerance.by_type = *given;
+  tensor.standing = StandingOf(tensor, tolerance);
+  if (tensor.standing >= Standing::kOver && rules.MayAccept(tensor.entry) != nullptr) {
+    tensor.standing = Standing::kAccepted;
+  }
+}
+
+}  // namespace
+
+double ComparedTensor::RatioAt(size_t index) const {
+  const double a = values[0][index];
+  const double b = values[1][index];
+  if (Within(a, b, 0)) return 0;
+  const double ratio = std::abs(a - b) / (bounds.empty() ? 1 : bounds[index]);
+  return std::isnan(ratio) ? INFINITY : ratio;
+}
+
+Comparer::Comparer(const RunFolder& run) : run_(run) {
+  if (!ShareGraph(run.dumps)) return;
+  const auto& [a, b] = run.dumps;
+  // As in Diff, another run's settings excuse nothing.
+  judge_.emplace(Both<Graph>{*a.header.graph, *(run.OneRun() ? b : a).header.graph},
+                 Both<ElisionsByMode>{a.header.elided, b.header.elided}, run.rules);
+}
+
+std::vector<StepContext> Comparer::Steps() const {
+  const std::vector<StepContext>& a = run_.dumps[0].reader->steps();
+  const std::vector<StepContext>& b = run_.dumps[1].reader->steps();
+  std::vector<StepContext> steps;
+  std::set_union(a.begin(), a.end(), b.begin(), b.end(), std::back_inserter(steps),
+                 [](const StepContext& x, const StepContext& y) { return x.step < y.step; });
+  return steps;
+}
+
+bool Comparer::Holds(int side, int64_t step) const {
+  const std::vector<StepContext>& steps = run_.dumps[side].reader->steps();
+  return std::binary_search(
+      steps.begin(), steps.end(), StepContext{step},
+      [](const StepContext& x, const StepContext& y) { return x.step < y.step; });
+}
+
+absl::StatusOr<ComparedStep> Comparer::Stored(const StepContext& context) const {
+  const bool plain = run_.dumps[0].reader->plain() || run_.dumps[1].reader->plain();
+  ComparedStep step{context};
+  if (!plain && !(Holds(0, context.step) && Holds(1, context.step))) return step;
+  if (judge_) {
+    Both<StepRecord> records;
+    Both<StepRecord> probes;
+    for (const int side : {0, 1}) {
+      QP_ASSIGN_OR_RETURN(records[side], run_.dumps[side].reader->Read(context.step));
+      probes[side] = ExtractProbe(records[side]);
+    }
+    step = ByGraph(std::move(records), run_.OneRun());
+    AddProbe(probes, step);
+  } else {
+    QP_ASSIGN_OR_RETURN(step, ByName(context));
+  }
+  MarkFinding(step);
+  return step;
+}
+
+ComparedStep Comparer::Replayed(Both<StepRecord> records) const {
+  return ByGraph(std::move(records), /*has_bounds=*/false);
+}
+
+ComparedStep Comparer::ByGraph(Both<StepRecord> records, bool has_bounds) const {
+  const Auditor& auditor = judge_->auditor(0);
+  ComparedStep step{records[0].context};
+  step.whole = IsCaptured(records[0], auditor.graph()) && IsCaptured(records[1], auditor.graph());
+  const std::vector<Entry> entries = StoredEntries(auditor, records);
+  if (!has_bounds && step.whole && records[0].context.mode == records[1].context.mode) {
+    judge_->DeriveBounds(entries, records);
+    has_bounds = true;
+  }
+  for (const Entry& entry : entries) {
+    ComparedTensor& tensor = step.tensors.emplace_back(FromRecords(entry, records, has_bounds));
+    if (judge_->Elided(step.context.mode).contains(entry.key)) {
+      tensor.standing = Standing::kFused;
+    }
+    // The state that a step leaves repeats tensors that it reported, unless it is wrong.
+    const Finding* found = run_.StoredFinding();
+    const bool suspect =
+        found != nullptr && found->phase == Phase::kEnd && found->layer == entry.layer;
+    if (entry.phase == Phase::kEnd && tensor.standing <= Standing::kWithin && !suspect) {
+      step.tensors.pop_back();
+    }
+  }
+  step.records = std::move(records);
+  return step;
+}
+
+ComparedTensor Comparer::FromRecords(const Entry& entry, const Both<StepRecord>& records,
+                                     bool has_bounds) const {
+  const Tensor none = Tensor::Scalar(0);
+  ComparedTensor tensor{entry};
+  Tolerance tolerance{has_bounds ? &none : nullptr};
+  for (const int side : {1, 0}) {
+    const Tensor* bound = records[side].Find(BoundKey(entry.key));
+    if (has_bounds && bound != nullptr) tolerance.bound = bound;
+    const Tensor* own = records[side].Find(entry.key);
+    if (own == nullptr) continue;
+    tensor.shapes[side] = own->shape();
+    tensor.values[side].assign(own->begin(), own->end());
+  }
+  Measure(tensor, tolerance, run_.rules);
+  return tensor;
+}
+
+absl::StatusOr<ComparedStep> Comparer::ByName(const StepContext& context) const {
+  const bool plain = run_.dumps[0].reader->plain() || run_.dumps[1].reader->plain();
+  ComparedStep step{context};
+  std::map<std::string, size_t> places;
+  std::map<std::string, Both<DumpReader::Stored>> described;
+  Both<StepRecord> records;
+  for (const int side : {0, 1}) {
+    if (!Holds(side, context.step)) continue;
+    DumpReader& reader = *run_.dumps[side].reader;
+    if (run_.OneRun()) {
+      QP_ASSIGN_OR_RETURN(records[side], reader.Read(context.step));
+    }
+    QP_ASSIGN_OR_RETURN(const auto listed, reader.List(context.step));
+    for (const DumpReader::Stored& stored : listed) {
+      const std::string suffix = stored.key.substr(BaseKey(stored.key).size());
+      const bool state = suffix == kAfterSuffix ||
+                         (suffix == kBeforeSuffix && context.step == reader.steps().front().step);
+      if (!reader.plain() && !suffix.empty() && (plain || !state)) continue;
+      const auto [place, is_new] = places.emplace(stored.key, step.tensors.size());
+      if (is_new) step.tensors.push_back({EntryFor(stored.key)});
+      if (run_.OneRun()) continue;
+      ComparedTensor& tensor = step.tensors[place->second];
+      tensor.shapes[side] = stored.shape;
+      QP_ASSIGN_OR_RETURN(tensor.values[side], reader.ReadExact(context.step, stored.key));
+      described[stored.key][side] = stored;
+    }
+  }
+  for (ComparedTensor& tensor : step.tensors) {
+    if (!run_.OneRun()) {
+      const ToleranceOverride by_type =
+          ToleranceOf({context.step, described[tensor.entry.key], tensor.values},
+                      run_.rules.ToleranceFor(tensor.entry), *run_.dumps[0].reader);
+      Measure(tensor, {.by_type = by_type}, run_.rules);
+      continue;
+    }
+    tensor = FromRecords(tensor.entry, records, /*has_bounds=*/true);
+    for (const OpenedDump& dump : run_.dumps) {
+      if (dump.header.elided.In(context.mode).contains(tensor.entry.key)) {
+        tensor.standing = Standing::kFused;
+      }
+    }
+  }
+  return step;
+}
+
+void Comparer::AddProbe(const Both<StepRecord>& probes, ComparedStep& step) const {
+  const Finding* finding = run_.StoredFinding();
+  if (finding == nullptr || probes[0].tensors.empty() || probes[1].tensors.empty()) return;
+  const Graph graph = ProbeGraph(judge_->auditor(0).graph());
+  for (const Entry& entry : ProbeEntries(graph, probes[0].context.mode)) {
+    if (entry.layer != finding->layer) continue;
+    step.tensors.push_back(FromRecords(entry, probes, /*has_bounds=*/true));
+    step.tensors.back().entry.key += kProbeSuffix;
+  }
+}
+
+void Comparer::MarkFinding(ComparedStep& step) const {
+  const Finding* finding = run_.StoredFinding();
+  if (finding == nullptr || finding->step != step.context.step) return;
+  for (ComparedTensor& tensor : step.tensors) {
+    const std::string& key = tensor.entry.key;
+    if (key != finding->tensor && BaseKey(key) != finding->tensor) continue;
+    // A name does not tell the phase, except that of the state around a step.
+    const auto around = [](Phase phase) { return phase == Phase::kStart || phase == Phase::kEnd; };
+    const bool told = judge_ || around(tensor.entry.phase) || around(finding->phase);
+    if (told && tensor.entry.phase != finding->phase) continue;
+    if (judge_ && finding->probe != key.ends_with(kProbeSuffix)) continue;
+    tensor.is_finding = true;
+    if (tensor.standing < Standing::kOver || tensor.standing == Standing::kAccepted) {
+      tensor.standing = finding->kind == Finding::Kind::kAudit ? Standing::kWrong : Standing::kOver;
+    }
+    return;
+  }
+}
+
+}  // namespace qparity::report

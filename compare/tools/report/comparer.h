@@ -1,0 +1,76 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "compare/judge/diff/run_folder.h"
+#include "compare/judge/pair/pair_judge.h"
+
+namespace qparity::report {
+
+// How a tensor stands at one step, from best to worst. The page reads these letters.
+enum class Standing : char {
+  kFused = 'a',       // a compiler pass did away with it
+  kEqual = 'b',       // in every element
+  kWithin = 'c',      // its tolerance
+  kUnjudged = 'd',    // it differs, and no tolerance is known
+  kAccepted = 'e',    // it differs, and a rule accepts that
+  kOver = 'f',        // its tolerance
+  kMismatched = 'g',  // one side lacks it, or has another shape
+  kWrong = 'h',       // the sides agree with each other and not with the referee
+};
+
+struct ComparedTensor {
+  Entry entry;
+  // Empty for a side that lacks it.
+  Both<std::optional<Shape>> shapes;
+  Both<std::vector<double>> values;
+  // One for each element if the sides differ and a tolerance is known; else none.
+  std::vector<double> bounds;
+  Standing standing = Standing::kEqual;
+  // The largest of RatioAt.
+  double ratio = 0;
+  bool is_finding = false;
+
+  // An element's error over its tolerance; with no tolerance, its error.
+  double RatioAt(size_t index) const;
+};
+
+struct ComparedStep {
+  StepContext context;
+  // Empty where the tensors are matched by name.
+  Both<StepRecord> records;
+  std::vector<ComparedTensor> tensors;
+  // Whether it holds every tensor of the graph.
+  bool whole = false;
+};
+
+// Measures every tensor of a step by the tolerances of Diff, which stops at the first that fails.
+class Comparer {
+ public:
+  // `run` must outlive it.
+  explicit Comparer(const RunFolder& run);
+
+  // The steps that either dump holds, rising.
+  std::vector<StepContext> Steps() const;
+  // Null if the dumps share no graph.
+  const PairJudge* judge() const { return judge_ ? &*judge_ : nullptr; }
+
+  absl::StatusOr<ComparedStep> Stored(const StepContext& context) const;
+  // Needs the graph.
+  ComparedStep Replayed(Both<StepRecord> records) const;
+
+ private:
+  bool Holds(int side, int64_t step) const;
+  ComparedStep ByGraph(Both<StepRecord> records, bool has_bounds) const;
+  absl::StatusOr<ComparedStep> ByName(const StepContext& context) const;
+  ComparedTensor FromRecords(const Entry& entry, const Both<StepRecord>& records,
+                             bool has_bounds) const;
+  void AddProbe(const Both<StepRecord>& probes, ComparedStep& step) const;
+  void MarkFinding(ComparedStep& step) const;
+
+  const RunFolder& run_;
+  std::optional<PairJudge> judge_;
+};
+
+}  // namespace qparity::report

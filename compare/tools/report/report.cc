@@ -1,0 +1,117 @@
+#include "compare/tools/report/report.h"
+
+#include <algorithm>
+#include <set>
+
+#include "absl/strings/str_replace.h"
+#include "compare/judge/diff/audit.h"
+#include "compare/judge/run/out_folder.h"
+#include "compare/judge/text/local_paths.h"
+#include "compare/tools/report/page_data.h"
+#include "engine/core/text.h"
+#include "qparity/compare.h"
+#include "qparity/core.h"
+
+namespace qparity {
+
+// The files in page/, which the build embeds.
+extern const char kReportPageHtml[];
+extern const char kReportPageCss[];
+extern const char kReportPageJs[];
+
+namespace report {
+namespace {
+
+// Steps share a column of the map until the page's data fits in this.
+constexpr size_t kDataBudget = 4'500'000;
+constexpr int64_t kFewestColumns = 100;
+
+std::string Html(absl::string_view text) {
+  return absl::StrReplaceAll(Printable(text),
+                             {{"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}, {"\"", "&quot;"}});
+}
+
+// In the HTML itself, so that a viewer that runs no scripts still shows it.
+std::string VerdictRows(const RunFolder& run, const std::string& next) {
+  LabelledLines lines = VerdictLines(WithoutLocalPaths(run.verdict));
+  const DumpProperties& properties = run.dumps[0].reader->properties();
+  if (const auto fault = properties.find("fault"); fault != properties.end()) {
+    lines.emplace_back("planted", fault->second);
+  }
+  std::string rows;
+  for (const auto& [label, text] : lines) {
+    absl::StrAppend(&rows, "<dt>", Html(label), "</dt><dd>", Html(text), "</dd>\n");
+  }
+  if (!next.empty()) absl::StrAppend(&rows, "<dt>next</dt><dd><code>", Html(next), "</code></dd>");
+  return rows;
+}
+
+// The first step, the middle one, the last that trains, and the finding's.
+std::set<int64_t> StepsInDepth(const std::vector<StepContext>& steps, const Verdict& verdict) {
+  if (steps.empty()) return {};
+  std::set<int64_t> chosen = {steps.front().step, steps[steps.size() / 2].step};
+  const auto trains = [](const StepContext& context) { return context.training(); };
+  const auto last = std::find_if(steps.rbegin(), steps.rend(), trains);
+  if (last != steps.rend()) chosen.insert(last->step);
+  if (verdict.first) chosen.insert(verdict.first->step);
+  return chosen;
+}
+
+Snapshot InDepth(const ComparedStep& stored, const Comparer& comparer,
+                 const ReportOptions& options) {
+  const PairJudge* judge = comparer.judge();
+  if (stored.whole || judge == nullptr) return TakeSnapshot(stored, judge, "read from the dumps");
+  absl::StatusOr<Both<StepRecord>> records = BadInput("the dumps are not of one scenario's run");
+  if (options.replay) records = options.replay(stored.context.step);
+  if (!records.ok()) {
+    return TakeSnapshot(stored, judge,
+                        absl::StrCat("stored in part, and it cannot be replayed: ",
+                                     WithoutLocalPaths(records.status().message())));
+  }
+  const bool exact =
+      Reproduces((*records)[0], stored.records[0]) && Reproduces((*records)[1], stored.records[1]);
+  return TakeSnapshot(comparer.Replayed(*std::move(records)), judge,
+                      exact ? "replayed, with the bits of every stored tensor"
+                            : "replayed, with other bits than the run stored");
+}
+
+absl::StatusOr<std::string> Data(const RunFolder& run, const ReportOptions& options) {
+  const Comparer comparer(run);
+  const std::vector<StepContext> steps = comparer.Steps();
+  const std::set<int64_t> in_depth = StepsInDepth(steps, run.verdict);
+  History history(std::ssize(steps));
+  std::vector<Snapshot> snapshots;
+  for (int64_t position = 0; position < std::ssize(steps); ++position) {
+    QP_ASSIGN_OR_RETURN(const ComparedStep step, comparer.Stored(steps[position]));
+    history.Add(position, step);
+    if (in_depth.contains(steps[position].step)) {
+      snapshots.push_back(InDepth(step, comparer, options));
+    }
+    if (options.on_step) options.on_step(position + 1);
+  }
+  const Graph* graph = comparer.judge() ? &comparer.judge()->auditor(0).graph() : nullptr;
+  for (;; history.Coarsen()) {
+    std::string data = PageData(run, graph, steps, history, snapshots);
+    const bool few = std::ssize(steps) <= kFewestColumns * history.steps_per_column();
+    if (data.size() <= kDataBudget || few) return data;
+  }
+}
+
+}  // namespace
+}  // namespace report
+
+absl::StatusOr<std::string> ReportPage(const RunFolder& run, const ReportOptions& options) {
+  QP_ASSIGN_OR_RETURN(const std::string data, report::Data(run, options));
+  // One pass, so a name that looks like a placeholder stays as it is.
+  return absl::StrReplaceAll(
+      kReportPageHtml, {{"{{mark}}", kReportMark},
+                        {"{{outcome}}", OutcomeName(run.verdict.outcome)},
+                        {"{{headline}}", report::Html(Headline(WithoutLocalPaths(run.verdict)))},
+                        {"{{folder}}", report::Html(WithoutLocalPaths(run.path.string()))},
+                        {"{{verdict}}", report::VerdictRows(run, options.next)},
+                        {"{{style}}", kReportPageCss},
+                        {"{{data}}", data},
+                        {"{{script}}", kReportPageJs}});
+}
+
+}  // namespace qparity
