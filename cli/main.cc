@@ -3,6 +3,7 @@
 #include <csignal>
 
 #include "cli/commands/commands.h"
+#include "cli/commands/verdict_flags.h"
 #include "cli/frame/dispatch.h"
 
 namespace {
@@ -23,5 +24,6 @@ int main(int argc, char** argv) {
   KeepFreedMemory();
   // A write beyond the limit on a file's size then fails, as on a full disk, and is cleaned up.
   std::signal(SIGXFSZ, SIG_IGN);
-  return qparity::cli::Dispatch(qparity::cli::AllCommands(), {argv + 1, argv + argc});
+  return qparity::cli::Dispatch(qparity::cli::AllCommands(), {argv + 1, argv + argc},
+                                qparity::cli::TellCiOfBadUsage);
 }

@@ -6,6 +6,8 @@
 #include "compare/judge/diff/diff_opened.h"
 #include "compare/judge/run/capture.h"
 #include "compare/judge/run/out_folder.h"
+#include "compare/judge/run/stored_verdict.h"
+#include "compare/storage/dump/copy.h"
 #include "qparity/core.h"
 #include "scenario/toml.h"
 
@@ -38,6 +40,15 @@ absl::StatusOr<bool> EndApart(const Both<OpenedDump>& dumps) {
   QP_ASSIGN_OR_RETURN(const StepRecord saved, dumps[0].reader->Read(last));
   QP_ASSIGN_OR_RETURN(const StepRecord fresh, dumps[1].reader->Read(last));
   return !Reproduces(fresh, saved);
+}
+
+// The dumps end with the engines' agreement, which would pass for the whole run's.
+absl::Status StoreVerdict(const Verdict& verdict, const fs::path& folder) {
+  for (const std::string& side : EngineNames()) {
+    QP_RETURN_IF_ERROR(
+        AmendDump(DumpIn(folder, side), {{kVerdictProperty, StoredVerdictText(verdict)}}));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -128,7 +139,8 @@ absl::Status Baseline::Check(RunResult& run) const {
       verdict.Note(
           absl::StrCat("the two engines agree; this verdict is on the baseline against the new run",
                        stage.empty() ? "" : ", in stage " + stage));
-      return absl::OkStatus();
+      QP_RETURN_IF_ERROR(StoreVerdict(verdict, out_));
+      return stage.empty() ? absl::OkStatus() : StoreVerdict(verdict, paths[1].parent_path());
     }
     for (const std::string& note : against.notes) verdict.Note(note);
     verdict.AddRuleUses(against);

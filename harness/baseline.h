@@ -24,7 +24,7 @@ class Baseline {
   bool captured() const { return captured_; }
 
   // For a finished run whose engines agree: takes over the verdict on the baseline against it,
-  // unless that is an agreement too.
+  // unless that is an agreement too, and stores it in the new dumps.
   // The new run's rules count, and not the baseline's. Stages are compared one by one.
   absl::Status Check(RunResult& run) const;
 

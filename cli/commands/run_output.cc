@@ -99,16 +99,15 @@ std::string ResultText(const RunResult& result, const std::string& out) {
     lines.emplace_back("accuracy", absl::StrFormat("eager %.2f%%   static %.2f%%",
                                                    100 * (*accuracy)[0], 100 * (*accuracy)[1]));
   }
-  std::string next = DebugCommandLine(result.verdict, out);
+  // Only the engines' own check can be stepped through.
+  const std::string next =
+      result.verdict.sides == EngineNames() ? DebugCommandLine(result.verdict, out) : "";
   for (const StageResult& stage : result.stages) {
     for (const absl::string_view line : absl::StrSplit(stage.decisions, '\n')) {
       if (absl::StrContains(line, ": not fused")) lines.emplace_back("fusion", line);
     }
     if (!stage.exported.empty()) lines.emplace_back("exported", stage.exported.string());
-    if (!stage.verdict().first) continue;
-    lines.emplace_back("stage", stage.name);
-    // Only the engines have dumps.
-    if (!stage.checks.front().first) next.clear();
+    if (stage.verdict().first) lines.emplace_back("stage", stage.name);
   }
   if (!result.verdict.first && result.verdict.steps > 0) lines.emplace_back("dumps", out);
   return StagesText(result.stages) + VerdictText(result.verdict, Terminal::Output(), lines, next);

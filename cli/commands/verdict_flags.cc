@@ -7,6 +7,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "cli/commands/output_file.h"
 #include "compare/judge/text/local_paths.h"
 #include "compare/judge/text/terminal.h"
@@ -124,6 +125,17 @@ absl::Status TellCiOfFailure(const Arguments& arguments, const std::string& file
                              const absl::Status& failure) {
   const absl::Status told = TellCi(arguments, {{file, file, failure}});
   return told.ok() ? failure : At(failure.message(), told);
+}
+
+absl::Status TellCiOfBadUsage(const std::vector<std::string>& words, const absl::Status& failure) {
+  std::vector<std::string> files;
+  for (size_t i = 0; i < words.size() && words[i] != "--"; ++i) {
+    absl::string_view word = words[i];
+    if (absl::ConsumePrefix(&word, "--junit=")) files = {std::string(word)};
+    if (i > 0 && words[i - 1] == "--junit" && !words[i].starts_with('-')) files = {words[i]};
+  }
+  if (files.empty()) return failure;
+  return TellCiOfFailure(Arguments({{"--junit", files}}), "the command line", failure);
 }
 
 absl::StatusOr<int> PrintVerdict(const Arguments& arguments, const std::string& file,

@@ -32,6 +32,9 @@ absl::Status TellCi(const Arguments& arguments, const std::vector<CheckedCase>& 
 absl::Status TellCiOfFailure(const Arguments& arguments, const std::string& file,
                              const absl::Status& failure);
 
+// The same for a command line that could not be parsed, as far as it shows --junit's file.
+absl::Status TellCiOfBadUsage(const std::vector<std::string>& words, const absl::Status& failure);
+
 // TellCi, then the verdict on `file` as text, or with --json as JSON. Returns the exit code.
 absl::StatusOr<int> PrintVerdict(const Arguments& arguments, const std::string& file,
                                  const Verdict& verdict, const std::string& next = "");

@@ -35,7 +35,8 @@ int Show(const std::string& text) {
   return kAgree;
 }
 
-absl::StatusOr<int> Run(const std::vector<Command>& commands, std::vector<std::string> words) {
+absl::StatusOr<int> Run(const std::vector<Command>& commands, std::vector<std::string> words,
+                        const BadUsage& on_bad_usage) {
   const int width = Terminal::Output().width;
   if (words.empty()) {
     std::cerr << ProgramHelp(commands, Terminal::Errors().width);
@@ -46,22 +47,24 @@ absl::StatusOr<int> Run(const std::vector<Command>& commands, std::vector<std::s
     if (words.size() == 1) return Show(ProgramHelp(commands, width));
     words = {words[1], "--help"};
   }
-  QP_ASSIGN_OR_RETURN(const Command* command, Find(commands, words.front()));
+  const absl::StatusOr<const Command*> found = Find(commands, words.front());
+  if (!found.ok()) return on_bad_usage(words, found.status());
+  const Command* command = *found;
   words.erase(words.begin());
   if (HasFlag(words, "--help") || HasFlag(words, "-h")) return Show(CommandHelp(*command, width));
 
   const absl::StatusOr<Arguments> arguments = Parse(*command, words);
   if (!arguments.ok()) {
-    return BadInput(arguments.status().message(), "\nUsage: ", Usage(*command), "\nSee qparity ",
-                    command->name, " --help.");
+    return on_bad_usage(words, BadInput(arguments.status().message(), "\nUsage: ", Usage(*command),
+                                        "\nSee qparity ", command->name, " --help."));
   }
   return command->run(*arguments);
 }
 
 absl::StatusOr<int> RunCaught(const std::vector<Command>& commands,
-                              const std::vector<std::string>& words) {
+                              const std::vector<std::string>& words, const BadUsage& on_bad_usage) {
   try {
-    return Run(commands, words);
+    return Run(commands, words, on_bad_usage);
   } catch (const std::bad_alloc&) {
     return absl::ResourceExhaustedError("out of memory; use a smaller model or batch");
   } catch (const std::exception& error) {
@@ -81,8 +84,9 @@ void PrintError(const absl::Status& status, bool as_json) {
 
 }  // namespace
 
-int Dispatch(const std::vector<Command>& commands, const std::vector<std::string>& words) {
-  absl::StatusOr<int> code = RunCaught(commands, words);
+int Dispatch(const std::vector<Command>& commands, const std::vector<std::string>& words,
+             const BadUsage& on_bad_usage) {
+  absl::StatusOr<int> code = RunCaught(commands, words, on_bad_usage);
   if (code.ok() && !std::cout.flush()) code = BadInput("cannot write to standard output");
   if (code.ok()) return *code;
   PrintError(code.status(), HasFlag(words, "--json"));

@@ -128,8 +128,11 @@ Origin Origins::FromTorchScript(const Stored& stored, const Node& node) const {
 // Whether it is a convolution with its batch norm folded in, or a linear layer.
 bool Origins::HasFoldedWeight(const Node& node) const {
   if (node.type == "Conv") return node.inputs.size() == 3 && IsAnonymous(node.inputs[2]);
-  return node.type == "MatMul" &&
-         (biased_.contains(node.outputs[0]) || types_in_.at(ScopeOf(node)).size() == 1);
+  if (node.type != "MatMul") return false;
+  // Without a bias it is a module's only node. The model's own `forward` is no such module.
+  const std::string scope = ScopeOf(node);
+  return biased_.contains(node.outputs[0]) ||
+         (scope.empty() ? file_.nodes.size() : types_in_.at(scope).size()) == 1;
 }
 
 Origin Origins::FromOther(const Stored& stored) const {

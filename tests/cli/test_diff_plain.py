@@ -215,6 +215,12 @@ def test_a_stray_nan_or_a_mask_is_ordinary(diff, data):
     diff(data, data, code=0)
 
 
+def test_weights_that_have_overflowed_are_inconclusive(diff):
+    data = {f"step_{step}/lr": 0.1 for step in range(3)}
+    data |= {f"step_{step}/w": GRID + (np.inf if step else 0) for step in range(3)}
+    assert "in step 1, w is NaN or infinite" in diff(data, data, code=3)["reason"]
+
+
 def test_nan_hides_no_finding_and_can_be_accepted(diff):
     a = {"unused": NANS, "w": GRID}
     assert place(diff(a, {**a, "w": GRID + 1}, code=1)) == (0, "w")

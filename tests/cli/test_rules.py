@@ -21,11 +21,19 @@ def differences(verdict):
 def test_the_suggested_rule_accepts_the_finding(qparity, linear, side):
     run = ("run", linear(), "--steps", 20, "--fault", f"is-test-ignored,side={side}")
     assert f"--accept 'fc.input_quant[{IN_EVAL}]=REASON'" in flat(qparity(*run, code=1))
-    qparity("diff", *DUMPS, "--accept", NARROW, code=0)
+    assert "no later step ran" in qparity.json("diff", *DUMPS, "--accept", NARROW, code=3)["reason"]
     qparity("diff", *DUMPS, "--accept", "fc.input_quant[moving-rate]=no", code=1)
     verdict = qparity.json(*run, "--accept", NARROW, code=0)
     assert differences(verdict) == {(tensor, IN_EVAL, 3) for tensor in BUFFERS}
     assert qparity.json("diff", *DUMPS, code=0)["rules"] == verdict["rules"]
+
+
+def test_a_rule_given_to_diff_passes_only_a_run_that_it_covers_whole(qparity, linear):
+    run = ("run", linear(), "--fault", "is-test-ignored")
+    qparity(*run, "--steps", 4, code=1)
+    qparity("diff", *DUMPS, "--accept", NARROW, code=0)
+    qparity(*run, "--steps", 20, "--keep-going", code=1)
+    assert "at step 7" in qparity.json("diff", *DUMPS, "--accept", NARROW, code=3)["reason"]
 
 
 @pytest.mark.parametrize(

@@ -250,6 +250,16 @@ def test_arithmetic_on_a_parameter_trains_through_it_unless_it_was_folded(qparit
     assert_trains_alike(qparity, net, x, 'parameters = ["p"]')
 
 
+@pytest.mark.parametrize("use", [F.linear, lambda x, p: x @ p.T, lambda x, p: x @ (2 * p)])
+def test_a_folded_matrix_outside_any_layer_may_be_a_buffer(qparity, use):
+    torch.manual_seed(0)
+    net, x = Worked(torch.randn(4, 4), use), torch.randn(6, 4)
+    net.p.requires_grad = False
+    export(qparity, net, x, **EXPORTERS["old"])
+    assert "do_constant_folding=False" in refusal(qparity, x)
+    assert_trains_alike(qparity, net, x, 'buffers = ["onnx::*"]')
+
+
 def test_a_divisor_cannot_train(qparity):
     torch.manual_seed(0)
     net, x = Worked(torch.tensor([2.0]), torch.div), torch.randn(6, 4)

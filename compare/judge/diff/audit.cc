@@ -4,6 +4,7 @@
 
 #include "compare/judge/probe/probe_graph.h"
 #include "compare/judge/run/capture.h"
+#include "compare/judge/verdict/mismatch.h"
 #include "qparity/core.h"
 
 namespace qparity {
@@ -27,6 +28,22 @@ std::optional<Finding> AuditProbe(const RunHeader& header, StepRecord probe, Ver
           .Audit(0, entries, {std::move(probe), {}}, verdict, &verdict.compared);
   if (finding) finding->probe = true;
   return finding;
+}
+
+// The referee passes over what is not there, as it does in a step that is stored in part.
+std::optional<Finding> FirstMissing(const PairJudge& judge, const StepRecord& whole,
+                                    Verdict& verdict) {
+  for (const Entry& entry : judge.auditor(0).Entries(whole.context)) {
+    if (whole.Find(entry.key) != nullptr || judge.Elided(0, whole.context.mode).contains(entry.key))
+      continue;
+    Finding finding = FindingAt(whole.context, entry);
+    finding.kind = Finding::Kind::kMissing;
+    finding.detail = absl::StrCat(verdict.sides[0], " did not compute it");
+    finding.side = verdict.sides[0];
+    finding.side_reason = "its graph has this tensor";
+    if (!Accept(entry, finding, judge.rules(), verdict)) return finding;
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -57,8 +74,11 @@ absl::StatusOr<Verdict> Audit(const OpenedDump& dump, const AuditOptions& option
     if (whole.ok()) {
       ++verdict.steps;
       judge.RequireNumbers(*whole, verdict);
-      verdict.first = judge.Audit(0, judge.auditor(0).Entries(context), {*std::move(whole), {}},
-                                  verdict, &verdict.compared);
+      verdict.first = FirstMissing(judge, *whole, verdict);
+      if (!verdict.first) {
+        verdict.first = judge.Audit(0, judge.auditor(0).Entries(context), {*std::move(whole), {}},
+                                    verdict, &verdict.compared);
+      }
     } else if (verdict.reason.empty()) {
       verdict.reason = absl::StrCat("the dump lacks the ops' inputs of step ", context.step, " (",
                                     whole.status().message(), "); record it with --capture all");

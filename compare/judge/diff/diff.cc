@@ -33,6 +33,31 @@ absl::Status CheckLengths(const Both<OpenedDump>& dumps, Verdict& verdict) {
   return absl::OkStatus();
 }
 
+// A rule may excuse the finding that a run stopped at, but not the steps that never ran.
+absl::StatusOr<std::string> WhyCutShort(const OpenedDump& dump) {
+  QP_ASSIGN_OR_RETURN(const bool stops, dump.StopsAtFinding());
+  if (!stops) return "";
+  const int64_t last = dump.reader->steps().back().step;
+  const bool all_ran = std::ssize(dump.reader->steps()) == dump.header.planned_steps &&
+                       !dump.reader->properties().contains("stage");
+  if (all_ran) return "";
+  return absl::StrCat("the steps up to ", last,
+                      " agree, but the run stopped there with a finding, ",
+                      "so no later step ran; run it again with the same rules");
+}
+
+// A rule that names a cause cannot be tried on a step that is stored only in part.
+void DoubtUndiagnosed(const Rules& rules, Verdict& verdict) {
+  const std::optional<Finding>& first = verdict.first;
+  if (!first || !first->side.empty() || !first->cause.empty()) return;
+  const AcceptedDifference* rule = rules.MayAccept({first->tensor, first->layer});
+  if (rule == nullptr || !verdict.UseOf(RuleText(*rule)).matched) return;
+  verdict.reason =
+      absl::StrCat(first->tensor, " differs again at step ", first->step,
+                   ", where the dumps do not show the cause; give the rule to `qparity run`");
+  verdict.first.reset();
+}
+
 }  // namespace
 
 absl::StatusOr<Verdict> DiffOpened(const Both<OpenedDump>& dumps, const DiffOptions& options,
@@ -53,13 +78,11 @@ absl::StatusOr<Verdict> DiffOpened(const Both<OpenedDump>& dumps, const DiffOpti
   }
   if (!verdict.first) QP_RETURN_IF_ERROR(CheckLengths(dumps, verdict));
   if (one_run) QP_RETURN_IF_ERROR(AddRunVerdict(dumps, options.rules, verdict));
-  verdict.Conclude();
-  if (verdict.outcome != Outcome::kAgree) return verdict;
-  QP_ASSIGN_OR_RETURN(const bool stops, dumps[0].StopsAtFinding());
-  if (stops) {
-    verdict.Note(absl::StrCat("the run stopped with a finding at step ",
-                              dumps[0].reader->steps().back().step, ", so no later step ran"));
+  if (one_run && ShareGraph(dumps)) DoubtUndiagnosed(options.rules, verdict);
+  if (!verdict.first && verdict.reason.empty()) {
+    QP_ASSIGN_OR_RETURN(verdict.reason, WhyCutShort(dumps[0]));
   }
+  verdict.Conclude();
   return verdict;
 }
 

@@ -30,7 +30,10 @@ void NanWatch::Count(int64_t step, const std::string& key, const Census& census)
     step_.without_gradients.finite += census.finite;
     step_.without_gradients.nans += census.nans;
   }
-  if (census.finite > 0) blank_since_.erase(key);
+  if (census.finite > 0) {
+    blank_since_.erase(key);
+    ever_finite_.insert(key);
+  }
   if (census.nans + census.infinite == 0) return;
 
   if (!step_.first_gap || (census.nans > 0 && step_.all.nans == 0)) step_.first_gap = {step, key};
@@ -38,6 +41,10 @@ void NanWatch::Count(int64_t step, const std::string& key, const Census& census)
   if (census.finite == 0 && census.nans > 0) {
     if (census.nans + census.infinite > 1 || gradient) blank_since_.try_emplace(key, step);
     if (!gradient) step_.blank += census.nans;
+  }
+  // A mask, or a range that has seen nothing, is infinite from the start.
+  if (census.finite == 0 && census.nans == 0 && (gradient || ever_finite_.contains(key))) {
+    blank_since_.try_emplace(key, step);
   }
   // A history of losses ends in NaN once its run has gone there.
   if (!lost_ && !gradient && (census.finite == 0 || census.ends_in_nans) && IsLoss(key)) {

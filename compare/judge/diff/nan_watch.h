@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 
 namespace qparity {
@@ -52,8 +53,9 @@ class NanWatch {
   Step step_;
   // In the first step that tested nothing.
   std::optional<Place> lost_;
-  // The tensors that have been nothing but NaN ever since some step.
+  // The tensors that have been nothing but NaN, or have overflowed, ever since some step.
   std::map<std::string, int64_t> blank_since_;
+  std::set<std::string> ever_finite_;
 };
 
 }  // namespace qparity

@@ -71,8 +71,9 @@ absl::StatusOr<RunFolder> RunFolder::Open(const fs::path& folder, const Rules& r
 bool RunFolder::OneRun() const { return FromOneRun(dumps); }
 
 const Finding* RunFolder::StoredFinding() const {
-  const bool elsewhere = dumps[kLeader].reader->properties().contains(kFailedCheckProperty) &&
-                         verdict.sides[kFollower] != dumps[kFollower].header.side;
+  const std::string& follower = dumps[kFollower].header.side;
+  const bool elsewhere =
+      follower != dumps[kLeader].header.side && follower != verdict.sides[kFollower];
   return verdict.first && !elsewhere ? &*verdict.first : nullptr;
 }
 
