@@ -28,15 +28,14 @@ qparity_library(scenario
   PRIVATE ZLIB::ZLIB PkgConfig::libzip qparity_toml nlohmann_json::nlohmann_json)
 qparity_library(fixtures PUBLIC qparity_scenario)
 qparity_library(harness PUBLIC qparity_fixtures)
+qparity_library(cli
+  PUBLIC qparity_harness PRIVATE CLI11::CLI11 PkgConfig::libedit nlohmann_json::nlohmann_json)
+target_compile_definitions(qparity_cli PRIVATE QPARITY_VERSION="${PROJECT_VERSION}")
+set(libraries engine eager static compare scenario fixtures harness)
 
-file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS cli/*.cc)
 add_executable(qparity)
-qparity_sources(qparity ${cli_sources})
-target_link_libraries(qparity
-  PRIVATE qparity_harness CLI11::CLI11 PkgConfig::libedit nlohmann_json::nlohmann_json)
-# The front does no arithmetic, and its header-only libraries are slow to optimize.
-target_compile_options(qparity PRIVATE -O0)
-target_compile_definitions(qparity PRIVATE QPARITY_VERSION="${PROJECT_VERSION}")
+qparity_objects(qparity ${libraries} cli)
+target_link_libraries(qparity PRIVATE qparity_cli)
 
 # The names that the installed package has, for add_subdirectory.
 add_library(qparity::qparity ALIAS qparity_harness)

@@ -15,6 +15,8 @@ void KeepFreedMemory() {
   constexpr int kMebibyte = 1 << 20;
   mallopt(M_MMAP_THRESHOLD, 32 * kMebibyte);
   mallopt(M_TRIM_THRESHOLD, 256 * kMebibyte);
+  // Or each large request would first sweep up the small blocks that were freed since the last.
+  mallopt(M_MXFAST, 0);
 #endif
 }
 

@@ -3,10 +3,8 @@ include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
 # All the folders as one shared library, so that of our dependencies its users need only Abseil.
-add_library(qparity_shared SHARED
-  $<TARGET_OBJECTS:qparity_engine> $<TARGET_OBJECTS:qparity_eager> $<TARGET_OBJECTS:qparity_static>
-  $<TARGET_OBJECTS:qparity_compare> $<TARGET_OBJECTS:qparity_scenario>
-  $<TARGET_OBJECTS:qparity_fixtures> $<TARGET_OBJECTS:qparity_harness>)
+add_library(qparity_shared SHARED)
+qparity_objects(qparity_shared ${libraries})
 target_link_libraries(qparity_shared
   PUBLIC absl::inlined_vector absl::span absl::status absl::statusor absl::strings
   PRIVATE qparity_harness)

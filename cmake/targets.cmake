@@ -3,7 +3,7 @@ set(qparity_units
   engine/kernels engine/onnx compare/storage compare/oracles compare/judge compare/tools
   scenario/data)
 # These run once for a run, or as fast as a person reads, so they are optimized less.
-set(qparity_cold_units engine/onnx compare/tools scenario fixtures harness)
+set(qparity_cold_units engine/onnx compare/tools scenario fixtures harness cli)
 
 # Gives `target` these sources, joined into units: most of a file's time goes to the headers and
 # templates that it shares with its neighbours. So file-local names must differ within a unit.
@@ -26,12 +26,22 @@ function(qparity_sources target)
   list(REMOVE_DUPLICATES units)
   foreach(unit IN LISTS units)
     set(joined ${PROJECT_BINARY_DIR}/units/${unit}/${target}.cc)
-    file(CONFIGURE OUTPUT ${joined} CONTENT "@includes_of_${unit}@" @ONLY)
-    target_sources(${target} PRIVATE ${joined})
     if(unit IN_LIST qparity_cold_units)
+      set(joined ${PROJECT_BINARY_DIR}/units/${unit}/${target}.cold.cc)
       set_source_files_properties(${joined} PROPERTIES COMPILE_OPTIONS "${qparity_cold_options}")
     endif()
+    file(CONFIGURE OUTPUT ${joined} CONTENT "@includes_of_${unit}@" @ONLY)
+    target_sources(${target} PRIVATE ${joined})
   endforeach()
+endfunction()
+
+# Links the objects of these libraries of ours into `target`. The linker keeps the first copy of an
+# inline function for all its callers, so the cold units go last.
+function(qparity_objects target)
+  list(TRANSFORM ARGN REPLACE ".+" "$<TARGET_OBJECTS:qparity_\\0>")
+  list(JOIN ARGN $<SEMICOLON> objects)
+  target_sources(${target} PRIVATE
+    $<FILTER:${objects},EXCLUDE,[.]cold[.]> $<FILTER:${objects},INCLUDE,[.]cold[.]>)
 endfunction()
 
 # Our own headers, ahead of any that a project which adds us as a subdirectory has of the same name.

@@ -1,4 +1,5 @@
 #include "compare/oracles/quantizers/paddle.h"
+#include "compare/oracles/numbers/extremes.h"
 
 #include <algorithm>
 #include <cmath>
@@ -10,11 +11,10 @@ double HighestLevel(int64_t bits) { return std::exp2(bits - 1) - 1; }
 
 // As std::max_element finds it: a NaN in front is never beaten, and a later one never wins.
 double LargestSize(const Array& x, int64_t start, int64_t count) {
-  double largest = count > 0 ? std::abs(x[start]) : 0;
-  for (int64_t i = start; i < start + count; ++i) {
-    if (largest < std::abs(x[i])) largest = std::abs(x[i]);
-  }
-  return largest;
+  if (count == 0) return 0;
+  if (std::isnan(x[start])) return NAN;
+  const Extremes found = ExtremesOf(absl::MakeSpan(x.values).subspan(start, count));
+  return std::max(std::abs(found.least), std::abs(found.greatest));
 }
 
 double LargestSize(const Array& x) { return LargestSize(x, 0, x.size()); }

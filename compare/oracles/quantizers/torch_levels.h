@@ -110,11 +110,19 @@ struct TorchFormula : QuantizerFormula {
   std::vector<int64_t> Channels(const Array& x) const {
     std::vector<int64_t> channels(x.size());
     if (!per_channel) return channels;
-    const int64_t at = axis < 0 ? axis + std::ssize(x.shape) : axis;
-    const int64_t stride = ElementCount(Shape(x.shape.begin() + at + 1, x.shape.end()));
-    for (int64_t i = 0; i < x.size(); ++i) channels[i] = i / stride % x.shape[at];
+    const int64_t stride = RunLength(x);
+    const int64_t count = x.shape[Axis(x)];
+    for (int64_t i = 0; i < x.size(); ++i) channels[i] = i / stride % count;
     return channels;
   }
+
+  // How many neighbours belong to one channel.
+  int64_t RunLength(const Array& x) const {
+    return per_channel ? ElementCount(Shape(x.shape.begin() + Axis(x) + 1, x.shape.end()))
+                       : x.size();
+  }
+
+  int64_t Axis(const Array& x) const { return axis < 0 ? axis + std::ssize(x.shape) : axis; }
 };
 
 }  // namespace qparity::referee::pytorch

@@ -1,4 +1,5 @@
 // torch.fake_quantize and torch.fused.
+#include "compare/oracles/numbers/extremes.h"
 #include "compare/oracles/quantizers/torch.h"
 #include "compare/oracles/quantizers/torch_histogram.h"
 #include "compare/oracles/quantizers/torch_levels.h"
@@ -73,8 +74,13 @@ struct Observed : TorchFormula {
 
   std::vector<Interval> Seen(const Array& x, int64_t channel_count) const {
     std::vector<Interval> seen(channel_count);
-    const std::vector<int64_t> channels = Channels(x);
-    for (int64_t i = 0; i < x.size(); ++i) seen[channels[i]].Include(x[i]);
+    const int64_t run = RunLength(x);
+    for (int64_t start = 0; start < x.size(); start += run) {
+      const Extremes found = ExtremesOf(absl::MakeSpan(x.values).subspan(start, run));
+      Interval& range = seen[start / run % channel_count];
+      range.Include(found.has_nan ? NAN : found.least);
+      range.Include(found.has_nan ? NAN : found.greatest);
+    }
     return seen;
   }
 

@@ -24,6 +24,7 @@ Keys Joined(Keys first, const Keys& second) {
 absl::StatusOr<std::vector<Array>> Read(const StepRecord& record, const Keys& keys,
                                         const Elisions& elided) {
   std::vector<Array> arrays;
+  arrays.reserve(keys.size());
   for (const std::string& key : keys) {
     const Tensor* tensor = elided.contains(key) ? nullptr : record.Used(key);
     if (tensor == nullptr) return absl::NotFoundError(absl::StrCat(key, " was not recorded"));
