@@ -139,8 +139,12 @@ absl::Status Baseline::Check(RunResult& run) const {
       verdict.Note(
           absl::StrCat("the two engines agree; this verdict is on the baseline against the new run",
                        stage.empty() ? "" : ", in stage " + stage));
-      QP_RETURN_IF_ERROR(StoreVerdict(verdict, out_));
-      return stage.empty() ? absl::OkStatus() : StoreVerdict(verdict, paths[1].parent_path());
+      absl::Status stored = StoreVerdict(verdict, out_);
+      if (!stage.empty()) stored.Update(StoreVerdict(verdict, paths[1].parent_path()));
+      if (!stored.ok()) {
+        verdict.Note(absl::StrCat("the dumps lack this verdict: ", stored.message()));
+      }
+      return absl::OkStatus();
     }
     for (const std::string& note : against.notes) verdict.Note(note);
     verdict.AddRuleUses(against);

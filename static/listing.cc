@@ -12,12 +12,12 @@ namespace qparity::compiled {
 
 std::string Listing::Text() const {
   int width = 0;
-  for (const Line& line : lines) width = std::max(width, static_cast<int>(line.layer.size()));
+  for (const Line& line : lines) width = std::max(width, DisplayWidth(line.layer));
   std::string text = absl::StrCat(Counted(std::ssize(lines), "instruction"), ", arena of ",
                                   Counted(arena_bytes, "byte"), "\n");
   for (size_t index = 0; index < lines.size(); ++index) {
     const Line& line = lines[index];
-    absl::StrAppendFormat(&text, "%4d  %-*s  %s%s%s\n", index, width, line.layer, line.text,
+    absl::StrAppendFormat(&text, "%4d  %s  %s%s%s\n", index, Padded(line.layer, width), line.text,
                           line.keys.empty() ? "" : "  -> ", absl::StrJoin(line.keys, ", "));
   }
   for (const auto& [key, pass] : elided)

@@ -52,8 +52,11 @@ class Drafts {
     std::error_code error;
     const fs::file_status earlier = fs::status(path, error);
     if (fs::exists(earlier) && !fs::is_regular_file(earlier)) return write(path);
-    const fs::path target = fs::weakly_canonical(fs::absolute(path, error), error);
-    if (error) return CannotWrite(path, error.value());
+    if (error == std::errc::too_many_symbolic_link_levels) return CannotWrite(path, error.value());
+    // One by one, since the last may lead to a file that is yet to be made.
+    fs::path target = fs::absolute(path, error);
+    while (fs::is_symlink(target, error))
+      target = target.parent_path() / fs::read_symlink(target, error);
     const fs::path draft =
         target.parent_path() / absl::StrCat(".qparity-draft-", getpid(), "-", count++);
     drafts_.push_back({draft, target});

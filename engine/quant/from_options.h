@@ -9,7 +9,7 @@
 namespace qparity {
 
 // The factory of a quantizer that is constructed from its `Options`: a struct with Fields, as
-// settings.h describes, and `absl::Status Check() const`.
+// qparity/core.h describes, and `absl::Status Check() const`.
 template <typename Kind>
 absl::StatusOr<QuantizerPtr> FromOptions(const Settings& settings) {
   typename Kind::Options options;

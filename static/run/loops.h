@@ -5,7 +5,7 @@
 #include "absl/status/status.h"
 #include "qparity/static.h"
 
-// The primitives that have no shared kernel. primitives.h says what each does.
+// The primitives that have no shared kernel. qparity/static.h says what each does.
 namespace qparity::compiled {
 
 void RunMax(const prim::Max& op, const ConstView& x, const View& y);

@@ -15,6 +15,7 @@ def test_the_dumps_keep_a_baselines_finding(qparity, linear, stages):
     qparity(*run, "--out", "old", code=0)
     first = qparity.json(*run, "--seed", 5, "--baseline", "old", "--out", "new", code=1)["first"]
     assert qparity.json("diff", "new/eager.h5", "new/static.h5", code=1)["first"] == first
+    qparity("diff", "new/eager.h5", "new/static.h5", "--accept", f"{first['tensor']}=x", code=3)
     qparity("report", "new")
     assert "<h1>DIVERGE" in (qparity.folder / "new/report.html").read_text()
     qparity(*run, "--seed", 5, "--baseline", "new", "--out", "newer", code=0)

@@ -85,6 +85,11 @@ def test_an_output_is_written_through_a_link_or_into_a_pipe(diverged):
     diverged(*words, "link.xml", code=1)
     assert ElementTree.parse(kept).find(".//failure") is not None
     assert kept.stat().st_mode & 0o777 == 0o600
+    kept.unlink()
+    diverged(*words, "link.xml", code=1)
+    assert kept.is_file()
+    (diverged.folder / "loop.xml").symlink_to("loop.xml")
+    assert "cannot write loop.xml" in diverged(*words, "loop.xml", code=2).stderr
     assert "<failure" in diverged(*words, "/dev/stderr", code=1).stderr
 
 

@@ -90,9 +90,13 @@ bool Excuses(const Rules& rules, const Finding& finding, Verdict& verdict) {
   return Within(value, other, Allowance(*tolerance, value, other) + (audited ? finding.bound : 0));
 }
 
+// False for a run's verdict on a baseline, or on another check of a stage.
+bool SameSides(const Verdict& a, const Verdict& b) {
+  return std::is_permutation(a.sides.begin(), a.sides.end(), b.sides.begin());
+}
+
 void TakeFinding(const Verdict& run, Verdict& verdict) {
-  const bool same_sides =
-      std::is_permutation(run.sides.begin(), run.sides.end(), verdict.sides.begin());
+  const bool same_sides = SameSides(run, verdict);
   const bool seen = same_sides && verdict.first && verdict.first->step == run.first->step;
   if (!seen) {
     verdict.steps = run.steps - run.steps_after;
@@ -118,6 +122,9 @@ absl::Status AddRunVerdict(const Both<OpenedDump>& dumps, const Rules& added, Ve
   if (!run) run = VerdictBeside(dumps, verdict);
   if (!run) return FindSharedFault(dumps, rules, verdict);
 
+  // Another check counts only where the engines agree.
+  if (verdict.first && !SameSides(*run, verdict)) return absl::OkStatus();
+
   for (const std::string& note : run->notes) verdict.Note(note);
   // The run saw every tensor and every cause, so it knows best what its own rules did.
   for (RuleUse& use : run->rules) verdict.UseOf(use.rule) = std::move(use);
@@ -125,10 +132,17 @@ absl::Status AddRunVerdict(const Both<OpenedDump>& dumps, const Rules& added, Ve
   if (!run->first || (verdict.first && verdict.first->step < run->first->step)) {
     return absl::OkStatus();
   }
+  if (!Excuses(added, *run->first, verdict)) {
+    TakeFinding(*run, verdict);
+    return absl::OkStatus();
+  }
+  if (!SameSides(*run, verdict)) {
+    verdict.reason =
+        absl::StrCat("the check of ", run->sides[0], " and ", run->sides[1],
+                     " ended at the finding that is now excused; run it again with the same rules");
+  }
   // The same step may hold a further fault.
-  if (Excuses(added, *run->first, verdict)) return FindSharedFault(dumps, rules, verdict);
-  TakeFinding(*run, verdict);
-  return absl::OkStatus();
+  return FindSharedFault(dumps, rules, verdict);
 }
 
 }  // namespace qparity

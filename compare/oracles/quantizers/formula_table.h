@@ -16,7 +16,7 @@ using FormulaFactory =
     std::function<absl::StatusOr<std::unique_ptr<QuantizerFormula>>(const Settings&)>;
 using FormulaTable = std::map<std::string, FormulaFactory>;
 
-// The factory of a formula that lists its settings in Fields, as settings.h describes.
+// The factory of a formula that lists its settings in Fields, as qparity/core.h describes.
 template <typename Formula>
 absl::StatusOr<std::unique_ptr<QuantizerFormula>> FromFields(const Settings& settings) {
   auto formula = std::make_unique<Formula>();
