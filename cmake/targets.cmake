@@ -1,19 +1,23 @@
 # A top-level folder is compiled as one unit, but for these, which are units of their own.
-set(qparity_units
-  engine/kernels engine/onnx compare/storage compare/oracles compare/judge compare/tools
-  scenario/data)
-# These run once for a run, or as fast as a person reads, so they are optimized less.
-set(qparity_cold_units engine/onnx compare/tools scenario fixtures harness cli)
+set(qparity_units engine/kernels compare/storage compare/oracles compare/judge scenario/data)
+# What runs once for a run, or as fast as a person reads, forms a cold unit, which is optimized less.
+set(qparity_cold
+  engine/onnx/ engine/model/graph_json compare/judge/text/
+  "compare/judge/run/(out_folder|run_header|stored_verdict)" compare/tools/
+  "scenario/[^/]*$" fixtures/ harness/ cli/)
 
 # Gives `target` these sources, joined into units: most of a file's time goes to the headers and
 # templates that it shares with its neighbours. So file-local names must differ within a unit.
 function(qparity_sources target)
   list(JOIN qparity_units | own_units)
+  list(JOIN qparity_cold | cold)
   foreach(source IN LISTS ARGN)
     cmake_path(ABSOLUTE_PATH source)
     cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${PROJECT_SOURCE_DIR} OUTPUT_VARIABLE path)
-    string(REGEX MATCH "^(${own_units}|tests/[^/]+|[^/]+)/" unit ${path})
-    set(unit ${CMAKE_MATCH_1})
+    string(REGEX MATCH "^(${own_units}|tests/[^/]+|[^/]+)" unit ${path})
+    if(path MATCHES "^(${cold})")
+      string(REGEX REPLACE "/.*" /cold unit ${path})
+    endif()
     # Highway's sources include themselves once for each instruction set.
     file(STRINGS ${source} highway REGEX HWY_TARGET_INCLUDE LIMIT_COUNT 1)
     if(highway OR NOT QPARITY_UNITY)
@@ -26,12 +30,11 @@ function(qparity_sources target)
   list(REMOVE_DUPLICATES units)
   foreach(unit IN LISTS units)
     set(joined ${PROJECT_BINARY_DIR}/units/${unit}/${target}.cc)
-    if(unit IN_LIST qparity_cold_units)
-      set(joined ${PROJECT_BINARY_DIR}/units/${unit}/${target}.cold.cc)
-      set_source_files_properties(${joined} PROPERTIES COMPILE_OPTIONS "${qparity_cold_options}")
-    endif()
     file(CONFIGURE OUTPUT ${joined} CONTENT "@includes_of_${unit}@" @ONLY)
     target_sources(${target} PRIVATE ${joined})
+    if(unit MATCHES /cold$)
+      set_source_files_properties(${joined} PROPERTIES COMPILE_OPTIONS "${qparity_cold_options}")
+    endif()
   endforeach()
 endfunction()
 
@@ -41,7 +44,7 @@ function(qparity_objects target)
   list(TRANSFORM ARGN REPLACE ".+" "$<TARGET_OBJECTS:qparity_\\0>")
   list(JOIN ARGN $<SEMICOLON> objects)
   target_sources(${target} PRIVATE
-    $<FILTER:${objects},EXCLUDE,[.]cold[.]> $<FILTER:${objects},INCLUDE,[.]cold[.]>)
+    $<FILTER:${objects},EXCLUDE,/cold/qparity_> $<FILTER:${objects},INCLUDE,/cold/qparity_>)
 endfunction()
 
 # Our own headers, ahead of any that a project which adds us as a subdirectory has of the same name.

@@ -11,16 +11,16 @@
 namespace qparity {
 namespace {
 
-using PlainJson = nlohmann::json;
+using Json = nlohmann::json;
 
-std::string Text(const PlainJson& json) { return json.is_null() ? "" : json.get<std::string>(); }
+std::string Text(const Json& json) { return json.is_null() ? "" : json.get<std::string>(); }
 
 // "nan", "inf" and "-inf" are texts.
-double Number(const PlainJson& json) {
+double Number(const Json& json) {
   return json.is_string() ? std::strtod(Text(json).c_str(), nullptr) : json.get<double>();
 }
 
-Finding FindingOf(const PlainJson& json, const Both<std::string>& sides) {
+Finding FindingOf(const Json& json, const Both<std::string>& sides) {
   Finding finding{.step = WholeFromJson(json.at("step")),
                   .mode = Text(json.at("mode")) == "eval" ? Mode::kEval : Mode::kTrain,
                   .probe = json.at("probe").get<bool>(),
@@ -30,7 +30,7 @@ Finding FindingOf(const PlainJson& json, const Both<std::string>& sides) {
                   .side = Text(json.at("side")),
                   .cause = Text(json.at("cause")),
                   .explanation = Text(json.at("explanation")),
-                  .pass = Text(json.value("pass", PlainJson()))};
+                  .pass = Text(json.value("pass", Json()))};
   for (int phase = 0; phase <= static_cast<int>(Phase::kEnd); ++phase) {
     if (Text(json.at("phase")) == PhaseName(static_cast<Phase>(phase))) {
       finding.phase = static_cast<Phase>(phase);
@@ -38,9 +38,9 @@ Finding FindingOf(const PlainJson& json, const Both<std::string>& sides) {
   }
   finding.side_reason = json.value("side_reason", finding.side.empty() ? "" : "as the run found");
   if (json.value("by_referee", finding.side == "both")) finding.kind = Finding::Kind::kAudit;
-  finding.index = WholeFromJson(json.value("index", PlainJson(0)));
+  finding.index = WholeFromJson(json.value("index", Json(0)));
   if (!finding.detail.empty()) return finding;
-  for (const PlainJson& index : json.at("element")) finding.element.push_back(WholeFromJson(index));
+  for (const Json& index : json.at("element")) finding.element.push_back(WholeFromJson(index));
   for (const int side : {0, 1}) finding.values[side] = Number(json.at("values").at(sides[side]));
   if (!json.at("expected").is_null()) finding.expected = Number(json.at("expected"));
   finding.bound = Number(json.at("bound"));
@@ -49,9 +49,9 @@ Finding FindingOf(const PlainJson& json, const Both<std::string>& sides) {
   return finding;
 }
 
-RuleUse RuleUseOf(const PlainJson& json) {
+RuleUse RuleUseOf(const Json& json) {
   RuleUse use{.rule = Text(json.at("rule")), .matched = json.at("matched").get<bool>()};
-  for (const PlainJson& each : json.at("let_through")) {
+  for (const Json& each : json.at("let_through")) {
     use.let_through[{Text(each.at("cause")), Text(each.at("tensor"))}] =
         WholeFromJson(each.at("step"));
   }
@@ -59,15 +59,15 @@ RuleUse RuleUseOf(const PlainJson& json) {
   return use;
 }
 
-Verdict VerdictOf(const PlainJson& json, const Both<std::string>& sides) {
+Verdict VerdictOf(const Json& json, const Both<std::string>& sides) {
   Verdict verdict{.sides = json.value("sides", sides),
                   .steps = WholeFromJson(json.at("steps")),
                   .compared = WholeFromJson(json.at("compared")),
                   .elided = WholeFromJson(json.at("elided")),
                   .reason = Text(json.at("reason"))};
-  verdict.steps_after = WholeFromJson(json.value("steps_after", PlainJson(0)));
+  verdict.steps_after = WholeFromJson(json.value("steps_after", Json(0)));
   if (!json.at("first").is_null()) verdict.first = FindingOf(json.at("first"), verdict.sides);
-  for (const PlainJson& use : json.value("rules", PlainJson::array()))
+  for (const Json& use : json.value("rules", Json::array()))
     verdict.rules.push_back(RuleUseOf(use));
   json.at("notes").get_to(verdict.notes);
   verdict.Conclude();
@@ -78,19 +78,19 @@ Verdict VerdictOf(const PlainJson& json, const Both<std::string>& sides) {
 
 std::string StoredVerdictText(const Verdict& verdict) {
   const Verdict portable = WithoutLocalPaths(verdict);
-  PlainJson json = PlainJson::parse(VerdictJson(portable));
+  Json json = Json::parse(VerdictJson(portable));
   json["sides"] = portable.sides;
   if (const std::optional<Finding>& finding = portable.first) {
     json["first"]["side_reason"] = finding->side_reason;
     json["first"]["by_referee"] = finding->kind == Finding::Kind::kAudit;
     json["first"]["index"] = finding->index;
   }
-  return json.dump(-1, ' ', false, PlainJson::error_handler_t::replace);
+  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
 absl::StatusOr<Verdict> ReadStoredVerdict(const std::string& text, const Both<std::string>& sides) {
   try {
-    return VerdictOf(PlainJson::parse(text), sides);
+    return VerdictOf(Json::parse(text), sides);
   } catch (const std::exception& error) {
     return BadInput("its run's verdict cannot be read (", error.what(), "); record it again");
   }

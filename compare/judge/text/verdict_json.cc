@@ -8,48 +8,51 @@
 namespace qparity {
 namespace {
 
-using Json = nlohmann::ordered_json;
+using OrderedJson = nlohmann::ordered_json;
 
 // A name that is not UTF-8 must not cost the verdict.
-std::string Dump(const Json& json) {
-  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
+std::string Dump(const OrderedJson& json) {
+  return json.dump(-1, ' ', false, OrderedJson::error_handler_t::replace);
 }
 
-Json TextOrNull(const std::string& text) { return text.empty() ? Json() : Json(text); }
+OrderedJson TextOrNull(const std::string& text) {
+  return text.empty() ? OrderedJson() : OrderedJson(text);
+}
 
 // JSON has no infinity and no NaN, so those are "inf", "-inf" and "nan".
-Json Number(double value) {
+OrderedJson Number(double value) {
   if (std::isnan(value)) return "nan";
-  return std::isfinite(value) ? Json(value) : Json(NumberText(static_cast<float>(value)));
+  return std::isfinite(value) ? OrderedJson(value)
+                              : OrderedJson(NumberText(static_cast<float>(value)));
 }
 
-Json FindingJson(const Verdict& verdict, const Finding& finding) {
-  Json json = {{"step", finding.step},
-               {"layer", finding.layer},
-               {"tensor", finding.tensor},
-               {"side", TextOrNull(finding.side)},
-               {"cause", TextOrNull(finding.cause)},
-               {"explanation", TextOrNull(finding.explanation)},
-               {"mode", ModeName(finding.mode)},
-               {"phase", PhaseName(finding.phase)},
-               {"probe", finding.probe},
-               {"pass", TextOrNull(finding.pass)},
-               {"detail", TextOrNull(finding.detail)}};
+OrderedJson FindingJson(const Verdict& verdict, const Finding& finding) {
+  OrderedJson json = {{"step", finding.step},
+                      {"layer", finding.layer},
+                      {"tensor", finding.tensor},
+                      {"side", TextOrNull(finding.side)},
+                      {"cause", TextOrNull(finding.cause)},
+                      {"explanation", TextOrNull(finding.explanation)},
+                      {"mode", ModeName(finding.mode)},
+                      {"phase", PhaseName(finding.phase)},
+                      {"probe", finding.probe},
+                      {"pass", TextOrNull(finding.pass)},
+                      {"detail", TextOrNull(finding.detail)}};
   if (!finding.detail.empty()) return json;
   json["element"] = std::vector<int64_t>(finding.element.begin(), finding.element.end());
   for (const int side : {0, 1}) {
     if (!verdict.sides[side].empty())
       json["values"][verdict.sides[side]] = Number(finding.values[side]);
   }
-  json["expected"] = finding.expected ? Number(*finding.expected) : Json();
+  json["expected"] = finding.expected ? Number(*finding.expected) : OrderedJson();
   json["bound"] = Number(finding.bound);
   json["differing"] = finding.differing;
   json["size"] = finding.size;
   return json;
 }
 
-Json RuleJson(const RuleUse& use) {
-  Json differences = Json::array();
+OrderedJson RuleJson(const RuleUse& use) {
+  OrderedJson differences = OrderedJson::array();
   for (const auto& [difference, step] : use.let_through) {
     differences.push_back(
         {{"tensor", difference.second}, {"cause", TextOrNull(difference.first)}, {"step", step}});
@@ -60,7 +63,7 @@ Json RuleJson(const RuleUse& use) {
           {"narrower", use.narrower}};
 }
 
-Json ConventionJson(const Convention& convention) {
+OrderedJson ConventionJson(const Convention& convention) {
   return {{"layers", convention.layers},
           {"kind", convention.kind},
           {"ties", TextOrNull(convention.ties)},
@@ -81,14 +84,15 @@ Json ConventionJson(const Convention& convention) {
 std::string VerdictJson(const Verdict& verdict, const JsonFigures& figures,
                         const std::map<std::string, std::string>& texts,
                         const std::vector<Convention>& conventions) {
-  Json json = {{"verdict", OutcomeName(verdict.outcome)},
-               {"steps", verdict.steps},
-               {"compared", verdict.compared},
-               {"first", verdict.first ? FindingJson(verdict, *verdict.first) : Json()},
-               {"reason", TextOrNull(verdict.reason)},
-               {"elided", verdict.elided},
-               {"near_ties", verdict.near_ties},
-               {"notes", verdict.notes}};
+  OrderedJson json = {
+      {"verdict", OutcomeName(verdict.outcome)},
+      {"steps", verdict.steps},
+      {"compared", verdict.compared},
+      {"first", verdict.first ? FindingJson(verdict, *verdict.first) : OrderedJson()},
+      {"reason", TextOrNull(verdict.reason)},
+      {"elided", verdict.elided},
+      {"near_ties", verdict.near_ties},
+      {"notes", verdict.notes}};
   if (verdict.steps_after > 0) json["steps_after"] = verdict.steps_after;
   for (const RuleUse& use : verdict.rules) json["rules"].push_back(RuleJson(use));
   if (const std::optional<Coverage>& coverage = verdict.coverage) {
