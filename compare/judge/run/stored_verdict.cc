@@ -16,7 +16,7 @@ using Json = nlohmann::json;
 std::string Text(const Json& json) { return json.is_null() ? "" : json.get<std::string>(); }
 
 // "nan", "inf" and "-inf" are texts.
-double Number(const Json& json) {
+double NumberIn(const Json& json) {
   return json.is_string() ? std::strtod(Text(json).c_str(), nullptr) : json.get<double>();
 }
 
@@ -41,9 +41,9 @@ Finding FindingOf(const Json& json, const Both<std::string>& sides) {
   finding.index = WholeFromJson(json.value("index", Json(0)));
   if (!finding.detail.empty()) return finding;
   for (const Json& index : json.at("element")) finding.element.push_back(WholeFromJson(index));
-  for (const int side : {0, 1}) finding.values[side] = Number(json.at("values").at(sides[side]));
-  if (!json.at("expected").is_null()) finding.expected = Number(json.at("expected"));
-  finding.bound = Number(json.at("bound"));
+  for (const int side : {0, 1}) finding.values[side] = NumberIn(json.at("values").at(sides[side]));
+  if (!json.at("expected").is_null()) finding.expected = NumberIn(json.at("expected"));
+  finding.bound = NumberIn(json.at("bound"));
   finding.differing = WholeFromJson(json.at("differing"));
   finding.size = WholeFromJson(json.at("size"));
   return finding;
