@@ -25,7 +25,16 @@ const char* OutcomeName(Outcome outcome);
 // 0, 1 or 3
 int ExitCode(Outcome outcome);
 
-// The first difference that nothing excuses.
+// Where a side made a call. What is unknown is empty.
+struct CallSite {
+  // "aten.floor"
+  std::string op;
+  // "model.py:41", and the text of that line.
+  std::string source;
+  std::string code;
+};
+
+// A difference that nothing excuses.
 struct Finding {
   enum class Kind {
     kValue,    // the sides are further apart than the bound
@@ -64,6 +73,13 @@ struct Finding {
   std::string pass;
   // Each cause that explains every wrong side. With more than one, `cause` is empty.
   std::vector<std::string> fitting_causes;
+
+  // The wrong side's call. Where neither is wrong it is the candidate's, and `other_call` is the
+  // first of the reference's that has no equal.
+  CallSite call;
+  CallSite other_call;
+  // The side that made the call, if it was judged alone. The other's value then means nothing.
+  std::optional<int> judged_alone;
 };
 
 // What a rule of the user's did to a verdict.
@@ -94,6 +110,20 @@ struct Drift {
   double loss = 0;
 };
 
+// What the judging of single calls was worth.
+struct Worth {
+  // Those in which every call was held to an oracle.
+  int64_t examined_steps = 0;
+  // How many calls each oracle answered for. Those that had none are under "none".
+  std::map<std::string, int64_t> calls;
+  // The ops of those.
+  std::set<std::string> without_oracle;
+  // The smallest relative error that would have shown in the call where that is largest.
+  double smallest_error = 0;
+  std::string layer;
+  std::string op;
+};
+
 struct Verdict {
   Outcome outcome = Outcome::kInconclusive;
   // An audit of one dump leaves the second empty.
@@ -108,6 +138,8 @@ struct Verdict {
   // Choices that the sides would have made differently, each within rounding error of a tie.
   int64_t near_ties = 0;
   std::optional<Finding> first;
+  // Those that do not follow from it or from each other, if the check went on to look for them.
+  std::vector<Finding> later;
   // For an inconclusive verdict: why, and what to record.
   std::string reason;
   std::optional<Coverage> coverage;
@@ -115,6 +147,7 @@ struct Verdict {
   std::vector<std::string> notes;
   // Every rule that was in force.
   std::vector<RuleUse> rules;
+  std::optional<Worth> worth;
 
   // Adds a note unless it is there already.
   void Note(const std::string& note);

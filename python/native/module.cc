@@ -20,6 +20,7 @@
 #include "compare/judge/text/verdict_json.h"
 #include "compare/judge/verdict/judge.h"
 #include "engine/core/write_files.h"
+#include "python/native/calls.h"
 #include "python/native/quantizer_audit.h"
 #include "qparity/compare.h"
 
@@ -93,6 +94,7 @@ void BindVerdicts(nb::module_& m) {
       .value("OBSERVE", Phase::kObserve)
       .value("FORWARD", Phase::kForward)
       .value("BACKWARD", Phase::kBackward)
+      .value("OPTIMIZER", Phase::kOptimizer)
       .value("END", Phase::kEnd);
   nb::class_<Entry>(m, "Entry")
       .def("__init__",
@@ -112,16 +114,41 @@ void BindVerdicts(nb::module_& m) {
            [](Rules& rules, const std::string& pattern, const std::string& reason) {
              return rules.accepted.emplace_back(Take(ParseAccepted(pattern, reason))).cause;
            })
+      .def("use_tolerance",
+           [](const Rules& rules, const Entry& entry, Verdict& verdict) {
+             const ToleranceOverride* rule = UseTolerance(entry, rules, verdict);
+             return rule ? std::optional(std::pair(rule->rtol, rule->atol)) : std::nullopt;
+           })
       .def("tolerances_alone", [](const Rules& rules) { return Rules{rules.tolerances}; })
       .def("covers", [](const Rules& rules, const Entry& entry) {
         return rules.ToleranceFor(entry) != nullptr || rules.AcceptedFor(entry) != nullptr;
       });
   nb::class_<Finding>(m, "Finding")
+      .def("__init__",
+           [](Finding* self, const std::string& detail) {
+             new (self) Finding{.kind = Finding::Kind::kMissing, .detail = detail};
+           })
+      .def("against_oracle",
+           [](Finding& finding, int side) {
+             finding.kind = Finding::Kind::kAudit;
+             finding.expected = finding.values[1];
+             finding.values[1] = finding.values[0];
+             finding.judged_alone = side;
+           })
       .def("place",
            [](Finding& finding, int64_t step, bool training) {
              finding.step = step;
              finding.mode = ContextOf(step, training).mode;
            })
+      .def_ro("step", &Finding::step)
+      .def_ro("values", &Finding::values)
+      .def_ro("index", &Finding::index)
+      .def_ro("bound", &Finding::bound)
+      .def_ro("differing", &Finding::differing)
+      .def_rw("phase", &Finding::phase)
+      .def_rw("detail", &Finding::detail)
+      .def_rw("call", &Finding::call)
+      .def_rw("other_call", &Finding::other_call)
       .def_rw("layer", &Finding::layer)
       .def_rw("tensor", &Finding::tensor)
       .def_rw("probe", &Finding::probe)
@@ -136,6 +163,9 @@ void BindVerdicts(nb::module_& m) {
       .def_rw("compared", &Verdict::compared)
       .def_rw("near_ties", &Verdict::near_ties)
       .def_rw("first", &Verdict::first, nb::rv_policy::copy)
+      .def_rw("later", &Verdict::later, nb::rv_policy::copy)
+      .def_rw("steps_after", &Verdict::steps_after)
+      .def_rw("worth", &Verdict::worth)
       .def_rw("reason", &Verdict::reason)
       .def("note", &Verdict::Note)
       .def("list_rules", [](Verdict& verdict, const Rules& rules) { ListRules(rules, verdict); })
@@ -250,6 +280,7 @@ NB_MODULE(_native, m) {
   // A test's traceback may keep our objects until the interpreter is gone.
   nanobind::set_leak_warnings(false);
   const nanobind::exception<qparity::python::Error> error(m, "Error", PyExc_ValueError);
+  qparity::python::BindCalls(m);
   qparity::python::BindVerdicts(m);
   qparity::python::BindDumps(m);
 }

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Mapping, Sequence
 from os import PathLike
-from typing import TypeAlias
+from typing import TypeAlias, overload
 
 from qparity._arrays import Array
 
@@ -22,6 +22,7 @@ class Phase(enum.Enum):
     OBSERVE = ...
     FORWARD = ...
     BACKWARD = ...
+    OPTIMIZER = ...
     END = ...
 
 class Entry:
@@ -34,10 +35,44 @@ class Rules:
     def tolerate(self, pattern: str, rtol: float, atol: float, /) -> None: ...
     def accept(self, pattern: str, reason: str, /) -> str:
         """Gives the cause that the pattern names, if any."""
+    def use_tolerance(self, entry: Entry, verdict: Verdict, /) -> tuple[float, float] | None:
+        """(rtol, atol), if a rule gives them. The verdict then names that rule."""
     def tolerances_alone(self) -> Rules: ...
     def covers(self, entry: Entry, /) -> bool: ...
 
+class FloatType:
+    @overload
+    def __init__(self) -> None: ...
+    @overload
+    def __init__(self, epsilon: float, smallest_normal: float, largest: float, /) -> None: ...
+
+class CallSite:
+    op: str
+    source: str
+    def __init__(self, op: str, source: str, code: str, /) -> None: ...
+
+class Worth:
+    def __init__(
+        self,
+        examined_steps: int,
+        calls: Mapping[str, int],
+        without_oracle: set[str],
+        smallest_error: float,
+        layer: str,
+        op: str,
+        /,
+    ) -> None: ...
+
 class Finding:
+    step: int
+    values: Sequence[float]
+    index: int
+    bound: float
+    differing: int
+    phase: Phase
+    detail: str
+    call: CallSite
+    other_call: CallSite
     layer: str
     tensor: str
     probe: bool
@@ -45,6 +80,10 @@ class Finding:
     side_reason: str
     cause: str
     explanation: str
+    def __init__(self, detail: str, /) -> None:
+        """One that has words in place of values."""
+    def against_oracle(self, side: int, /) -> None:
+        """Its values, from judge_call, are that side's and an oracle's."""
     def place(self, step: int, training: bool, /) -> None: ...
 
 class Verdict:
@@ -53,6 +92,9 @@ class Verdict:
     compared: int
     near_ties: int
     first: Finding | None
+    later: Sequence[Finding]
+    steps_after: int
+    worth: Worth | None
     reason: str
     def note(self, note: str, /) -> None: ...
     def list_rules(self, rules: Rules, /) -> None: ...
@@ -92,6 +134,13 @@ class Reader:
     def list(self, step: int, /) -> Sequence[tuple[str, Sequence[int], float]]: ...
     def read(self, step: int, key: str, /) -> Array: ...
     def read_exact(self, step: int, key: str, /) -> Array: ...
+
+def judge_call(
+    actual: Array, expected: Array, bound: Array, type: FloatType
+) -> tuple[Finding | None, float]:
+    """Is each element a rounding to `type` of a value within `bound` of `expected`? Also gives the
+    smallest relative error that would have shown. `actual` is float32 or float64 and `expected`
+    float64, or both are int64. `bound` is float64, for each element or one for all."""
 
 def referee_knows(kind: str, settings: _Settings, shape: Sequence[int], /) -> bool: ...
 def audit_quantizer(first: _Call, second: _Call, names: Sequence[str], /) -> Finding | None: ...

@@ -20,6 +20,11 @@ double NumberIn(const Json& json) {
   return json.is_string() ? std::strtod(Text(json).c_str(), nullptr) : json.get<double>();
 }
 
+CallSite CallSiteOf(const Json& json) {
+  return {Text(json.value("op", Json())), Text(json.value("source", Json())),
+          Text(json.value("code", Json()))};
+}
+
 Finding FindingOf(const Json& json, const Both<std::string>& sides) {
   Finding finding{.step = WholeFromJson(json.at("step")),
                   .mode = Text(json.at("mode")) == "eval" ? Mode::kEval : Mode::kTrain,
@@ -39,9 +44,16 @@ Finding FindingOf(const Json& json, const Both<std::string>& sides) {
   finding.side_reason = json.value("side_reason", finding.side.empty() ? "" : "as the run found");
   if (json.value("by_referee", finding.side == "both")) finding.kind = Finding::Kind::kAudit;
   finding.index = WholeFromJson(json.value("index", Json(0)));
+  finding.call = CallSiteOf(json);
+  finding.other_call = CallSiteOf(json.value("other_call", Json::object()));
   if (!finding.detail.empty()) return finding;
   for (const Json& index : json.at("element")) finding.element.push_back(WholeFromJson(index));
-  for (const int side : {0, 1}) finding.values[side] = NumberIn(json.at("values").at(sides[side]));
+  const Json& values = json.at("values");
+  if (values.size() == 1) finding.judged_alone = values.contains(sides[0]) ? 0 : 1;
+  for (const int side : {0, 1}) {
+    if (finding.judged_alone.value_or(side) == side)
+      finding.values[side] = NumberIn(values.at(sides[side]));
+  }
   if (!json.at("expected").is_null()) finding.expected = NumberIn(json.at("expected"));
   finding.bound = NumberIn(json.at("bound"));
   finding.differing = WholeFromJson(json.at("differing"));
@@ -59,6 +71,25 @@ RuleUse RuleUseOf(const Json& json) {
   return use;
 }
 
+Worth WorthOf(const Json& json) {
+  Worth worth{.examined_steps = WholeFromJson(json.at("examined_steps")),
+              .smallest_error = NumberIn(json.at("smallest_error")),
+              .layer = Text(json.at("layer")),
+              .op = Text(json.at("op"))};
+  for (const auto& [oracle, count] : json.at("calls").items())
+    worth.calls[oracle] = WholeFromJson(count);
+  json.at("without_oracle").get_to(worth.without_oracle);
+  return worth;
+}
+
+// With what a verdict's JSON leaves out.
+Json StoredFinding(Json json, const Finding& finding) {
+  json["side_reason"] = finding.side_reason;
+  json["by_referee"] = finding.kind == Finding::Kind::kAudit;
+  json["index"] = finding.index;
+  return json;
+}
+
 Verdict VerdictOf(const Json& json, const Both<std::string>& sides) {
   Verdict verdict{.sides = json.value("sides", sides),
                   .steps = WholeFromJson(json.at("steps")),
@@ -67,6 +98,9 @@ Verdict VerdictOf(const Json& json, const Both<std::string>& sides) {
                   .reason = Text(json.at("reason"))};
   verdict.steps_after = WholeFromJson(json.value("steps_after", Json(0)));
   if (!json.at("first").is_null()) verdict.first = FindingOf(json.at("first"), verdict.sides);
+  for (const Json& each : json.value("later", Json::array()))
+    verdict.later.push_back(FindingOf(each, verdict.sides));
+  if (json.contains("worth")) verdict.worth = WorthOf(json.at("worth"));
   for (const Json& use : json.value("rules", Json::array()))
     verdict.rules.push_back(RuleUseOf(use));
   json.at("notes").get_to(verdict.notes);
@@ -80,11 +114,10 @@ std::string StoredVerdictText(const Verdict& verdict) {
   const Verdict portable = WithoutLocalPaths(verdict);
   Json json = Json::parse(VerdictJson(portable));
   json["sides"] = portable.sides;
-  if (const std::optional<Finding>& finding = portable.first) {
-    json["first"]["side_reason"] = finding->side_reason;
-    json["first"]["by_referee"] = finding->kind == Finding::Kind::kAudit;
-    json["first"]["index"] = finding->index;
-  }
+  if (portable.first) json["first"] = StoredFinding(json["first"], *portable.first);
+  for (size_t i = 0; i < portable.later.size(); ++i)
+    json["later"].push_back(StoredFinding(json["findings"][i + 1], portable.later[i]));
+  json.erase("findings");
   return json.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 

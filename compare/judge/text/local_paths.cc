@@ -48,14 +48,17 @@ Verdict WithoutLocalPaths(Verdict verdict) {
   }
   shorten(verdict.reason);
   for (std::string& note : verdict.notes) shorten(note);
-  if (!verdict.first) return verdict;
-  Finding& finding = *verdict.first;
-  if (const std::string side = finding.side; side == sides[0] || side == sides[1]) {
-    finding.side = side.empty() ? side : verdict.sides[side == sides[0] ? 0 : 1];
-  }
-  for (std::string* text : {&finding.detail, &finding.side_reason, &finding.explanation}) {
-    shorten(*text);
-  }
+  const auto shorten_finding = [&](Finding& finding) {
+    if (const std::string side = finding.side; side == sides[0] || side == sides[1]) {
+      finding.side = side.empty() ? side : verdict.sides[side == sides[0] ? 0 : 1];
+    }
+    for (std::string* text : {&finding.detail, &finding.side_reason, &finding.explanation,
+                              &finding.call.code, &finding.other_call.code}) {
+      shorten(*text);
+    }
+  };
+  if (verdict.first) shorten_finding(*verdict.first);
+  for (Finding& finding : verdict.later) shorten_finding(finding);
   return verdict;
 }
 

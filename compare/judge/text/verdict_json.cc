@@ -26,6 +26,12 @@ OrderedJson Number(double value) {
                               : OrderedJson(NumberText(static_cast<float>(value)));
 }
 
+OrderedJson CallJson(const CallSite& call) {
+  return {{"op", TextOrNull(call.op)},
+          {"source", TextOrNull(call.source)},
+          {"code", TextOrNull(call.code)}};
+}
+
 OrderedJson FindingJson(const Verdict& verdict, const Finding& finding) {
   OrderedJson json = {{"step", finding.step},
                       {"layer", finding.layer},
@@ -38,10 +44,12 @@ OrderedJson FindingJson(const Verdict& verdict, const Finding& finding) {
                       {"probe", finding.probe},
                       {"pass", TextOrNull(finding.pass)},
                       {"detail", TextOrNull(finding.detail)}};
+  json.update(CallJson(finding.call));
+  if (!finding.other_call.op.empty()) json["other_call"] = CallJson(finding.other_call);
   if (!finding.detail.empty()) return json;
   json["element"] = std::vector<int64_t>(finding.element.begin(), finding.element.end());
   for (const int side : {0, 1}) {
-    if (!verdict.sides[side].empty())
+    if (!verdict.sides[side].empty() && finding.judged_alone.value_or(side) == side)
       json["values"][verdict.sides[side]] = Number(finding.values[side]);
   }
   json["expected"] = finding.expected ? Number(*finding.expected) : OrderedJson();
@@ -93,6 +101,17 @@ std::string VerdictJson(const Verdict& verdict, const JsonFigures& figures,
       {"elided", verdict.elided},
       {"near_ties", verdict.near_ties},
       {"notes", verdict.notes}};
+  json["findings"] = OrderedJson::array();
+  if (verdict.first) json["findings"].push_back(FindingJson(verdict, *verdict.first));
+  for (const Finding& each : verdict.later) json["findings"].push_back(FindingJson(verdict, each));
+  if (const std::optional<Worth>& worth = verdict.worth) {
+    json["worth"] = {{"examined_steps", worth->examined_steps},
+                     {"calls", worth->calls},
+                     {"without_oracle", worth->without_oracle},
+                     {"smallest_error", Number(worth->smallest_error)},
+                     {"layer", worth->layer},
+                     {"op", worth->op}};
+  }
   if (verdict.steps_after > 0) json["steps_after"] = verdict.steps_after;
   for (const RuleUse& use : verdict.rules) json["rules"].push_back(RuleJson(use));
   if (const std::optional<Coverage>& coverage = verdict.coverage) {

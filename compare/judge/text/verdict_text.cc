@@ -44,11 +44,12 @@ std::string ValuesText(const Verdict& verdict, const Finding& finding) {
   if (!finding.detail.empty()) return finding.detail;
   std::vector<std::string> parts;
   for (const int side : {0, 1}) {
-    if (verdict.sides[side].empty()) continue;
+    if (verdict.sides[side].empty() || finding.judged_alone.value_or(side) != side) continue;
     parts.push_back(absl::StrCat(verdict.sides[side], " ", ValueText(finding.values[side])));
   }
   if (finding.kind == Finding::Kind::kAudit && finding.expected) {
-    parts.push_back("referee " + ValueText(static_cast<float>(*finding.expected)));
+    const char* oracle = finding.call.op.empty() ? "referee " : "float64 ";
+    parts.push_back(oracle + ValueText(static_cast<float>(*finding.expected)));
   }
   const bool loose = finding.bound > 0 && std::isfinite(finding.bound);
   parts.push_back(loose ? absl::StrFormat("may differ by %.2g", finding.bound) : "must be equal");
@@ -73,7 +74,56 @@ std::string CountsText(const Verdict& verdict, int64_t compared) {
   return counts;
 }
 
+std::string CallText(const CallSite& call) {
+  std::vector<std::string> parts = {call.op, call.source, call.code};
+  std::erase(parts, "");
+  return absl::StrJoin(parts, "   ");
+}
+
+std::string PlaceText(const Finding& finding) {
+  return absl::StrCat("step ", finding.step, " (", ModeName(finding.mode), "), layer ",
+                      finding.layer);
+}
+
+void AddCalls(const Finding& finding, LabelledLines& lines) {
+  const std::string call = CallText(finding.call);
+  if (!call.empty()) lines.emplace_back("op", call);
+  if (!finding.other_call.op.empty()) lines.emplace_back("against", CallText(finding.other_call));
+}
+
+void AddLater(const Finding& finding, LabelledLines& lines) {
+  lines.emplace_back("also", absl::StrCat(PlaceText(finding), ": ", WhereText(finding)));
+  const std::string call = CallText(finding.call);
+  if (!call.empty()) lines.emplace_back("", call);
+  if (!finding.cause.empty()) {
+    lines.emplace_back("", absl::StrCat(finding.explanation, " [", finding.cause, "]"));
+  }
+}
+
+void AddWorth(const Worth& worth, LabelledLines& lines) {
+  int64_t total = 0;
+  for (const auto& [oracle, count] : worth.calls) total += count;
+  if (total == 0) return;
+  std::vector<std::string> shares;
+  for (const auto& [oracle, count] : worth.calls) {
+    const double share = 100.0 * static_cast<double>(count) / static_cast<double>(total);
+    shares.push_back(absl::StrFormat("%s %.3g%%", oracle, share));
+  }
+  lines.emplace_back("calls",
+                     absl::StrCat(total, " examined in ", Counted(worth.examined_steps, "step"),
+                                  ", by oracle: ", absl::StrJoin(shares, ", ")));
+  if (!worth.without_oracle.empty()) {
+    lines.emplace_back("", "no oracle knows " + absl::StrJoin(worth.without_oracle, ", "));
+  }
+  if (worth.op.empty()) return;
+  lines.emplace_back("finest",
+                     absl::StrFormat("a kernel that is off by %.2g of its result would have shown; "
+                                     "the hardest to see is %s in %s",
+                                     worth.smallest_error, worth.op, worth.layer));
+}
+
 void AddFinding(const Verdict& verdict, const Finding& finding, LabelledLines& lines) {
+  AddCalls(finding, lines);
   const absl::string_view name = NameOf(finding.tensor);
   lines.emplace_back(name.size() <= kLabelWidth ? name : "values", ValuesText(verdict, finding));
   lines.emplace_back("where", WhereText(finding));
@@ -170,9 +220,7 @@ std::string Line(const Terminal& terminal, const std::string& label, const std::
 
 std::string Headline(const Verdict& verdict) {
   if (verdict.first) {
-    return absl::StrCat("DIVERGE at step ", verdict.first->step, " (",
-                        ModeName(verdict.first->mode), "), layer ",
-                        Printable(verdict.first->layer));
+    return "DIVERGE at " + Printable(PlaceText(*verdict.first));
   }
   const std::string steps = Counted(verdict.steps, "step");
   if (verdict.outcome == Outcome::kInconclusive) return "INCONCLUSIVE after " + steps;
@@ -184,10 +232,12 @@ LabelledLines VerdictLines(const Verdict& verdict) {
   LabelledLines lines;
   if (verdict.first) {
     AddFinding(verdict, *verdict.first, lines);
+    for (const Finding& each : verdict.later) AddLater(each, lines);
   } else {
     if (!verdict.reason.empty()) lines.emplace_back("why", verdict.reason);
     lines.emplace_back("compared", CountsText(verdict, verdict.compared));
     if (verdict.coverage) AddCoverage(*verdict.coverage, lines);
+    if (verdict.worth) AddWorth(*verdict.worth, lines);
     if (verdict.drift) lines.emplace_back("drift", DriftText(*verdict.drift));
   }
   for (const RuleUse& use : verdict.rules) AddRule(use, lines);

@@ -1,0 +1,1 @@
+"""All that knows PyTorch's ATen calls. Importing any of it imports PyTorch."""
