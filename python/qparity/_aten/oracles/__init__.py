@@ -2,28 +2,39 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
 
-from qparity import _native
+import numpy as np
 
+from qparity._aten.oracles import table
+from qparity._aten.oracles.arrays import is_readable
+from qparity._aten.oracles.call import before, kept, leaves, signature, tensors_in
+from qparity._aten.oracles.judging import NOTHING_TO_SCALE, Examined
+from qparity._aten.oracles.unspecified import has_no_oracle
+from qparity._aten.widen import in_float64
 
-@dataclasses.dataclass
-class Examined:
-    # "formula" (ours), "float64" (the op itself), "exact" (it only moves or selects values),
-    # "random" (it draws them), or "none".
-    oracle: str
-    # From _native.judge_call, with its cause and explanation if a hypothesis reproduces the result.
-    finding: _native.Finding | None = None
-    # The smallest relative error that would have shown, in the result where that is largest.
-    smallest_error: float = math.inf
-    near_ties: int = 0
+__all__ = ["Examined", "examine"]
 
 
 def examine(
     op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any]
 ) -> tuple[Any, Examined]:
     """Makes the call by `run`, once, and gives what that returned. Nothing else is changed."""
-    return run(), Examined("none")
+    if getattr(op, "namespace", None) != "aten":
+        return run(), Examined("none")
+    call = before(op, args, kwargs)
+    if has_no_oracle(call) or not all(map(is_readable, call.operands)):
+        return run(), Examined("none")
+    call = kept(call, [kwargs.get(name) for name in signature(op).outs])
+    returned = run()
+    call.results = leaves(returned)
+    made = tensors_in([call.results, *call.after.values()])
+    if not made or not all(map(is_readable, made)):
+        return returned, Examined("none")
+    with in_float64(), np.errstate(all="ignore"):
+        examined = table.answer(call)
+    if examined.smallest_error == NOTHING_TO_SCALE:
+        examined.smallest_error = math.inf
+    return returned, examined

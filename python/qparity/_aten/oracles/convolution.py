@@ -1,0 +1,129 @@
+"""A convolution and its two gradients. Each is a product, and gives the terms of the others."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from qparity._aten.oracles.arrays import as_tensor, stored, values, wide
+from qparity._aten.oracles.call import Call
+from qparity._aten.oracles.formula import hold
+from qparity._aten.oracles.judging import Examined, Oracle, all_of
+from qparity._aten.oracles.precision import operand_loss
+from qparity._aten.oracles.products import Product, hold_product
+
+_aten = torch.ops.aten
+_SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+# cuDNN may choose a Winograd or FFT convolution, and so does NNPACK.
+_TRANSFORMED = 128 * torch.finfo(torch.float32).eps
+
+
+@dataclasses.dataclass
+class _Convolution:
+    call: Call
+
+    def _tensors(self, *arrays: Any) -> list[Any]:
+        return [as_tensor(each, self.call["input"]) for each in arrays]
+
+    def forward(self, x: Any, weight: Any) -> Any:
+        settings = [self.call[name] for name in _SETTINGS]
+        # One level below the op that is judged.
+        flags = (False, True, torch.backends.cudnn.enabled, False)
+        return values(_aten._convolution(*self._tensors(x, weight), None, *settings, *flags))
+
+    def _backward(self, which: int, *arrays: Any) -> Any:
+        call, tensors = self.call, self._tensors(*arrays)
+        mask = [which == 0, which == 1, False]
+        plain = call["groups"] == 1 and not call["transposed"] and set(call["dilation"]) == {1}
+        grad, x, weight = tensors
+        if plain and x.dim() == 4 and x.is_cpu and x.dtype == torch.float64 and x.numel():
+            pairs = [(list(call[name]) * 2)[:2] for name in ("stride", "padding")]
+            grads = _aten._slow_conv2d_backward.output_mask(
+                *tensors, weight.shape[2:], *pairs, mask
+            )
+        else:
+            settings = [call[name] for name in _SETTINGS]
+            grads = _aten.convolution_backward(*tensors, None, *settings, mask)
+        return values(grads[which])
+
+    def to_input(self, grad: Any, weight: Any) -> Any:
+        return self._backward(0, grad, np.zeros(self.call["input"].shape, grad.dtype), weight)
+
+    def to_weight(self, grad: Any, x: Any) -> Any:
+        return self._backward(1, grad, x, np.zeros(self.call["weight"].shape, grad.dtype))
+
+    def judge(self, product: Product) -> Examined:
+        call = self.call
+        product.loss = 2.1 * operand_loss(call, "conv")
+        if call.on_cuda and call.narrowest != torch.float64:
+            product.loss += _TRANSFORMED
+            product.roundings = 4 * call.in_half
+        return hold_product(call, product)
+
+
+def _unit(like: Any, index: tuple[int, ...]) -> Any:
+    array = np.zeros(like.shape, np.float32)
+    array[index] = 1
+    return array
+
+
+def _forward(call: Call) -> Examined | None:
+    result, convolution = call.result, _Convolution(call)
+    if not result.is_floating_point() or not call["input"].numel():
+        return None
+    x, weight = values(call["input"]), values(call["weight"])
+    bias = call["bias"]
+    if bias is not None:
+        bias = wide(bias).reshape(-1, *[1] * (x.ndim - 2))
+
+    def terms(index: tuple[int, ...]) -> Any:
+        return weight * convolution.to_weight(_unit(result, index), x).astype(np.float64)
+
+    count = weight.size // result.shape[1]
+    return convolution.judge(Product(result, convolution.forward, x, weight, count, terms, bias))
+
+
+def _gradients(call: Call) -> Iterator[Examined]:
+    convolution = _Convolution(call)
+    grad, x, weight = (values(call[name]) for name in ("grad_output", "input", "weight"))
+    to_input, to_weight, to_bias = (
+        each if wanted else None
+        for each, wanted in zip(call.results, call["output_mask"], strict=True)
+    )
+
+    def input_terms(index: tuple[int, ...]) -> Any:
+        return weight * convolution.to_weight(grad, _unit(x, index)).astype(np.float64)
+
+    def weight_terms(index: tuple[int, ...]) -> Any:
+        return grad * convolution.forward(x, _unit(weight, index)).astype(np.float64)
+
+    if to_input is not None:
+        count = weight.size // x.shape[1]
+        yield convolution.judge(
+            Product(to_input, convolution.to_input, grad, weight, count, input_terms)
+        )
+    if to_weight is not None:
+        count = len(x) * math.prod((x if call["transposed"] else grad).shape[2:])
+        yield convolution.judge(
+            Product(to_weight, convolution.to_weight, grad, x, count, weight_terms)
+        )
+    if to_bias is not None:
+        axes = (0, *range(2, grad.ndim))
+        actual = stored(to_bias).reshape(1, -1, *[1] * (grad.ndim - 2))
+        yield hold(call, lambda g: g.sum(axes), [grad], [actual], [1])
+
+
+def _backward(call: Call) -> Examined | None:
+    return all_of(_gradients(call)) if call["input"].numel() else None
+
+
+ORACLES: dict[str, Oracle] = {
+    "convolution": _forward,
+    "_convolution": _forward,
+    "convolution_backward": _backward,
+}

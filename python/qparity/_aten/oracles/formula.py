@@ -1,0 +1,148 @@
+"""Holds a call to a formula, in blocks that fit the cache."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from qparity._aten.oracles import causes
+from qparity._aten.oracles.arrays import numbers, rounded
+from qparity._aten.oracles.call import Call
+from qparity._aten.oracles.inner_rounding import inner_type
+from qparity._aten.oracles.judging import (
+    NOTHING_TO_SCALE,
+    Examined,
+    all_of,
+    forgiving,
+    judge,
+)
+from qparity._aten.oracles.near import Arithmetic, Near
+
+_BLOCK = 1 << 15
+# From a Near for each operand that is a number or an array, to one for each result.
+Formula = Callable[..., Any]
+# For each operand, the type that the kernel rounds it to on reading; None for as it is.
+Reading = Sequence[Any]
+
+
+def accumulator(dtype: Any) -> Any:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def arithmetic_of(call: Call) -> Arithmetic:
+    return Arithmetic(accumulator(call.narrowest), inner_type(call))
+
+
+def _blocks(shape: Sequence[int], axes: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+    cuts = [[slice(None)] for _ in shape]
+    size = math.prod(shape)
+    for axis in axes:
+        if size <= _BLOCK:
+            break
+        rest = size // shape[axis]
+        step = max(1, _BLOCK // rest)
+        cuts[axis] = [slice(start, start + step) for start in range(0, shape[axis], step)]
+        size = rest * step
+    return itertools.product(*cuts)
+
+
+def _part(array: Any, block: tuple[slice, ...]) -> Any:
+    if not isinstance(array, np.ndarray) or array.ndim == 0:
+        return array
+    cuts = zip(block[len(block) - array.ndim :], array.shape, strict=True)
+    return array[tuple(slice(None) if size == 1 else cut for cut, size in cuts)]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Way:
+    """One way in which a sound kernel may evaluate the formula."""
+
+    formula: Formula
+    arithmetic: Arithmetic
+    reading: Reading | None
+
+    def _read(self, operand: Any, dtype: Any) -> Any:
+        if not isinstance(operand, (np.ndarray, int, float)):
+            return operand
+        operand = numbers(operand) if isinstance(operand, np.ndarray) else float(operand)
+        return self.arithmetic.exact(operand if dtype is None else rounded(operand, dtype))
+
+    def expect(self, operands: list[Any], results: list[Any]) -> list[tuple[Any, Any, Any]]:
+        """The result, its value and its bound, for each result that is there."""
+        reading = self.reading or [None] * len(operands)
+        answer = self.formula(*map(self._read, operands, reading))
+        expected = []
+        for result, near in zip(results, answer if len(results) > 1 else [answer], strict=True):
+            if result is None:
+                continue
+            value, bound = (near.value, near.bound) if isinstance(near, Near) else (near, 0.0)
+            if np.shape(value) != result.shape:
+                value = np.broadcast_to(value, result.shape)
+            if self.arithmetic.careful and isinstance(near, Near) and near.error is not None:
+                bound = forgiving(numbers(result), value, bound)
+            expected.append((result, value, bound))
+        return expected
+
+
+def _least(a: float, b: float) -> float:
+    return max(a, b) if NOTHING_TO_SCALE in (a, b) else min(a, b)
+
+
+def hold(
+    call: Call,
+    formula: Formula | Sequence[Formula],
+    operands: Sequence[Any],
+    results: Sequence[Any],
+    axes: Sequence[int],
+    arithmetic: Arithmetic | None = None,
+    readings: Sequence[Reading | None] = (None,),
+) -> Examined:
+    """Operands and results are stored arrays that broadcast against each other; other operands
+    are passed on. The formula treats the positions along `axes` independently. Where several
+    formulas or readings are given, any may be the kernel's."""
+    arithmetic = arithmetic or arithmetic_of(call)
+    ways = [
+        _Way(each, dataclasses.replace(arithmetic, careful=careful), reading)
+        for careful in (False, True)
+        for each in ([formula] if callable(formula) else formula)
+        for reading in readings
+    ]
+    shapes = [each.shape for each in (*operands, *results) if isinstance(each, np.ndarray)]
+    rank = max(map(len, shapes))
+    shape = [max(s[axis] for s in shapes if len(s) >= -axis) for axis in range(-rank, 0)]
+    smallest = [NOTHING_TO_SCALE] * sum(each is not None for each in results)
+    for block in _blocks(shape, axes):
+        parts = [_part(each, block) for each in operands], [_part(each, block) for each in results]
+        for way in ways:
+            judged = [judge(*each) for each in way.expect(*parts)]
+            if not any(each.finding for each in judged):
+                break
+        else:
+            return _hold_whole(call, ways, list(operands), list(results))
+        if way is not ways[0] and not way.arithmetic.careful:
+            ways.insert(0, ways.pop(ways.index(way)))
+        smallest = [_least(a, b.smallest_error) for a, b in zip(smallest, judged, strict=True)]
+    return Examined("formula", None, max(smallest, default=NOTHING_TO_SCALE))
+
+
+def _hold_whole(call: Call, ways: list[_Way], operands: list[Any], results: list[Any]) -> Examined:
+    """Holds each element to the way that suits it best, since a kernel's vector loop and its tail
+    may differ. A finding also needs its index and its count in the whole result."""
+    best: list[tuple[Any, Any, Any]] = []
+    for way in ways:
+        if way.arithmetic.careful:
+            expected = way.expect(operands, results)
+            best = list(map(_closer, best, expected)) if best else expected
+    return all_of(causes.judge_with_gain(call, *each) for each in best)
+
+
+def _closer(a: tuple[Any, Any, Any], b: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+    actual = numbers(a[0])
+    second = np.abs(actual - b[1]) - b[2] < np.abs(actual - a[1]) - a[2]
+    return a[0], np.where(second, b[1], a[1]), np.where(second, b[2], a[2])

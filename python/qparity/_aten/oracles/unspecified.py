@@ -1,0 +1,36 @@
+"""Calls whose results their operands do not determine."""
+
+from __future__ import annotations
+
+import torch
+
+from qparity._aten.oracles.call import Call
+
+_UNINITIALISED = """
+    empty empty_like empty_strided empty_permuted new_empty new_empty_strided resize resize_as set
+    _resize_output _efficientzerotensor
+"""
+# They read memory outside their operand, which a copy lacks.
+_OF_STORAGE = "as_strided_copy as_strided_scatter _reshape_alias_copy from_file"
+# Signs, pivots and bases may be chosen freely.
+_NOT_UNIQUE = """
+    linalg_eig _linalg_eigvals linalg_eigvals linalg_qr geqrf linalg_lu linalg_lu_factor_ex
+    linalg_ldl_factor_ex linalg_lstsq
+"""
+# They return workspaces, or act on the world.
+_OPAQUE = """
+    mkldnn_rnn_layer mkldnn_rnn_layer_backward _cudnn_rnn _cudnn_rnn_backward _cudnn_ctc_loss
+    _cudnn_init_dropout_state _cudnn_rnn_flatten_weight record_stream _pin_memory
+    _convert_weight_to_int4pack _convert_weight_to_int4pack_for_cpu
+"""
+_NAMES = frozenset((_UNINITIALISED + _OF_STORAGE + _NOT_UNIQUE + _OPAQUE).split())
+
+
+def has_no_oracle(call: Call) -> bool:
+    return call.name in _NAMES or torch.Tag.inplace_view in call.op.tags
+
+
+def is_random(call: Call) -> bool:
+    if torch.Tag.nondeterministic_seeded not in call.op.tags:
+        return "generator" in call.arguments
+    return bool(call.get("dropout_p", 1))
