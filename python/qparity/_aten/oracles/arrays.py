@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,11 @@ def stored(tensor: Any) -> Any:
         "strides": tuple(step * dtype.itemsize for step in tensor.stride()),
     }
     return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=tensor))
+
+
+def shaped(tensor: Any, shape: Sequence[int]) -> Any:
+    """`stored` in another shape, for a tensor that may be absent."""
+    return None if tensor is None else stored(tensor).reshape(shape)
 
 
 def numbers(array: Any) -> Any:

@@ -14,6 +14,9 @@ from qparity._aten.widen import in_float64
 
 _RUNNING = ("running_mean", "running_var")
 _WRITE_UNDECLARED = {
+    "batch_norm",
+    "instance_norm",
+    "_batch_norm_impl_index",
     "native_batch_norm",
     "cudnn_batch_norm",
     "miopen_batch_norm",

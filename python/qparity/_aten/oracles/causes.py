@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,16 @@ from qparity._aten.oracles.judging import Examined, judge
 Hypothesis = tuple[str, str, Any]
 # Some factor explains any single value.
 _FEWEST_FOR_A_FIT = 8
+# What a kernel may do in place of rounding to the nearest integer, with ties to even.
+ROUNDINGS: list[tuple[str, str, Callable[[Any], Any]]] = [
+    ("tie-rounding", "rounds ties away from zero", lambda x: np.trunc(x + np.copysign(0.5, x))),
+    ("tie-rounding", "rounds ties up", lambda x: np.floor(x + 0.5)),
+    ("tie-rounding", "rounds ties down", lambda x: np.ceil(x - 0.5)),
+    ("tie-rounding", "rounds ties towards zero", lambda x: np.copysign(np.ceil(abs(x) - 0.5), x)),
+    ("rounding-mode", "truncates", np.trunc),
+    ("rounding-mode", "rounds down", np.floor),
+    ("rounding-mode", "rounds up", np.ceil),
+]
 
 
 def explain(examined: Examined, result: Any, bound: Any, hypotheses: Iterable[Hypothesis]) -> bool:

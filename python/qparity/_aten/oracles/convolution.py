@@ -28,7 +28,8 @@ class _Convolution:
     call: Call
 
     def _tensors(self, *arrays: Any) -> list[Any]:
-        return [as_tensor(each, self.call["input"]) for each in arrays]
+        # Not every float64 kernel takes channels last.
+        return [as_tensor(each, self.call["input"]).contiguous() for each in arrays]
 
     def forward(self, x: Any, weight: Any) -> Any:
         settings = [self.call[name] for name in _SETTINGS]

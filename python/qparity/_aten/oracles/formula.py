@@ -39,7 +39,7 @@ def arithmetic_of(call: Call) -> Arithmetic:
     return Arithmetic(accumulator(call.narrowest), inner_type(call))
 
 
-def _blocks(shape: Sequence[int], axes: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+def blocks(shape: Sequence[int], axes: Sequence[int]) -> Iterator[tuple[slice, ...]]:
     cuts = [[slice(None)] for _ in shape]
     size = math.prod(shape)
     for axis in axes:
@@ -52,7 +52,7 @@ def _blocks(shape: Sequence[int], axes: Sequence[int]) -> Iterator[tuple[slice, 
     return itertools.product(*cuts)
 
 
-def _part(array: Any, block: tuple[slice, ...]) -> Any:
+def part_of(array: Any, block: tuple[slice, ...]) -> Any:
     if not isinstance(array, np.ndarray) or array.ndim == 0:
         return array
     cuts = zip(block[len(block) - array.ndim :], array.shape, strict=True)
@@ -90,13 +90,13 @@ class _Way:
         return expected
 
 
-def _least(a: float, b: float) -> float:
+def least(a: float, b: float) -> float:
     return max(a, b) if NOTHING_TO_SCALE in (a, b) else min(a, b)
 
 
 def hold(
     call: Call,
-    formula: Formula | Sequence[Formula],
+    formula: Formula,
     operands: Sequence[Any],
     results: Sequence[Any],
     axes: Sequence[int],
@@ -105,20 +105,22 @@ def hold(
 ) -> Examined:
     """Operands and results are stored arrays that broadcast against each other; other operands
     are passed on. The formula treats the positions along `axes` independently. Where several
-    formulas or readings are given, any may be the kernel's."""
+    readings are given, any may be the kernel's."""
     arithmetic = arithmetic or arithmetic_of(call)
     ways = [
-        _Way(each, dataclasses.replace(arithmetic, careful=careful), reading)
+        _Way(formula, dataclasses.replace(arithmetic, careful=careful), reading)
         for careful in (False, True)
-        for each in ([formula] if callable(formula) else formula)
         for reading in readings
     ]
     shapes = [each.shape for each in (*operands, *results) if isinstance(each, np.ndarray)]
     rank = max(map(len, shapes))
     shape = [max(s[axis] for s in shapes if len(s) >= -axis) for axis in range(-rank, 0)]
     smallest = [NOTHING_TO_SCALE] * sum(each is not None for each in results)
-    for block in _blocks(shape, axes):
-        parts = [_part(each, block) for each in operands], [_part(each, block) for each in results]
+    for block in blocks(shape, axes):
+        parts = (
+            [part_of(each, block) for each in operands],
+            [part_of(each, block) for each in results],
+        )
         for way in ways:
             judged = [judge(*each) for each in way.expect(*parts)]
             if not any(each.finding for each in judged):
@@ -127,7 +129,7 @@ def hold(
             return _hold_whole(call, ways, list(operands), list(results))
         if way is not ways[0] and not way.arithmetic.careful:
             ways.insert(0, ways.pop(ways.index(way)))
-        smallest = [_least(a, b.smallest_error) for a, b in zip(smallest, judged, strict=True)]
+        smallest = [least(a, b.smallest_error) for a, b in zip(smallest, judged, strict=True)]
     return Examined("formula", None, max(smallest, default=NOTHING_TO_SCALE))
 
 

@@ -11,6 +11,7 @@ from qparity._aten.oracles.call import Call
 # Of the ops that have a formula or are pointwise, those that do so on a CPU.
 ROUND_INSIDE = frozenset(
     """
+    embedding_dense_backward max_pool2d_with_indices_backward
     """.split()
 )
 # Of all other ops, those that are known not to.

@@ -19,7 +19,7 @@ from qparity._aten.oracles.near import Arithmetic
 _MOVES = """
     stack block_diag flip roll rot90 repeat repeat_interleave tril triu diag_embed index
     _unsafe_index _unsafe_masked_index gather take masked_select masked_scatter
-    masked_scatter_backward index_fill index_copy select_scatter slice_scatter diagonal_scatter
+    masked_scatter_backward index_fill select_scatter slice_scatter diagonal_scatter
     diagonal_backward constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d
     replication_pad1d replication_pad2d replication_pad3d pixel_shuffle pixel_unshuffle
     channel_shuffle native_channel_shuffle im2col _unsafe_view unsafe_split unsafe_split_with_sizes

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from qparity._aten.oracles import summation
-from qparity._aten.oracles.arrays import values
+from qparity._aten.oracles.arrays import HALVES, values
 
 # What one operation may cost, in epsilons. A correct rounding costs a half; the rest is for
 # another order of the operations, or a reciprocal in place of a division.
@@ -129,6 +129,10 @@ class Near:
             error = np.maximum(np.abs(above - value), np.abs(value - below))
         return self.arithmetic.result(value, error, _FUNCTION)
 
+    def square(self) -> Near:
+        error = None if self.error is None else self.error * (2 * np.abs(self.value) + self.error)
+        return self.arithmetic.result(self.value * self.value, error)
+
     def exp(self) -> Near:
         value = np.exp(self.value)
         error = None if self.error is None else value * np.expm1(self.error)
@@ -153,10 +157,13 @@ class Near:
         return Near(self.value, _plus(self.error, error), self.arithmetic)
 
     def rounded_to(self, dtype: Any) -> Near:
-        """The kernel may store it in `dtype` before it goes on."""
+        """The kernel may store it in `dtype`, if that is a half type, before it goes on."""
+        if dtype not in HALVES:
+            return self
         info = torch.finfo(dtype)
         size = np.maximum(np.abs(self.value) + self.bound, info.tiny)
-        return self.widened(np.where(np.isfinite(self.value), size * (info.eps / 2), 0))
+        error = np.where(size > info.max, np.inf, size * (info.eps / 2))
+        return self.widened(np.where(np.isfinite(self.value), error, 0))
 
     def where(self, condition: Any, other: Any) -> Near:
         other = self.like(other)

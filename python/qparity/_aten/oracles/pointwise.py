@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from qparity._aten.oracles.arrays import rounded, stored
+from qparity._aten.oracles import causes
+from qparity._aten.oracles.arrays import rounded, stored, wide
 from qparity._aten.oracles.call import Call
 from qparity._aten.oracles.formula import Formula, Reading, accumulator, hold
 from qparity._aten.oracles.inner_rounding import inner_type
@@ -34,7 +35,7 @@ def lerp(start: Near, end: Near, weight: Near) -> Near:
 
 def _pow(base: Near, exponent: Near) -> Near:
     if exponent.value.ndim == 0 and exponent.value in (2, 3):
-        return base * base if exponent.value == 2 else base * base * base
+        return base.square() if exponent.value == 2 else base * base * base
     if exponent.value.ndim == 0 and abs(exponent.value) == 0.5:
         return base.sqrt() if exponent.value > 0 else 1 / base.sqrt()
     return base.apply(lambda x: np.power(x, exponent.value))
@@ -95,6 +96,8 @@ ARITHMETIC: dict[str, Formula] = {
     "silu_backward": _silu_backward,
     "gelu_backward": _gelu_backward,
     "leaky_relu_backward": lambda grad, x, slope, _: grad.where(x.value > 0, grad * slope),
+    "fake_quantize_per_tensor_affine_cachemask_backward": lambda grad, mask: grad * mask,
+    "fake_quantize_per_channel_affine_cachemask_backward": lambda grad, mask: grad * mask,
     "native_dropout_backward": lambda grad, mask, scale: grad * mask * scale,
     **{name: _function(getattr(np, name)) for name in "sin cos log2 log10 log1p expm1".split()},
 }
@@ -188,7 +191,18 @@ def _selection(call: Call) -> Examined | None:
     examined = hold_pointwise(call, formula, list(call.arguments.values()))
     if examined:
         examined.oracle = "exact"
+    if examined and examined.finding and call.name == "round":
+        x = wide(call["self"])
+        others = ((cause, words, rounding(x)) for cause, words, rounding in causes.ROUNDINGS)
+        causes.explain(examined, call.result, 0.0, others)
     return examined
+
+
+def dropout_given_its_mask(call: Call) -> Examined | None:
+    if call["train"] is False or call["p"] >= 1:
+        return None
+    operands = [call["input"], call.results[1], 1 / (1 - call["p"])]
+    return hold_pointwise(call, ARITHMETIC["native_dropout_backward"], operands)
 
 
 ORACLES: dict[str, Oracle] = {

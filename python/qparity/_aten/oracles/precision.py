@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
@@ -10,6 +11,12 @@ from qparity._aten.oracles.call import Call
 
 # What an operand may lose. Some kernels cut the digits off, so it is a whole epsilon.
 _LOSS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
+_PRODUCTS_INSIDE = {
+    "matmul": r"mm|mv|dot|matmul|(?<!bi)linear$|^_?(bi|tri)linear|einsum|inner|attention|transformer"
+    r"|linalg_(?!vector|cross)|cholesky|solve|inverse|matrix|ormqr|dist|cov|corrcoef",
+    "conv": r"conv(?!ert)",
+    "rnn": r"rnn|lstm|gru",
+}
 
 
 def _declared(backend: Any, kind: str | None) -> str | None:
@@ -52,3 +59,9 @@ def operand_loss(call: Call, kind: str) -> float:
     if torch.cuda.get_device_capability(device) < (8, 0):
         return 0.0
     return _LOSS.get(_on_cuda(kind) or "", 0.0)
+
+
+def loss_inside(call: Call) -> float:
+    """`operand_loss` for an op without a formula, which may have products inside."""
+    kinds = [kind for kind, parts in _PRODUCTS_INSIDE.items() if re.search(parts, call.name)]
+    return max((operand_loss(call, kind) for kind in kinds), default=0.0)

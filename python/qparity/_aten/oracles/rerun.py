@@ -15,6 +15,7 @@ from qparity._aten.oracles.call import Call, leaves, map_tensors, signature
 from qparity._aten.oracles.formula import accumulator
 from qparity._aten.oracles.inner_rounding import inner_type
 from qparity._aten.oracles.judging import Examined, all_of, any_of, forgiving, judge
+from qparity._aten.oracles.precision import loss_inside
 from qparity._aten.widen import wide_type
 
 _SHAKES = 4
@@ -119,14 +120,19 @@ def by_sensitivity(call: Call, only: tuple[int, ...] | None = None) -> Examined 
     return first
 
 
+def _unit(call: Call) -> float:
+    if inner := inner_type(call, has_formula=False):
+        # Rounding to a half type costs half an epsilon, and a kernel does it a few times at most.
+        return float(torch.finfo(inner).eps / 4)
+    return max(float(torch.finfo(accumulator(call.narrowest)).eps), loss_inside(call) / 4)
+
+
 def _by_sensitivity(call: Call, only: tuple[int, ...] | None) -> Examined | None:
     expected = evaluate(call)
     if expected is None:
         return None
-    inner = inner_type(call, has_formula=False)
-    # Rounding to a half type costs half an epsilon, and a kernel does it a few times at most.
-    unit = torch.finfo(inner).eps / 8 if inner else torch.finfo(accumulator(call.narrowest)).eps
-    size = unit * (4 if inner else 2)
+    unit = _unit(call)
+    size = 4 * unit
     shaken = [_shaken(call, size, index) for index in range(_SHAKES + 2)]
     runs = [each for each in shaken if each is not None]
     actual = outputs(call)
@@ -159,6 +165,10 @@ def _bound(call: Call, value: Any, sensitivity: Any, unit: float) -> Any:
     # Its formula may cancel where the function itself is harmless.
     bound = bound + _LARGEST * unit * size.max(initial=0)
     largest = max((_largest(each) for each in call.operands), default=0)
+    if "upsample" in call.name or "grid_sampler" in call.name:
+        # The weights are differences of coordinates, which are rounded.
+        extent = max(max(each.shape[2:], default=1) for each in call.tensors)
+        bound = bound + 2 * extent * single.eps * largest * max(terms, 1)
     if largest > math.sqrt(single.max):
         # A square on the way overflows, and spoils whatever depends on it.
         return np.where(np.isfinite(sensitivity), np.inf, bound)

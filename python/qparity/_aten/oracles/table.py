@@ -2,29 +2,59 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import torch
 
-from qparity._aten.oracles import convolution, moves, pointwise, products, rerun
+from qparity._aten.oracles import (
+    attention,
+    choices,
+    convolution,
+    foreach,
+    moves,
+    norms,
+    optimizers,
+    pointwise,
+    products,
+    quantizers,
+    reductions,
+    rerun,
+    scattered,
+    softmax,
+)
 from qparity._aten.oracles.arrays import is_common
 from qparity._aten.oracles.call import Call
-from qparity._aten.oracles.judging import Examined, Oracle
-from qparity._aten.oracles.unspecified import is_random
+from qparity._aten.oracles.judging import Examined, Oracle, all_of
+from qparity._aten.oracles.unspecified import determined_results, is_random
 
 _FORMULAS: dict[str, Oracle] = {
+    **attention.ORACLES,
+    **choices.ORACLES,
+    **convolution.ORACLES,
+    **norms.ORACLES,
+    **optimizers.ORACLES,
     **pointwise.ORACLES,
     **products.ORACLES,
-    **convolution.ORACLES,
+    **quantizers.ORACLES,
+    **reductions.ORACLES,
+    **scattered.ORACLES,
+    **softmax.ORACLES,
 }
 
 
 def answer(call: Call) -> Examined:
+    common = all(map(is_common, call.tensors))
     if is_random(call):
-        return Examined("random")
-    oracle = moves.ORACLES.get(call.name)
-    if oracle is None and all(map(is_common, call.tensors)):
-        oracle = _FORMULAS.get(call.name)
+        known = common and call.name == "native_dropout"
+        given = pointwise.dropout_given_its_mask(call) if known else None
+        return dataclasses.replace(given, oracle="random") if given else Examined("random")
+    if parts := foreach.split(call):
+        return all_of(map(answer, parts))
+    oracle = moves.ORACLES.get(call.name) or (_FORMULAS.get(call.name) if common else None)
     examined = oracle(call) if oracle else None
     # Running such an op again might draw from the user's generator.
-    if examined is None and torch.Tag.nondeterministic_seeded not in call.op.tags:
-        examined = rerun.exactly(call) if call.narrowest is None else rerun.by_sensitivity(call)
-    return examined or Examined("none")
+    if examined or torch.Tag.nondeterministic_seeded in call.op.tags:
+        return examined or Examined("none")
+    if call.narrowest is None:
+        return rerun.exactly(call) or Examined("none")
+    return rerun.by_sensitivity(call, determined_results(call)) or Examined("none")

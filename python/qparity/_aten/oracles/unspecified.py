@@ -24,6 +24,20 @@ _OPAQUE = """
     _convert_weight_to_int4pack _convert_weight_to_int4pack_for_cpu
 """
 _NAMES = frozenset((_UNINITIALISED + _OF_STORAGE + _NOT_UNIQUE + _OPAQUE).split())
+# The other results are bases, pivots or workspaces.
+_DETERMINED = {
+    "_linalg_svd": (1,),
+    "_linalg_eigh": (0,),
+    "_linalg_det": (0,),
+    "_linalg_slogdet": (0, 1),
+    "_linalg_solve_ex": (0,),
+    "_ctc_loss": (0,),
+    "_embedding_bag": (0,),
+    "_embedding_bag_forward_only": (0,),
+    "log_sigmoid_forward": (0,),
+    "cudnn_batch_norm": (0, 4, 5),
+    "_batch_norm_impl_index": (0, 5, 6),
+}
 
 
 def has_no_oracle(call: Call) -> bool:
@@ -34,3 +48,8 @@ def is_random(call: Call) -> bool:
     if torch.Tag.nondeterministic_seeded not in call.op.tags:
         return "generator" in call.arguments
     return bool(call.get("dropout_p", 1))
+
+
+def determined_results(call: Call) -> tuple[int, ...] | None:
+    """The positions of the results that can be judged; None for all."""
+    return _DETERMINED.get(call.name)

@@ -1,0 +1,119 @@
+"""The CPU's flash attention and its gradients."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from qparity._aten.oracles.arrays import stored, values
+from qparity._aten.oracles.call import Call
+from qparity._aten.oracles.formula import accumulator, hold
+from qparity._aten.oracles.judging import Examined, Oracle
+from qparity._aten.oracles.near import Near
+from qparity._aten.oracles.precision import operand_loss
+from qparity._aten.oracles.softmax import peak, shares
+
+# The kernel's exponential is a fast one, good to this many epsilons.
+_EXP = 20
+# It takes at least this many queries, and this many keys, at a time.
+_QUERIES, _KEYS = 32, 512
+_LAST = (4,)
+
+
+def _heads(call: Call, array: Any) -> Any:
+    """As batch, key head, the query heads that share it, rows and columns."""
+    groups = call["key"].shape[1] if array.shape[1] > 1 else 1
+    return array.reshape(len(array), groups, -1, *array.shape[2:])
+
+
+def _mask(call: Call) -> Any:
+    mask = None if call["attn_mask"] is None else values(call["attn_mask"])
+    if call["is_causal"]:
+        seen = np.tri(call["query"].shape[2], call["key"].shape[2], dtype=bool)
+        mask = np.where(seen, 0 if mask is None else mask, -np.inf)
+    return None if mask is None else _heads(call, mask[(None,) * (4 - mask.ndim)])
+
+
+def _scale(call: Call) -> float:
+    return float(call.get("scale", call["query"].shape[-1] ** -0.5))
+
+
+def _product(call: Call, left: Near, right: Near, roundings: int = 0) -> Near:
+    """`roundings` is how often the terms, or sums of some, are rounded to the half type."""
+    loss = 2.1 * operand_loss(call, "matmul")
+    loss += call.in_half * roundings * torch.finfo(call.narrowest).eps / 2
+    product = left @ right
+    if not loss:
+        return product
+    info = torch.finfo(call.narrowest)
+    size = np.abs(left.value) + left.bound + info.tiny
+    return product.widened(loss * (size @ np.abs(right.value)))
+
+
+def _scores(call: Call, query: Near, key: Near, mask: Near | None) -> Near:
+    scores = _product(call, query, key.transposed()) * _scale(call)
+    return scores if mask is None else (scores + mask).where(mask.value != -np.inf, -np.inf)
+
+
+def _weights(call: Call, scores: Near, shift: Any) -> Near:
+    weights = (scores - shift).exp().where(scores.value != -np.inf, 0)
+    # For half types it is faster still.
+    loss = 2.0**-11 if call.in_half else _EXP * torch.finfo(accumulator(call.narrowest)).eps
+    return weights.widened(weights.value * loss)
+
+
+def _arrays(call: Call, tensors: list[Any]) -> list[Any]:
+    return [_heads(call, stored(each).reshape(*each.shape[:3], -1)) for each in tensors]
+
+
+def _has_formula(call: Call) -> bool:
+    sizes = {len(call[name]) for name in ("query", "key", "value")}
+    return len(sizes) == 1 and all(each.numel() for each in call.operands)
+
+
+def _forward(call: Call) -> Examined | None:
+    def formula(query: Near, key: Near, value: Near, mask: Near | None) -> Any:
+        scores = _scores(call, query, key, mask)
+        top = peak(scores, _LAST)
+        # A row that sees no key gives 0.
+        seeing = top != -np.inf
+        weights, total = shares(_weights(call, scores, top), _LAST)
+        output = _product(call, weights, value, roundings=1)
+        return output.where(seeing, 0), (total.log() + top).where(seeing, 0)
+
+    if not _has_formula(call):
+        return None
+    operands = _arrays(call, [call["query"], call["key"], call["value"]])
+    return hold(call, formula, [*operands, _mask(call)], _arrays(call, call.results), [0, 1])
+
+
+def _backward(call: Call) -> Examined | None:
+    def formula(
+        grad: Near, query: Near, key: Near, value: Near, out: Near, total: Near, mask: Near | None
+    ) -> Any:
+        weights = _weights(call, _scores(call, query, key, mask), total)
+        to_weights = _product(call, grad, value.transposed())
+        to_scores = weights * (to_weights - (grad * out).rounded_to(call.narrowest).sum(_LAST))
+        # Each block of the other axis is added to the gradient in its own type.
+        by_keys = 1 + math.ceil(key.value.shape[3] / _KEYS)
+        by_queries = 1 + math.ceil(query.value.shape[3] / _QUERIES) * query.value.shape[2]
+        return (
+            _product(call, to_scores, key, by_keys) * _scale(call),
+            _product(call, to_scores.transposed(), query, by_queries).sum((2,)) * _scale(call),
+            _product(call, weights.transposed(), grad, by_queries).sum((2,)),
+        )
+
+    if not _has_formula(call):
+        return None
+    names = ("grad_out", "query", "key", "value", "out", "logsumexp")
+    operands = _arrays(call, [call[name] for name in names])
+    return hold(call, formula, [*operands, _mask(call)], _arrays(call, call.results), [0, 1])
+
+
+ORACLES: dict[str, Oracle] = {
+    "_scaled_dot_product_flash_attention_for_cpu": _forward,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": _backward,
+}

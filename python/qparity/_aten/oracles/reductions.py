@@ -1,0 +1,100 @@
+"""Sums, means, variances, vector norms and extremes along axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from qparity._aten.oracles.arrays import shaped, stored
+from qparity._aten.oracles.call import Call
+from qparity._aten.oracles.formula import hold
+from qparity._aten.oracles.judging import Examined, Oracle
+from qparity._aten.oracles.near import Near
+
+Axes = tuple[int, ...]
+
+
+def axes_of(dims: Any, rank: int) -> Axes:
+    """No dimension at all stands for every one."""
+    dims = [dims] if isinstance(dims, int) else dims
+    return tuple(sorted(dim % rank for dim in dims or range(rank)))
+
+
+def _reduce(call: Call, formula: Callable[[Near, Axes], Any]) -> Examined | None:
+    if not call.result.is_floating_point() or not call["self"].numel():
+        return None
+    x = np.atleast_1d(stored(call["self"]))
+    axes = axes_of(call.get("dim"), x.ndim)
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    if any(each.numel() != math.prod(shape) for each in call.results):
+        return None
+    results = [shaped(each, shape) for each in call.results]
+    free = [axis for axis in range(x.ndim) if axis not in axes]
+    # With dtype= the operand may be cast first.
+    cast = [[call.result.dtype]] * (call.result.dtype != call["self"].dtype)
+    return hold(call, lambda x: formula(x, axes), [x], results, free, readings=[None, *cast])
+
+
+def _sum(call: Call) -> Examined | None:
+    return _reduce(call, lambda x, axes: _summed(call, x, axes))
+
+
+def _summed(call: Call, x: Near, axes: Axes) -> Near:
+    total = x.sum(axes)
+    # PyTorch splits a long sum to one value among its threads, and stores their parts.
+    split = total.value.size == 1 and x.value.size >= 1 << 15 and torch.get_num_threads() > 1
+    if split and call.in_half and call.result.numel() == 1 and not call.on_cuda:
+        return total.widened(np.abs(x.value).sum() * torch.finfo(call.narrowest).eps / 2)
+    return total
+
+
+def _moments(call: Call) -> Examined | None:
+    correction = call.get("correction", int(call.get("unbiased", True)))
+
+    def formula(x: Near, axes: Axes) -> Any:
+        mean = x.mean(axes)
+        spread = (x - mean).square().sum(axes) / max(x.count(axes) - correction, 0)
+        spread = spread.sqrt() if call.name.startswith("std") else spread
+        return (spread, mean) if call.name.endswith("mean") else spread
+
+    return _reduce(call, formula)
+
+
+def _norm(call: Call) -> Examined | None:
+    formulas: dict[float, Callable[[Near, Axes], Any]] = {
+        1: lambda x, axes: abs(x).sum(axes),
+        2: lambda x, axes: x.square().sum(axes).sqrt(),
+        math.inf: lambda x, axes: np.abs(x.value).max(axes, keepdims=True),
+    }
+    formula = formulas.get(call.get("ord", call.get("p", 2)))
+    return _reduce(call, formula) if formula else None
+
+
+def _extremes(*picks: Any) -> Oracle:
+    def formula(x: Near, axes: Axes) -> Any:
+        found = [pick(x.value, axes, keepdims=True) for pick in picks]
+        return found if len(found) > 1 else found[0]
+
+    def oracle(call: Call) -> Examined | None:
+        examined = _reduce(call, formula) if len(call.operands) == 1 else None
+        if examined:
+            examined.oracle = "exact"
+        return examined
+
+    return oracle
+
+
+ORACLES: dict[str, Oracle] = {
+    "sum": _sum,
+    "mean": lambda call: _reduce(call, Near.mean),
+    **dict.fromkeys(("var", "std", "var_mean", "std_mean"), _moments),
+    **dict.fromkeys(("norm", "linalg_vector_norm"), _norm),
+    "amax": _extremes(np.max),
+    "amin": _extremes(np.min),
+    "aminmax": _extremes(np.min, np.max),
+    "_aminmax": _extremes(np.min, np.max),
+}

@@ -1,0 +1,144 @@
+"""Ops that add or average values at places that do not depend on them: scatters, pools, scans.
+
+Each is linear with no negative weight, so the op itself gives the sum of the terms' magnitudes.
+The kernels add one term after another, so the bound is the worst case: a rounding for each term.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from qparity._aten.oracles import causes, rerun
+from qparity._aten.oracles.arrays import numbers, rounded, stored, values, wide
+from qparity._aten.oracles.call import Call
+from qparity._aten.oracles.formula import accumulator
+from qparity._aten.oracles.inner_rounding import inner_type
+from qparity._aten.oracles.judging import Examined, Oracle, forgiving, judge
+
+_aten = torch.ops.aten
+_SUMS = """
+    index_add scatter_add cumsum trace col2im unfold_backward _unsafe_masked_index_put_accumulate
+    reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
+    replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward
+    adaptive_max_pool2d_backward adaptive_max_pool3d_backward max_pool3d_with_indices_backward
+    fractional_max_pool2d_backward fractional_max_pool3d_backward
+""".split()
+_AVERAGES = """
+    avg_pool2d avg_pool3d avg_pool2d_backward avg_pool3d_backward _adaptive_avg_pool2d
+    _adaptive_avg_pool3d _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward
+""".split()
+
+
+def _hold(call: Call, value: Any, magnitude: Any, roundings: Any) -> Examined:
+    """`roundings` are those before the result's own."""
+    inner, actual = inner_type(call), stored(call.result)
+    single = torch.finfo(accumulator(call.narrowest))
+    info = torch.finfo(inner) if inner else single
+    unit = single.eps + (info.eps / 2 if inner else 0)
+    bound = roundings * (magnitude * unit + info.tiny * info.eps)
+    examined = judge(actual, value, bound)
+    if not examined.finding or value.shape != actual.shape:
+        return examined
+    bound = np.where(np.isfinite(value), np.where(magnitude > info.max, np.inf, bound), 0)
+    return causes.judge_with_gain(call, actual, value, forgiving(numbers(actual), value, bound))
+
+
+def _by_the_op(call: Call, roundings: Any = None) -> Examined | None:
+    if not call.result.is_floating_point() or call.result.dtype != call.operands[0].dtype:
+        return None
+    plain = {"alpha": 1} if "alpha" in call.arguments else {}
+    alpha = call.get("alpha", 1)
+    runs = [
+        rerun.evaluate(call),
+        rerun.evaluate(call, torch.abs, **{name: abs(alpha) for name in plain}),
+        rerun.evaluate(call, lambda each: (each != 0).double(), **plain),
+    ]
+    if any(run is None for run in runs):
+        return None
+    value, magnitude, count = (values(run[0]) for run in runs if run)
+    if roundings is None:
+        roundings = np.maximum(count - 1, 0) + 2 * (alpha != 1)
+    examined = _hold(call, value, magnitude, roundings)
+    examined.oracle = "float64"
+    return examined
+
+
+def _average(call: Call) -> Examined | None:
+    rank = 3 if "3d" in call.name else 2
+    backward = call.name.endswith("backward")
+    if "kernel_size" in call.arguments:
+        window = (list(call["kernel_size"]) * rank)[:rank]
+        stride = (list(call["stride"] or window) * rank)[:rank]
+        counts = [-(-w // s) for w, s in zip(window, stride, strict=True)] if backward else window
+    else:
+        sizes = zip(call.operands[0].shape[-rank:], call.result.shape[-rank:], strict=True)
+        counts = [-(-read // max(written, 1)) + 1 for read, written in sizes]
+    return _by_the_op(call, math.prod(counts) + rank)
+
+
+def _gathered(call: Call, terms: Any, places: Any, count: int) -> Examined:
+    """Adds the rows of `terms` into `count` rows."""
+    width = terms.shape[1]
+    index = (places[:, None] * width + np.arange(width)).ravel()
+    value, magnitude, terms_at = (
+        np.bincount(index, each.ravel(), count * width).reshape(call.result.shape)
+        for each in (terms, np.abs(terms), terms != 0)
+    )
+    return _hold(call, value, magnitude, np.maximum(terms_at - 1, 0))
+
+
+def _embedding_backward(call: Call) -> Examined | None:
+    if call["scale_grad_by_freq"] or not call["grad_output"].numel():
+        return None
+    places = values(call["indices"]).ravel().astype(np.int64)
+    terms = wide(call["grad_output"]).reshape(len(places), -1)
+    counted = places != call["padding_idx"]
+    return _gathered(call, terms[counted], places[counted], call["num_weights"])
+
+
+def _max_pool_backward(call: Call) -> Examined | None:
+    indices, plane = values(call["indices"]), math.prod(call["self"].shape[-2:])
+    if not indices.size or indices.min() < 0:
+        return None
+    planes = np.arange(math.prod(indices.shape[:-2])).reshape(*indices.shape[:-2], 1, 1)
+    terms = wide(call["grad_output"]).reshape(-1, 1)
+    return _gathered(call, terms, (indices + planes * plane).ravel(), call.result.numel())
+
+
+def _writes(call: Call) -> Any:
+    """How often each element of the result is written."""
+    counts = torch.zeros(call["self"].shape, dtype=torch.int64, device=call["self"].device)
+    if "indices" in call.arguments:
+        return _aten.index_put(counts, call["indices"], counts.new_ones(()), True)
+    index = call["index"]
+    if call.name == "scatter":
+        return counts.scatter_add(call["dim"], index, counts.new_ones(index.shape))
+    if call.name == "put":
+        return counts.put(index, counts.new_ones(index.shape), True)
+    return counts.index_add(call["dim"], index, counts.new_ones(call["source"].shape))
+
+
+def _put(call: Call) -> Examined | None:
+    if call.get("accumulate") or call.get("reduce"):
+        return _by_the_op(call) if call.get("accumulate") else None
+    examined = rerun.exactly(call)
+    if not examined or not examined.finding or not (expected := rerun.evaluate(call)):
+        return examined
+    # Of several writes to one place, any may be the last.
+    value = values(expected[0])
+    value = rounded(value, call.narrowest) if call.result.is_floating_point() else value
+    return judge(call.result, value, np.where(values(_writes(call)) > 1, np.inf, 0), "exact")
+
+
+_PUTS = "index_put _index_put_impl _unsafe_index_put put scatter index_copy".split()
+ORACLES: dict[str, Oracle] = {
+    **dict.fromkeys(_SUMS, _by_the_op),
+    **dict.fromkeys(_AVERAGES, _average),
+    **dict.fromkeys(_PUTS, _put),
+    "embedding_dense_backward": _embedding_backward,
+    "max_pool2d_with_indices_backward": _max_pool_backward,
+}
