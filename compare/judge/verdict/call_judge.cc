@@ -1,6 +1,7 @@
 #include "compare/judge/verdict/call_judge.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 
@@ -28,13 +29,62 @@ bool MayRoundTo(double actual, double expected, double bound, const FloatType& t
   return std::isinf(actual) && overflows && std::signbit(actual) == std::signbit(expected);
 }
 
+constexpr size_t kBlock = 128;
+
+// Whether all elements of a block pass and none would lower `smallest_error` by a thousandth of it.
+// That holds for nearly every block, and this loop has no branch, so it is vectorized.
+template <typename T>
+[[gnu::always_inline]] inline bool IsPlainBlock(const T* actual, const double* exact,
+                                                const double* bound, FloatType type,
+                                                double smallest_error) {
+  const double lower = 1 + std::min(smallest_error * 0.999, 1e30);
+  int64_t notable = 0;
+  for (size_t i = 0; i < kBlock; ++i) {
+    const double value = actual[i];
+    const double size = std::abs(exact[i]);
+    const double half = type.HalfSpacing(size + bound[i]);
+    // Adding this and taking it away rounds to the type.
+    const double shift = half * 0x1p53;
+    const double edge = (size + bound[i] + shift) - shift + half;
+    // The spacing at the smaller of the two is never more than is allowed.
+    const double rounding = type.HalfSpacing(std::min(size, std::abs(value)));
+    notable += !(std::abs(value - exact[i]) - bound[i] <= rounding);
+    notable += edge < lower * size;
+  }
+  return notable == 0;
+}
+
+#if defined(__x86_64__) && defined(__GLIBC__)
+#define QPARITY_CLONES [[gnu::target_clones("avx512f", "avx2", "default")]]
+#else
+#define QPARITY_CLONES
+#endif
+
+QPARITY_CLONES bool IsPlain(const float* actual, const double* exact, const double* bound,
+                            const FloatType& type, double smallest_error) {
+  return IsPlainBlock(actual, exact, bound, type, smallest_error);
+}
+
+QPARITY_CLONES bool IsPlain(const double* actual, const double* exact, const double* bound,
+                            const FloatType& type, double smallest_error) {
+  return IsPlainBlock(actual, exact, bound, type, smallest_error);
+}
+
 template <typename T>
 CallJudgement JudgeFloats(std::span<const T> actual, const FloatType& type,
                           const Expectation& expected) {
   CallJudgement judgement;
   const size_t stride = expected.bound.size() == 1 ? 0 : 1;
+  std::array<double, kBlock> one_bound;
+  if (stride == 0) one_bound.fill(expected.bound[0]);
   double worst = 0;
   for (size_t i = 0; i < actual.size(); ++i) {
+    if (i % kBlock == 0 && i + kBlock <= actual.size() &&
+        IsPlain(&actual[i], &expected.value[i], stride ? &expected.bound[i] : one_bound.data(),
+                type, judgement.smallest_error)) {
+      i += kBlock - 1;
+      continue;
+    }
     const double value = actual[i];
     const double exact = expected.value[i];
     const double bound = expected.bound[i * stride];

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -12,15 +13,16 @@ import torch
 
 from qparity._aten.oracles.arrays import as_tensor, stored, values, wide
 from qparity._aten.oracles.call import Call
-from qparity._aten.oracles.formula import hold
+from qparity._aten.oracles.formula import accumulator, hold
 from qparity._aten.oracles.judging import Examined, Oracle, all_of
+from qparity._aten.oracles.near import Near
 from qparity._aten.oracles.precision import operand_loss
 from qparity._aten.oracles.products import Product, hold_product
 
 _aten = torch.ops.aten
 _SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
-# cuDNN may choose a Winograd or FFT convolution, and so does NNPACK.
-_TRANSFORMED = 128 * torch.finfo(torch.float32).eps
+# cuDNN may choose a Winograd or FFT convolution, and NNPACK does. In epsilons:
+_TRANSFORMED = 128
 
 
 @dataclasses.dataclass
@@ -58,12 +60,27 @@ class _Convolution:
     def to_weight(self, grad: Any, x: Any) -> Any:
         return self._backward(1, grad, x, np.zeros(self.call["weight"].shape, grad.dtype))
 
-    def judge(self, product: Product) -> Examined:
+    @functools.cached_property
+    def backend(self) -> str:
+        call = self.call
+        settings = [call[name] for name in _SETTINGS]
+        x, weight = call["input"], call["weight"]
+        return str(torch._C._select_conv_backend(x, weight, None, *settings, None).name)
+
+    @property
+    def adds_in_half(self) -> bool:
+        """PyTorch's own kernels add up the samples, and the window's places, in the result."""
+        return self.call.in_half and not self.backend.startswith("Mkldnn")
+
+    def judge(self, product: Product, parts: int) -> Examined:
+        """`parts` is how many partial sums such a kernel adds."""
         call = self.call
         product.loss = 2.1 * operand_loss(call, "conv")
-        if call.on_cuda and call.narrowest != torch.float64:
-            product.loss += _TRANSFORMED
-            product.roundings = 4 * call.in_half
+        if call.on_cuda or self.backend.startswith(("Nnpack", "Winograd")):
+            product.transformed = _TRANSFORMED * torch.finfo(accumulator(call.narrowest)).eps
+        if self.adds_in_half:
+            product.roundings = max(parts, 4) if call.on_cuda else parts * (parts > 1)
+            product.rounds_apart = product.bias is not None
         return hold_product(call, product)
 
 
@@ -86,7 +103,8 @@ def _forward(call: Call) -> Examined | None:
         return weight * convolution.to_weight(_unit(result, index), x).astype(np.float64)
 
     count = weight.size // result.shape[1]
-    return convolution.judge(Product(result, convolution.forward, x, weight, count, terms, bias))
+    product = Product(result, convolution.forward, x, weight, count, terms, bias)
+    return convolution.judge(product, math.prod(weight.shape[2:]) if call["transposed"] else 1)
 
 
 def _gradients(call: Call) -> Iterator[Examined]:
@@ -97,26 +115,32 @@ def _gradients(call: Call) -> Iterator[Examined]:
         for each, wanted in zip(call.results, call["output_mask"], strict=True)
     )
 
+    axes = (0, *range(2, grad.ndim))
+
     def input_terms(index: tuple[int, ...]) -> Any:
         return weight * convolution.to_weight(grad, _unit(x, index)).astype(np.float64)
 
     def weight_terms(index: tuple[int, ...]) -> Any:
         return grad * convolution.forward(x, _unit(weight, index)).astype(np.float64)
 
+    def bias_formula(grad: Near) -> Near:
+        total = grad.sum(axes)
+        if not convolution.adds_in_half:
+            return total
+        unit = torch.finfo(call.narrowest).eps / 2
+        return total.widened(np.abs(grad.value).sum(axes, keepdims=True) * len(x) * unit)
+
     if to_input is not None:
         count = weight.size // x.shape[1]
-        yield convolution.judge(
-            Product(to_input, convolution.to_input, grad, weight, count, input_terms)
-        )
+        product = Product(to_input, convolution.to_input, grad, weight, count, input_terms)
+        yield convolution.judge(product, 1 if call["transposed"] else math.prod(weight.shape[2:]))
     if to_weight is not None:
         count = len(x) * math.prod((x if call["transposed"] else grad).shape[2:])
-        yield convolution.judge(
-            Product(to_weight, convolution.to_weight, grad, x, count, weight_terms)
-        )
+        product = Product(to_weight, convolution.to_weight, grad, x, count, weight_terms)
+        yield convolution.judge(product, len(x))
     if to_bias is not None:
-        axes = (0, *range(2, grad.ndim))
         actual = stored(to_bias).reshape(1, -1, *[1] * (grad.ndim - 2))
-        yield hold(call, lambda g: g.sum(axes), [grad], [actual], [1])
+        yield hold(call, bias_formula, [grad], [actual], [1])
 
 
 def _backward(call: Call) -> Examined | None:

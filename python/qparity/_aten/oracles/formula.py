@@ -14,7 +14,7 @@ import torch
 from qparity._aten.oracles import causes
 from qparity._aten.oracles.arrays import numbers, rounded
 from qparity._aten.oracles.call import Call
-from qparity._aten.oracles.inner_rounding import inner_type
+from qparity._aten.oracles.inner_rounding import inner_type, stores_on_some_paths
 from qparity._aten.oracles.judging import (
     NOTHING_TO_SCALE,
     Examined,
@@ -29,6 +29,8 @@ _BLOCK = 1 << 15
 Formula = Callable[..., Any]
 # For each operand, the type that the kernel rounds it to on reading; None for as it is.
 Reading = Sequence[Any]
+# A stored result, its value and its bound.
+Expected = tuple[Any, Any, Any]
 
 
 def accumulator(dtype: Any) -> Any:
@@ -73,8 +75,7 @@ class _Way:
         operand = numbers(operand) if isinstance(operand, np.ndarray) else float(operand)
         return self.arithmetic.exact(operand if dtype is None else rounded(operand, dtype))
 
-    def expect(self, operands: list[Any], results: list[Any]) -> list[tuple[Any, Any, Any]]:
-        """The result, its value and its bound, for each result that is there."""
+    def expect(self, operands: list[Any], results: list[Any]) -> list[Expected]:
         reading = self.reading or [None] * len(operands)
         answer = self.formula(*map(self._read, operands, reading))
         expected = []
@@ -108,8 +109,9 @@ def hold(
     readings are given, any may be the kernel's."""
     arithmetic = arithmetic or arithmetic_of(call)
     ways = [
-        _Way(formula, dataclasses.replace(arithmetic, careful=careful), reading)
+        _Way(formula, dataclasses.replace(arithmetic, stores=stores, careful=careful), reading)
         for careful in (False, True)
+        for stores in ([None, call.narrowest] if stores_on_some_paths(call) else [None])
         for reading in readings
     ]
     shapes = [each.shape for each in (*operands, *results) if isinstance(each, np.ndarray)]
@@ -121,30 +123,45 @@ def hold(
             [part_of(each, block) for each in operands],
             [part_of(each, block) for each in results],
         )
-        for way in ways:
-            judged = [judge(*each) for each in way.expect(*parts)]
-            if not any(each.finding for each in judged):
-                break
-        else:
-            return _hold_whole(call, ways, list(operands), list(results))
-        if way is not ways[0] and not way.arithmetic.careful:
-            ways.insert(0, ways.pop(ways.index(way)))
+        judged = _judge_block(ways, *parts)
+        if any(each.finding for each in judged):
+            # A finding needs its index and its count in the whole result.
+            expected = _best(ways, list(operands), list(results))
+            return all_of(causes.judge_with_gain(call, *each) for each in expected)
         smallest = [least(a, b.smallest_error) for a, b in zip(smallest, judged, strict=True)]
     return Examined("formula", None, max(smallest, default=NOTHING_TO_SCALE))
 
 
-def _hold_whole(call: Call, ways: list[_Way], operands: list[Any], results: list[Any]) -> Examined:
-    """Holds each element to the way that suits it best, since a kernel's vector loop and its tail
-    may differ. A finding also needs its index and its count in the whole result."""
-    best: list[tuple[Any, Any, Any]] = []
+def _judge_block(ways: list[_Way], operands: list[Any], results: list[Any]) -> list[Examined]:
+    """Moves the way that fits to the front, for the next block."""
+    for index, way in enumerate(ways):
+        if way.arithmetic.careful:
+            break
+        judged = [judge(*each) for each in way.expect(operands, results)]
+        if not any(each.finding for each in judged):
+            ways.insert(0, ways.pop(index))
+            return judged
+    return [judge(*each) for each in _best(ways, operands, results)]
+
+
+def _best(ways: list[_Way], operands: list[Any], results: list[Any]) -> list[Expected]:
+    """For each element the way that suits it best: a vector loop and its tail may differ."""
+    best: list[Expected] = []
     for way in ways:
         if way.arithmetic.careful:
             expected = way.expect(operands, results)
             best = list(map(_closer, best, expected)) if best else expected
-    return all_of(causes.judge_with_gain(call, *each) for each in best)
+    return best
 
 
-def _closer(a: tuple[Any, Any, Any], b: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+def _closer(a: Expected, b: Expected) -> Expected:
     actual = numbers(a[0])
-    second = np.abs(actual - b[1]) - b[2] < np.abs(actual - a[1]) - a[2]
+
+    def excess(expected: Expected) -> Any:
+        _, value, bound = expected
+        gap = np.abs(actual - value) - bound
+        same = (actual == value) | (np.isnan(actual) & np.isnan(value)) | np.isinf(bound)
+        return np.where(same, -np.inf, np.where(np.isnan(gap), np.inf, gap))
+
+    second = excess(b) < excess(a)
     return a[0], np.where(second, b[1], a[1]), np.where(second, b[2], a[2])

@@ -28,7 +28,9 @@ _MOVES = """
     unsqueeze_copy view_copy lift_fresh_copy _chunk_cat eye complex _conj_physical conj_physical
     nonzero nonzero_static count_nonzero any all isnan isinf isposinf isneginf signbit sign
     logical_and logical_or logical_xor logical_not fmax fmin copysign heaviside frac frexp
-    _unique _unique2 unique_dim unique_consecutive
+    _unique _unique2 unique_dim unique_consecutive max_unpool2d max_unpool3d upsample_nearest1d
+    upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
+    _upsample_nearest_exact3d
 """.split()
 
 

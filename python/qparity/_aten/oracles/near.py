@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from qparity._aten.oracles import summation
-from qparity._aten.oracles.arrays import HALVES, values
+from qparity._aten.oracles.arrays import HALVES, rounded, values
 
 # What one operation may cost, in epsilons. A correct rounding costs a half; the rest is for
 # another order of the operations, or a reciprocal in place of a division.
@@ -25,6 +25,8 @@ class Arithmetic:
     dtype: Any
     # The half type that it rounds to after every operation, if it does.
     inner: Any = None
+    # The half type that it rounds to where the formula says `stored`, if it does.
+    stores: Any = None
     # Also allows for underflow, overflow and the drift of long sums, which is slow and seldom needed.
     careful: bool = False
 
@@ -164,6 +166,18 @@ class Near:
         size = np.maximum(np.abs(self.value) + self.bound, info.tiny)
         error = np.where(size > info.max, np.inf, size * (info.eps / 2))
         return self.widened(np.where(np.isfinite(self.value), error, 0))
+
+    def stored(self) -> Near:
+        """A point at which some paths through the kernel round to the half type. Both are tried,
+        so this costs no sensitivity, unlike `rounded_to`."""
+        dtype = self.arithmetic.stores
+        if dtype is None:
+            return self
+        low, high = (rounded(self.value + side * self.bound, dtype) for side in (-1, 1))
+        same = low == high
+        value = np.where(same, low, self.value)
+        error = np.where(same, 0, np.maximum(high - value, value - low))
+        return Near(value, error, self.arithmetic)
 
     def where(self, condition: Any, other: Any) -> Near:
         other = self.like(other)

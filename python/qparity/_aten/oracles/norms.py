@@ -64,8 +64,10 @@ def _batch_norm(call: Call) -> Examined | None:
         # About a mean that is off by d, the sum of squares grows by count * d^2.
         squares = (x - mean.value).square().sum(_BATCH).widened(count * mean_read.bound**2)
         squares = squares.widened(2 * mean.bound * (count * squares.value) ** 0.5).rounded_to(kept)
+        rate = x.like(momentum).rounded_to(kept)
+        rest = (1 - rate).rounded_to(kept)
         new = [
-            old and (momentum * seen).rounded_to(kept) + (1 - momentum) * old
+            old and (rate * seen).rounded_to(kept) + (rest * old).rounded_to(kept)
             for old, seen in ((old_mean, mean_read), (old_var, squares / (count - 1)))
         ]
         return mean, 1 / (squares / count + eps).sqrt(), *new

@@ -33,11 +33,18 @@ def lerp(start: Near, end: Near, weight: Near) -> Near:
     return (start + weight * step).where(near_start, end - step * (1 - weight))
 
 
+_POWERS: dict[float, Callable[[Near], Near]] = {
+    2: Near.square,
+    3: lambda x: x.square().stored() * x,
+    -2: lambda x: 1 / x.square().stored(),
+    0.5: Near.sqrt,
+    -0.5: lambda x: 1 / x.sqrt().stored(),
+}
+
+
 def _pow(base: Near, exponent: Near) -> Near:
-    if exponent.value.ndim == 0 and exponent.value in (2, 3):
-        return base.square() if exponent.value == 2 else base * base * base
-    if exponent.value.ndim == 0 and abs(exponent.value) == 0.5:
-        return base.sqrt() if exponent.value > 0 else 1 / base.sqrt()
+    if exponent.value.ndim == 0 and float(exponent.value) in _POWERS:
+        return _POWERS[float(exponent.value)](base)
     return base.apply(lambda x: np.power(x, exponent.value))
 
 
@@ -72,9 +79,9 @@ def _function(function: Callable[[Any], Any]) -> Formula:
 
 
 ARITHMETIC: dict[str, Formula] = {
-    "add": lambda a, b, alpha: a + alpha * b,
-    "sub": lambda a, b, alpha: a - alpha * b,
-    "rsub": lambda a, b, alpha: b - alpha * a,
+    "add": lambda a, b, alpha: a + (alpha * b).stored(),
+    "sub": lambda a, b, alpha: a - (alpha * b).stored(),
+    "rsub": lambda a, b, alpha: b - (alpha * a).stored(),
     "mul": lambda a, b: a * b,
     "div": lambda a, b, rounding_mode=None: a / b,
     "reciprocal": lambda x: 1 / x,
@@ -83,7 +90,7 @@ ARITHMETIC: dict[str, Formula] = {
     "lerp": lerp,
     "pow": _pow,
     "sqrt": Near.sqrt,
-    "rsqrt": lambda x: 1 / x.sqrt(),
+    "rsqrt": _POWERS[-0.5],
     "exp": Near.exp,
     "log": Near.log,
     "tanh": Near.tanh,
@@ -92,7 +99,7 @@ ARITHMETIC: dict[str, Formula] = {
     "gelu": _gelu,
     "leaky_relu": lambda x, slope: x.where(x.value > 0, x * slope),
     "tanh_backward": lambda grad, y: grad * (1 - y * y),
-    "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
+    "sigmoid_backward": lambda grad, y: (grad * (1 - y).stored()).stored() * y,
     "silu_backward": _silu_backward,
     "gelu_backward": _gelu_backward,
     "leaky_relu_backward": lambda grad, x, slope, _: grad.where(x.value > 0, grad * slope),
@@ -127,6 +134,9 @@ SELECTIONS: dict[str, Callable[..., Any]] = {
     "masked_fill": lambda x, mask, value: np.where(mask != 0, value, x),
     "threshold": lambda x, threshold, value: np.where(x <= threshold, value, x),
     "threshold_backward": lambda grad, x, threshold: np.where(x <= threshold, 0, grad),
+    "hardtanh_backward": lambda grad, x, low, high: np.where((x <= low) | (x >= high), 0, grad),
+    "hardshrink_backward": lambda grad, x, limit: np.where(np.abs(x) <= limit, 0, grad),
+    "softshrink_backward": lambda grad, x, limit: np.where(np.abs(x) <= limit, 0, grad),
     "eq": np.equal,
     "ne": np.not_equal,
     "lt": np.less,
@@ -198,6 +208,18 @@ def _selection(call: Call) -> Examined | None:
     return examined
 
 
+def _nan_to_num(call: Call) -> Examined | None:
+    if not call["self"].is_floating_point():
+        return None
+    largest = torch.finfo(call["self"].dtype).max
+    numbers = [call.get("nan", 0.0), call.get("posinf", largest), call.get("neginf", -largest)]
+
+    def select(x: Any, nan: Any, high: Any, low: Any) -> Any:
+        return np.where(np.isnan(x), nan, np.where(np.isinf(x), np.where(x > 0, high, low), x))
+
+    return hold_pointwise(call, _on_arrays(select), [call["self"], *numbers])
+
+
 def dropout_given_its_mask(call: Call) -> Examined | None:
     if call["train"] is False or call["p"] >= 1:
         return None
@@ -208,4 +230,5 @@ def dropout_given_its_mask(call: Call) -> Examined | None:
 ORACLES: dict[str, Oracle] = {
     **dict.fromkeys(ARITHMETIC, _arithmetic),
     **dict.fromkeys(SELECTIONS, _selection),
+    "nan_to_num": _nan_to_num,
 }

@@ -32,8 +32,12 @@ class Product:
     terms: Callable[[tuple[int, ...]], Any]
     bias: Any = None
     alpha: float = 1.0
-    # The relative error of each term from declared precision, or from a transform.
+    # The relative error of each term from declared precision.
     loss: float = 0.0
+    # The error of a Winograd or FFT convolution, as a share of the largest magnitude.
+    transformed: float = 0.0
+    # Whether the sum and the bias may each be rounded to the half type before they are added.
+    rounds_apart: bool = False
     # How often a partial sum may be rounded to the result's half type.
     roundings: float = 0
 
@@ -58,6 +62,11 @@ def hold_product(call: Call, product: Product) -> Examined:
     relative = product.loss + product.roundings * torch.finfo(call.narrowest).eps / 2
     if relative:
         bound = bound + relative * magnitude
+    if product.transformed:
+        bound = bound + product.transformed * magnitude.max(initial=0)
+    if product.rounds_apart and call.in_half:
+        sizes = np.abs(bare) + (0 if bias is None else np.abs(bias))
+        bound = bound + sizes * torch.finfo(call.narrowest).eps / 2
     examined = judge(actual, value, bound)
     if not examined.finding or value.shape != actual.shape:
         return examined
@@ -204,6 +213,7 @@ def _matrix_product(call: Call) -> Examined | None:
         loss = 2.1 * operand_loss(call, "matmul")
         product = Product(result, multiply, left, right, count, terms, bias, alpha, loss)
         product.roundings = _half_roundings(call, count)
+        product.rounds_apart = call.name == "addmv" and (alpha, beta) not in ((1, 0), (1, 1))
         return hold_product(call, product)
 
     factors = (float(call.get("alpha", 1)), float(call.get("beta", 1)))

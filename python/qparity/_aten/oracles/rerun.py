@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 
 from qparity._aten.oracles import causes
-from qparity._aten.oracles.arrays import as_tensor, numbers, rounded, stored, values
+from qparity._aten.oracles.arrays import as_tensor, rounded, stored, values
 from qparity._aten.oracles.call import Call, leaves, map_tensors, signature
 from qparity._aten.oracles.formula import accumulator
 from qparity._aten.oracles.inner_rounding import inner_type
@@ -18,7 +19,7 @@ from qparity._aten.oracles.judging import Examined, all_of, any_of, forgiving, j
 from qparity._aten.oracles.precision import loss_inside
 from qparity._aten.widen import wide_type
 
-_SHAKES = 4
+_AS_A_WHOLE, _AT_RANDOM = 4, 4
 # In epsilons of the accumulator: the sensitivity's factor, and the share of each value and of the
 # largest one that is allowed besides.
 _SENSITIVITY, _OWN, _LARGEST = 16, 8, 8
@@ -87,19 +88,25 @@ def judge_moved(result: Any, value: Any) -> Examined:
 
 
 def _shaken(call: Call, size: float, index: int) -> list[Any] | None:
-    """Every operand is moved by up to `size` of itself: all one way at first, then at random."""
-    random = np.random.default_rng(index)
+    """Every operand is moved by up to `size` of itself: first each as a whole, up or down by the
+    bits of `index`, and then each element at random."""
+    random, turn = np.random.default_rng(index), itertools.count()
 
     def factors(shape: Any) -> Any:
-        return 1 + size * (random.uniform(-1, 1, shape) if index > 1 else 1 - 2 * index)
+        if index >= _AS_A_WHOLE:
+            return 1 + size * random.uniform(-1, 1, shape)
+        return 1 - size if index >> next(turn) % 2 & 1 else 1 + size
 
     def change(tensor: Any) -> Any:
         return tensor.mul_(as_tensor(factors(tuple(tensor.shape)), tensor))
 
-    scalars = {}
+    scalars: dict[str, Any] = {}
     if torch.Tag.pointwise in call.op.tags:
         floats = {name: value for name, value in call.arguments.items() if type(value) is float}
         scalars = {name: value * float(factors(())) for name, value in floats.items()}
+    if "grid" in call.arguments:
+        # A coordinate is rounded after 1 has been added to it.
+        scalars["grid"] = change(call["grid"].double() + 2) - 2
     return evaluate(call, change, **scalars)
 
 
@@ -121,7 +128,7 @@ def by_sensitivity(call: Call, only: tuple[int, ...] | None = None) -> Examined 
 
 
 def _unit(call: Call) -> float:
-    if inner := inner_type(call, has_formula=False):
+    if inner := inner_type(call, known=False):
         # Rounding to a half type costs half an epsilon, and a kernel does it a few times at most.
         return float(torch.finfo(inner).eps / 4)
     return max(float(torch.finfo(accumulator(call.narrowest)).eps), loss_inside(call) / 4)
@@ -133,11 +140,11 @@ def _by_sensitivity(call: Call, only: tuple[int, ...] | None) -> Examined | None
         return None
     unit = _unit(call)
     size = 4 * unit
-    shaken = [_shaken(call, size, index) for index in range(_SHAKES + 2)]
+    shaken = [_shaken(call, size, index) for index in range(_AS_A_WHOLE + _AT_RANDOM)]
     runs = [each for each in shaken if each is not None]
     actual = outputs(call)
     indices = [index for index in _pairs(call, expected) if only is None or index in only]
-    if len(runs) < _SHAKES or not indices:
+    if len(runs) < _AT_RANDOM or not indices:
         return None
     if any(run[i].shape != actual[i].shape for run in (expected, *runs) for i in indices):
         return None
@@ -150,13 +157,14 @@ def _by_sensitivity(call: Call, only: tuple[int, ...] | None) -> Examined | None
         else:
             same = (others == value) | (np.isnan(others) & np.isnan(value))
             moved = np.where(same, 0, np.abs(others - value)).max(0)
-            bound = _bound(call, value, moved * (_SENSITIVITY * unit / size), unit)
-            bound = forgiving(numbers(stored(actual[index])), value, bound)
+            given = values(actual[index])
+            bound = _bound(call, given, value, moved * (_SENSITIVITY * unit / size), unit)
+            bound = forgiving(given, value, bound)
         parts.append(causes.judge_with_gain(call, stored(actual[index]), value, bound, "float64"))
     return all_of(parts)
 
 
-def _bound(call: Call, value: Any, sensitivity: Any, unit: float) -> Any:
+def _bound(call: Call, actual: Any, value: Any, sensitivity: Any, unit: float) -> Any:
     size = np.where(np.isfinite(value), np.abs(value), 0)
     single = torch.finfo(accumulator(call.narrowest))
     # An op that gives few values from many may sum them one by one.
@@ -169,9 +177,10 @@ def _bound(call: Call, value: Any, sensitivity: Any, unit: float) -> Any:
         # The weights are differences of coordinates, which are rounded.
         extent = max(max(each.shape[2:], default=1) for each in call.tensors)
         bound = bound + 2 * extent * single.eps * largest * max(terms, 1)
-    if largest > math.sqrt(single.max):
-        # A square on the way overflows, and spoils whatever depends on it.
-        return np.where(np.isfinite(sensitivity), np.inf, bound)
+    inner = inner_type(call, known=False)
+    if largest > math.sqrt((torch.finfo(inner) if inner else single).max):
+        # A square on the way overflows, which ends in an infinity, NaN or 0.
+        return np.where(np.isfinite(actual) & (actual != 0), bound, np.inf)
     return bound
 
 

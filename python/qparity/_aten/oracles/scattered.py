@@ -35,7 +35,7 @@ _AVERAGES = """
 
 def _hold(call: Call, value: Any, magnitude: Any, roundings: Any) -> Examined:
     """`roundings` are those before the result's own."""
-    inner, actual = inner_type(call), stored(call.result)
+    inner, actual = inner_type(call, known=False), stored(call.result)
     single = torch.finfo(accumulator(call.narrowest))
     info = torch.finfo(inner) if inner else single
     unit = single.eps + (info.eps / 2 if inner else 0)
@@ -62,7 +62,7 @@ def _by_the_op(call: Call, roundings: Any = None) -> Examined | None:
     value, magnitude, count = (values(run[0]) for run in runs if run)
     if roundings is None:
         roundings = np.maximum(count - 1, 0) + 2 * (alpha != 1)
-    examined = _hold(call, value, magnitude, roundings)
+    examined = _hold(call, value, np.abs(magnitude), roundings)
     examined.oracle = "float64"
     return examined
 
@@ -77,7 +77,8 @@ def _average(call: Call) -> Examined | None:
     else:
         sizes = zip(call.operands[0].shape[-rank:], call.result.shape[-rank:], strict=True)
         counts = [-(-read // max(written, 1)) + 1 for read, written in sizes]
-    return _by_the_op(call, math.prod(counts) + rank)
+    # The adaptive kernels divide by one side of the window after the other.
+    return _by_the_op(call, math.prod(counts) + (0 if "kernel_size" in call.arguments else rank))
 
 
 def _gathered(call: Call, terms: Any, places: Any, count: int) -> Examined:

@@ -13,6 +13,7 @@ from qparity._aten.oracles.call import Call
 from qparity._aten.oracles.formula import hold
 from qparity._aten.oracles.judging import Examined, Oracle, all_of
 from qparity._aten.oracles.near import Near
+from qparity._aten.oracles.pointwise import hold_pointwise
 
 Axes = tuple[int, ...]
 _NONE, _MEAN = 0, 1
@@ -35,22 +36,20 @@ def shares(weights: Near, axes: Axes) -> tuple[Near, Near]:
 
 
 def _softmax(x: Near, axes: Axes) -> Near:
-    return shares((x - peak(x, axes)).exp(), axes)[0]
+    weights = (x - peak(x, axes)).exp()
+    if x.arithmetic.stores and axes[0] != x.value.ndim - 1:
+        # Along another axis than the last, the CPU's kernel may store the weights.
+        return weights.stored() / weights.sum(axes)
+    return shares(weights, axes)[0]
 
 
 def _safe_softmax(x: Near, axes: Axes) -> Near:
     return _softmax(x, axes).where(peak(x, axes) != -np.inf, 0)
 
 
-def _log_softmax(call: Call) -> Examined | None:
-    def formula(x: Near, axes: Axes) -> Near:
-        shifted = x - peak(x, axes)
-        # Along the last axis the CPU's kernel stores the sum, and then its logarithm.
-        last = axes[0] == x.value.ndim - 1 and not call.on_cuda
-        kept = call.result.dtype if last else torch.float32
-        return shifted - shifted.exp().sum(axes).rounded_to(kept).log().rounded_to(kept)
-
-    return _along(call, formula)
+def _log_softmax(x: Near, axes: Axes) -> Near:
+    shifted = x - peak(x, axes)
+    return shifted - shifted.exp().sum(axes).stored().log().stored()
 
 
 def _along(call: Call, formula: Callable[..., Near]) -> Examined | None:
@@ -120,9 +119,7 @@ def _nll_loss_backward(call: Call) -> Examined | None:
     total = wide(call["total_weight"]).reshape(()) if call["reduction"] == _MEAN else 1.0
 
     def formula(grad: Near, w: Near, total: Near) -> Near:
-        share = grad / total
-        share = share if call["weight"] is None else share.rounded_to(call.narrowest)
-        return (-share * w).where(w.value != 0, 0)
+        return (-(grad / total).stored() * w).where(w.value != 0, 0)
 
     picked = np.take_along_axis(actual, target, axis)
     rest = actual.copy()
@@ -137,12 +134,11 @@ def _mse_loss(call: Call) -> Examined | None:
         return None
 
     def formula(x: Near, target: Near) -> Near:
-        kept = call.narrowest
-        squares = (x - target).rounded_to(kept).square()
+        squares = (x - target).stored().square()
         if call["reduction"] == _NONE:
             return squares
-        axes = tuple(range(squares.value.ndim))
-        total = squares.rounded_to(kept).sum(axes).rounded_to(kept)
+        total = squares.stored().sum(tuple(range(squares.value.ndim)))
+        total = total.rounded_to(call.narrowest) if call["reduction"] == _MEAN else total
         return total / squares.value.size if call["reduction"] == _MEAN else total
 
     operands = [stored(call["self"]), stored(call["target"])]
@@ -151,10 +147,21 @@ def _mse_loss(call: Call) -> Examined | None:
     return hold(call, formula, operands, [result], [])
 
 
+def _mse_loss_backward(call: Call) -> Examined | None:
+    count = call["self"].numel() if call["reduction"] == _MEAN else 1
+    if not call.result.numel() or call["self"].shape != call["target"].shape:
+        return None
+
+    def formula(grad: Near, x: Near, target: Near, factor: Near) -> Near:
+        return (factor * (x - target).stored()).stored() * grad
+
+    return hold_pointwise(call, formula, [*call.operands, 2 / count])
+
+
 ORACLES: dict[str, Oracle] = {
     "_softmax": lambda call: _along(call, _softmax),
     "_safe_softmax": lambda call: _along(call, _safe_softmax),
-    "_log_softmax": _log_softmax,
+    "_log_softmax": lambda call: _along(call, _log_softmax),
     "_softmax_backward_data": lambda call: _along(
         call, lambda grad, y, axes: y * (grad - (grad * y).sum(axes))
     ),
@@ -164,4 +171,5 @@ ORACLES: dict[str, Oracle] = {
     **dict.fromkeys(("nll_loss_forward", "nll_loss2d_forward"), _nll_loss),
     **dict.fromkeys(("nll_loss_backward", "nll_loss2d_backward"), _nll_loss_backward),
     "mse_loss": _mse_loss,
+    "mse_loss_backward": _mse_loss_backward,
 }

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import re
+
 import torch
 
+from qparity._aten.oracles.arrays import HALVES
 from qparity._aten.oracles.call import Call
 
 _UNINITIALISED = """
@@ -23,7 +27,11 @@ _OPAQUE = """
     _cudnn_init_dropout_state _cudnn_rnn_flatten_weight record_stream _pin_memory
     _convert_weight_to_int4pack _convert_weight_to_int4pack_for_cpu
 """
-_NAMES = frozenset((_UNINITIALISED + _OF_STORAGE + _NOT_UNIQUE + _OPAQUE).split())
+# What they compute depends on the type.
+_OF_THE_TYPE = " nextafter"
+# In a half type they work out places and bins so coarsely that the operands do not decide them.
+_COARSE = re.compile("grid_sampler|histc|histogram|fractional_max_pool.d$")
+_NAMES = frozenset((_UNINITIALISED + _OF_STORAGE + _NOT_UNIQUE + _OPAQUE + _OF_THE_TYPE).split())
 # The other results are bases, pivots or workspaces.
 _DETERMINED = {
     "_linalg_svd": (1,),
@@ -41,7 +49,12 @@ _DETERMINED = {
 
 
 def has_no_oracle(call: Call) -> bool:
-    return call.name in _NAMES or torch.Tag.inplace_view in call.op.tags
+    if call.name in _NAMES or torch.Tag.inplace_view in call.op.tags:
+        return True
+    if call.name in ("_cdist_backward", "_pdist_backward"):
+        # It looks for the difference that equals the rounded distance.
+        return bool(call["p"] == math.inf)
+    return bool(_COARSE.search(call.name)) and any(t.dtype in HALVES for t in call.operands)
 
 
 def is_random(call: Call) -> bool:
