@@ -21,6 +21,7 @@ _EXP = 20
 # It takes at least this many queries, and this many keys, at a time.
 _QUERIES, _KEYS = 32, 512
 _LAST = (4,)
+_LARGEST = 1e9
 
 
 def _heads(call: Call, array: Any) -> Any:
@@ -50,7 +51,7 @@ def _product(call: Call, left: Near, right: Near, roundings: int = 0) -> Near:
         return product
     info = torch.finfo(call.narrowest)
     size = np.abs(left.value) + left.bound + info.tiny
-    return product.widened(loss * (size @ np.abs(right.value)))
+    return product.widened(loss * (size @ np.abs(right.value) + info.tiny))
 
 
 def _scores(call: Call, query: Near, key: Near, mask: Near | None) -> Near:
@@ -69,9 +70,17 @@ def _arrays(call: Call, tensors: list[Any]) -> list[Any]:
     return [_heads(call, stored(each).reshape(*each.shape[:3], -1)) for each in tensors]
 
 
-def _has_formula(call: Call) -> bool:
+def _is_determined(call: Call) -> bool:
+    """What an infinity, a NaN or an overflow leads to depends on the kernel's blocks."""
     sizes = {len(call[name]) for name in ("query", "key", "value")}
-    return len(sizes) == 1 and all(each.numel() for each in call.operands)
+    if len(sizes) > 1 or not all(each.numel() for each in call.operands):
+        return False
+    for name, tensor in call.arguments.items():
+        if isinstance(tensor, torch.Tensor):
+            x = values(tensor)
+            if not (x if name in ("attn_mask", "logsumexp") else np.abs(x)).max() < _LARGEST:
+                return False
+    return True
 
 
 def _forward(call: Call) -> Examined | None:
@@ -84,8 +93,8 @@ def _forward(call: Call) -> Examined | None:
         output = _product(call, weights, value, roundings=1)
         return output.where(seeing, 0), (total.log() + top).where(seeing, 0)
 
-    if not _has_formula(call):
-        return None
+    if not _is_determined(call):
+        return Examined("none")
     operands = _arrays(call, [call["query"], call["key"], call["value"]])
     return hold(call, formula, [*operands, _mask(call)], _arrays(call, call.results), [0, 1])
 
@@ -100,14 +109,15 @@ def _backward(call: Call) -> Examined | None:
         # Each block of the other axis is added to the gradient in its own type.
         by_keys = 1 + math.ceil(key.value.shape[3] / _KEYS)
         by_queries = 1 + math.ceil(query.value.shape[3] / _QUERIES) * query.value.shape[2]
+        to_scores = to_scores * _scale(call)
         return (
-            _product(call, to_scores, key, by_keys) * _scale(call),
-            _product(call, to_scores.transposed(), query, by_queries).sum((2,)) * _scale(call),
+            _product(call, to_scores, key, by_keys),
+            _product(call, to_scores.transposed(), query, by_queries).sum((2,)),
             _product(call, weights.transposed(), grad, by_queries).sum((2,)),
         )
 
-    if not _has_formula(call):
-        return None
+    if not _is_determined(call):
+        return Examined("none")
     names = ("grad_out", "query", "key", "value", "out", "logsumexp")
     operands = _arrays(call, [call[name] for name in names])
     return hold(call, formula, [*operands, _mask(call)], _arrays(call, call.results), [0, 1])

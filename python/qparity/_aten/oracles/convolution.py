@@ -75,6 +75,7 @@ class _Convolution:
     def judge(self, product: Product, parts: int) -> Examined:
         """`parts` is how many partial sums such a kernel adds."""
         call = self.call
+        product.padded = True
         product.loss = 2.1 * operand_loss(call, "conv")
         if call.on_cuda or self.backend.startswith(("Nnpack", "Winograd")):
             product.transformed = _TRANSFORMED * torch.finfo(accumulator(call.narrowest)).eps
@@ -124,11 +125,8 @@ def _gradients(call: Call) -> Iterator[Examined]:
         return grad * convolution.forward(x, _unit(weight, index)).astype(np.float64)
 
     def bias_formula(grad: Near) -> Near:
-        total = grad.sum(axes)
-        if not convolution.adds_in_half:
-            return total
-        unit = torch.finfo(call.narrowest).eps / 2
-        return total.widened(np.abs(grad.value).sum(axes, keepdims=True) * len(x) * unit)
+        in_half = convolution.adds_in_half
+        return grad.sum_in(call.narrowest, axes, len(x)) if in_half else grad.sum(axes)
 
     if to_input is not None:
         count = weight.size // x.shape[1]

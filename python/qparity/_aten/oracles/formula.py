@@ -119,17 +119,28 @@ def hold(
     shape = [max(s[axis] for s in shapes if len(s) >= -axis) for axis in range(-rank, 0)]
     smallest = [NOTHING_TO_SCALE] * sum(each is not None for each in results)
     for block in blocks(shape, axes):
-        parts = (
-            [part_of(each, block) for each in operands],
-            [part_of(each, block) for each in results],
-        )
-        judged = _judge_block(ways, *parts)
+        judged = _judge_block(ways, _parts(operands, block), _parts(results, block))
         if any(each.finding for each in judged):
-            # A finding needs its index and its count in the whole result.
-            expected = _best(ways, list(operands), list(results))
+            expected = _assembled(ways, operands, results, blocks(shape, axes))
             return all_of(causes.judge_with_gain(call, *each) for each in expected)
         smallest = [least(a, b.smallest_error) for a, b in zip(smallest, judged, strict=True)]
     return Examined("formula", None, max(smallest, default=NOTHING_TO_SCALE))
+
+
+def _parts(arrays: Sequence[Any], block: tuple[slice, ...]) -> list[Any]:
+    return [part_of(each, block) for each in arrays]
+
+
+def _assembled(
+    ways: list[_Way], operands: Sequence[Any], results: Sequence[Any], every: Iterator[Any]
+) -> list[Expected]:
+    """A finding needs its index and its count in the whole result."""
+    whole = [(r, np.empty(r.shape), np.empty(r.shape)) for r in results if r is not None]
+    for block in every:
+        best = _best(ways, _parts(operands, block), _parts(results, block))
+        for (_, value, bound), part in zip(whole, best, strict=True):
+            part_of(value, block)[...], part_of(bound, block)[...] = part[1:]
+    return whole
 
 
 def _judge_block(ways: list[_Way], operands: list[Any], results: list[Any]) -> list[Examined]:

@@ -19,6 +19,7 @@ _STORE = frozenset(
 _ROUND_INSIDE = frozenset(
     """
     xlogy special_xlog1py special_entr logit logit_backward mvlgamma polygamma special_i0e
+    _fused_adagrad
     """.split()
 )
 # Of all other ops, those that are known not to.

@@ -27,7 +27,7 @@ class Arithmetic:
     inner: Any = None
     # The half type that it rounds to where the formula says `stored`, if it does.
     stores: Any = None
-    # Also allows for underflow, overflow and the drift of long sums, which is slow and seldom needed.
+    # Also allows for underflow, overflow and the drift of long sums: slow, and seldom needed.
     careful: bool = False
 
     def exact(self, value: Any) -> Near:
@@ -214,9 +214,19 @@ class Near:
             error = error + self._errors().sum(axes, keepdims=True)
         if self.arithmetic.careful:
             error = error + summation.drift_along(self.value, axes, dtype)
+            error += self.count(axes) * torch.finfo(dtype).tiny
             error = np.where(magnitude > torch.finfo(dtype).max, np.inf, error)
             error = np.where(np.isfinite(value), error, 0)
         return self.arithmetic.result(value, error)
+
+    def sum_in(self, dtype: Any, axes: tuple[int, ...], roundings: float) -> Near:
+        """A sum in which each term is rounded that often to `dtype`, if it is a half type."""
+        if dtype not in HALVES:
+            return self.sum(axes)
+        info = torch.finfo(dtype)
+        size = (np.abs(self.value) + info.tiny).sum(axes, keepdims=True)
+        error = np.where(size > info.max, np.inf, size * (roundings * info.eps / 2))
+        return self.sum(axes).widened(error)
 
     def mean(self, axes: tuple[int, ...]) -> Near:
         return self.sum(axes) / self.count(axes)
@@ -232,5 +242,5 @@ class Near:
         if other.error is not None:
             error += left @ other._errors()
         if self.arithmetic.careful:
-            error += magnitude * (min(count, 512) * torch.finfo(dtype).eps / 8)
+            error += summation.drift_of_product(self.value, other.value, dtype)
         return self.arithmetic.result(value, error)

@@ -6,6 +6,7 @@ formulas do so too, and so allow for it.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Any
 
@@ -13,9 +14,9 @@ import torch
 
 from qparity._aten.oracles.arrays import shaped
 from qparity._aten.oracles.call import Call
-from qparity._aten.oracles.formula import hold
+from qparity._aten.oracles.formula import arithmetic_of, hold
 from qparity._aten.oracles.judging import Examined, Oracle, all_of
-from qparity._aten.oracles.near import Near
+from qparity._aten.oracles.near import Arithmetic, Near
 
 Axes = tuple[int, ...]
 _BATCH = (0, 2)
@@ -37,6 +38,16 @@ def _by_channel(x: Any) -> tuple[list[int], list[int]]:
     return [len(x), x.shape[1], math.prod(x.shape[2:])], [1, x.shape[1], 1]
 
 
+def _arithmetic(call: Call) -> Arithmetic:
+    """Unless all its tensors are dense in one layout, the CPU's kernel works in their own type."""
+    tensors = [call.get(name, call["input"]) for name in ("input", "grad_out")]
+    layouts = {4: [torch.channels_last], 5: [torch.channels_last_3d]}.get(tensors[0].dim(), [])
+    for layout in (torch.contiguous_format, *layouts):
+        if all(each.is_contiguous(memory_format=layout) for each in tensors) or not call.in_half:
+            return arithmetic_of(call)
+    return dataclasses.replace(arithmetic_of(call), inner=call.narrowest)
+
+
 def _batch_norm(call: Call) -> Examined | None:
     if not call["input"].numel():
         return None
@@ -51,7 +62,7 @@ def _batch_norm(call: Call) -> Examined | None:
         return _affine(x, mean, 1 / (var + eps).sqrt(), weight, bias), mean, var
 
     if not call.get("training", call.name == "_batch_norm_with_update"):
-        return hold(call, frozen, [x, weight, bias, *running], [y, *after], [1])
+        return hold(call, frozen, [x, weight, bias, *running], [y, *after], [1], _arithmetic(call))
 
     # The CPU's kernel stores the mean and the sum of squares in the parameters' type, and reads
     # them back. Holding the output to the stored statistics keeps its bound tight.
@@ -70,10 +81,10 @@ def _batch_norm(call: Call) -> Examined | None:
             old and (rate * seen).rounded_to(kept) + (rest * old).rounded_to(kept)
             for old, seen in ((old_mean, mean_read), (old_var, squares / (count - 1)))
         ]
-        return mean, 1 / (squares / count + eps).sqrt(), *new
+        return mean, 1 / ((squares / count).rounded_to(kept) + eps).sqrt(), *new
 
     return all_of(
-        hold(call, formula, operands, results, [1])
+        hold(call, formula, operands, results, [1], _arithmetic(call))
         for formula, operands, results in (
             (statistics, [x, *running], [*saved, *after]),
             (_affine, [x, *saved, weight, bias], [y]),
@@ -100,7 +111,7 @@ def _batch_norm_backward(call: Call) -> Examined | None:
     operands = [shaped(call[name], whole) for name in ("grad_out", "input")]
     operands += [shaped(call[name], channels) for name in ("weight", *names)]
     results = list(map(shaped, _wanted(call), (whole, channels, channels)))
-    return hold(call, formula, operands, results, [1])
+    return hold(call, formula, operands, results, [1], _arithmetic(call))
 
 
 def _layout(call: Call) -> tuple[list[int], list[int], list[int]]:
@@ -148,14 +159,13 @@ def _group_norm_backward(call: Call) -> Examined | None:
         return scale * grad + slope * x - (slope * mean + total * scale)
 
     def summed(terms: Near) -> Near:
-        total = terms.sum((0, 3))
-        if call.name != "native_layer_norm_backward" or not call.in_half or call.on_cuda:
-            return total
         # The CPU's kernel adds row after row in the half type.
-        unit = torch.finfo(call.narrowest).eps / 2
-        return total.widened(abs(terms).value.sum((0, 3), keepdims=True) * whole[0] * unit)
+        return terms.sum((0,)) if call.on_cuda else terms.sum_in(call.narrowest, (0,), whole[0])
 
     def to_parameters(grad: Near, x: Near, mean: Near, scale: Near) -> Any:
+        if "group" in call.arguments:
+            along, total = (grad * x).sum((3,)), grad.sum((3,))
+            return ((along - total * mean) * scale).sum((0,)), total.sum((0,))
         return summed(grad * (x * scale - mean * scale)), summed(grad)
 
     operands = [shaped(call[name], whole) for name in ("grad_out", "input")]

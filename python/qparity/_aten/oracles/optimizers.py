@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from qparity._aten.oracles.arrays import stored, wide
 from qparity._aten.oracles.call import Call
 from qparity._aten.oracles.formula import hold
@@ -44,7 +46,9 @@ def _adam(
     else:
         mean = lerp(mean, grad, grad.like(1 - beta1))
     square = square * beta2 + _complement(call, grad, beta2) * grad * grad
-    top = top and top.maximum(square)
+    if top:
+        # Its vector loop keeps a NaN, and the loop's tail does not.
+        top = top.maximum(square).widened(np.where(np.isnan(top.value + square.value), np.inf, 0))
     size = (top or square).sqrt() / _complement(call, grad, beta2, step).sqrt() + call["eps"]
     return [
         parameter - rate / _complement(call, grad, beta1, step) * mean / size,

@@ -48,30 +48,44 @@ def _pow(base: Near, exponent: Near) -> Near:
     return base.apply(lambda x: np.power(x, exponent.value))
 
 
-def _normal_below(x: Near) -> Near:
-    # The vector code's erf is a polynomial whose error is absolute.
-    return 0.5 * (1 + (x * _ROOT_HALF).erf().widened(4 * torch.finfo(x.arithmetic.dtype).eps))
+def _erf(x: Near) -> Near:
+    # The vector code's is a polynomial whose error is absolute.
+    return x.erf().widened(4 * torch.finfo(x.arithmetic.dtype).eps)
 
 
 def _gelu_tanh(x: Near) -> Near:
-    return (_ROOT_TWO_OVER_PI * (x + _GELU_CUBE * x * x * x)).tanh()
+    return (_ROOT_TWO_OVER_PI * (x + _GELU_CUBE * (x.square() * x))).tanh()
 
 
 def _gelu(x: Near, approximate: str) -> Near:
-    return x * (0.5 * (1 + _gelu_tanh(x)) if approximate == "tanh" else _normal_below(x))
+    return x * (1 + (_gelu_tanh(x) if approximate == "tanh" else _erf(x * _ROOT_HALF))) * 0.5
 
 
 def _gelu_backward(grad: Near, x: Near, approximate: str) -> Near:
     if approximate != "tanh":
-        return grad * (_normal_below(x) + x * (x * x * -0.5).exp() * (_ROOT_TWO_OVER_PI / 2))
+        below = 0.5 * (1 + _erf(x * _ROOT_HALF))
+        return grad * (below + x * (x * x * -0.5).exp() * (_ROOT_TWO_OVER_PI / 2))
     tanh = _gelu_tanh(x)
-    slope = _ROOT_TWO_OVER_PI * (1 + 3 * _GELU_CUBE * x * x)
+    slope = _ROOT_TWO_OVER_PI * (1 + 3 * _GELU_CUBE * x.square())
     return grad * (0.5 * (1 + tanh) + 0.5 * x * (1 - tanh * tanh) * slope)
 
 
 def _silu_backward(grad: Near, x: Near) -> Near:
     sigmoid = x.sigmoid()
     return grad * sigmoid * (1 + x * (1 - sigmoid))
+
+
+def _masked(grad: Near, x: Near, stopped: Any) -> Near:
+    # At a NaN, the vector loop and its tail decide differently.
+    return grad.where(~stopped, 0).widened(np.where(np.isnan(x.value), np.inf, 0))
+
+
+def _hardtanh_backward(grad: Near, x: Near, low: Near, high: Near) -> Near:
+    return _masked(grad, x, (x.value <= low.value) | (x.value >= high.value))
+
+
+def _shrink_backward(grad: Near, x: Near, limit: Near) -> Near:
+    return _masked(grad, x, np.abs(x.value) <= limit.value)
 
 
 def _function(function: Callable[[Any], Any]) -> Formula:
@@ -96,10 +110,14 @@ ARITHMETIC: dict[str, Formula] = {
     "tanh": Near.tanh,
     "sigmoid": Near.sigmoid,
     "silu": lambda x: x * x.sigmoid(),
+    "erf": _erf,
     "gelu": _gelu,
     "leaky_relu": lambda x, slope: x.where(x.value > 0, x * slope),
     "tanh_backward": lambda grad, y: grad * (1 - y * y),
     "sigmoid_backward": lambda grad, y: (grad * (1 - y).stored()).stored() * y,
+    "hardtanh_backward": _hardtanh_backward,
+    "hardshrink_backward": _shrink_backward,
+    "softshrink_backward": _shrink_backward,
     "silu_backward": _silu_backward,
     "gelu_backward": _gelu_backward,
     "leaky_relu_backward": lambda grad, x, slope, _: grad.where(x.value > 0, grad * slope),
@@ -134,9 +152,6 @@ SELECTIONS: dict[str, Callable[..., Any]] = {
     "masked_fill": lambda x, mask, value: np.where(mask != 0, value, x),
     "threshold": lambda x, threshold, value: np.where(x <= threshold, value, x),
     "threshold_backward": lambda grad, x, threshold: np.where(x <= threshold, 0, grad),
-    "hardtanh_backward": lambda grad, x, low, high: np.where((x <= low) | (x >= high), 0, grad),
-    "hardshrink_backward": lambda grad, x, limit: np.where(np.abs(x) <= limit, 0, grad),
-    "softshrink_backward": lambda grad, x, limit: np.where(np.abs(x) <= limit, 0, grad),
     "eq": np.equal,
     "ne": np.not_equal,
     "lt": np.less,

@@ -36,6 +36,8 @@ class Product:
     loss: float = 0.0
     # The error of a Winograd or FFT convolution, as a share of the largest magnitude.
     transformed: float = 0.0
+    # Whether the kernel may multiply by zeros that it pads with, which makes NaN of an infinity.
+    padded: bool = False
     # Whether the sum and the bias may each be rounded to the half type before they are added.
     rounds_apart: bool = False
     # How often a partial sum may be rounded to the result's half type.
@@ -76,6 +78,8 @@ def hold_product(call: Call, product: Product) -> Examined:
         bound = np.where(magnitude > torch.finfo(call.narrowest).max, np.inf, bound)
     # Infinite operands give what they give, but a partial sum that overflows gives anything.
     bound = np.where(np.isfinite(value), bound, forgiving(numbers(actual), value, 0.0))
+    if product.padded and not (np.isfinite(left).all() and np.isfinite(right).all()):
+        bound = np.where(np.isfinite(value) & np.isfinite(numbers(actual)), bound, np.inf)
     if judge(actual, value, bound).finding and dtype == torch.float32:
         bound = bound + _drift(product, numbers(actual), value, magnitude, bound)
     examined = causes.judge_with_gain(call, actual, value, bound)
@@ -107,7 +111,7 @@ def _drift(product: Product, actual: Any, value: Any, magnitude: Any, bound: Any
     shares = []
     for index in (np.unravel_index(each, value.shape) for each in worst):
         terms = product.terms(tuple(map(int, index))).ravel() * product.alpha
-        terms = terms[terms != 0]
+        terms = terms[np.isfinite(terms) & (terms != 0)]
         if product.bias is not None:
             terms = np.append(np.broadcast_to(product.bias, value.shape)[index], terms)
         terms = np.pad(terms, (0, max(0, product.count + 1 - terms.size)))
@@ -213,7 +217,7 @@ def _matrix_product(call: Call) -> Examined | None:
         loss = 2.1 * operand_loss(call, "matmul")
         product = Product(result, multiply, left, right, count, terms, bias, alpha, loss)
         product.roundings = _half_roundings(call, count)
-        product.rounds_apart = call.name == "addmv" and (alpha, beta) not in ((1, 0), (1, 1))
+        product.rounds_apart = call.name == "addmv"
         return hold_product(call, product)
 
     factors = (float(call.get("alpha", 1)), float(call.get("beta", 1)))

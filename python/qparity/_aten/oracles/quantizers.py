@@ -107,6 +107,8 @@ def _hypotheses(grid: Grid, x: Any, expected: Any) -> Iterator[causes.Hypothesis
     levels = grid.levels(x)
     unclipped = np.where(grid.holds(levels), expected, (levels - grid.zero) * grid.scale)
     yield "clamp-missing", "does not clip", unclipped
+    wrapped = np.where(levels >= 2.0**63, grid.value(-np.inf), expected)
+    yield "infinity-not-clamped", "casts to an integer before it clips", wrapped
     yield "left-in-float", "does not round", x
 
 

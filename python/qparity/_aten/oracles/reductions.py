@@ -40,16 +40,11 @@ def _reduce(call: Call, formula: Callable[[Near, Axes], Any]) -> Examined | None
 
 
 def _sum(call: Call) -> Examined | None:
-    return _reduce(call, lambda x, axes: _summed(call, x, axes))
-
-
-def _summed(call: Call, x: Near, axes: Axes) -> Near:
-    total = x.sum(axes)
-    # PyTorch splits a long sum to one value among its threads, and stores their parts.
-    split = total.value.size == 1 and x.value.size >= 1 << 15 and torch.get_num_threads() > 1
-    if split and call.in_half and call.result.numel() == 1 and not call.on_cuda:
-        return total.widened(np.abs(x.value).sum() * torch.finfo(call.narrowest).eps / 2)
-    return total
+    # The CPU's kernel splits a long sum to one value among its threads, and stores their parts.
+    long = call.result.numel() == 1 and call["self"].numel() >= 1 << 15
+    if long and torch.get_num_threads() > 1 and not call.on_cuda:
+        return _reduce(call, lambda x, axes: x.sum_in(call.result.dtype, axes, 1))
+    return _reduce(call, Near.sum)
 
 
 def _moments(call: Call) -> Examined | None:

@@ -43,7 +43,9 @@ def _hold(call: Call, value: Any, magnitude: Any, roundings: Any) -> Examined:
     examined = judge(actual, value, bound)
     if not examined.finding or value.shape != actual.shape:
         return examined
-    bound = np.where(np.isfinite(value), np.where(magnitude > info.max, np.inf, bound), 0)
+    # An average is a sum before it is divided.
+    overflows = magnitude * (roundings if "avg" in call.name else 1) > info.max
+    bound = np.where(np.isfinite(value), np.where(overflows, np.inf, bound), 0)
     return causes.judge_with_gain(call, actual, value, forgiving(numbers(actual), value, bound))
 
 

@@ -86,17 +86,11 @@ def _nll_loss(call: Call) -> Examined | None:
         return hold(call, lambda x, w: -x * w, [picked, weights], [shaped(loss, picked.shape)], [])
 
     def summed(terms: Near) -> Near:
-        total = terms.sum((0,))
-        if not call.in_half:
-            return total
         # The CPU's kernel adds in the half type, 16 terms to a partial sum and 16 of those to the
         # next. On average a term takes part in half the roundings of each level.
         count = terms.value.size
         roundings = min(count, 8 * np.ceil(np.log2(count + 1) / 4)) + 1
-        size = np.abs(terms.value).sum()
-        if size > torch.finfo(call.narrowest).max:
-            return total.widened(np.inf)
-        return total.widened(roundings * size * torch.finfo(call.narrowest).eps / 2)
+        return terms.sum_in(call.narrowest, (0,), roundings)
 
     def formula(x: Near, w: Near) -> tuple[Near, Near]:
         total = w.like([w.value.sum()]) if call["weight"] is None else summed(w)

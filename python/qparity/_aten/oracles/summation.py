@@ -66,3 +66,15 @@ def drift_along(terms: Any, axes: tuple[int, ...], dtype: Any) -> Any:
     shape = [1 if axis in axes else size for axis, size in enumerate(terms.shape)]
     rows = np.moveaxis(terms, axes, range(-len(axes), 0)).reshape(math.prod(shape), -1)
     return MARGIN * np.abs(list(drifts(rows))).max(0).reshape(shape)
+
+
+def drift_of_product(left: Any, right: Any, dtype: Any) -> Any:
+    """The same for a matrix product, whose kernel adds one term after another."""
+    if dtype == torch.float64:
+        return 0.0
+    single, exact, worst = np.float32(0), np.float64(0), np.float64(0)
+    for index in range(left.shape[-1]):
+        terms = left[..., index, None] * right[..., index, None, :]
+        single, exact = (single + terms).astype(np.float32), exact + terms
+        worst = np.maximum(worst, np.abs(single - exact))
+    return MARGIN * worst
