@@ -80,6 +80,9 @@ struct Finding {
   CallSite other_call;
   // The side that made the call, if it was judged alone. The other's value then means nothing.
   std::optional<int> judged_alone;
+  // For a difference that only a replay in float64 shows: its size beside the working type's
+  // rounding.
+  std::string scale;
 };
 
 // What a rule of the user's did to a verdict.

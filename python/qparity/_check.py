@@ -5,12 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from qparity import _folder, _native
 from qparity._dump import PathLike
 from qparity._frameworks import side_for
+from qparity._frameworks.side import Side
 from qparity._keys import escaped
+from qparity._lockstep.coverage import counted, some
 from qparity._lockstep.doubts import COPY_ADVICE
 from qparity._lockstep.journal import Journal
 from qparity._lockstep.lockstep import Lockstep
@@ -19,9 +21,18 @@ from qparity._lockstep.player import Player
 from qparity._restore import restoring
 from qparity._result import Result
 
+if TYPE_CHECKING:
+    from qparity._calls.lockstep import CallLockstep
+
 T = TypeVar("T")
 Loss = Callable[[Any, Any], Any]
 Optimizer = Callable[[list[Any]], Any]
+Step = Callable[[Any, Any, Any], Any]
+_EXAMPLES = {
+    "loss": "cross_entropy",
+    "optimizer": "lambda params: SGD(params, lr=0.01)",
+    "step": "step(model, optimizer, batch)",
+}
 
 
 def check(
@@ -31,10 +42,12 @@ def check(
     *,
     loss: Loss | tuple[Loss, Loss] | None = None,
     optimizer: Optimizer | tuple[Optimizer, Optimizer] | None = None,
+    step: Step | tuple[Step, Step] | None = None,
     before_step: Callable[[Any, int], object] | None = None,
     out: PathLike | None = None,
     tolerance: Mapping[str, tuple[float, float]] | None = None,
     accept: Mapping[str, str] | None = None,
+    keep_going: bool = False,
 ) -> Result:
     """Trains two models in lockstep, one step for each batch, and says whether they agree.
 
@@ -49,18 +62,31 @@ def check(
         loss: Gives a scalar from output and target. Without it only forward passes are compared.
         optimizer: Makes an optimizer from a list of parameters. This and `loss` may be a pair,
             the reference's and the candidate's.
+        step: Your whole step in place of `loss`, as step(model, optimizer, batch), which returns
+            the loss. It gets what `optimizer` made and the batch as given, and may be a pair too.
         before_step: Is called with each model and the step's number. A step in which the
             reference is in eval mode has no backward pass.
         out: A folder for the two dumps and verdict.json.
         tolerance: (rtol, atol) in place of the derived bound, by pattern of a key or a layer.
         accept: Differences that you know of, as patterns with a reason. "PATTERN[CAUSE]" accepts
             that cause alone. The verdict lists what each let through.
+        keep_going: Goes on after a finding, to every other that does not follow from it.
     """
     sides = [side_for(reference, "reference"), side_for(candidate, "candidate")]
     sides[0].other, sides[1].other = sides[1], sides[0]
     losses, optimizers = _for_each_side(loss, "loss"), _for_each_side(optimizer, "optimizer")
-    if optimizer is not None and loss is None:
-        raise ValueError("an optimizer needs a loss to minimize; pass loss=")
+    steps = _for_each_side(step, "step")
+    if step is not None and loss is not None:
+        raise ValueError("a step computes its own loss; pass step= or loss=, not both")
+    if optimizer is not None and loss is None and step is None:
+        raise ValueError("an optimizer needs a loss to minimize; pass loss= or step=")
+    by_calls = all(side.shows_calls for side in sides)
+    if not by_calls and (step is not None or keep_going):
+        raise ValueError(
+            "step= and keep_going= need two eager PyTorch models; for any other pair pass loss="
+        )
+    # Only on the CPU is it known that every kernel stays within its oracle's bound.
+    by_calls &= step is not None or keep_going or all(each.device() == "cpu" for each in sides)
     if sides[0].is_tensor(batches) or sides[1].is_tensor(batches):
         raise TypeError("batches is a tensor; pass a list of (input, target) pairs")
     rules = make_rules(tolerance, accept)
@@ -69,21 +95,34 @@ def check(
         _folder.require_replaceable(folder)
 
     with restoring(sides):
-        players = [Player(*each) for each in zip(sides, losses, optimizers, strict=True)]
         # Only eager code in floats can adopt the other side's values.
-        if sides[1].eager and sides[1].trains() and not (sides[0].eager and sides[0].trains()):
-            players.reverse()
-        journal = None if folder is None else Journal(folder, [p.side for p in players], rules)
-        lockstep = Lockstep(players, rules, before_step, journal)
+        swapped = (
+            sides[1].eager and sides[1].trains() and not (sides[0].eager and sides[0].trains())
+        )
+        order = slice(None, None, -1 if swapped else 1)
+        journal = None if folder is None else Journal(folder, sides[order], rules)
+        lockstep: Lockstep | CallLockstep
+        if by_calls:
+            from qparity._calls.lockstep import CallLockstep
+            from qparity._calls.stepper import Stepper
+
+            steppers = [
+                Stepper(*each) for each in zip(sides, losses, optimizers, steps, strict=True)
+            ]
+            lockstep = CallLockstep(steppers, rules, before_step, journal, keep_going)
+        else:
+            players = [Player(*each) for each in zip(sides, losses, optimizers, strict=True)]
+            lockstep = Lockstep(players[order], rules, before_step, journal)
         if reference is candidate:
             reason = f"the reference and the candidate are one object; {COPY_ADVICE}"
             lockstep.verdict.reason, batches = reason, ()
         try:
             lockstep.run(batches, must_train=optimizer is not None)
-            whole = not players[1].side.tappable
-            if lockstep.verdict.first is not None and whole:
-                narrow_down(lockstep, players, rules)
-            result = Result(lockstep.verdict, folder, _summary(lockstep, players), not whole)
+            whole = not sides[order][1].tappable
+            if lockstep.verdict.first is not None and isinstance(lockstep, Lockstep) and whole:
+                narrow_down(lockstep, players[order], rules)
+            lines = _summary(lockstep, sides[order], optimizer is not None)
+            result = Result(lockstep.verdict, folder, lines, not whole)
             if journal is not None:
                 journal.close(lockstep.verdict)
         finally:
@@ -117,45 +156,35 @@ def _as_stored(pattern: str) -> str:
 def _for_each_side(given: T | tuple[T, T] | None, name: str) -> tuple[T | None, T | None]:
     pair = given if isinstance(given, tuple) else (given, given)
     if given is not None and (len(pair) != 2 or not all(map(callable, pair))):
-        example = "lambda params: SGD(params, lr=0.01)" if name == "optimizer" else "cross_entropy"
-        raise TypeError(f"{name} must be a function, such as {example}, or a pair of them")
+        raise TypeError(f"{name} must be a function, such as {_EXAMPLES[name]}, or a pair of them")
     return pair
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-def _summary(lockstep: Lockstep, players: list[Player]) -> list[tuple[str, str]]:
+def _summary(
+    lockstep: Lockstep | CallLockstep, sides: list[Side], optimized: bool
+) -> list[tuple[str, str]]:
     """Adds notes to the verdict, and gives lines on what was covered and what was not."""
-    verdict = lockstep.verdict
+    verdict, seen = lockstep.verdict, lockstep.seen
     if verdict.steps == 0:
         return []
-    if count := lockstep.steps_changed_by_taps:
-        on_cpu = "cpu" in players[1].side.device()
-        unsteady = "" if on_cpu else " (or its kernels vary from run to run)"
-        verdict.note(
-            f"taps changed the {players[1].side.name}'s result in {_counted(count, 'step')}"
-            f"{unsteady}, so it was also judged untapped, against the noise that each step's "
-            "near-ties allow"
-        )
-    for player, keys in zip(players, lockstep.pairing.unpaired, strict=True):
-        if keys and players[1].side.trains():
-            more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
-            verdict.note(f"only the {player.side.name} has {', '.join(keys[:3])}{more}")
+    for side, keys in zip(sides, lockstep.pairing.unpaired, strict=True):
+        if keys and sides[1].trains():
+            verdict.note(f"only the {side.name} has {some(keys)}")
     if verdict.first is not None:
         return []
     covered = [
-        _counted(len(lockstep.tapped), "module") + " tapped",
-        _counted(verdict.near_ties, "near-tie") + " excused",
-        _counted(len(lockstep.probed), "quantizer") + " probed",
-        f"{len(lockstep.audited)} audited by the referee",
+        counted(len(seen.modules), "module") + " tapped",
+        counted(verdict.near_ties, "near-tie") + " excused",
+        counted(len(seen.prober.probed), "quantizer") + " probed",
+        f"{len(seen.audited)} audited by the referee",
     ]
     tested = {
-        "gradients": lockstep.gradients_compared,
-        "the optimizer": lockstep.gradients_compared and players[0].optimizer is not None,
-        "eval steps": lockstep.steps_by_mode[False] > 0,
+        "gradients": seen.gradients_compared,
+        "the optimizer": seen.gradients_compared and optimized,
+        "eval steps": seen.steps_by_mode[False] > 0,
     }
     gaps = [name for name, done in tested.items() if not done]
-    lines = [("covered", ", ".join(covered))]
+    if seen.never_called:
+        gaps.append(f"{some(sorted(seen.never_called))} (never called)")
+    lines = [*lockstep.lines(), ("covered", ", ".join(covered))]
     return lines + [("gaps", "not tested: " + ", ".join(gaps))] if gaps else lines

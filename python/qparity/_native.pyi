@@ -71,6 +71,8 @@ class Finding:
     differing: int
     phase: Phase
     detail: str
+    scale: str
+    expected: float
     call: CallSite
     other_call: CallSite
     layer: str

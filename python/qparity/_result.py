@@ -17,7 +17,7 @@ from qparity._keys import ROOT, unescaped
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """The first difference that nothing excuses."""
+    """A difference that nothing excuses."""
 
     step: int
     layer: str
@@ -28,6 +28,16 @@ class Finding:
     cause: str | None
     """A stable id, or None if no hypothesis explains the numbers."""
     explanation: str | None
+    op: str | None = None
+    """Such as "aten.floor": the wrong side's call, or else the candidate's."""
+    source: str | None = None
+    """Such as "model.py:41": your own line that made the call."""
+
+
+def _finding(fields: dict[str, Any]) -> Finding:
+    values = {field.name: fields[field.name] for field in dataclasses.fields(Finding)}
+    values["layer"] = "" if fields["layer"] == ROOT else unescaped(fields["layer"])
+    return Finding(**{**values, "tensor": unescaped(fields["tensor"])})
 
 
 class Result:
@@ -35,6 +45,8 @@ class Result:
 
     verdict: Literal["agree", "diverge", "inconclusive"]
     first: Finding | None
+    findings: list[Finding]
+    """The first, and with keep_going each later one that does not follow from an earlier."""
     steps: int
     """With the diverging step."""
     compared: int
@@ -65,13 +77,11 @@ class Result:
         self.reason = fields["reason"]
         self.notes = fields["notes"]
         self.out = out
-        self.first = None
+        self.findings = [_finding(each) for each in fields["findings"]]
+        self.first = next(iter(self.findings), None)
         command = ""
         if first := fields["first"]:
             layer = first["layer"]
-            values = {field.name: first[field.name] for field in dataclasses.fields(Finding)}
-            values["layer"] = "" if layer == ROOT else unescaped(layer)
-            self.first = Finding(**{**values, "tensor": unescaped(first["tensor"])})
             if out is not None:
                 step = str(first["step"])
                 folder = f"./{out}" if str(out).startswith("-") else str(out)

@@ -45,6 +45,7 @@ Finding FindingOf(const Json& json, const Both<std::string>& sides) {
   if (json.value("by_referee", finding.side == "both")) finding.kind = Finding::Kind::kAudit;
   finding.index = WholeFromJson(json.value("index", Json(0)));
   finding.call = CallSiteOf(json);
+  finding.scale = json.value("scale", "");
   finding.other_call = CallSiteOf(json.value("other_call", Json::object()));
   if (!finding.detail.empty()) return finding;
   for (const Json& index : json.at("element")) finding.element.push_back(WholeFromJson(index));

@@ -45,6 +45,7 @@ OrderedJson FindingJson(const Verdict& verdict, const Finding& finding) {
                       {"pass", TextOrNull(finding.pass)},
                       {"detail", TextOrNull(finding.detail)}};
   json.update(CallJson(finding.call));
+  if (!finding.scale.empty()) json["scale"] = finding.scale;
   if (!finding.other_call.op.empty()) json["other_call"] = CallJson(finding.other_call);
   if (!finding.detail.empty()) return json;
   json["element"] = std::vector<int64_t>(finding.element.begin(), finding.element.end());

@@ -126,6 +126,7 @@ void AddFinding(const Verdict& verdict, const Finding& finding, LabelledLines& l
   AddCalls(finding, lines);
   const absl::string_view name = NameOf(finding.tensor);
   lines.emplace_back(name.size() <= kLabelWidth ? name : "values", ValuesText(verdict, finding));
+  if (!finding.scale.empty()) lines.emplace_back("", finding.scale);
   lines.emplace_back("where", WhereText(finding));
   if (!finding.side_reason.empty()) {
     const std::string side = finding.side.empty() ? "unknown" : finding.side;
@@ -145,7 +146,8 @@ void AddFinding(const Verdict& verdict, const Finding& finding, LabelledLines& l
                                               CountsText(verdict, verdict.compared - 1), ")"));
   }
   if (verdict.steps_after > 0) {
-    lines.emplace_back("after", Counted(verdict.steps_after, "step") + " ran on, with no verdict");
+    const char* how = verdict.worth ? " searched for other findings" : " ran on, with no verdict";
+    lines.emplace_back("after", Counted(verdict.steps_after, "step") + how);
   }
   // Other settings are no difference of one layer's.
   if (!finding.cause.empty() && finding.cause != cause::kSettingsDiffer) {

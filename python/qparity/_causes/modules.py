@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from qparity._arrays import same
@@ -37,6 +38,8 @@ def hooks(case: Case) -> Cause | None:
         return None
     own, other = (_hooks_of(each, case.layer) for each in case.side_runs)
     if [when for _, when in own] == [when for _, when in other]:
+        return None
+    if not case.vanishes(lambda: [each.side.drop_forward_hooks() for each in case.side_runs]):
         return None
     if moved := _moved_hook(case):
         return moved
@@ -138,7 +141,9 @@ def attributes(case: Case) -> Cause | None:
         ignored = () if class_name(modules[0]) == class_name(modules[1]) else ("training",)
         own, other = (settings_of(each, *ignored) for each in modules)
         differing = [name for name in own if other.get(name, own[name]) != own[name]]
-        if not differing:
+        constants = [name for name in differing if (own[name], other[name]) in case.constants]
+        taken = {name: other[name] for name in differing}
+        if not constants and not (taken and case.vanishes(partial(vars(modules[0]).update, taken))):
             continue
         text = "; ".join(
             f"{path}.{name} is {_shown(own[name])} in {first} and {_shown(other[name])} in {second}"

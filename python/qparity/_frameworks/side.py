@@ -52,6 +52,8 @@ class Side(abc.ABC):
     framework: str
     # Runs its Python line by line, so that it can adopt the other side's values.
     eager = True
+    # Whether each call that it makes can be recorded.
+    shows_calls = False
     # Whether values inside it can be seen at all.
     tappable = True
     # Whether a module that changes its input in place still does so under a tap.
@@ -147,6 +149,10 @@ class Side(abc.ABC):
     @abc.abstractmethod
     def forward_hooks(self, module: Any) -> tuple[list[Any], list[Any]]:
         """The user's, that run before the module and after it."""
+
+    def drop_forward_hooks(self) -> None:
+        """Those of forward_hooks, from every module."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def dropout_rate(self, module: Any) -> float:

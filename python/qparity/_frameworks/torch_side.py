@@ -30,6 +30,7 @@ class TorchSide(Side):
         while isinstance(self.root, wrappers) or "_orig_mod" in self.root._modules:
             self.root = self.root.module if isinstance(self.root, wrappers) else self.root._orig_mod
         self._device = next((each.device for each in self.tensors().values()), torch.device("cpu"))
+        self.shows_calls = self.eager and self.trains()
         # On a GPU, which element gets which number depends on the tensor's type and layout.
         self.shares_generator &= self._device.type == "cpu"
 
@@ -67,6 +68,13 @@ class TorchSide(Side):
             for hooks in (module._forward_pre_hooks, module._forward_hooks)
         )
         return before, after
+
+    def drop_forward_hooks(self) -> None:
+        for module in self.root.modules():
+            users = {id(hook) for hooks in self.forward_hooks(module) for hook in hooks}
+            for hooks in (module._forward_pre_hooks, module._forward_hooks):
+                for number in [number for number, hook in hooks.items() if id(hook) in users]:
+                    del hooks[number]
 
     def dropout_rate(self, module: Any) -> float:
         return float(module.p) if type(module) is torch.nn.Dropout and module.training else 0.0
@@ -143,6 +151,7 @@ class TorchSide(Side):
 
     def memory(self, tensor: Any) -> int:
         dense = tensor.layout == torch.strided and not tensor.is_nested
+        dense = dense and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         return int(tensor.untyped_storage()._cdata) if dense else id(tensor)
 
     def level(self, tensor: Any) -> float:

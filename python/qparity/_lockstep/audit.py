@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ class SideRun:
     side: Side
     role: int
     pairing: Pairing
-    start: dict[str, Array]
+    start: Mapping[str, Array]
     trace: Trace
 
     def __post_init__(self) -> None:
@@ -77,7 +77,8 @@ def _call_of(side_run: SideRun, layer: str, number: int = 1) -> _Call | None:
         tensors[name] = trace.values.get(keys[name])
     training = module.training
     # The start and the end of a step frame a single call, and also show an update outside it.
-    if side_run.calls(layer) > 1:
+    unframed = side_run.own_path(layer) in trace.unframed
+    if side_run.calls(layer) > 1 or unframed:
         seen = trace.stock_calls.get((side_run.own_path(layer) or "", number))
         if seen is None:
             return None
@@ -88,7 +89,7 @@ def _call_of(side_run: SideRun, layer: str, number: int = 1) -> _Call | None:
     if len(known) < len(tensors) or any(each.dtype == np.float64 for each in known.values()):
         return None
     dy, dx = trace.used(f"{y}.grad"), trace.values.get(f"{x}.grad")
-    if dy is not None and dx is not None and stock.same_gradient:
+    if dy is not None and dx is not None and stock.same_gradient and not unframed:
         known |= {"output.grad": dy, "input.grad": dx}
     if side_run.role == LEADER and layer in side_run.pairing.transposed_calls:
         known = {name: each.T if each.ndim == 2 else each for name, each in known.items()}
@@ -110,7 +111,9 @@ def _referee(calls: list[_Call | None], names: list[str], layer: str) -> _native
     return finding
 
 
-def audit(side_runs: list[SideRun], audited: set[str], doubt: Doubt) -> Iterator[_native.Finding]:
+def audit(
+    side_runs: list[SideRun], audited: set[str], doubt: Doubt, whole: bool = True
+) -> Iterator[_native.Finding]:
     """Finds what no comparison can: a fault that both sides share. Adds layers to `audited`."""
     names = [side_run.side.name for side_run in side_runs]
     counts = side_runs[0].trace.calls

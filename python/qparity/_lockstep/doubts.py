@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from qparity._arrays import same
 from qparity._frameworks.side import Side
 from qparity._keys import ROOT, is_within, layer_of, name_of, parent_of
-from qparity._lockstep.pairing import LEADER
-from qparity._lockstep.player import Player
-from qparity._lockstep.snapshot import Snapshot
-from qparity._lockstep.step import Step
 
 COPY_ADVICE = "if the rewrite or compiler works in place, give it a copy.deepcopy of the model"
 
@@ -60,10 +56,10 @@ def _identity(module: Any) -> int:
     return id(vars(module).get("_parameters", module))
 
 
-def no_gradients(players: list[Player], training_steps: int) -> str:
+def no_gradients(leader: Side, training_steps: int) -> str:
     """For a check with an optimizer in which no gradient was compared."""
-    if not players[LEADER].side.trains():
-        why = f"the {players[LEADER].side.name} runs in integers; leave out the optimizer"
+    if not leader.trains():
+        why = f"the {leader.name} runs in integers; leave out the optimizer"
     elif not training_steps:
         why = "every step ran in eval mode; call train() on both models, or leave out the optimizer"
     else:
@@ -74,27 +70,26 @@ def no_gradients(players: list[Player], training_steps: int) -> str:
     return f"an optimizer was given, but no gradient was compared, since {why}"
 
 
-def doubt_lone_state(step: Step, after: list[Snapshot]) -> None:
-    """A constant without a counterpart shows in the outputs. A gradient or an update does not."""
-    if not step.players[LEADER].side.trains():
-        return
-    for player, keys, end in zip(step.players, step.pairing.unpaired, after, strict=True):
-        side, start = player.side, player.start.state
-        tensors = side.tensors() if keys else {}
-        for key in keys:
-            if key not in tensors or name_of(key) == "num_batches_tracked":
-                continue
-            if player.training and side.needs_gradient(tensors[key]):
-                what, lost = "is trained", "gradient"
-            elif not same(start[key], end.state[key]) and not _only_observes(side.modules(), key):
-                what, lost = "changes", "update"
-            else:
-                continue
-            step.doubt(
-                key,
-                f"the {side.name}'s {key} {what} and has no counterpart, so its {lost} was not "
-                "compared; keep it alike in both models, or name it in `accept`",
-            )
+def lone_state(
+    side: Side, keys: list[str], training: bool, changed: Callable[[str], bool]
+) -> Iterator[tuple[str, str]]:
+    """Of the `keys` that have no counterpart, those that matter, and why. A constant shows in the
+    outputs. A gradient or an update does not."""
+    tensors = side.tensors() if keys else {}
+    for key in keys:
+        if key not in tensors or name_of(key) == "num_batches_tracked":
+            continue
+        if training and side.needs_gradient(tensors[key]):
+            what, lost = "is trained", "gradient"
+        elif changed(key) and not _only_observes(side.modules(), key):
+            what, lost = "changes", "update"
+        else:
+            continue
+        yield (
+            key,
+            f"the {side.name}'s {key} {what} and has no counterpart, so its {lost} was not "
+            "compared; keep it alike in both models, or name it in `accept`",
+        )
 
 
 def _only_observes(modules: dict[str, Any], key: str) -> bool:

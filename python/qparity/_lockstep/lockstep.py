@@ -7,16 +7,15 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from qparity import _native
-from qparity._arrays import is_float
+from qparity._arrays import is_float, same
 from qparity._lockstep.audit import SideRun, audit
-from qparity._lockstep.blanks import Blanks
-from qparity._lockstep.doubts import doubt_lone_state, no_gradients, shared_modules
+from qparity._lockstep.coverage import Seen, counted
+from qparity._lockstep.doubts import lone_state, no_gradients, shared_modules
 from qparity._lockstep.journal import Journal
 from qparity._lockstep.noise import Row, magnitude
 from qparity._lockstep.pairing import FOLLOWER, LEADER, Pairing
 from qparity._lockstep.passes import Passes
 from qparity._lockstep.player import Player, split_batch
-from qparity._lockstep.probes import Prober
 from qparity._lockstep.snapshot import Snapshot
 from qparity._lockstep.step import Over, Step, state_rows
 from qparity._lockstep.update import compare_update
@@ -39,19 +38,10 @@ class Lockstep:
         self._rules = rules
         self._before_step = before_step
         self._journal = journal
-        self._prober = Prober()
-        self._blanks = Blanks()
+        self.seen = Seen()
         self._doubt = ""
         self._pairing: Pairing | None = None
-        self.audited: set[str] = set()
-        self.steps_by_mode = {True: 0, False: 0}
-        self.steps_changed_by_taps = 0
-        self.tapped: set[str] = set()
-        self.gradients_compared = False
-
-    @property
-    def probed(self) -> set[str]:
-        return self._prober.probed
+        self._steps_changed_by_taps = 0
 
     @property
     def pairing(self) -> Pairing:
@@ -61,12 +51,23 @@ class Lockstep:
     def run(self, batches: Iterable[Any], must_train: bool) -> None:
         """Leaves the verdict with a finding, with a reason to be inconclusive, or with neither."""
         shared = shared_modules(self._sides)
-        if not all(map(self.step, batches)) or not self.verdict.steps:
+        finished = all(map(self.step, batches))
+        if (count := self._steps_changed_by_taps) and self.verdict.steps:
+            leader = self._sides[LEADER]
+            unsteady = "" if "cpu" in leader.device() else " (or its kernels vary from run to run)"
+            self.verdict.note(
+                f"taps changed the {leader.name}'s result in {counted(count, 'step')}{unsteady}, so "
+                "it was also judged untapped, against the noise that each step's near-ties allow"
+            )
+        if not finished or not self.verdict.steps:
             return
         untrained = ""
-        if must_train and not self.gradients_compared:
-            untrained = no_gradients(self._players, self.steps_by_mode[True])
-        self.verdict.reason = shared or self._blanks.reason() or self._doubt or untrained
+        if must_train and not self.seen.gradients_compared:
+            untrained = no_gradients(self._sides[LEADER], self.seen.steps_by_mode[True])
+        self.verdict.reason = shared or self.seen.blanks.reason() or self._doubt or untrained
+
+    def lines(self) -> list[tuple[str, str]]:
+        return [("judged", "module by module, against measured noise, and not call by call")]
 
     def step(self, batch: Any) -> bool:
         """False once the verdict is settled."""
@@ -74,7 +75,7 @@ class Lockstep:
         try:
             self._compare_start(step)
             after = self._compare_passes(step)
-            doubt_lone_state(step, after)
+            self._doubt_lone_state(step, after)
             compare_update(step, after)
             self._probe(step)
         except Over:
@@ -85,8 +86,8 @@ class Lockstep:
             for note in {note: None for side in self._sides for note in side.notes}:
                 self.verdict.note(note)
         self._write(step, step.essential_rows(), whole=False)
-        self.steps_by_mode[step.training] += 1
-        self._blanks.see(step.number, step.rows, {*step.traces[FOLLOWER].outputs})
+        self.seen.steps_by_mode[step.training] += 1
+        self.seen.blanks.see(step.number, step.rows, {*step.traces[FOLLOWER].outputs})
         self._doubt = self._doubt or next(iter(step.doubts), "")
         return True
 
@@ -139,7 +140,7 @@ class Lockstep:
     def _compare_passes(self, step: Step) -> list[Snapshot]:
         """Gives the state that each side goes on from."""
         follower, leader = self._sides
-        first_in_mode = not self.steps_by_mode[step.training]
+        first_in_mode = not self.seen.steps_by_mode[step.training]
         passes = Passes(step)
         untapped = passes.run_leader_untapped()
         for player in self._players if first_in_mode else ():
@@ -158,20 +159,27 @@ class Lockstep:
                     )
                     self._audit(step, [alone, step.side_runs()[LEADER]])
         finally:
-            self.tapped |= passes.tapped
-            self.steps_changed_by_taps += passes.changed_by_taps
-            self.gradients_compared |= passes.gradients_compared
+            self.seen.modules |= passes.tapped
+            self._steps_changed_by_taps += passes.changed_by_taps
+            self.seen.gradients_compared |= passes.gradients_compared
         return passes.after
 
+    def _doubt_lone_state(self, step: Step, after: list[Snapshot]) -> None:
+        for role, player in enumerate(self._players if self._sides[LEADER].trains() else ()):
+            keys, start, end = step.pairing.unpaired[role], player.start.state, after[role].state
+            changed = {key for key in keys if key in start and not same(start[key], end[key])}
+            for key, reason in lone_state(player.side, keys, player.training, changed.__contains__):
+                step.doubt(key, reason)
+
     def _audit(self, step: Step, side_runs: list[SideRun]) -> None:
-        for finding in audit(side_runs, self.audited, step.doubt):
+        for finding in audit(side_runs, self.seen.audited, step.doubt):
             finding.place(step.number, step.training)
             self.verdict.compared += 1
             step.settle(Entry(finding.tensor, finding.layer, Phase.FORWARD), finding)
 
     def _probe(self, step: Step) -> None:
         random = [side.random_state() for side in self._sides]
-        probes = list(self._prober.probes(step.side_runs(), step.doubt))
+        probes = list(self.seen.prober.probes(step.side_runs(), step.doubt))
         for side, state in zip(self._sides, random, strict=True):
             side.set_random_state(state)
         for probe in probes:

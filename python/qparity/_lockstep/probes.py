@@ -162,17 +162,21 @@ class Prober:
         self._settings: dict[str, Any] = {}
         self.probed: set[str] = set()
 
-    def probes(self, side_runs: list[SideRun], doubt: Doubt) -> Iterator[Probe]:
+    def probes(
+        self, side_runs: list[SideRun], doubt: Doubt, only: str | None = None
+    ) -> Iterator[Probe]:
         trace = side_runs[0].trace
         failed: list[str] = []
         # In the order of their outputs, so that a quantizer comes before what wraps it.
         for key in [key for key in trace.entries if name_of(key) in ("output", "output.0")]:
             layer = layer_of(key)
+            settings = [settings_of(each.module(layer), "training") for each in side_runs]
+            if only not in (None, layer) or self._settings.get(layer) == settings:
+                continue
             x, y = trace.used(trace.input_key(layer)), trace.values.get(key)
             if x is None or y is None or x.shape != y.shape or same(x, y) or not largest(x):
                 continue
-            settings = [settings_of(each.module(layer), "training") for each in side_runs]
-            if self._settings.get(layer) == settings or not all(
+            if not all(
                 _can_run_alone(each, layer) and not each.has_half_state(layer) for each in side_runs
             ):
                 continue

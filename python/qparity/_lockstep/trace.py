@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections.abc import MutableMapping
 from typing import Any
 
 from qparity._arrays import FLOAT32_EPSILON, Array
@@ -26,8 +27,8 @@ class Trace:
     """What one run gave."""
 
     # The side's own values, and what it went on from where that was another.
-    values: dict[str, Array] = dataclasses.field(default_factory=dict)
-    adopted: dict[str, Array] = dataclasses.field(default_factory=dict)
+    values: MutableMapping[str, Array] = dataclasses.field(default_factory=dict)
+    adopted: MutableMapping[str, Array] = dataclasses.field(default_factory=dict)
     # Causes before effects. What a module is handed is its caller's work, so the entry for
     # `fc/input` is named `(model)/fc.input`.
     entries: dict[str, Entry] = dataclasses.field(default_factory=dict)
@@ -43,6 +44,8 @@ class Trace:
     arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
     # By the side's own path and the call's number.
     stock_calls: dict[tuple[str, int], StockCall] = dataclasses.field(default_factory=dict)
+    # The modules whose state may have changed outside their calls, as under a checkpoint.
+    unframed: set[str] = dataclasses.field(default_factory=set)
     # The keys of all that the model returned.
     outputs: list[str] = dataclasses.field(default_factory=list)
     # The keys of the tensors in a type coarser than float32.

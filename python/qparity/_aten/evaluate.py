@@ -1,0 +1,166 @@
+"""Makes a recorded call again, on other values."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from qparity._aten import choices, tensors
+from qparity._aten.ops import facts_of, results_in
+from qparity._aten.widen import wide_type
+from qparity._calls.trace import Call, Ref, Version
+
+Apply = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+# What PyTorch raises for operands that an op does not take.
+_REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
+
+
+class Unreplayable(Exception):
+    pass
+
+
+def is_move(call: Call) -> bool:
+    """Whether its result is its operand, to the place of each element, once both are widened."""
+    if call.name not in ("aten._to_copy", "aten.clone") or call.quantizes or not call.made:
+        return False
+    given, made = call.args[0], call.made[0][1]
+    if given.geometry is None or given.geometry != made.geometry or not given.covers():
+        return False
+    return given.dtype == made.dtype or (
+        wide_type(given.dtype) == wide_type(made.dtype) and made.dtype.itemsize > 1
+    )
+
+
+def mark_quantizing_casts(calls: list[Call]) -> None:
+    """A cast down and straight back up is a quantizer, unless the layer works in that type."""
+    readers: dict[Version, list[Call]] = {}
+    working = set()
+    for call in calls:
+        for version in call.reads:
+            readers.setdefault(version, []).append(call)
+        if call.name != "aten._to_copy":
+            working |= {(call.place.layer, version.dtype) for version in call.outputs}
+    for call in calls:
+        if call.name != "aten._to_copy" or not call.made:
+            continue
+        given, made = call.args[0].dtype, call.outputs[0]
+        if tensors.epsilon_of(made.dtype) <= tensors.epsilon_of(given) or made.observed:
+            continue
+        call.quantizes = (
+            given.is_floating_point
+            and (call.place.layer, made.dtype) not in working
+            and made in readers
+            and all(
+                each.name == call.name
+                and each.place[:2] == call.place[:2]
+                and each.outputs[0].dtype.is_floating_point
+                for each in readers[made]
+            )
+        )
+
+
+def in_float64(call: Call, flats: Mapping[Version, Any]) -> list[Any]:
+    """Gives a row for each of the call's outputs. An op that cannot work in float64 does so in
+    float32 or in its own types, and the call is then marked as opaque."""
+    if not call.opaque and call.name.startswith("aten."):
+        with contextlib.suppress(*_REFUSALS):
+            return _rounded(call, _evaluate(call, flats, wide_type, choices.steadily))
+    call.opaque = True
+    for cast in (_single_type, _own_type) if call.name.startswith("aten.") else (_own_type,):
+        with contextlib.suppress(*_REFUSALS):
+            results = _evaluate(call, flats, cast, _plainly)
+            return [each.to(wide_type(each.dtype)) for each in results]
+    raise Unreplayable(call.name)
+
+
+def in_own_types(call: Call, flats: Mapping[Version, Any], apply: Apply) -> list[Any]:
+    try:
+        return _evaluate(call, flats, _own_type, apply)
+    except _REFUSALS as error:
+        raise Unreplayable(call.name) from error
+
+
+def _own_type(dtype: Any) -> Any:
+    return dtype
+
+
+def _single_type(dtype: Any) -> Any:
+    return torch.float32 if dtype.is_floating_point else dtype
+
+
+def _plainly(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return op(*args, **kwargs)
+
+
+def _rounded(call: Call, results: list[Any]) -> list[Any]:
+    for index, version in enumerate(call.outputs):
+        if call.quantizes or (version.dtype.is_floating_point and version.dtype.itemsize == 1):
+            # Through float32, which puts a value that misses a tie by 1e-16 on it.
+            results[index] = results[index].float().to(version.dtype).double()
+    return results
+
+
+def _evaluate(
+    call: Call, flats: Mapping[Version, Any], cast: Callable[[Any], Any], apply: Apply
+) -> list[Any]:
+    rows = {version: flat.to(cast(version.dtype)) for version, flat in flats.items()}
+    device = next((each.device for each in rows.values()), call.device)
+    types: dict[Version, Any] = {}
+    resized: dict[int, Any] = {}
+
+    def row(version: Version) -> Any:
+        if version not in rows:
+            rows[version] = torch.zeros(version.size, dtype=cast(version.dtype), device=device)
+        return rows[version]
+
+    for before, after in call.written:
+        version = before.version
+        if before.geometry != after.geometry or version.size != after.version.size:
+            resized[id(before)] = tensors.view(row(version), before).clone()
+        elif version not in types:
+            types[version] = after.version.dtype
+            changed = tensors.reinterpreted(row(version), version.dtype, types[version])
+            rows[version] = changed.clone()
+
+    def operand(value: Any) -> Any:
+        if isinstance(value, Ref):
+            if id(value) in resized:
+                return resized[id(value)]
+            return tensors.view(row(value.version), value, types.get(value.version))
+        return cast(value) if isinstance(value, torch.dtype) else value
+
+    outputs: dict[Version, Any] = {}
+    if not facts_of(call.op).is_empty:
+        results = results_in(apply(call.op, *call.mapped(operand)))
+        for index, ref in call.made:
+            _store(outputs, ref, results[index], cast(ref.dtype))
+    for before, after in call.written:
+        if id(before) in resized:
+            _store(outputs, after, resized[id(before)], cast(after.dtype))
+        else:
+            outputs[after.version] = rows[before.version]
+    rows |= outputs
+    return [row(version) for version in call.outputs]
+
+
+def _store(outputs: dict[Version, Any], ref: Ref, tensor: Any, dtype: Any) -> None:
+    """In the layout that the recorded result had, which later calls count on."""
+    version = ref.version
+    if ref.geometry is None:
+        outputs[version] = tensor
+        return
+    if tensor is None or tensor.shape != ref.geometry.shape:
+        raise ValueError("the result has another shape than it had")
+    if ref.covers() and tensor.dtype == dtype and tensors.geometry_of(tensor) == ref.geometry:
+        outputs[version] = tensor.as_strided((version.size,), (1,))
+        return
+    if version not in outputs:
+        outputs[version] = torch.zeros(version.size, dtype=dtype, device=tensor.device)
+    target = outputs[version].as_strided(*ref.geometry[:3])
+    if tensors.repeats_elements(target):
+        first = tuple(slice(None) if step else slice(1) for step in target.stride())
+        target, tensor = target[first], tensor[first]
+    target.copy_(tensor.conj() if ref.geometry.conjugate else tensor)

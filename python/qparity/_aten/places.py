@@ -1,0 +1,99 @@
+"""The layer, the phase and the user's line that a call belongs to."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import os
+import sys
+import sysconfig
+import types
+from typing import Any
+
+import torch
+
+from qparity._calls.trace import OPTIMIZER, Line, Place
+from qparity._keys import LOSS
+from qparity._native import Phase
+
+_ATEN = os.path.dirname(__file__) + os.sep
+_QPARITY = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD = sysconfig.get_paths()["stdlib"] + os.sep
+_FRAMEWORKS = ("torch", "torchao", "brevitas")
+
+
+@functools.cache
+def _is_users(file: str, module: str, function: str) -> bool | None:
+    """None for a frame beyond which the stack says nothing of the call."""
+    if function == "_engine_run_backward":
+        return None
+    if file.startswith(_QPARITY):
+        return False if file.startswith(_ATEN) else None
+    standard = file.startswith(("<frozen", _STANDARD)) and "-packages" not in file
+    return not standard and module.partition(".")[0] not in _FRAMEWORKS
+
+
+def users_line(frame: types.FrameType | None) -> Line | None:
+    while frame is not None:
+        code = frame.f_code
+        users = _is_users(code.co_filename, str(frame.f_globals.get("__name__")), code.co_name)
+        if users is None:
+            break
+        if users:
+            return Line(code, frame.f_lineno)
+        frame = frame.f_back
+    return None
+
+
+def in_backward() -> bool:
+    return torch._C._current_autograd_node() is not None
+
+
+def next_node_number() -> int:
+    return int(torch.autograd._get_sequence_nr())
+
+
+class Places:
+    """Autograd numbers its nodes as it makes them, which leads a backward call to its forward."""
+
+    def __init__(self, layers_of_parameters: dict[int, str]) -> None:
+        self._parameters = layers_of_parameters
+        # Each open layer, and the node under which it was entered to be recomputed.
+        self._open: list[tuple[str, Any]] = [(LOSS, None)]
+        # The last node that had been made at each of these places.
+        self._numbers = [next_node_number() - 1]
+        self._places = [Place(LOSS, Phase.FORWARD, None)]
+
+    @property
+    def layer(self) -> str:
+        return self._open[-1][0]
+
+    def enter(self, layer: str) -> None:
+        self._note(Place(self.layer, Phase.FORWARD, None))
+        self._open.append((layer, torch._C._current_autograd_node()))
+
+    def leave(self) -> None:
+        self._note(Place(self.layer, Phase.FORWARD, None))
+        self._open.pop()
+
+    def now(self) -> Place:
+        line = users_line(sys._getframe(1))
+        layer, entered_under = self._open[-1]
+        node = torch._C._current_autograd_node()
+        if node is None:
+            place = Place(layer, Phase.OPTIMIZER if layer == OPTIMIZER else Phase.FORWARD, line)
+        elif node is entered_under:
+            place = Place(layer, Phase.BACKWARD, line)
+        elif hasattr(node, "variable"):
+            place = Place(self._parameters.get(id(node.variable), layer), Phase.BACKWARD, line)
+        else:
+            index = bisect.bisect_left(self._numbers, node._sequence_nr())
+            forward = self._places[min(index, len(self._places) - 1)]
+            place = Place(forward.layer, Phase.BACKWARD, line or forward.line)
+        self._note(place)
+        return place
+
+    def _note(self, place: Place) -> None:
+        if (number := next_node_number() - 1) > self._numbers[-1]:
+            self._numbers.append(number)
+            self._places.append(place)

@@ -1,0 +1,150 @@
+"""Takes a run's points, at each of which the reference goes on from the candidate's value.
+
+With every border adopted, each stretch of code has equal inputs on both sides: a rounding flip
+cannot spread, and what Python computes from a tensor's values is the same on both.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from qparity._aten import tensors
+from qparity._aten.storages import Storages
+from qparity._calls.names import Names
+from qparity._calls.trace import Leak, Origin, Place, Point, Ref, Run
+from qparity._keys import numbered
+from qparity._lockstep.pairing import FOLLOWER, LEADER
+from qparity._native import Phase
+
+
+class Points:
+    """All its methods expect to run unseen by the recorder."""
+
+    storages: Storages
+
+    def __init__(self, run: Run, names: Names, leader: Run | None) -> None:
+        self._run = run
+        self._names = names
+        self._theirs = names.by_key(LEADER, leader) if leader else {}
+        self._counts: collections.Counter[Any] = collections.Counter()
+        # Each number that item() gave, and the tensor that it came from.
+        self.items: dict[float, Ref] = {}
+
+    def new(self, owner: str, name: str, phase: Phase, **options: Any) -> Point:
+        options.setdefault("at_border", False)
+        time = len(self._run.calls) - 0.5
+        point = Point(owner, name, phase=phase, ref=None, time=time, **options)
+        self._run.points.append(point)
+        return point
+
+    def counterpart(self, point: Point) -> Point | None:
+        key = self._names.key(FOLLOWER, point) if self._theirs else None
+        return self._theirs.get(key or "")
+
+    def take(self, point: Point, tensor: Any) -> Any:
+        """Gives the candidate's value, if that is another."""
+        ref = point.ref = self.storages.ref(tensor)
+        self.storages.hold(tensor, ref.version)
+        theirs = self.counterpart(point)
+        value = None
+        if theirs is not None and theirs.ref is not None:
+            transposed = self._names.is_transposed(point, self._run)
+            value = tensors.fitted(tensors.real_value(theirs), tuple(tensor.shape), transposed)
+            if value is None or tensors.is_float(value.dtype) != tensors.is_float(tensor.dtype):
+                value = None
+            elif tensors.same_bits(tensor, value):
+                point.same, value = True, None
+                alike = ref.geometry == theirs.ref.geometry and not transposed
+                if alike and ref.covers() and theirs.ref.covers() and theirs.ref.version.held:
+                    self.storages.share(tensor, ref.version, theirs.ref.version.held)
+        return value
+
+    def adopt(self, point: Point, tensor: Any) -> Any:
+        """Gives the value to go on from if it cannot be written into the tensor, since that has
+        another name already."""
+        value = self.take(point, tensor)
+        assert point.ref is not None
+        version = point.ref.version
+        first, version.observed = not version.observed, True
+        if value is None or not first or version.call is None or tensors.repeats_elements(tensor):
+            return value
+        point.own = tensor.detach().clone()
+        self.storages.overwrite(tensor, value)
+        return None
+
+    def restart(self, taken: list[tuple[Point, Any, Any]]) -> None:
+        """Whatever follows starts from these tensors as they are, or from the values beside them.
+        Their points have been taken."""
+        for _, tensor, value in taken:
+            if value is not None:
+                self.storages.protect(tensor)
+        for tensor in {self.storages.address(each): each for _, each, _ in taken}.values():
+            self.storages.restart(tensor, Origin.GIVEN)
+        for point, tensor, value in taken:
+            if value is not None and not tensors.repeats_elements(tensor):
+                self.storages.overwrite(tensor, value)
+            given = self.new(point.owner, point.name + "@given", point.phase, given=True)
+            given.ref = self.storages.ref(tensor)
+            given.ref.version.observed = True
+
+    def leaks(self, tensor: Any, place: Place) -> None:
+        if not tensors.is_dense(tensor):
+            return
+        ref = self.storages.ref(tensor)
+        ref.version.touched = True
+        if tensor.numel() == 1 and (
+            not tensor.is_floating_point() or tensors.is_whole(tensor.double())
+        ):
+            return
+        self._counts[place.layer] += 1
+        name = numbered("item", self._counts[place.layer])
+        point = self.new(place.layer, name, place.phase, at_border=True)
+        self._run.leaks.append(Leak(place, len(self._run.calls), point))
+        value = self.take(point, tensor)
+        if self._theirs and not point.same:
+            # The two may be quite different things, unless they are within rounding of each other.
+            close = value is not None and tensors.is_float(tensor.dtype)
+            if close:
+                epsilon = max(map(tensors.epsilon_of, (tensor.dtype, value.dtype)))
+                bound = min(2**10 * epsilon, max(4 * epsilon, 2**-13))
+                bound *= tensors.largest(tensors.numbers(value))
+                close = tensors.mismatch(tensor, value, bound) is None
+            if not close or self.adopt(point, tensor) is not None:
+                self._run.points.remove(point)
+        if tensor.numel() == 1:
+            self.items[float(tensor)] = ref
+
+    def drawing(self, generator: Any, device: Any) -> Callable[[Any, Ref], None]:
+        """From one state of a generator, another type or layout gets other numbers. So the
+        reference takes the candidate's."""
+        source = generator or _default_generator(device)
+        state = hash(tensors.to_array(source.get_state()).tobytes())
+
+        def drawn(tensor: Any, ref: Ref) -> None:
+            identity: Any = (ref.version.draw, tuple(tensor.shape), state)
+            if generator is not None:
+                # One generator may serve both sides, one after the other.
+                identity = (ref.version.draw, tuple(tensor.shape), generator._cdata)
+                self._counts[identity] += 1
+                identity += (self._counts[identity],)
+            point = self.new("(random)", f"/{hash(identity)}", Phase.FORWARD, given=True)
+            if (value := self.take(point, tensor)) is not None:
+                self.storages.overwrite(tensor, value)
+            ref.version.observed = True
+            if generator is None:
+                if (theirs := self.counterpart(point)) is not None:
+                    source.set_state(theirs.generator_state)
+                point.generator_state = source.get_state()
+
+        return drawn
+
+
+def _default_generator(device: Any) -> Any:
+    if device.type == "cpu":
+        return torch.default_generator
+    module = torch.get_device_module(device.type)
+    return module.default_generators[device.index or module.current_device()]

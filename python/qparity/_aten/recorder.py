@@ -1,0 +1,241 @@
+"""Records the ATen calls of a step from underneath it, and has each examined as it returns."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from qparity._aten import ops, oracles
+from qparity._aten.declared import declared_loss
+from qparity._aten.ops import Facts, tensors_in
+from qparity._aten.places import Places
+from qparity._aten.storages import Storages
+from qparity._aten.tensors import is_dense, is_wrapper, unseen
+from qparity._calls.trace import Call, Origin, Place, Ref, Run, Version
+
+
+class Listener(Protocol):
+    def leaks(self, tensor: Any, place: Place) -> None:
+        """Just before Python gets its values."""
+
+    def drawing(self, generator: Any, device: Any) -> Callable[[Any, Ref], None]:
+        """Just before random numbers are drawn. What it gives is told each tensor of them."""
+
+
+@dataclasses.dataclass
+class Tally:
+    """Of the calls that were examined in a check."""
+
+    by_oracle: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    without_oracle: set[str] = dataclasses.field(default_factory=set)
+    # The largest of the smallest errors that would have shown, with its layer and op.
+    hardest: tuple[float, str, str] = (0.0, "", "")
+
+    def add(self, call: Call, examined: oracles.Examined) -> None:
+        self.by_oracle[examined.oracle] += 1
+        if examined.oracle == "none":
+            self.without_oracle.add(call.name)
+        elif self.hardest[0] < examined.smallest_error < math.inf:
+            self.hardest = examined.smallest_error, call.place.layer, call.name
+
+
+class Recorder(TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise a compiled function that the model calls would run uncompiled."""
+        return True
+
+    def __init__(
+        self, run: Run, places: Places, listener: Listener, tally: Tally, known: set[Any] | None
+    ) -> None:
+        """Every call is examined, or with `known` only those of a kind that is not in it yet."""
+        super().__init__()
+        self.storages = Storages()
+        self.kinds: set[Any] = set()
+        self._run = run
+        self._places = places
+        self._listener = listener
+        self._tally = tally
+        self._known = known
+
+    def fail(self, what: str, error: Exception) -> None:
+        """The step runs on unrecorded, and the check is inconclusive."""
+        reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+        self._run.failure = self._run.failure or (
+            f"{what} in {self._places.layer} could not be recorded ({reason})"
+        )
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._run.failure or not isinstance(op, torch._ops.OpOverload):
+            return op(*args, **kwargs)
+        if any(map(is_wrapper, types)):
+            # The subclass goes first, and we see what it makes of the call.
+            return NotImplemented
+        facts = ops.facts_of(op)
+        if facts.is_composite:
+            with self:
+                return ops.decompose(op, args, kwargs)
+        place = self._places.now()
+        returned: list[Any] = []
+
+        def run() -> Any:
+            try:
+                returned.append(op(*args, **kwargs))
+            except Exception as error:
+                self._run.error, self._run.error_place = error, place
+                self._run.error_op = facts.name
+                raise
+            return returned[0]
+
+        try:
+            self._record(op, facts, args, kwargs, place, run)
+        except Exception as error:
+            if error is self._run.error:
+                raise
+            self.fail(facts.name, error)
+        return returned[0] if returned else op(*args, **kwargs)
+
+    def _record(
+        self,
+        op: Any,
+        facts: Facts,
+        args: Any,
+        kwargs: dict[str, Any],
+        place: Place,
+        run: Callable[[], Any],
+    ) -> None:
+        if facts.is_view and is_dense(args[0]) and "nested" not in facts.short:
+            if facts.short.startswith("resize"):
+                with unseen():
+                    self.storages.protect(args[0])
+            elif facts.short == "lift_fresh" and args[0].untyped_storage().resizable():
+                with unseen():
+                    self.storages.restart(args[0], Origin.GIVEN)
+            run()
+            return
+        named = facts.named(args, kwargs)
+        targets = [each for name in facts.written(named) for each in tensors_in(named[name])]
+        with unseen():
+            if facts.short == "_local_scalar_dense":
+                self._listener.leaks(args[0], place)
+            call, refs = self._begin(op, facts, args, kwargs, named, place)
+            for tensor in targets:
+                self.storages.protect(tensor)
+            drawn = None
+            if facts.draws(named):
+                device = named.get("device") or getattr(args[0], "device", "cpu")
+                drawn = self._listener.drawing(named.get("generator"), torch.device(device))
+
+        dense = all(ref.geometry is not None for ref in refs.values())
+        kind = op, place.layer, place.phase, *(ref.dtype for ref in refs.values())
+        self.kinds.add(kind)
+        examined = None
+        if facts.is_empty or (self._known is not None and kind in self._known):
+            result = run()
+        elif dense:
+            result, examined = oracles.examine(op, args, kwargs, run)
+        else:
+            result, examined = run(), oracles.Examined("none")
+
+        with unseen():
+            made = self._finish(call, refs, targets, result)
+            if drawn is not None or facts.unrepeatable:
+                self._take_as_it_came(call, made, drawn)
+        if not made:
+            return
+        call.device = made[0][0].device
+        call.operand_loss = declared_loss(facts.short, made[0][0])
+        self._run.calls.append(call)
+        self._run.work += sum(version.size for version in call.outputs)
+        if examined is not None:
+            self._tally.add(call, examined)
+            if examined.finding is not None:
+                self._run.wrong.append((call, examined.finding))
+
+    def _begin(
+        self,
+        op: Any,
+        facts: Facts,
+        args: Any,
+        kwargs: dict[str, Any],
+        named: dict[str, Any],
+        place: Place,
+    ) -> tuple[Call, dict[int, Ref]]:
+        """Gives the call without its results, and its operands by their ids."""
+        refs: dict[int, Ref] = {}
+        reads: dict[Version, None] = {}
+        counted = facts.counts_masks and getattr(named.get("values"), "ndim", 1) > 0
+
+        def convert(value: Any, name: str) -> Any:
+            if isinstance(value, (list, tuple)):
+                return tuple([convert(each, name) for each in value])
+            if not isinstance(value, torch.Tensor):
+                return value
+            read = name not in facts.ignores
+            if counted and value.dtype == torch.bool and name in ("indices", "mask"):
+                # The shapes that follow fit this very mask.
+                self.storages.ref(value).version.touched = True
+                ref = self.storages.restart(value.clone(), Origin.OUTSIDE)
+            else:
+                ref = refs.get(id(value)) or self.storages.ref(value, read)
+            refs[id(value)] = ref
+            written = name in facts.writes
+            ref.version.touched |= read or written
+            if read or ref.geometry is None or (written and not ref.covers()):
+                reads[ref.version] = None
+            return ref
+
+        positional = tuple(map(convert, args, facts.arguments))
+        keywords = {name: convert(each, name) for name, each in kwargs.items()}
+        time = len(self._run.calls)
+        return Call(op, facts.name, positional, keywords, place, time, list(reads)), refs
+
+    def _finish(
+        self, call: Call, refs: dict[int, Ref], targets: list[Any], result: Any
+    ) -> list[tuple[Any, Ref]]:
+        """Gives each tensor that the call made or changed."""
+        storages = self.storages
+        versions: dict[int, Version] = {}
+        made = []
+
+        def advance(tensor: Any) -> Ref:
+            if (address := storages.address(tensor)) in versions:
+                ref = storages.ref(tensor, read=False)
+            else:
+                ref = storages.advance(tensor, call)
+                versions[address] = ref.version
+            made.append((tensor, ref))
+            return ref
+
+        for tensor in targets:
+            call.written.append((refs[id(tensor)], advance(tensor)))
+        operands = {ref.version for ref in refs.values()}
+        for index, tensor in enumerate(ops.results_in(result)):
+            if not isinstance(tensor, torch.Tensor) or id(tensor) in refs:
+                continue
+            if storages.version_of(tensor) not in operands:
+                call.made.append((index, advance(tensor)))
+        call.outputs = list(versions.values())
+        return made
+
+    def _take_as_it_came(
+        self, call: Call, made: list[tuple[Any, Ref]], drawn: Callable[[Any, Ref], None] | None
+    ) -> None:
+        call.made, call.written, call.outputs = [], [], []
+        # Numbers that are drawn around a tensor, as by bernoulli(p), are more than noise.
+        noise = drawn is not None and len(made) == 1 and not call.reads
+        for tensor, _ in made:
+            ref = self.storages.restart(tensor, Origin.DRAWN if noise else Origin.OUTSIDE)
+            if drawn is not None:
+                ref.version.draw = call.name, *call.numbers()
+                if noise:
+                    drawn(tensor, ref)

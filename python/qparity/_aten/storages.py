@@ -1,0 +1,118 @@
+"""Which version each storage is at, and the content of those that will be needed later."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from qparity._aten.ops import facts_of
+from qparity._aten.tensors import geometry_of, is_dense, row_of, same_bits
+from qparity._calls.trace import Call, Held, Origin, Ref, Version
+
+
+class Storages:
+    def __init__(self) -> None:
+        self._versions: dict[int, Version] = {}
+        # While these live, no other storage or tensor gets the address.
+        self._pins: dict[int, Any] = {}
+        # What is held as the storage itself, and must be copied before that changes.
+        self._live: dict[int, Held] = {}
+        # Those that NumPy can write to behind our back.
+        self._exposed: set[int] = set()
+
+    def address(self, tensor: Any) -> int:
+        if not is_dense(tensor):
+            self._pins[tensor._cdata] = tensor
+            return int(tensor._cdata)
+        storage = tensor.untyped_storage()
+        if (address := storage._cdata) not in self._pins:
+            self._pins[address] = StorageWeakRef(storage)
+            if not storage.resizable():
+                self._exposed.add(address)
+        return int(address)
+
+    def version_of(self, tensor: Any) -> Version | None:
+        return self._versions.get(self.address(tensor))
+
+    def ref(self, tensor: Any, read: bool = True) -> Ref:
+        """Without `read`, its values do not matter."""
+        address = self.address(tensor)
+        version = self._versions.get(address)
+        if version is None or not self._is_current(version, address, tensor, read):
+            return self.restart(tensor, Origin.OUTSIDE)
+        return Ref(version, tensor.dtype, geometry_of(tensor) if is_dense(tensor) else None)
+
+    def _is_current(self, version: Version, address: int, tensor: Any, read: bool) -> bool:
+        if not is_dense(tensor):
+            return True
+        if version.size != tensor.untyped_storage().nbytes() // version.dtype.itemsize:
+            version.touched = True
+            return False
+        if address in self._exposed and version.held is not None:
+            return same_bits(version.held.flat, row_of(tensor, version.dtype))
+        # An extension fills an empty tensor without a call.
+        return not (read and version.call is not None and facts_of(version.call.op).is_empty)
+
+    def advance(self, tensor: Any, call: Call | None) -> Ref:
+        """To a new version."""
+        address = self.address(tensor)
+        dense = is_dense(tensor)
+        size = tensor.untyped_storage().nbytes() // tensor.dtype.itemsize if dense else 0
+        version = self._versions[address] = Version(tensor.dtype, size, call)
+        ref = Ref(version, tensor.dtype, geometry_of(tensor) if dense else None)
+        if address in self._exposed:
+            self.hold(tensor, version)
+        return ref
+
+    def restart(self, tensor: Any, origin: Origin) -> Ref:
+        """To a version that stands as it is, whatever led to it."""
+        ref = self.advance(tensor, None)
+        ref.version.origin = origin
+        self.hold(tensor, ref.version)
+        return ref
+
+    def hold(self, tensor: Any, version: Version) -> None:
+        if version.held is not None:
+            return
+        if not is_dense(tensor):
+            version.held = Held(tensor.detach().clone())
+            return
+        address, flat = self.address(tensor), row_of(tensor, version.dtype)
+        if address in self._exposed:
+            version.held = Held(flat.clone())
+            return
+        live = self._live.get(address)
+        if live is None or live.flat.dtype != flat.dtype or live.flat.shape != flat.shape:
+            self.protect(tensor)
+            live = self._live[address] = Held(flat)
+        version.held = live
+
+    def share(self, tensor: Any, version: Version, held: Held) -> None:
+        """Holds the other side's equal content, and not one more copy of it."""
+        if not version.observed and (version.call is not None or not version.touched):
+            self._live.pop(self.address(tensor), None)
+            version.held = held
+
+    def protect(self, tensor: Any) -> None:
+        """Before it is written to."""
+        if (held := self._live.pop(self.address(tensor), None)) is not None:
+            held.flat = held.flat.clone()
+
+    def expose(self, tensor: Any) -> None:
+        version = self.ref(tensor).version
+        version.touched = True
+        self.hold(tensor, version)
+        self.protect(tensor)
+        self._exposed.add(self.address(tensor))
+
+    def overwrite(self, tensor: Any, value: Any) -> None:
+        """Within its present version."""
+        address = self.address(tensor)
+        row_of(tensor, tensor.dtype).as_strided(*geometry_of(tensor)[:3]).copy_(
+            value.conj() if tensor.is_conj() else value
+        )
+        version = self._versions[address]
+        if address not in self._live:
+            version.held = None
+            self.hold(tensor, version)

@@ -1,0 +1,285 @@
+"""Which call makes two stretches differ, and what it does instead.
+
+One thing in one side's calls is changed, and the stretch is replayed. A call is blamed, and a cause
+named, if that gives the other side's numbers.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from qparity._aten import choices, tensors
+from qparity._aten.ops import facts_of
+from qparity._calls import replay
+from qparity._calls.graph import Graph, Node, Value, calls_in, stretch
+from qparity._calls.meaning import Gap
+from qparity._calls.pairs import Pair
+from qparity._calls.trace import Call, Ref, Version
+from qparity._lockstep.pairing import FOLLOWER, LEADER
+from qparity._native import Phase
+
+_MOST_TRIALS = 12
+_CLAMPS = ("aten.clamp", "aten.hardtanh", "aten.minimum", "aten.maximum")
+
+
+@dataclasses.dataclass
+class Blame:
+    # The reference's call and the candidate's.
+    calls: list[Call | None]
+    cause: str = ""
+    explanation: str = ""
+    # Pairs of the reference's and the candidate's constants that make all the difference.
+    constants: list[tuple[float, float]] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
+class _Trial:
+    role: int
+    # None leaves a call out: its result is its first operand.
+    changes: dict[Node, Call | None]
+    blame: Blame
+
+
+def _fingerprint(flat: Any) -> tuple[float, ...] | None:
+    """The same for any order of the elements."""
+    if flat is None or not tensors.is_dense(flat):
+        return None
+    x = tensors.numbers(flat).nan_to_num(0.5, 0, 0).clamp(-1e30, 1e30)
+    return float(x.numel()), float(x.clamp(min=0).sum()), float(x.abs().sum()), float(x.norm())
+
+
+def _alike(a: tuple[float, ...] | None, b: tuple[float, ...] | None) -> bool:
+    if a is None or b is None:
+        return False
+    return a[0] == b[0] and all(
+        math.isclose(x, y, rel_tol=1e-12) for x, y in zip(a, b, strict=True)
+    )
+
+
+def _signature(call: Call) -> Any:
+    return call.name.removesuffix("_"), call.numbers()
+
+
+def _with_numbers(call: Call, numbers: Iterator[float]) -> Call:
+    args, kwargs = call.mapped(lambda x: next(numbers) if isinstance(x, (int, float)) else x)
+    return dataclasses.replace(call, args=args, kwargs=kwargs)
+
+
+def _argument(call: Call, number: float) -> str:
+    named = facts_of(call.op).named(call.args, call.kwargs)
+    name = next(
+        (name for name, each in named.items() if type(each) is type(number) and each == number), ""
+    )
+    return "" if name in ("other", "self") else name
+
+
+class Blamer:
+    def __init__(self, graph: Graph, pair: Pair, gap: Gap, names: list[str]) -> None:
+        self._pair, self._gap, self._names = pair, gap, names
+        self._roots = graph.roots[pair]
+        self._nodes = [stretch(root) for root in self._roots]
+        inputs = {value for nodes in self._nodes for n in nodes for value in n.operands.values()}
+        shared = [value for value in inputs | set(self._roots) if value[0].shared]
+        self._known = dict(
+            zip(shared, next(replay.replay([shared], replay.in_float64)), strict=True)
+        )
+        self._prints: dict[Value, Any] = {
+            value: _fingerprint(flat) for value, flat in self._known.items()
+        }
+        for _ in replay.replay([[root] for root in self._roots], self._printing, self._known):
+            pass
+        self._lone = [self._without_equal(role) for role in (FOLLOWER, LEADER)]
+        self._suspects = [self._unlike(role) for role in (FOLLOWER, LEADER)]
+
+    def blame(self) -> Blame:
+        kinds = self._all_constants(), self._one_constant(), self._roundings(), self._extra_calls()
+        for trials in kinds:
+            for trial in itertools.islice(trials, _MOST_TRIALS):
+                if self._mends(trial):
+                    return trial.blame
+        return Blame([self._first(role) for role in (FOLLOWER, LEADER)])
+
+    def _first(self, role: int) -> Call | None:
+        return next(iter(calls_in(self._suspects[role] or self._lone[role])), None)
+
+    def _printing(self, node: Node, operands: dict[Version, Any]) -> list[Any]:
+        results = replay.in_float64(node, operands)
+        self._prints |= {(node, index): _fingerprint(each) for index, each in enumerate(results)}
+        return results
+
+    def _without_equal(self, role: int) -> list[Node]:
+        """The calls that lead to the root from the last values that the other side has too."""
+        others = {value for node in self._nodes[1 - role] for value in node.operands.values()}
+        theirs: dict[float, list[Any]] = {}
+        for value in others | {self._roots[1 - role]}:
+            if (mark := self._prints[value]) is not None:
+                theirs.setdefault(mark[0], []).append(mark)
+        found: set[Node] = set()
+        waiting = [self._roots[role]]
+        while waiting:
+            value = waiting.pop()
+            node, mark = value[0], self._prints[value]
+            paired = mark and any(_alike(mark, each) for each in theirs.get(mark[0], ()))
+            if node not in found and not node.shared and (value == self._roots[role] or not paired):
+                found.add(node)
+                waiting += node.operands.values()
+        return [node for node in self._nodes[role] if node in found and node.call is not None]
+
+    def _unlike(self, role: int) -> list[Node]:
+        """Those of them that the other side makes less often, or with other constants."""
+        counts: dict[Any, int] = {}
+        for side, sign in ((role, 1), (1 - role, -1)):
+            for call in calls_in(self._nodes[side]):
+                counts[_signature(call)] = counts.get(_signature(call), 0) + sign
+        return [
+            node for node in self._lone[role] if node.call and counts[_signature(node.call)] > 0
+        ]
+
+    def _mends(self, trial: _Trial) -> bool:
+        def compute(node: Node, operands: dict[Version, Any]) -> list[Any]:
+            if node not in trial.changes:
+                return replay.in_float64(node, operands)
+            if (call := trial.changes[node]) is None:
+                assert node.call is not None
+                call = dataclasses.replace(node.call, args=node.call.args[:1], kwargs={})
+                call.op = (
+                    torch.ops.aten.alias.default if call.written else torch.ops.aten.clone.default
+                )
+            return replay.in_float64(dataclasses.replace(node, call=call), operands)
+
+        ((flat,),) = replay.replay([[self._roots[trial.role]]], compute, self._known)
+        if flat is None:
+            return False
+        value = tensors.view(flat, self._pair.ref(trial.role))
+        other = self._gap.values[1 - trial.role]
+        if trial.role == LEADER:
+            value = self._pair.fit(value, other)
+        return tensors.mismatch(value, other, self._gap.bound) is None
+
+    # What to try
+
+    def _all_constants(self) -> Iterator[_Trial]:
+        """The same ops on both sides, some of them with other constants."""
+        own, theirs = ([node for node in nodes if node.call] for nodes in self._nodes)
+        changes: dict[Node, Call | None] = {}
+        differing = []
+        for a, b in zip(own, theirs, strict=True) if len(own) == len(theirs) else ():
+            assert a.call is not None and b.call is not None
+            numbers = a.call.numbers(), b.call.numbers()
+            if a.call.op != b.call.op or len(numbers[0]) != len(numbers[1]):
+                return
+            if numbers[0] != numbers[1]:
+                changes[b] = _with_numbers(b.call, iter(numbers[0]))
+                differing += [
+                    (a.call, b.call, x, y) for x, y in zip(*numbers, strict=True) if x != y
+                ]
+        if differing:
+            blame = self._other_constant(*differing[0])
+            blame.constants = [(x, y) for _, _, x, y in differing]
+            yield _Trial(LEADER, changes, blame)
+
+    def _one_constant(self) -> Iterator[_Trial]:
+        numbers = [
+            {number: call for call in calls_in(nodes)[::-1] for number in call.numbers()}
+            for nodes in self._nodes
+        ]
+        swaps = [
+            (x, y)
+            for x, y in itertools.product(*numbers)
+            if x * y > 0 and x != y and isinstance(x + y, float) and math.isfinite(x * y)
+            if x not in numbers[LEADER] or y not in numbers[FOLLOWER]
+        ]
+        for x, y in sorted(swaps, key=lambda swap: abs(math.log(swap[0] / swap[1]))):
+            changes: dict[Node, Call | None] = {
+                node: _with_numbers(node.call, (x if n == y else n for n in node.call.numbers()))
+                for node in self._nodes[LEADER]
+                if node.call is not None and y in node.call.numbers()
+            }
+            blame = self._other_constant(numbers[FOLLOWER][x], numbers[LEADER][y], x, y)
+            yield _Trial(LEADER, changes, blame)
+
+    def _other_constant(self, own: Call, theirs: Call, x: float, y: float) -> Blame:
+        argument = _argument(theirs, y)
+        text = f"{self._names[LEADER]} has {argument + ' ' if argument else ''}{y:.9g} where "
+        text += f"{self._names[FOLLOWER]} has {x:.9g}"
+        cause = "attribute-changed"
+        if theirs.place.phase == Phase.OPTIMIZER:
+            cause = "optimizer-setting"
+        elif "quant_m" in argument or (theirs.name.startswith(_CLAMPS) and self._rounds(LEADER)):
+            cause = "level-range"
+        return Blame([own, theirs], cause, text, [(x, y)])
+
+    def _rounds(self, role: int) -> bool:
+        nodes = self._nodes[role]
+        makers = [each for node in nodes for each, _ in node.operands.values()]
+        return any(choices.is_rounding(call.name) for call in calls_in(nodes + makers))
+
+    def _roundings(self) -> Iterator[_Trial]:
+        def roundings(role: int) -> list[Node]:
+            names = [f"aten.{name}{end}" for name in choices.ROUNDINGS for end in ("", "_")]
+            return [n for n in self._suspects[role] if n.call is not None and n.call.name in names]
+
+        for a, b in itertools.product(roundings(FOLLOWER), roundings(LEADER)):
+            assert a.call is not None and b.call is not None
+            own, theirs = (each.name[5:].removesuffix("_") for each in (a.call, b.call))
+            op = getattr(torch.ops.aten, own + "_" * bool(b.call.written)).default
+            text = f"{self._names[LEADER]} takes {theirs} where {self._names[FOLLOWER]} takes {own}"
+            changed = dataclasses.replace(b.call, op=op)
+            yield _Trial(LEADER, {b: changed}, Blame([a.call, b.call], "rounding-mode", text))
+
+    def _extra_calls(self) -> Iterator[_Trial]:
+        # In turns, so that a long list of one side's does not use up the trials.
+        for nodes in itertools.zip_longest(*map(self._removable, (LEADER, FOLLOWER))):
+            for node in filter(None, nodes):
+                assert node.call is not None
+                calls = [self._first(role) for role in (FOLLOWER, LEADER)]
+                calls[node.role] = node.call
+                calls[1 - node.role] = (
+                    self._suspects[1 - node.role] and calls[1 - node.role] or None
+                )
+                yield _Trial(
+                    node.role, {node: None}, Blame(calls, *self._extra(node.role, node.call))
+                )
+
+    def _removable(self, role: int) -> list[Node]:
+        theirs = {number for call in calls_in(self._nodes[1 - role]) for number in call.numbers()}
+        found = []
+        for node in self._suspects[role]:
+            call = node.call
+            assert call is not None
+            results = [ref for _, ref in (*call.made, *call.written)]
+            first = call.args[0] if call.args else None
+            if (
+                isinstance(first, Ref)
+                and len(results) == 1
+                and first.geometry
+                and results[0].geometry
+            ):
+                if first.geometry.shape == results[0].geometry.shape:
+                    found.append((theirs.issuperset(call.numbers()), node.order, node))
+        return [node for _, _, node in sorted(found)]
+
+    def _extra(self, role: int, call: Call) -> tuple[str, str]:
+        """The cause and the words for a call without which the sides agree."""
+        name, other = self._names[role], self._names[1 - role]
+        short = call.name.removeprefix("aten.").removesuffix("_")
+        if short in ("mul", "div") and len(call.numbers()) == 1:
+            factor = call.numbers()[0] ** (1 if short == "mul" else -1)
+            if call.place.phase == Phase.BACKWARD:
+                return "gradient-scaled", f"{name}'s gradient is {factor:.9g} times {other}'s"
+            return "operand-scaled", f"{name} multiplies by {factor:.9g}, and {other} does not"
+        if call.name.startswith(_CLAMPS) and call.place.phase == Phase.BACKWARD:
+            cause = "gradient-clipped" if role == LEADER else "gradient-not-clipped"
+            return cause, f"{name} clamps the gradient, and {other} does not"
+        if call.name.startswith(_CLAMPS) and role == FOLLOWER and self._rounds(role):
+            return "clamp-missing", f"{name} clamps the levels, and {other} does not"
+        if call.quantizes:
+            dtype = str(call.outputs[0].dtype).removeprefix("torch.")
+            return "low-precision", f"{name} rounds to {dtype} and back, and {other} does not"
+        return "", f"the sides agree without {name}'s {call.name}"

@@ -1,0 +1,231 @@
+"""Both sides' calls as one graph, in which equal calls on equal values are one node.
+
+At a pair, the reference goes on from the candidate's value. So what is left unshared is the few
+stretches in which the programs differ, and a pair whose two values are one needs no arithmetic.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from qparity._aten import evaluate, tensors
+from qparity._aten.widen import wide_type
+from qparity._calls.pairs import Pair
+from qparity._calls.trace import Call, Ref, Run, Version
+from qparity._lockstep.pairing import FOLLOWER, LEADER
+from qparity._native import Phase
+
+_serial = itertools.count()
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Node:
+    """A call. Without one it is the real content of `version`, or with an operand that operand, or
+    with a `patch` the reference's version with the candidate's part of the pair written over it."""
+
+    role: int
+    call: Call | None = None
+    operands: dict[Version, Value] = dataclasses.field(default_factory=dict)
+    version: Version | None = None
+    patch: Pair | None = None
+    shared: bool = False
+    # Operands come before their users.
+    order: int = dataclasses.field(default_factory=lambda: next(_serial))
+
+
+Value = tuple[Node, int]
+
+
+def ancestors(values: Iterable[Value], stop: Callable[[Node], bool]) -> list[Node]:
+    """In order, and without the nodes at which the walk stops."""
+    found: set[Node] = set()
+    waiting = [node for node, _ in values]
+    while waiting:
+        if (node := waiting.pop()) not in found and not stop(node):
+            found.add(node)
+            waiting += [each for each, _ in node.operands.values()]
+    return sorted(found, key=lambda node: node.order)
+
+
+def stretch(value: Value) -> list[Node]:
+    """What leads to a value, back to where the sides are known to be equal."""
+    return ancestors([value], lambda node: node.shared)
+
+
+def calls_in(nodes: Iterable[Node]) -> list[Call]:
+    return [node.call for node in nodes if node.call is not None]
+
+
+def real_stretch(role: int, ref: Ref, anchors: set[Version]) -> Value:
+    """One side's own calls, from the nearest versions whose real content is known."""
+    calls: dict[int, Call] = {}
+    values: dict[Version, Value] = {}
+    waiting = [ref.version]
+    while waiting:
+        version = waiting.pop()
+        if version.call is None or (version in anchors and version is not ref.version):
+            values.setdefault(version, (Node(role, version=version), 0))
+        elif version.call.time not in calls:
+            calls[version.call.time] = version.call
+            waiting += version.call.reads
+    for _, call in sorted(calls.items()):
+        node = Node(role, call, {version: values[version] for version in call.reads})
+        for index, version in enumerate(call.outputs):
+            values.setdefault(version, (node, index))
+    return values[ref.version]
+
+
+class Graph:
+    def __init__(self, runs: list[Run], pairs: list[Pair]) -> None:
+        # What each side made of each pair's tensor.
+        self.roots: dict[Pair, list[Value]] = {}
+        self._nodes: dict[Any, Node] = {}
+        self._leaves: dict[Any, list[tuple[Node, Any]]] = {}
+        # A version as its own layer made it, and as all other code sees it.
+        self._own: dict[Version, Value] = {}
+        self._seen: dict[Version, Value] = {}
+        # Where the reference hands a tensor on and the candidate makes a new one: from when.
+        self._later: dict[Version, list[tuple[float, Value]]] = {}
+        self._pairs: dict[Version, list[Pair]] = {}
+        self._borders: dict[Pair, Value] = {}
+        self._signatures: dict[Node, int] = {}
+        fitting = [pair for pair in pairs if pair.fits]
+        for pair in fitting:
+            self.roots[pair] = []
+            for role in (FOLLOWER, LEADER):
+                self._pairs.setdefault(pair.ref(role).version, []).append(pair)
+        for role in (LEADER, FOLLOWER):
+            evaluate.mark_quantizing_casts(runs[role].calls)
+            for call in runs[role].calls:
+                if call.outputs:
+                    self._add(role, call)
+            for pair in fitting:
+                self._read(role, pair.ref(role).version)
+
+    def is_identical(self, pair: Pair) -> bool:
+        own, theirs = self.roots[pair]
+        return own == theirs and _same_place(pair)
+
+    def signature(self, pair: Pair) -> int:
+        """The same for a pair to which the same calls lead in another step."""
+        known = self._signatures
+        for node in ancestors(self.roots[pair], lambda node: node.shared or node in known):
+            operands = [known.get(each, 0) for each, _ in node.operands.values()]
+            if node.call is not None:
+                known[node] = hash((_key(node.call, lambda version: 0), *operands))
+            else:
+                # A tensor that only one side has may hold anything.
+                known[node] = hash((*operands,)) if operands else node.order
+        return hash((pair.key, *(known.get(node, 0) for node, _ in self.roots[pair])))
+
+    def unshared(self) -> list[Node]:
+        roots = [value for values in self.roots.values() for value in values]
+        return ancestors(roots, lambda node: node.shared)
+
+    def _read(self, role: int, version: Version, reader: Call | None = None) -> Value:
+        if version not in self._seen:
+            self._define(role, version, self._leaf(role, version))
+        # A layer's backward pass has to fit its own forward pass, not the other side's.
+        maker = version.call
+        if reader is not None and maker is not None and reader.place.phase == Phase.BACKWARD:
+            if maker.place.phase == Phase.FORWARD and maker.place.layer == reader.place.layer:
+                return self._own[version]
+        for time, value in self._later.get(version, [])[::-1]:
+            if reader is not None and time < reader.time:
+                return value
+        return self._seen[version]
+
+    def _add(self, role: int, call: Call) -> None:
+        operands = {version: self._read(role, version, call) for version in call.reads}
+        if evaluate.is_move(call):
+            self._define(role, call.outputs[0], operands[call.reads[0]])
+            return
+        key = _key(call, operands.get)
+        if (node := self._nodes.get(key)) is None:
+            node = self._nodes[key] = Node(role, call, operands)
+        node.shared |= node.role != role
+        for index, version in enumerate(call.outputs):
+            self._define(role, version, (node, index))
+
+    def _leaf(self, role: int, version: Version) -> Value:
+        node = Node(role, version=version)
+        pairs = self._pairs.get(version, ())
+        if any(pair.point.given and pair.ref(role).covers() for pair in pairs):
+            return node, 0
+        assert version.held is not None
+        flat = version.held.flat
+        if not tensors.is_dense(flat):
+            flat = tensors.densified(flat).reshape(-1)
+        wide = wide_type(flat.dtype)
+        sample = flat[:: len(flat) // 7 + 1].to(wide)
+        alike = self._leaves.setdefault((wide, len(flat), tensors.to_array(sample).tobytes()), [])
+        for other, content in alike:
+            if tensors.same_bits(content.to(wide), flat.to(wide)):
+                other.shared |= other.role != role
+                return other, 0
+        alike.append((node, flat))
+        return node, 0
+
+    def _define(self, role: int, version: Version, value: Value) -> None:
+        self._own[version] = value
+        done = set()
+        for pair in self._pairs.get(version, ()):
+            ref = pair.ref(role)
+            place = ref.geometry, ref.dtype
+            again = place in done
+            done.add(place)
+            latest = self._later[version][-1][1] if version in self._later else value
+            self.roots[pair].insert(0, latest if again else self._own[version])
+            if role == LEADER:
+                if len(done) == 1 and not again:
+                    border = Node(role, operands={version: value}, version=version, shared=True)
+                    value = border, 0
+                self._borders[pair] = value
+            elif again:
+                if self._borders[pair] != latest and _same_place(pair) and ref.covers():
+                    later = self._later.setdefault(version, [])
+                    later.append((pair.point.time, self._borders[pair]))
+            elif _same_place(pair) and (ref.covers() or self.is_identical(pair)):
+                value = self._borders[pair]
+            else:
+                operands = {pair.ref(LEADER).version: self._borders[pair]}
+                if not ref.covers():
+                    operands[version] = value
+                value = Node(role, operands=operands, patch=pair, shared=ref.covers()), 0
+        self._seen[version] = value
+
+
+def _same_place(pair: Pair) -> bool:
+    own, theirs = pair.ref(FOLLOWER), pair.ref(LEADER)
+    return (
+        not pair.transposed
+        and (own.geometry, own.version.size) == (theirs.geometry, theirs.version.size)
+        and _kind(own) == _kind(theirs)
+    )
+
+
+def _kind(ref: Ref) -> Any:
+    """Types differ in rounding alone, unless their bits are looked at."""
+    if ref.dtype != ref.version.dtype or ref.dtype.itemsize == 1:
+        return ref.dtype, ref.version.dtype
+    return wide_type(ref.dtype)
+
+
+def _key(call: Call, value_of: Callable[[Version], Any]) -> Any:
+    def plain(value: Any) -> Any:
+        if isinstance(value, Ref):
+            return value_of(value.version), value.geometry, _kind(value)
+        if isinstance(value, torch.dtype):
+            return value if call.quantizes or value.itemsize == 1 else wide_type(value)
+        if isinstance(value, torch.device):
+            return None
+        return value if value.__hash__ is not None else id(value)
+
+    args, kwargs = call.mapped(plain)
+    results = [(index, ref.geometry, ref.version.size, _kind(ref)) for index, ref in call.made]
+    return call.op, args, tuple(kwargs.items()), *results

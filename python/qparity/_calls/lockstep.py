@@ -1,0 +1,219 @@
+"""Takes two eager PyTorch models through the same steps, and judges each step by its calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from qparity import _native
+from qparity._aten.recorder import Tally
+from qparity._aten.watcher import Watcher, plain_state
+from qparity._calls.findings import Findings
+from qparity._calls.judge import Memory
+from qparity._calls.names import Names
+from qparity._calls.review import Review
+from qparity._calls.stepper import Start, Stepper
+from qparity._calls.trace import Run
+from qparity._lockstep.coverage import Seen, some
+from qparity._lockstep.doubts import no_gradients, shared_modules
+from qparity._lockstep.journal import Journal
+from qparity._lockstep.pairing import FOLLOWER, LEADER, Pairing
+from qparity._restore import restoring
+
+# Every call is examined in one step of this many, and in every step that makes fewer numbers.
+INTERVAL = 16
+SMALL_STEP = 1 << 21
+
+
+class CallLockstep:
+    def __init__(
+        self,
+        steppers: list[Stepper],
+        rules: _native.Rules,
+        before_step: Callable[[Any, int], object] | None = None,
+        journal: Journal | None = None,
+        keep_going: bool = False,
+    ) -> None:
+        self._steppers = steppers
+        self._sides = [each.side for each in steppers]
+        self._before_step = before_step
+        self._journal = journal
+        self._lockstep = steppers[FOLLOWER].step == steppers[LEADER].step
+        self._findings = Findings(rules, keep_going)
+        self.verdict = self._findings.verdict
+        self.seen = Seen()
+        self.memory = Memory()
+        self._tally = Tally()
+        self._kinds: list[set[Any]] = [set(), set()]
+        self._examined_steps = 0
+        self._work = 0
+        self._names: Names | None = None
+
+    @property
+    def pairing(self) -> Pairing:
+        assert self._names is not None
+        return self._names.pairing
+
+    def run(self, batches: Iterable[Any], must_train: bool) -> None:
+        """Leaves the verdict with a finding, with a reason to be inconclusive, or with neither."""
+        verdict, seen = self.verdict, self.seen
+        shared = shared_modules(self._sides)
+        finished = all(map(self._step, batches))
+        tally = self._tally
+        verdict.worth = _native.Worth(
+            self._examined_steps, tally.by_oracle, tally.without_oracle, *tally.hardest
+        )
+        if verdict.first is not None:
+            verdict.steps_after = verdict.steps - verdict.first.step - 1
+        if finished and verdict.steps:
+            untrained = ""
+            if must_train and not seen.gradients_compared:
+                untrained = no_gradients(self._sides[LEADER], seen.steps_by_mode[True])
+            verdict.reason = shared or seen.blanks.reason() or self._findings.doubt or untrained
+
+    def lines(self) -> list[tuple[str, str]]:
+        """On how the second question was answered."""
+        opaque = self.memory.opaque
+        replayed = sorted(self.memory.replayed - opaque.keys())
+        lines = [("meaning", "the sides make the same calls")]
+        if replayed:
+            lines = [("meaning", f"the calls differ in {some(replayed)}, and agree in float64")]
+        elif opaque:
+            lines = []
+        for why in dict.fromkeys(opaque.values()):
+            layers = some([layer for layer, each in opaque.items() if each == why])
+            lines.append(("opaque", f"{layers}: held only to measured noise, since {why}"))
+        return lines
+
+    def _step(self, batch: Any) -> bool:
+        """False once the verdict is settled."""
+        verdict, findings = self.verdict, self._findings
+        starts = self._prepare()
+        training = bool(self._sides[FOLLOWER].root.training)
+        examined = (
+            verdict.steps % INTERVAL == 0
+            or not self.seen.steps_by_mode[training]
+            or self._work < SMALL_STEP
+            or self.memory.wary
+        )
+        runs = self._run_both(starts, batch, training, examined)
+        if (error := runs[FOLLOWER].error) is not None:
+            raise error
+        if reason := runs[LEADER].failure or runs[FOLLOWER].failure:
+            verdict.reason = reason
+            return False
+        self._examined_steps += examined
+        self._work = max(run.work for run in runs)
+        findings.begin_step(training)
+        count = len(findings.all)
+        review = self._review(runs, batch, training, examined)
+        try:
+            review.settle(findings, self.seen)
+        except Exception as error:
+            if STRICT:
+                raise
+            verdict.reason = (
+                f"step {verdict.steps} could not be judged at {review.layer} "
+                f"({type(error).__name__}: {error})"
+            )
+            return False
+        if self._journal is not None:
+            found = findings.all[count:]
+            self._journal.append(
+                verdict.steps, training, review.rows(found, verdict.steps), bool(found)
+            )
+        verdict.steps += 1
+        self.seen.steps_by_mode[training] += 1
+        if runs[LEADER].error is not None and not findings.all:
+            verdict.reason = "the candidate raised an error, after which no step can follow"
+        return not (findings.settled or verdict.reason or runs[LEADER].error)
+
+    def _prepare(self) -> list[Start]:
+        """Calls before_step for each side, from one state of every generator."""
+        own, theirs = (
+            {*map(id, side.modules().values()), *map(side.memory, plain_state(side).values())}
+            for side in self._sides
+        )
+        entangled = not own.isdisjoint(theirs)
+        origin = Start(self._sides[FOLLOWER], entangled and self._before_step is not None)
+        starts = []
+        for side in self._sides:
+            origin.restore()
+            if self._before_step is not None:
+                side.prepare(self._before_step, self.verdict.steps)
+            starts.append(Start(side, entangled))
+        return starts
+
+    def _run_both(
+        self, starts: list[Start], batch: Any, training: bool, examined: bool
+    ) -> list[Run]:
+        states = [plain_state(side) for side in self._sides]
+        if self._names is None or self.pairing.keys != [set(state) for state in states]:
+            arrays = [
+                {key: side.peek(tensor) for key, tensor in state.items()}
+                for side, state in zip(self._sides, states, strict=True)
+            ]
+            self._names = Names(Pairing(self._sides, arrays))
+        types = [{t.dtype for t in state.values() if t.is_floating_point()} for state in states]
+        cast = len(types[0]) == len(types[1]) == 1 and types[0] != types[1]
+        runs: list[Run] = []
+        for role in (LEADER, FOLLOWER):
+            stepper, kinds = self._steppers[role], self._kinds[role]
+            starts[role].restore()
+            watcher = Watcher(
+                stepper.side,
+                self._names,
+                runs[0] if runs else None,
+                stepper.stepped,
+                self._tally,
+                None if examined else kinds,
+                self._lockstep,
+            )
+            stepper.run(watcher, batch, training, cast)
+            kinds |= watcher.recorder.kinds
+            if starts[role].entangled:
+                watcher.keep_state()
+            runs.insert(0, watcher.run)
+        return runs
+
+    def _review(self, runs: list[Run], batch: Any, training: bool, examined: bool) -> Review:
+        assert self._names is not None
+
+        def vanishes(key: str, change: Callable[[], object]) -> bool:
+            return self._differs(batch, key, None) and not self._differs(batch, key, change)
+
+        return Review(
+            self._steppers,
+            runs,
+            self._names,
+            self.memory,
+            training,
+            examined,
+            self._lockstep,
+            vanishes,
+        )
+
+    def _differs(self, batch: Any, key: str, change: Callable[[], object] | None) -> bool:
+        """Whether the passes differ at a key, from the present state and after a change to the
+        models. A step of the user's cannot be taken again, and gives no answer."""
+        if self._steppers[FOLLOWER].step is not None:
+            return False
+        start = Start(self._sides[FOLLOWER], False)
+        try:
+            with restoring(self._sides):
+                if change is not None:
+                    change()
+                steppers = [Stepper(each.side, each.loss, None, None) for each in self._steppers]
+                again = CallLockstep(steppers, _native.Rules())
+                training = bool(self._sides[FOLLOWER].root.training)
+                runs = again._run_both(again._prepare(), batch, training, False)
+                if any(run.error or run.failure for run in runs):
+                    return change is not None
+                return again._review(runs, batch, training, False).differs_at(key)
+        finally:
+            start.restore()
+
+
+import os
+
+STRICT = bool(os.environ.get("QP_STRICT"))

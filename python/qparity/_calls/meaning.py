@@ -1,0 +1,167 @@
+"""Are the two programs the same function? Both are replayed in float64, from the same values.
+
+Rounding noise is then 1e-16 in any working type. What remains is that one side may hold a constant
+that was rounded to float32, so a pair may differ by as much as rounding those again moves it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from qparity import _native
+from qparity._arrays import FLOAT32_EPSILON
+from qparity._aten import tensors
+from qparity._calls import replay
+from qparity._calls.graph import Graph, Node, calls_in
+from qparity._calls.pairs import Pair
+from qparity._calls.trace import Call, Origin, Version
+from qparity._lockstep.pairing import FOLLOWER, LEADER
+
+_FLOAT64_NOISE = 2.0**-48
+_EQUAL = 2.0**-36
+_MARGIN = 8
+# Two of them are opposite, so that one crosses any tie that is near enough.
+_SHADOWS = ((0, 1), (0, -1), (1, 1))
+_LARGEST = {float(torch.finfo(each).max): each for each in (torch.float16, torch.bfloat16)}
+
+
+@dataclasses.dataclass
+class Gap:
+    """What the replay made of a pair that it could not show to be equal."""
+
+    # None if the replay cannot tell.
+    finding: _native.Finding | None = None
+    values: tuple[Any, Any] = (None, None)
+    bound: Any = 0.0
+
+
+def is_short(number: float) -> bool:
+    """Whether somebody typed it, as opposed to its being some result's digits."""
+    return not math.isfinite(number) or float(f"{number:.6g}") == number or number % 2**-8 == 0
+
+
+def _rounding_of(number: float) -> float:
+    """The relative error that a constant may have, by its digits."""
+    if (dtype := _LARGEST.get(abs(number))) is not None:
+        return tensors.epsilon_of(dtype)
+    if is_short(number):
+        return 0.0
+    with np.errstate(over="ignore"):
+        single = float(np.float32(number)) == number
+    return FLOAT32_EPSILON if single or float(f"{number:.12g}") == number else 0.0
+
+
+def views(pair: Pair, flats: list[Any]) -> tuple[Any, Any]:
+    own, theirs = (tensors.view(flats[role], pair.ref(role)) for role in (FOLLOWER, LEADER))
+    return own, pair.fit(theirs, own)
+
+
+def _equal_within(value: Any) -> Any:
+    if not tensors.is_float(value.dtype):
+        return 0.0
+    sizes = tensors.numbers(value).abs()
+    return sizes.add_(tensors.upper_quartile(sizes.nan_to_num(0, 0))).mul_(_EQUAL)
+
+
+class Meaning:
+    def __init__(self, graph: Graph, pairs: list[Pair], noise: replay.Noise) -> None:
+        self._graph = graph
+        self._noise = noise
+        results = replay.replay([graph.roots[pair] for pair in pairs], replay.in_float64)
+        self._unequal = [
+            pair for pair, flats in zip(pairs, results, strict=True) if not _is_equal(pair, flats)
+        ]
+        self._gaps = self._second_look() if self._unequal else iter(())
+
+    def gap(self, pair: Pair) -> Gap | None:
+        """Pairs must be asked for in their order."""
+        if pair not in self._unequal:
+            return None
+        return next(gap for each, gap in self._gaps if each is pair)
+
+    def _second_look(self) -> Iterator[tuple[Pair, Gap | None]]:
+        self._roundings = self._lone_roundings()
+        self._coarsest = max([0.0, *(size for each in self._roundings for size in each.values())])
+        groups = [self._graph.roots[pair] for pair in self._unequal]
+        for pair, rows in zip(self._unequal, replay.replay(groups, self._shadowed), strict=True):
+            yield pair, self._judge(pair, rows)
+
+    def _lone_roundings(self) -> list[dict[float, float]]:
+        """For each side, the rounding errors of the constants that the other lacks."""
+        nodes = self._graph.unshared()
+        numbers = [
+            {
+                number
+                for call in calls_in(node for node in nodes if node.role == role)
+                for number in call.numbers()
+            }
+            for role in (FOLLOWER, LEADER)
+        ]
+        found = []
+        for own, other in (numbers, numbers[::-1]):
+            sizes = {each: _rounding_of(each) for each in own - other if isinstance(each, float)}
+            found.append({number: size for number, size in sizes.items() if size})
+        return found
+
+    def _shadowed(self, node: Node, operands: dict[Version, list[Any]]) -> list[list[Any]]:
+        """Each value is the plain one, and unless it is shared one more for each shadow."""
+        plain = replay.in_float64(node, {key: each[0] for key, each in operands.items()})
+        results = [plain]
+        for index, (seed, sign) in enumerate(() if node.shared else _SHADOWS, 1):
+            if node.version is not None:
+                size = (
+                    2
+                    * tensors.epsilon_of(node.version.dtype)
+                    * (node.version.origin != Origin.DRAWN)
+                )
+                self._coarsest = max(self._coarsest, size)
+                results.append([self._noise.shaken(plain[0], sign * size, seed, node.order)])
+                continue
+            shaken = {
+                key: self._noise.shaken(
+                    each[index % len(each)], sign * _FLOAT64_NOISE, seed, node.order, at
+                )
+                for at, (key, each) in enumerate(operands.items())
+            }
+            call = node.call and self._with_other_roundings(node.call, node.role, seed, sign)
+            results.append(replay.in_float64(dataclasses.replace(node, call=call), shaken))
+        return [list(each) for each in zip(*results, strict=True)]
+
+    def _with_other_roundings(self, call: Call, role: int, seed: int, sign: int) -> Call:
+        def moved(value: Any) -> Any:
+            size = self._roundings[role].get(value) if isinstance(value, float) else None
+            return value * self._noise.factor(sign * size, seed, hash(value)) if size else value
+
+        args, kwargs = call.mapped(moved)
+        return dataclasses.replace(call, args=args, kwargs=kwargs)
+
+    def _judge(self, pair: Pair, rows: list[list[Any]]) -> Gap | None:
+        if any(flat is None for each in rows for flat in each):
+            return Gap()
+        values = views(pair, [each[0] for each in rows])
+        spread = torch.zeros_like(tensors.numbers(values[FOLLOWER]))
+        for index in range(1, len(_SHADOWS) + 1):
+            shadows = views(pair, [each[index % len(each)] for each in rows])
+            for plain, shadow in zip(values, shadows, strict=True):
+                torch.maximum(spread, tensors.gap(plain, shadow), out=spread)
+        usual = tensors.upper_quartile(spread)
+        bound = _equal_within(values[FOLLOWER]) + _MARGIN * spread.clamp_(min=usual)
+        if (finding := tensors.mismatch(*values, bound)) is not None:
+            return Gap(finding, values, bound)
+        # Flips that spread through a long stretch would excuse anything.
+        size = tensors.largest(tensors.numbers(values[FOLLOWER]))
+        spreading = usual > 2**10 * self._coarsest * size
+        return Gap() if spreading and tensors.largest(tensors.gap(*values)) > 2.0**-40 else None
+
+
+def _is_equal(pair: Pair, flats: list[Any]) -> bool:
+    if any(each is None for each in flats):
+        return False
+    own, theirs = views(pair, flats)
+    return tensors.mismatch(own, theirs, _equal_within(own)) is None

@@ -1,0 +1,92 @@
+"""The points that both sides have, causes before effects."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from qparity._aten import tensors
+from qparity._calls.names import Names
+from qparity._calls.trace import Point, Ref, Run
+from qparity._keys import ROOT, layer_of, parent_of
+from qparity._lockstep.pairing import FOLLOWER, LEADER
+from qparity._native import Entry, Phase
+
+
+@dataclasses.dataclass(eq=False)
+class Pair:
+    key: str
+    entry: Entry
+    # The reference's and the candidate's. One is None if it lacks a point that is required.
+    points: tuple[Point | None, Point | None]
+    transposed: bool = False
+
+    def __post_init__(self) -> None:
+        self.refs: list[Ref | None] = [each and each.ref for each in self.points]
+        self.point = next(each for each in self.points if each is not None)
+        self.same = self.point.same and None not in self.refs
+        self.idle = all(each is not None and each.idle for each in self.points)
+        self.fits = None not in self.refs and self.values()[LEADER] is not None
+
+    def ref(self, role: int) -> Ref:
+        ref = self.refs[role]
+        assert ref is not None
+        return ref
+
+    def value(self, role: int) -> Any:
+        point = self.points[role]
+        return None if point is None else tensors.real_value(point)
+
+    def values(self) -> tuple[Any, Any]:
+        """What the sides really computed, in the reference's shape."""
+        own = self.value(FOLLOWER)
+        return own, self.fit(self.value(LEADER), own)
+
+    def fit(self, theirs: Any, own: Any) -> Any:
+        return tensors.fitted(theirs, tuple(own.shape), self.transposed)
+
+
+def pairs_of(runs: list[Run], names: Names, statistics: set[str]) -> list[Pair]:
+    """`statistics` are the keys of the state that forward passes move, and not the optimizer."""
+    points = [names.by_key(role, run) for role, run in enumerate(runs)]
+    whole = not any(run.error for run in runs)
+    timed = []
+    for key, point in points[FOLLOWER].items():
+        theirs = points[LEADER].get(key)
+        if theirs is None and not (point.required and whole):
+            continue
+        if point.ref is None and (theirs is None or theirs.ref is None):
+            continue
+        transposed = names.is_transposed(point, runs[FOLLOWER])
+        pair = Pair(key, names.entry(key, point), (point, theirs), transposed)
+        if point.at_border and not point.required and not _correspond(pair):
+            continue
+        if not point.at_border and theirs is None:
+            continue
+        if point.phase == Phase.END and point.owner in statistics and point.name == "@after":
+            entry = Entry(point.owner, layer_of(key), Phase.OBSERVE)
+            early = Pair(point.owner, entry, pair.points, transposed)
+            timed.append((_when_observed(entry.layer, runs[FOLLOWER]), early))
+        else:
+            timed.append(((point.time, 0), pair))
+    for key, point in points[LEADER].items():
+        if point.required and point.at_border and whole and key not in points[FOLLOWER]:
+            time = runs[FOLLOWER].exits.get(point.owner, len(runs[FOLLOWER].calls)) + 0.25
+            timed.append(((time, 0), Pair(key, names.entry(key, point), (None, point))))
+    return [pair for _, pair in sorted(timed, key=lambda each: each[0])]
+
+
+def _correspond(pair: Pair) -> bool:
+    """Two modules may take a mask in different forms, and are still held to one output."""
+    kinds = {tensors.is_float(pair.ref(role).dtype) for role in (FOLLOWER, LEADER)}
+    if pair.point.name.startswith("output") and pair.point.phase == Phase.FORWARD:
+        return True
+    return pair.fits and len(kinds) == 1
+
+
+def _when_observed(layer: str, run: Run) -> tuple[float, int]:
+    """Before its module's output, and an observer before its quantizer."""
+    path = layer
+    while path not in run.exits and path != ROOT:
+        path = parent_of(path)
+    return run.exits.get(path, len(run.calls) - 0.75), -1 - layer.count(".")

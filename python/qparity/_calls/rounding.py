@@ -1,0 +1,130 @@
+"""Can rounding explain what the sides really computed for a pair?
+
+The replay shows that two stretches mean the same, but not that nothing else took part: a write that
+no call shows, an opaque call, or a formula that loses its digits. So the real values are held to
+the noise that rounding errors of the working type make in a replay from the real inputs.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from qparity._arrays import FLOAT32_EPSILON
+from qparity._aten import evaluate, oracles, tensors
+from qparity._calls import replay
+from qparity._calls.graph import Node, calls_in, real_stretch, stretch
+from qparity._calls.pairs import Pair
+from qparity._calls.trace import Call, Version
+from qparity._lockstep.pairing import FOLLOWER, LEADER
+
+# The sizes of the noise, in turn. Each is tried with both signs, until all is explained.
+USUAL = (1, 1, 1, 2, 2, 2, 2, 2)
+GENEROUS = (1, 2, 4, 8, 8, 8, 8, 8)
+
+
+class Rounding:
+    def __init__(self, pair: Pair, anchors: set[Version], noise: replay.Noise) -> None:
+        self._pair = pair
+        self._noise = noise
+        self._roots = [real_stretch(role, pair.ref(role), anchors) for role in (FOLLOWER, LEADER)]
+        self.nodes = [stretch(root) for root in self._roots]
+        self.calls = [calls_in(nodes) for nodes in self.nodes]
+        calls = self.calls[FOLLOWER] + self.calls[LEADER]
+        made = {version.dtype for call in calls for version in call.outputs if not call.quantizes}
+        made |= {pair.ref(role).dtype for role in (FOLLOWER, LEADER)}
+        losses = (call.operand_loss for call in calls)
+        self.epsilon = max(FLOAT32_EPSILON, *map(tensors.epsilon_of, made), *losses)
+        self._half = self.epsilon > FLOAT32_EPSILON
+        self._longest = max([1, *(version.size for call in calls for version in call.reads)])
+        self._plain: dict[int, Any] = {}
+
+    def floor(self, value: Any) -> float:
+        """A few rounding errors of the largest element, and what another order of summation does."""
+        if not tensors.is_float(value.dtype):
+            return 0.0
+        terms = self._longest / max(value.shape[0], 1) if value.ndim else self._longest
+        relative = (2 if self._half else 16) * self.epsilon + FLOAT32_EPSILON * math.sqrt(terms)
+        # Small numbers in float16 are evenly spaced.
+        least = 2.0**-14 if self.epsilon == 2.0**-10 else 0
+        return relative * max(tensors.largest(tensors.numbers(value)), least)
+
+    def bound(self, sizes: tuple[int, ...], roles: tuple[int, ...]) -> Any:
+        """From the noise in those sides' stretches."""
+        return self._bound(self._pair.values(), sizes, roles)
+
+    def is_faithful(self, role: int) -> bool:
+        """Whether a side's calls account for what it computed."""
+        own = self._pair.values()[role]
+        if (plain := self.exact(role)) is None:
+            return False
+        return tensors.mismatch(own, plain, self._bound((own, plain), GENEROUS, (role,))) is None
+
+    def exact(self, role: int) -> Any:
+        """What the side's stretch makes of its real inputs in float64."""
+        if role not in self._plain:
+            self._plain[role] = self._replay(role, replay.in_float64)
+        return self._plain[role]
+
+    def _bound(
+        self, values: tuple[Any, Any], sizes: tuple[int, ...], roles: tuple[int, ...]
+    ) -> Any:
+        floor = bound = self.floor(values[0])
+        spread = torch.zeros_like(tensors.numbers(values[0]))
+        for seed, size in enumerate(sizes):
+            if tensors.mismatch(*values, bound) is None:
+                break
+            for role in roles:
+                for sign in (1, -1) if self.exact(role) is not None else ():
+                    if (shaken := self._shaken(role, sign * size, seed)) is not None:
+                        torch.maximum(spread, tensors.gap(self.exact(role), shaken), out=spread)
+            # Where flips reach most elements, which of them a few samples spare is chance.
+            usual = tensors.upper_quartile(spread)
+            bound = floor + (2 if self._half else 4) * spread.clamp(min=usual)
+        return bound
+
+    def _shaken(self, role: int, size: float, seed: int) -> Any:
+        size *= self.epsilon * (1 if self._half else 4)
+        places = {node: index for index, node in enumerate(self.nodes[role])}
+
+        def compute(node: Node, operands: dict[Version, Any]) -> list[Any]:
+            shaken = {
+                version: self._noise.shaken(flat, size, seed, places[node], index)
+                for index, (version, flat) in enumerate(operands.items())
+            }
+            return replay.in_float64(node, shaken)
+
+        return self._replay(role, compute)
+
+    def _replay(self, role: int, compute: replay.Compute[Any]) -> Any:
+        ((flat,),) = replay.replay([[self._roots[role]]], compute)
+        if flat is None:
+            return None
+        value = tensors.view(flat, self._pair.ref(role))
+        return value if role == FOLLOWER else self._pair.fit(value, self._pair.value(FOLLOWER))
+
+    def wrong_calls(self, role: int) -> list[tuple[Call, oracles.Examined]]:
+        """Makes the stretch's calls again as they were, and has each examined."""
+        wrong = []
+
+        def compute(node: Node, operands: dict[Version, Any]) -> list[Any]:
+            call = node.call
+            if call is None:
+                assert node.version is not None and node.version.held is not None
+                return [node.version.held.flat]
+
+            def examining(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+                result, examined = oracles.examine(op, args, kwargs, lambda: op(*args, **kwargs))
+                if examined.finding is not None:
+                    wrong.append((call, examined))
+                return result
+
+            return evaluate.in_own_types(call, operands, examining)
+
+        try:
+            self._replay(role, compute)
+        except evaluate.Unreplayable:  # The real values are still held to their bound.
+            return wrong
+        return wrong

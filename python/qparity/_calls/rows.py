@@ -1,0 +1,126 @@
+"""A step's points as arrays: for the dumps, the referee, the probes and the hypotheses."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from qparity._arrays import FLOAT32_EPSILON, Array
+from qparity._aten import tensors
+from qparity._calls.names import Names
+from qparity._calls.pairs import Pair
+from qparity._calls.trace import Point, Run
+from qparity._frameworks.side import Side
+from qparity._keys import ROOT
+from qparity._lockstep.audit import SideRun
+from qparity._lockstep.noise import ABSENT, Row
+from qparity._lockstep.pairing import FOLLOWER, LEADER
+from qparity._lockstep.trace import Trace
+from qparity._native import Entry, Phase
+
+
+class _Arrays(MutableMapping[str, Array]):
+    """Each is made when it is asked for. Most never are."""
+
+    def __init__(self) -> None:
+        self.makers: dict[str, Callable[[], Array]] = {}
+
+    def __getitem__(self, key: str) -> Array:
+        return self.makers[key]()
+
+    def __setitem__(self, key: str, array: Array) -> None:
+        self.makers[key] = lambda: array
+
+    def __delitem__(self, key: str) -> None:
+        del self.makers[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.makers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.makers)
+
+    def __len__(self) -> int:
+        return len(self.makers)
+
+
+def _own(point: Point, transposed: bool) -> Array:
+    value = tensors.real_value(point)
+    return tensors.to_array(value.T if transposed and value.ndim == 2 else value)
+
+
+def _adopted(point: Point) -> Array:
+    assert point.ref is not None and point.ref.version.held is not None
+    return tensors.to_array(tensors.view(point.ref.version.held.flat, point.ref))
+
+
+def trace_of(role: int, run: Run, names: Names, turned: set[str]) -> tuple[Trace, _Arrays]:
+    """With the state at the start. `turned` has the keys whose tensors are to be transposed."""
+    values, adopted, start = _Arrays(), _Arrays(), _Arrays()
+    trace = Trace(values, adopted, calls=run.counts, transposed_calls=run.transposed_calls)
+    trace.arguments, trace.stock_calls = run.arguments, run.stock_calls
+    trace.unframed = set(run.recomputed)
+    for key, point in names.by_key(role, run).items():
+        if point.ref is None or (point.given and point.phase != Phase.START):
+            continue
+        array = functools.partial(_own, point, key in turned)
+        if point.phase == Phase.START:
+            start.makers[key.removesuffix("@before")] = array
+            continue
+        key = key.removesuffix("@after")
+        values.makers[key] = array
+        if point.phase != Phase.END:
+            trace.entries[key] = names.entry(key, point)
+        if (
+            point.at_border
+            and point.own is not None
+            and point.own.shape == point.ref.geometry.shape
+        ):
+            adopted.makers[key] = functools.partial(_adopted, point)
+        if tensors.epsilon_of(point.ref.dtype) > FLOAT32_EPSILON:
+            trace.coarse.add(key)
+        if point.required and point.at_border and point.owner == ROOT:
+            trace.outputs.append(key)
+    return trace, start
+
+
+def side_runs(sides: list[Side], runs: list[Run], names: Names, pairs: list[Pair]) -> list[SideRun]:
+    turned = {each.key for each in pairs if each.transposed}
+    turned |= {key + "@after" for key in turned}
+    found = []
+    for role in (FOLLOWER, LEADER):
+        trace, start = trace_of(role, runs[role], names, turned if role == LEADER else set())
+        found.append(SideRun(sides[role], role, names.pairing, start, trace))
+    return found
+
+
+def row_of(pair: Pair, bound: Any = None) -> Row:
+    values = pair.values() if pair.fits else (pair.value(FOLLOWER), pair.value(LEADER))
+    own, theirs = (ABSENT if each is None else tensors.to_array(each) for each in values)
+    row = Row(pair.entry, (own, own if pair.same else theirs))
+    if bound is not None:
+        row.bound = np.asarray(bound) if isinstance(bound, float) else tensors.to_array(bound)
+    return row
+
+
+def inputs_of(layer: str, trace: Trace) -> list[Row]:
+    """What the layer was handed, under its own name, for whoever looks at the dump."""
+    return [
+        Row(Entry(key, layer, entry.phase), (used, used))
+        for key, entry in trace.entries.items()
+        if key.rpartition("/")[0] == layer and entry.key != key
+        if (used := trace.used(key)) is not None
+    ]
+
+
+def glimpse(pair: Pair) -> Row:
+    """Enough of a tensor to tell whether it holds any number."""
+    value = pair.value(FOLLOWER)
+    if value.numel() > 2:
+        first = tensors.to_array(value[(0,) * value.ndim]).reshape(-1)[:1]
+        if np.isfinite(first).all():
+            return Row(pair.entry, (np.repeat(first, 2),) * 2)
+    return Row(pair.entry, (tensors.to_array(value),) * 2)

@@ -1,0 +1,112 @@
+"""Takes one side through its step, once, as the user would."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from qparity._aten import batches
+from qparity._aten.watcher import Watcher, plain_state
+from qparity._frameworks.side import Side
+from qparity._lockstep.player import split_batch
+from qparity._lockstep.snapshot import Snapshot
+
+
+class Start:
+    """What a side has to find as its step begins, though the other side has run since."""
+
+    def __init__(self, side: Side, entangled: bool) -> None:
+        """Only sides that share modules or tensors can change each other's state."""
+        self._side = side
+        self.entangled = entangled
+        self._random = side.random_state(), random.getstate(), np.random.get_state(legacy=False)
+        self._snapshot = Snapshot(side) if entangled else None
+        trained = [each for each in side.tensors().values() if entangled and each.requires_grad]
+        self._gradients = [(t, None if t.grad is None else t.grad.clone()) for t in trained]
+
+    def restore(self) -> None:
+        self._side.set_random_state(self._random[0])
+        random.setstate(self._random[1])
+        np.random.set_state(self._random[2])
+        if self._snapshot is not None:
+            self._snapshot.restore()
+        for tensor, gradient in self._gradients:
+            tensor.grad = None if gradient is None else gradient.clone()
+
+
+class Stepper:
+    def __init__(
+        self,
+        side: Side,
+        loss: Callable[[Any, Any], Any] | None,
+        optimizer: Callable[[list[Any]], Any] | None,
+        step: Callable[[Any, Any, Any], Any] | None,
+    ) -> None:
+        self.side = side
+        self.loss = loss
+        self.step = step
+        parameters = list(side.root.parameters())
+        self.optimizer = optimizer(parameters) if optimizer and parameters else None
+        # PyTorch's own, wherever the user keeps them.
+        self.stepped: list[Any] = []
+        self.clear_gradients()
+
+    def clear_gradients(self) -> None:
+        for tensor in self.side.tensors().values():
+            if tensor.requires_grad and tensor.is_leaf:
+                tensor.grad = None
+
+    def run(self, watcher: Watcher, batch: Any, training: bool, cast: bool) -> None:
+        """`cast` gives the batch's floats the type of the parameters."""
+        side = self.side
+        state = plain_state(side).values()
+        dtype = next((each.dtype for each in state if each.is_floating_point()), None)
+        own = {side.memory(each) for each in state}
+        batch = batches.copied(batch, side.device(), dtype if cast else None, own, not self.step)
+        if self.step is not None:
+            with side.running(True), watcher.watching(batches.tensors_of(batch)):
+                watcher.take_loss(self.step(side.model, self.optimizer, batch))
+            return
+        parts = split_batch(batch, side.root.forward)
+        training = training and self.loss is not None
+        watcher.name_inputs(parts.args, parts.kwargs)
+        numbers = itertools.count(1)
+
+        def passes() -> Any:
+            self.clear_gradients()
+            output = side.call(parts.args, parts.kwargs)
+            if self.loss is None:
+                return None
+            loss = self.loss(output, parts.target)
+            if not side.is_tensor(loss):
+                raise TypeError(f"the loss is a {type(loss).__name__}; it must be a tensor")
+            watcher.take_loss(loss, next(numbers))
+            if training and loss.requires_grad:
+                side.backward([loss])
+            return loss
+
+        def closure() -> Any:
+            with watcher.outside_the_optimizer():
+                return passes()
+
+        with side.running(training), watcher.watching(batches.tensors_of(batch)):
+            if not training or self.optimizer is None:
+                passes()
+            elif _needs_closure(self.optimizer):
+                self.optimizer.step(closure)
+            else:
+                passes()
+                with torch.autocast(torch.device(side.device()).type, enabled=False):
+                    watcher.update(self.optimizer)
+        self.clear_gradients()
+
+
+def _needs_closure(optimizer: Any) -> bool:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty

@@ -1,0 +1,208 @@
+"""What one side did in one step, as plain data.
+
+Calls read and write versions of storages. So a view is no call, only another way to address a
+version, and aliasing and writes in place need no rules of their own.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import linecache
+import math
+import os
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from qparity import _native
+from qparity._lockstep.trace import StockCall
+from qparity._native import Phase
+
+OPTIMIZER = "(optimizer)"
+
+
+class Origin(enum.Enum):
+    """Of a version that no call made."""
+
+    # State, a batch, a constant, or a gradient as the optimizer finds it.
+    GIVEN = enum.auto()
+    DRAWN = enum.auto()
+    # Whatever else turns up: it may be the work of NumPy or of an extension.
+    OUTSIDE = enum.auto()
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Held:
+    """A storage's real content, as one row. It is the storage itself until that is written to."""
+
+    flat: Any
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Version:
+    """A storage between two writes. A sparse or nested tensor counts as a storage of its own."""
+
+    dtype: Any
+    size: int
+    call: Call | None = None
+    origin: Origin | None = None
+    held: Held | None = None
+    # Whether a call has read or replaced it, and whether a point has been taken of it.
+    touched: bool = False
+    observed: bool = False
+    # For random numbers: the op and its settings.
+    draw: tuple[Any, ...] = ()
+
+
+class Geometry(NamedTuple):
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    conjugate: bool = False
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Ref:
+    """A tensor at one moment. One that is not dense has no geometry."""
+
+    version: Version
+    dtype: Any
+    geometry: Geometry | None
+
+    def covers(self) -> bool:
+        """Whether it is all of its version, each element once."""
+        if self.geometry is None:
+            return True
+        shape, stride = self.geometry[:2]
+        if self.dtype != self.version.dtype or math.prod(shape) != self.version.size:
+            return False
+        return 1 + sum((n - 1) * step for n, step in zip(shape, stride, strict=True)) == (
+            self.version.size
+        )
+
+
+class Line(NamedTuple):
+    code: types.CodeType
+    number: int
+
+
+class Place(NamedTuple):
+    # By the side's own names.
+    layer: str
+    phase: Phase
+    line: Line | None
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Call:
+    op: Any
+    # "aten.floor"
+    name: str
+    # With a Ref for each tensor, and a tuple for each list.
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    place: Place
+    # Its index in the run.
+    time: int
+    # The versions on which its results depend.
+    reads: list[Version]
+    # New tensors by their position among the results, and operands before and after their change.
+    made: list[tuple[int, Ref]] = dataclasses.field(default_factory=list)
+    written: list[tuple[Ref, Ref]] = dataclasses.field(default_factory=list)
+    outputs: list[Version] = dataclasses.field(default_factory=list)
+    device: Any = "cpu"
+    # For a product: the relative error that a setting such as TF32 allows its operands.
+    operand_loss: float = 0.0
+    # A cast that is meant to lose digits.
+    quantizes: bool = False
+    # Learnt when it is replayed: it cannot be run in float64.
+    opaque: bool = False
+
+    def mapped(self, change: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments, with each tensor, number and other leaf changed."""
+
+        def walk(value: Any) -> Any:
+            return tuple(map(walk, value)) if type(value) is tuple else change(value)
+
+        return walk(self.args), {name: walk(each) for name, each in self.kwargs.items()}
+
+    def leaves(self) -> Iterator[Any]:
+        waiting = [*reversed(self.kwargs.values()), *reversed(self.args)]
+        while waiting:
+            if type(value := waiting.pop()) is tuple:
+                waiting += reversed(value)
+            else:
+                yield value
+
+    def numbers(self) -> tuple[float, ...]:
+        return tuple(each for each in self.leaves() if isinstance(each, (int, float)))
+
+    def site(self) -> _native.CallSite:
+        if self.place.line is None:
+            return _native.CallSite(self.name, "", "")
+        file, number = self.place.line.code.co_filename, self.place.line.number
+        text = linecache.getline(file, number).strip()
+        return _native.CallSite(self.name, f"{os.path.basename(file)}:{number}", text)
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Point:
+    """A tensor under a name that the other side may have too."""
+
+    # A module's path and a name at its border. Or, if not `at_border`, a key and its suffix.
+    owner: str
+    name: str
+    at_border: bool
+    phase: Phase
+    # None for a gradient that is None.
+    ref: Ref | None
+    time: float
+    # The module whose code computed it, where that is not its owner.
+    author: str | None = None
+    # The sides are taken to start equal here: nothing leads up to it.
+    given: bool = False
+    # It is a difference if the other side lacks it.
+    required: bool = False
+    # For state at the end of a step: no call has read or written it.
+    idle: bool = False
+    # For the reference: the candidate had the same bits; or else its own, before it adopted them.
+    same: bool = False
+    own: Any = None
+    # For random numbers: as their drawing left it.
+    generator_state: Any = None
+
+
+@dataclasses.dataclass
+class Leak:
+    """Numbers that left the tensors for Python, where no call shows what became of them."""
+
+    place: Place
+    time: int
+    point: Point | None
+
+
+@dataclasses.dataclass
+class Run:
+    calls: list[Call] = dataclasses.field(default_factory=list)
+    points: list[Point] = dataclasses.field(default_factory=list)
+    leaks: list[Leak] = dataclasses.field(default_factory=list)
+    # The calls whose results are not what their oracle allows.
+    wrong: list[tuple[Call, _native.Finding]] = dataclasses.field(default_factory=list)
+    # How many numbers its calls made.
+    work: int = 0
+    # By a module's path: how often it was called, when it last returned, and with what.
+    counts: dict[str, int] = dataclasses.field(default_factory=dict)
+    exits: dict[str, float] = dataclasses.field(default_factory=dict)
+    arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
+    stock_calls: dict[tuple[str, int], StockCall] = dataclasses.field(default_factory=dict)
+    transposed_calls: set[str] = dataclasses.field(default_factory=set)
+    # The modules that a checkpoint ran again.
+    recomputed: set[str] = dataclasses.field(default_factory=set)
+    updates: int = 0
+    # What the user's code raised, and where.
+    error: Exception | None = None
+    error_place: Place | None = None
+    error_op: str = ""
+    # Why the recording stopped early, if that was down to us.
+    failure: str = ""
