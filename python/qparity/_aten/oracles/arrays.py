@@ -79,9 +79,7 @@ def shaped(tensor: Any, shape: Sequence[int]) -> Any:
 def numbers(array: Any) -> Any:
     """The values of a stored array, with half types as float32."""
     if array.dtype == BFLOAT16:
-        bits = array.astype(np.uint32)
-        bits <<= 16
-        return bits.view(np.float32)
+        return np.asarray(np.left_shift(array, np.uint32(16), dtype=np.uint32)).view(np.float32)
     return array.astype(np.float32) if array.dtype == np.float16 else array
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,14 @@ _SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "g
 _TRANSFORMED = 128
 
 
+# How many elements to unfold at a time.
+_UNFOLDED = 1 << 21
+
+
+def _joined(parts: list[Any]) -> Any:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
 @dataclasses.dataclass
 class _Convolution:
     call: Call
@@ -33,7 +41,18 @@ class _Convolution:
         # Not every float64 kernel takes channels last.
         return [as_tensor(each, self.call["input"]).contiguous() for each in arrays]
 
+    def _by_samples(self, compute: Callable[..., Any], *arrays: Any) -> list[Any]:
+        """The float64 kernels unfold all that they are given, to many times its size."""
+        unfolded = self.call["input"][0].numel() * math.prod(self.call["weight"].shape[2:])
+        step = max(1, _UNFOLDED // unfolded)
+        whole = arrays[0].dtype != np.float64 or self.call.on_cuda
+        starts, step = ([0], len(arrays[0])) if whole else (range(0, len(arrays[0]), step), step)
+        return [compute(*(each[start : start + step] for each in arrays)) for start in starts]
+
     def forward(self, x: Any, weight: Any) -> Any:
+        return _joined(self._by_samples(lambda x: self._forward(x, weight), x))
+
+    def _forward(self, x: Any, weight: Any) -> Any:
         settings = [self.call[name] for name in _SETTINGS]
         # One level below the op that is judged.
         flags = (False, True, torch.backends.cudnn.enabled, False)
@@ -55,10 +74,13 @@ class _Convolution:
         return values(grads[which])
 
     def to_input(self, grad: Any, weight: Any) -> Any:
-        return self._backward(0, grad, np.zeros(self.call["input"].shape, grad.dtype), weight)
+        x = np.empty((len(grad), *self.call["input"].shape[1:]), grad.dtype)
+        return _joined(self._by_samples(lambda g, x: self._backward(0, g, x, weight), grad, x))
 
     def to_weight(self, grad: Any, x: Any) -> Any:
-        return self._backward(1, grad, x, np.zeros(self.call["weight"].shape, grad.dtype))
+        weight = np.empty(self.call["weight"].shape, grad.dtype)
+        parts = self._by_samples(lambda g, x: self._backward(1, g, x, weight), grad, x)
+        return functools.reduce(np.add, parts)
 
     @functools.cached_property
     def backend(self) -> str:
@@ -122,6 +144,10 @@ def _gradients(call: Call) -> Iterator[Examined]:
         return weight * convolution.to_weight(grad, _unit(x, index)).astype(np.float64)
 
     def weight_terms(index: tuple[int, ...]) -> Any:
+        if call["groups"] == 1 and not call["transposed"]:
+            unit = _unit(weight[:1, :1], (0, 0, *index[2:]))
+            seen = convolution.forward(x[:, index[1], None], unit)
+            return grad[:, index[0], None] * seen.astype(np.float64)
         return grad * convolution.forward(x, _unit(weight, index)).astype(np.float64)
 
     def bias_formula(grad: Near) -> Near:

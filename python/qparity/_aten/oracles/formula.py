@@ -24,7 +24,7 @@ from qparity._aten.oracles.judging import (
 )
 from qparity._aten.oracles.near import Arithmetic, Near
 
-_BLOCK = 1 << 15
+_BLOCK = 1 << 16
 # From a Near for each operand that is a number or an array, to one for each result.
 Formula = Callable[..., Any]
 # For each operand, the type that the kernel rounds it to on reading; None for as it is.
@@ -57,6 +57,8 @@ def blocks(shape: Sequence[int], axes: Sequence[int]) -> Iterator[tuple[slice, .
 def part_of(array: Any, block: tuple[slice, ...]) -> Any:
     if not isinstance(array, np.ndarray) or array.ndim == 0:
         return array
+    if array.ndim == len(block) and 1 not in array.shape:
+        return array[block]
     cuts = zip(block[len(block) - array.ndim :], array.shape, strict=True)
     return array[tuple(slice(None) if size == 1 else cut for cut, size in cuts)]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,11 +14,21 @@ import torch
 from qparity._aten.oracles import causes, summation
 from qparity._aten.oracles.arrays import as_tensor, numbers, rounded, stored, values
 from qparity._aten.oracles.call import Call
-from qparity._aten.oracles.formula import accumulator
-from qparity._aten.oracles.judging import Examined, Oracle, any_of, forgiving, judge
+from qparity._aten.oracles.formula import accumulator, blocks, least, part_of
+from qparity._aten.oracles.judging import (
+    NOTHING_TO_SCALE,
+    Examined,
+    Oracle,
+    any_of,
+    forgiving,
+    judge,
+)
 from qparity._aten.oracles.precision import operand_loss
 
 _SAMPLED = 8
+# A cheap bound is enough if it would show an error of this size.
+_GOAL, _GOAL_IN_HALF = 8e-6, 2e-4
+_ROOM_IN_HALF = 2.0**-19
 
 
 @dataclasses.dataclass
@@ -32,6 +43,8 @@ class Product:
     terms: Callable[[tuple[int, ...]], Any]
     bias: Any = None
     alpha: float = 1.0
+    # Two arrays whose product is no less than the magnitudes, by Cauchy and Schwarz.
+    norms: Callable[[], list[Any]] | None = None
     # The relative error of each term from declared precision.
     loss: float = 0.0
     # The error of a Winograd or FFT convolution, as a share of the largest magnitude.
@@ -48,31 +61,63 @@ class Product:
         return np.asarray(value if self.alpha == 1 else value * self.alpha)
 
 
-def hold_product(call: Call, product: Product) -> Examined:
-    dtype = accumulator(call.narrowest)
-    left, right, bias = product.left, product.right, product.bias
-    actual = stored(product.result)
-    bare = product.of(left, right)
+def _bound(call: Call, product: Product, bare: Any, bias: Any, magnitude: Any) -> tuple[Any, Any]:
+    """The value and its bound, from the product without its bias and the product's magnitudes."""
     value = bare if bias is None else bare + bias
-    single = np.float64 if dtype == torch.float64 else np.float32
-    magnitude = product.of(np.abs(left), np.abs(right), single)
-    if product.alpha < 0:
-        magnitude = -magnitude
-    if bias is not None:
-        magnitude = magnitude + np.abs(bias).astype(single)
-    bound = summation.bound(value, magnitude, product.count, dtype)
-    relative = product.loss + product.roundings * torch.finfo(call.narrowest).eps / 2
-    if relative:
+    magnitude = magnitude if bias is None else magnitude + np.abs(bias)
+    bound = summation.bound(value, magnitude, product.count, accumulator(call.narrowest))
+    rounding = torch.finfo(call.narrowest).eps / 2
+    # A half type's own rounding dwarfs this, and it spares most sums the search for drift.
+    relative = _ROOM_IN_HALF * call.in_half
+    if relative := relative + product.loss + product.roundings * rounding:
         bound = bound + relative * magnitude
     if product.transformed:
-        bound = bound + product.transformed * magnitude.max(initial=0)
+        bound = bound + product.transformed * np.nanmax(magnitude, initial=0)
     if product.rounds_apart and call.in_half:
-        sizes = np.abs(bare) + (0 if bias is None else np.abs(bias))
-        bound = bound + sizes * torch.finfo(call.narrowest).eps / 2
-    examined = judge(actual, value, bound)
-    if not examined.finding or value.shape != actual.shape:
-        return examined
+        bound = bound + (np.abs(bare) + (0 if bias is None else np.abs(bias))) * rounding
+    return value, bound
 
+
+def _screened(call: Call, product: Product, bare: Any, factors: list[Any]) -> Examined | None:
+    """None unless all of it passes. The product of `factors` stands for the magnitudes."""
+    actual, smallest = stored(product.result), NOTHING_TO_SCALE
+    if bare.shape != actual.shape or product.transformed:
+        return None
+    for block in blocks(bare.shape, range(bare.ndim)):
+        magnitude = functools.reduce(np.multiply, (part_of(each, block) for each in factors))
+        parts = part_of(bare, block).astype(np.float64, copy=False), part_of(product.bias, block)
+        examined = judge(part_of(actual, block), *_bound(call, product, *parts, magnitude))
+        if examined.finding:
+            return None
+        smallest = least(smallest, examined.smallest_error)
+    return Examined("formula", None, smallest)
+
+
+def hold_product(call: Call, product: Product) -> Examined:
+    """Tries cheap stand-ins first: norms for the magnitudes, and for a half type, whose products
+    are exact in float32, a product in float32. They can only pass a result, never fail it."""
+    left, right = product.left, product.right
+    bare = product.of(left, right, np.float32 if call.in_half else np.float64)
+    if product.norms and product.alpha == 1:
+        examined = _screened(call, product, bare, product.norms())
+        if examined and examined.smallest_error < (_GOAL_IN_HALF if call.in_half else _GOAL):
+            return examined
+    single = np.float64 if call.narrowest == torch.float64 else np.float32
+    magnitude = product.of(np.abs(left), np.abs(right), single)
+    magnitude = magnitude if product.alpha >= 0 else -magnitude
+    if examined := _screened(call, product, bare, [magnitude]):
+        return examined
+    return _hold_carefully(
+        call, product, product.of(left, right) if call.in_half else bare, magnitude
+    )
+
+
+def _hold_carefully(call: Call, product: Product, bare: Any, magnitude: Any) -> Examined:
+    actual, left, right = stored(product.result), product.left, product.right
+    if bare.shape != actual.shape:
+        return judge(actual, bare)
+    value, bound = _bound(call, product, bare, product.bias, magnitude)
+    magnitude = magnitude if product.bias is None else magnitude + np.abs(product.bias)
     bound = forgiving(numbers(actual), value, bound + _underflow(call, product))
     if product.roundings:
         bound = np.where(magnitude > torch.finfo(call.narrowest).max, np.inf, bound)
@@ -80,7 +125,7 @@ def hold_product(call: Call, product: Product) -> Examined:
     bound = np.where(np.isfinite(value), bound, forgiving(numbers(actual), value, 0.0))
     if product.padded and not (np.isfinite(left).all() and np.isfinite(right).all()):
         bound = np.where(np.isfinite(value) & np.isfinite(numbers(actual)), bound, np.inf)
-    if judge(actual, value, bound).finding and dtype == torch.float32:
+    if judge(actual, value, bound).finding and call.narrowest != torch.float64:
         bound = bound + _drift(product, numbers(actual), value, magnitude, bound)
     examined = causes.judge_with_gain(call, actual, value, bound)
     if examined.finding and not examined.finding.cause:
@@ -107,7 +152,8 @@ def _drift(product: Product, actual: Any, value: Any, magnitude: Any, bound: Any
     usable = np.isfinite(actual) & np.isfinite(value) & np.isfinite(bound) & (magnitude > 0)
     error = np.where(usable, actual - value, 0)
     excess = np.where(usable, np.abs(error) / bound, 0).ravel()
-    worst = [i for i in np.argsort(-excess)[:_SAMPLED] if excess[i] > 0]
+    worst = np.flatnonzero(excess > 0.5)
+    worst = worst[np.argpartition(-excess[worst], min(_SAMPLED, len(worst)) - 1)[:_SAMPLED]]
     shares = []
     for index in (np.unravel_index(each, value.shape) for each in worst):
         terms = product.terms(tuple(map(int, index))).ravel() * product.alpha
@@ -210,12 +256,18 @@ def _matrix_product(call: Call) -> Examined | None:
         )
         return left[batch, row].astype(np.float64) * right[batch, :, column]
 
+    def norms() -> list[Any]:
+        rows = np.sqrt(np.einsum("bik,bik->bi", left, left))[:, :, None]
+        columns = np.sqrt(np.einsum("bkj,bkj->bj", right, right))[:, None]
+        return [each if result.dim() == 3 else each[0] for each in (rows, columns)]
+
     def attempt(alpha: float, beta: float) -> Examined:
         count = left.shape[2]
         # With a beta of 0 the addend is not read, so it may hold NaN.
         bias = beta * values(added[0]).astype(np.float64) if added and beta else None
         loss = 2.1 * operand_loss(call, "matmul")
-        product = Product(result, multiply, left, right, count, terms, bias, alpha, loss)
+        product = Product(result, multiply, left, right, count, terms, bias, alpha, loss=loss)
+        product.norms = norms if result.dim() > 1 else None
         product.roundings = _half_roundings(call, count)
         product.rounds_apart = call.name == "addmv"
         return hold_product(call, product)

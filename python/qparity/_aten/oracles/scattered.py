@@ -15,9 +15,10 @@ import torch
 from qparity._aten.oracles import causes, rerun
 from qparity._aten.oracles.arrays import numbers, rounded, stored, values, wide
 from qparity._aten.oracles.call import Call
-from qparity._aten.oracles.formula import accumulator
+from qparity._aten.oracles.formula import accumulator, hold
 from qparity._aten.oracles.inner_rounding import inner_type
 from qparity._aten.oracles.judging import Examined, Oracle, forgiving, judge
+from qparity._aten.oracles.near import Near
 
 _aten = torch.ops.aten
 _SUMS = """
@@ -33,13 +34,17 @@ _AVERAGES = """
 """.split()
 
 
-def _hold(call: Call, value: Any, magnitude: Any, roundings: Any) -> Examined:
+def _bound(call: Call, magnitude: Any, roundings: Any) -> Any:
     """`roundings` are those before the result's own."""
-    inner, actual = inner_type(call, known=False), stored(call.result)
-    single = torch.finfo(accumulator(call.narrowest))
+    inner, single = inner_type(call, known=False), torch.finfo(accumulator(call.narrowest))
     info = torch.finfo(inner) if inner else single
     unit = single.eps + (info.eps / 2 if inner else 0)
-    bound = roundings * (magnitude * unit + info.tiny * info.eps)
+    return roundings * (magnitude * unit + info.tiny * info.eps)
+
+
+def _hold(call: Call, value: Any, magnitude: Any, roundings: Any) -> Examined:
+    actual, bound = stored(call.result), _bound(call, magnitude, roundings)
+    info = torch.finfo(inner_type(call, known=False) or accumulator(call.narrowest))
     examined = judge(actual, value, bound)
     if not examined.finding or value.shape != actual.shape:
         return examined
@@ -83,33 +88,51 @@ def _average(call: Call) -> Examined | None:
     return _by_the_op(call, math.prod(counts) + (0 if "kernel_size" in call.arguments else rank))
 
 
-def _gathered(call: Call, terms: Any, places: Any, count: int) -> Examined:
-    """Adds the rows of `terms` into `count` rows."""
-    width = terms.shape[1]
-    index = (places[:, None] * width + np.arange(width)).ravel()
-    value, magnitude, terms_at = (
-        np.bincount(index, each.ravel(), count * width).reshape(call.result.shape)
+def _gathered(terms: Any, places: Any, shape: Any) -> tuple[Any, Any, Any]:
+    """Adds each term at its place: the sums, those of the magnitudes, and the additions."""
+    value, magnitude, count = (
+        np.bincount(places.ravel(), each.ravel(), math.prod(shape)).reshape(shape)
         for each in (terms, np.abs(terms), terms != 0)
     )
-    return _hold(call, value, magnitude, np.maximum(terms_at - 1, 0))
+    return value, magnitude, np.maximum(count - 1, 0)
 
 
 def _embedding_backward(call: Call) -> Examined | None:
     if call["scale_grad_by_freq"] or not call["grad_output"].numel():
         return None
-    places = values(call["indices"]).ravel().astype(np.int64)
-    terms = wide(call["grad_output"]).reshape(len(places), -1)
-    counted = places != call["padding_idx"]
-    return _gathered(call, terms[counted], places[counted], call["num_weights"])
+    rows = values(call["indices"]).ravel().astype(np.int64)
+    counted = rows != call["padding_idx"]
+    terms = wide(call["grad_output"]).reshape(len(rows), -1)[counted]
+    actual, columns = stored(call.result), np.arange(terms.shape[1])
+    # The table may be large, and a batch reads few of its rows.
+    read, among = np.unique(rows[counted], return_inverse=True)
+    if read.size and actual.shape == (call["num_weights"], columns.size):
+        places = among[:, None] * columns.size + columns
+        value, *rest = _gathered(terms, places, (read.size, columns.size))
+        examined = judge(actual[read], value, _bound(call, *rest))
+        if not examined.finding and np.count_nonzero(actual) == np.count_nonzero(actual[read]):
+            return examined
+    places = rows[counted, None] * columns.size + columns
+    return _hold(call, *_gathered(terms, places, (call["num_weights"], columns.size)))
 
 
 def _max_pool_backward(call: Call) -> Examined | None:
-    indices, plane = values(call["indices"]), math.prod(call["self"].shape[-2:])
+    indices, plane = values(call["indices"]), call["self"].shape[-2:]
     if not indices.size or indices.min() < 0:
         return None
-    planes = np.arange(math.prod(indices.shape[:-2])).reshape(*indices.shape[:-2], 1, 1)
-    terms = wide(call["grad_output"]).reshape(-1, 1)
-    return _gathered(call, terms, (indices + planes * plane).ravel(), call.result.numel())
+
+    def formula(grad: Near, indices: Near) -> Near:
+        planes = grad.value.shape[:-2]
+        starts = np.arange(math.prod(planes)).reshape(*planes, 1, 1) * math.prod(plane)
+        places = indices.value.astype(np.int64) + starts
+        value, magnitude, additions = _gathered(grad.value, places, (*planes, *plane))
+        bound = _bound(call, magnitude, additions)
+        if grad.arithmetic.careful:
+            bound = np.where(magnitude > torch.finfo(call.narrowest).max, np.inf, bound)
+        return Near(value, bound, grad.arithmetic)
+
+    operands = [stored(call["grad_output"]), indices]
+    return hold(call, formula, operands, [stored(call.result)], range(indices.ndim - 2))
 
 
 def _writes(call: Call) -> Any:
