@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include "compare/judge/text/verdict_json.h"
 #include "qparity/compare.h"
 #include "tests/support/status.h"
 
@@ -45,6 +46,52 @@ TEST(StoredVerdict, ReadsAsItWasWritten) {
   verdict.Conclude();
   EXPECT_EQ(VerdictText(Must(ReadStoredVerdict(StoredVerdictText(verdict), {}))),
             VerdictText(verdict));
+}
+
+TEST(StoredVerdict, KeepsCallsLaterFindingsAndWorth) {
+  Verdict verdict{.sides = {"reference", "candidate"}, .steps = 1, .compared = 30};
+  verdict.first = Finding{.kind = Finding::Kind::kAudit,
+                          .layer = "mlp",
+                          .tensor = "mlp/aten.tanh",
+                          .index = 5,
+                          .element = {5},
+                          .values = {0, 0.625},
+                          .bound = 0.125,
+                          .expected = 0.25,
+                          .differing = 1,
+                          .size = 8,
+                          .side = "candidate",
+                          .side_reason = "float64 says so",
+                          .call = {"aten.tanh", "model.py:41", "y = torch.tanh(h)"},
+                          .judged_alone = 1};
+  verdict.later = {{.layer = "head",
+                    .tensor = "head/output",
+                    .index = 3,
+                    .element = {3},
+                    .values = {1, 2},
+                    .differing = 4,
+                    .size = 4,
+                    .call = {"aten.floor", "model.py:7", "x.floor()"},
+                    .other_call = {"aten.round", "model.py:9", "x.round()"}},
+                   {.kind = Finding::Kind::kMissing,
+                    .layer = "fc",
+                    .tensor = "fc/output",
+                    .detail = "it raised"}};
+  verdict.worth = {1, {{"formula", 7}, {"none", 1}}, {"mine.op"}, 0x1p-10, "norm", "aten.rsqrt"};
+  verdict.Conclude();
+
+  const Verdict read = Must(ReadStoredVerdict(StoredVerdictText(verdict), {}));
+  EXPECT_EQ(VerdictText(read), VerdictText(verdict));
+  EXPECT_EQ(VerdictJson(read), VerdictJson(verdict));
+  const Finding first = read.first.value_or(Finding());
+  EXPECT_EQ(first.judged_alone, 1);
+  EXPECT_EQ(first.values[1], 0.625);
+  EXPECT_EQ(first.call.code, "y = torch.tanh(h)");
+  ASSERT_EQ(read.later.size(), 2);
+  EXPECT_EQ(read.later[0].index, 3);
+  EXPECT_EQ(read.later[0].judged_alone, std::nullopt);
+  EXPECT_EQ(read.later[0].other_call.source, "model.py:9");
+  EXPECT_EQ(read.worth.value_or(Worth()).calls.at("formula"), 7);
 }
 
 }  // namespace
