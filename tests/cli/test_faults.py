@@ -66,6 +66,13 @@ def test_the_tensors_show_a_fault_without_the_stored_verdict(qparity, fault):
     assert place(diff["first"], "tensor") == place(run["first"], "tensor")
 
 
+def test_a_finding_names_the_op_of_its_node(qparity):
+    run = qparity.json("run", SMALL, "--fault", "old-scale", "--out", "o", code=1)
+    assert (run["first"]["op"], run["first"]["source"]) == ("quantize", None)
+    assert run["findings"] == [run["first"]]
+    assert qparity.json("diff", "o/eager.h5", "o/static.h5", code=1)["first"]["op"] == "quantize"
+
+
 @pytest.mark.parametrize("row", listed("--harmless"))
 def test_a_harmless_variant_agrees(qparity, row):
     words = ("run", ROOT / row["scenario"], "--fault", row["name"], "--steps", 14)

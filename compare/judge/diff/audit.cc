@@ -39,6 +39,7 @@ std::optional<Finding> FirstMissing(const PairJudge& judge, const StepRecord& wh
     Finding finding = FindingAt(whole.context, entry);
     finding.kind = Finding::Kind::kMissing;
     finding.detail = absl::StrCat(verdict.sides[0], " did not compute it");
+    finding.call = judge.auditor(0).CallOf(entry);
     finding.side = verdict.sides[0];
     finding.side_reason = "its graph has this tensor";
     if (!Accept(entry, finding, judge.rules(), verdict)) return finding;

@@ -205,7 +205,10 @@ Finding PairJudge::Diagnosed(Difference difference, const Both<StepRecord>& reco
     side_runs[side] = {names[side], auditors_[side].get(), &records[side],
                        &Elided(side, difference.finding.mode)};
   }
-  return Diagnose(std::move(difference), side_runs);
+  CallSite call = auditor(kLeader).CallOf(difference.entry);
+  Finding finding = Diagnose(std::move(difference), side_runs);
+  finding.call = std::move(call);
+  return finding;
 }
 
 }  // namespace qparity

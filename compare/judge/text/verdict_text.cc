@@ -48,7 +48,7 @@ std::string ValuesText(const Verdict& verdict, const Finding& finding) {
     parts.push_back(absl::StrCat(verdict.sides[side], " ", ValueText(finding.values[side])));
   }
   if (finding.kind == Finding::Kind::kAudit && finding.expected) {
-    const char* oracle = finding.call.op.empty() ? "referee " : "float64 ";
+    const char* oracle = finding.judged_alone ? "float64 " : "referee ";
     parts.push_back(oracle + ValueText(static_cast<float>(*finding.expected)));
   }
   const bool loose = finding.bound > 0 && std::isfinite(finding.bound);

@@ -75,6 +75,10 @@ const std::vector<Entry>& Auditor::Entries(const StepContext& context) const {
   return context.step == 0 ? lists.first_step : lists.later_steps;
 }
 
+CallSite Auditor::CallOf(const Entry& entry) const {
+  return {entry.node < 0 ? "" : OpType(graph_.nodes[entry.node].op)};
+}
+
 Elisions Auditor::Permitted(Mode mode, Elisions elided) const {
   elided.erase(graph_.output);
   for (const Entry& entry : Essentials(mode)) elided.erase(entry.key);

@@ -28,6 +28,9 @@ class Auditor {
   const std::vector<Entry>& Entries(const StepContext& context) const;
   // Those of them that a dump keeps at every step: buffers, parameter gradients and the loss.
   const std::vector<Entry>& Essentials(Mode mode) const { return ByMode(mode).essentials; }
+  // Of the node that makes the tensor. Empty for the batch, a sum of gradients, an update and
+  // state.
+  CallSite CallOf(const Entry& entry) const;
   // Drops the elisions that no engine may claim, so that those tensors count as missing.
   Elisions Permitted(Mode mode, Elisions elided) const;
 
