@@ -72,7 +72,7 @@ class Workload {
     const float* next = values_.data();
     for (KeyedView& tensor : tensors) {
       tensor.value.data = next;
-      next = tensor.value.end();
+      next += ElementCount(tensor.value.shape);
     }
     return tensors;
   }
@@ -98,8 +98,10 @@ class RawWriter final : public DumpWriter {
 
   absl::Status Append(const StepContext& /*context*/,
                       const std::vector<KeyedView>& tensors) override {
-    const float* begin = tensors.front().value.begin();
-    const auto size = static_cast<ssize_t>((tensors.back().value.end() - begin) * sizeof(float));
+    const void* begin = tensors.front().value.data;
+    const TypedView& last = tensors.back().value;
+    const ssize_t size =
+        static_cast<const char*>(last.data) + last.bytes() - static_cast<const char*>(begin);
     return write(file_, begin, size) == size ? absl::OkStatus() : BadInput("cannot write");
   }
   void AddProperties(const DumpProperties& /*last*/) override {}

@@ -14,12 +14,14 @@
 
 #include <stdexcept>
 
+#include "compare/judge/diff/named_pair.h"
 #include "compare/judge/diff/opened_dump.h"
 #include "compare/judge/run/out_folder.h"
 #include "compare/judge/run/stored_verdict.h"
 #include "compare/judge/text/verdict_json.h"
 #include "compare/judge/verdict/judge.h"
 #include "engine/core/write_files.h"
+#include "python/native/arrays.h"
 #include "python/native/calls.h"
 #include "python/native/quantizer_audit.h"
 #include "qparity/compare.h"
@@ -61,15 +63,21 @@ StepContext ContextOf(int64_t step, bool training) {
 }
 
 std::optional<Finding> Judge(Verdict& verdict, const Rules& rules, int64_t step, bool training,
-                             const Entry& entry, const std::optional<Floats>& first,
-                             const std::optional<Floats>& second,
-                             const std::optional<Floats>& bound) {
+                             const Entry& entry, const std::optional<AnyArray>& first,
+                             const std::optional<AnyArray>& second,
+                             const std::optional<AnyArray>& bound) {
   Both<StepRecord> records;
+  Both<ExactTensors> wide;
   for (StepRecord& record : records) record.context = ContextOf(step, training);
-  if (first) records[0].tensors[entry.key] = Tensor(ViewOf(*first));
-  if (second) records[1].tensors[entry.key] = Tensor(ViewOf(*second));
-  if (bound) records[0].tensors[BoundKey(entry.key)] = Tensor(ViewOf(*bound));
-  std::optional<Difference> found = JudgeStep({entry}, {}, records, rules, verdict);
+  const auto add = [&](int side, const std::string& key, const AnyArray& array) {
+    const TypedView view = Take(TypedViewOf(array));
+    records[side].tensors[key] = ToFloat32(view);
+    if (IsWide(view.type)) wide[side][key] = ToExact(view);
+  };
+  if (first) add(0, entry.key, *first);
+  if (second) add(1, entry.key, *second);
+  if (bound) add(0, BoundKey(entry.key), *bound);
+  std::optional<Difference> found = JudgeStep({entry}, {}, records, rules, verdict, nullptr, wide);
   if (!found) return std::nullopt;
   return std::move(found->finding);
 }
@@ -199,6 +207,33 @@ struct Writer {
   std::unique_ptr<DumpWriter> dump;
 };
 
+void Append(const Writer& writer, int64_t step, bool training,
+            const std::vector<std::tuple<std::string, AnyArray, std::string>>& tensors,
+            const std::map<std::string, double>& coarser) {
+  std::vector<std::vector<uint16_t>> narrowed(tensors.size());
+  std::vector<KeyedView> views;
+  views.reserve(tensors.size());
+  for (const auto& [key, array, type] : tensors) {
+    const auto epsilon = coarser.find(key);
+    views.push_back({key, Take(At(key, ViewAs(array, type, narrowed[views.size()]))),
+                     epsilon == coarser.end() ? 0 : epsilon->second});
+  }
+  Require(writer.Open().Append(ContextOf(step, training), views));
+}
+
+// Those beyond int64 wrap around.
+nb::ndarray<nb::numpy, int64_t> ReadIntegers(const OpenedDump& dump, int64_t step,
+                                             const std::string& key) {
+  const ExactTensor exact = Take(ReadAllDigits(*dump.reader, step, {.key = key, .epsilon = 0}));
+  std::vector<int64_t> words(exact.values.size());
+  for (int64_t i = 0; i < std::ssize(words); ++i) {
+    const long double value = exact.At(i);
+    words[i] = static_cast<int64_t>(value < 0x1p63L ? value : value - 0x1p64L);
+  }
+  const Shape shape = {std::ssize(words)};
+  return ToNumpy<int64_t>(std::move(words), shape);
+}
+
 void BindDumps(nb::module_& m) {
   m.attr("REPORT_MARK") = kReportMark;
   m.def("write_file", [](const std::filesystem::path& path, const std::string& text) {
@@ -212,18 +247,11 @@ void BindDumps(nb::module_& m) {
            [](Writer* self, const std::filesystem::path& path, const std::string& side,
               const std::string& run_id, const Rules& rules, const DumpProperties& more) {
              const RunHeader header{.side = side, .run_id = run_id, .rules = rules};
-             new (self) Writer{Take(DumpWriter::Create(path, WriteHeader(header, more)))};
+             new (self)
+                 Writer{Take(DumpWriter::Create(path, WriteHeader(header, more), DumpTypes::kAny))};
            })
-      .def("append",
-           [](const Writer& writer, int64_t step, bool training,
-              const std::vector<std::tuple<std::string, Floats, double>>& tensors) {
-             std::vector<KeyedView> views;
-             views.reserve(tensors.size());
-             for (const auto& [key, array, epsilon] : tensors) {
-               views.push_back({key, ViewOf(array), epsilon});
-             }
-             Require(writer.Open().Append(ContextOf(step, training), views));
-           })
+      .def("append", &Append, nb::arg("step"), nb::arg("training"), nb::arg("tensors"),
+           nb::arg("coarser") = std::map<std::string, double>())
       .def("keep",
            [](const Writer& writer, const Verdict& verdict) {
              writer.Open().AddProperties({{kVerdictProperty, StoredVerdictText(verdict)}});
@@ -242,6 +270,7 @@ void BindDumps(nb::module_& m) {
       .def("side", [](const OpenedDump& dump) { return dump.header.side; })
       .def("run_id", [](const OpenedDump& dump) { return dump.header.run_id; })
       .def("plain", [](const OpenedDump& dump) { return dump.reader->plain(); })
+      .def("rounded", [](const OpenedDump& dump) { return dump.reader->rounded(); })
       .def("properties", [](const OpenedDump& dump) { return dump.reader->properties(); })
       .def("steps",
            [](const OpenedDump& dump) {
@@ -252,10 +281,10 @@ void BindDumps(nb::module_& m) {
            })
       .def("list",
            [](const OpenedDump& dump, int64_t step) {
-             std::vector<std::tuple<std::string, std::vector<int64_t>, double>> listed;
+             std::vector<std::tuple<std::string, std::vector<int64_t>, double, std::string>> listed;
              for (const DumpReader::Stored& each : Take(dump.reader->List(step))) {
                listed.emplace_back(each.key, std::vector(each.shape.begin(), each.shape.end()),
-                                   each.epsilon);
+                                   each.epsilon, each.type ? DTypeName(*each.type) : "float64");
              }
              return listed;
            })
@@ -265,6 +294,7 @@ void BindDumps(nb::module_& m) {
              const Shape shape = {tensor.size()};
              return ToNumpy<float>(std::move(tensor), shape);
            })
+      .def("read_integers", &ReadIntegers)
       .def("read_exact", [](const OpenedDump& dump, int64_t step, const std::string& key) {
         std::vector<double> values = Take(dump.reader->ReadExact(step, key));
         const Shape shape = {std::ssize(values)};

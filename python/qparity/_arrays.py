@@ -15,9 +15,20 @@ _BLOCK = 1 << 17
 
 
 def floats(array: Array) -> Array:
-    """As the comparison layer takes it."""
+    """As the referee takes it."""
     with np.errstate(over="ignore"):
         return np.asarray(array, dtype=np.float32, order="C")
+
+
+def native(array: Array) -> Array:
+    """As the judge and the dumps take it. They know no float wider than float64."""
+    dtype = np.float64 if array.dtype == np.longdouble else array.dtype.newbyteorder("=")
+    return np.asarray(array, dtype, order="C")
+
+
+def numpy_type(dtype: str) -> str:
+    """The type of the arrays that hold a tensor of this type."""
+    return "float32" if dtype.startswith(("bfloat16", "float8")) else dtype
 
 
 def same(a: Array, b: Array) -> bool:
@@ -55,7 +66,12 @@ def largest(array: Array) -> float:
 
 
 def gap(a: Array, b: Array) -> Array:
-    """|a - b|, and 0 where that is not finite."""
+    """|a - b| in float32, and 0 where that is not finite."""
+    if a.dtype == b.dtype and a.dtype.kind in "iu":
+        apart = np.subtract(np.maximum(a, b), np.minimum(a, b), dtype=np.uint64, casting="unsafe")
+        return np.where(
+            apart > 2**24, np.nextafter(floats(apart), np.float32("inf")), floats(apart)
+        )
     with np.errstate(invalid="ignore", over="ignore"):
         result = np.asarray(floats(a) - floats(b))
     np.abs(result, out=result)

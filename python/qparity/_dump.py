@@ -10,27 +10,34 @@ from pathlib import Path
 import numpy as np
 
 from qparity import _native
-from qparity._arrays import Array
+from qparity._arrays import Array, numpy_type
 from qparity._keys import unescaped
 from qparity._result import Result
 
 PathLike = str | os.PathLike[str]
 
 
+def read(reader: _native.Reader, step: int, key: str, dtype: str) -> Array:
+    """Flat, and in the tensor's own type as far as NumPy has it."""
+    if dtype.startswith(("int", "uint")):
+        return reader.read_integers(step, key).astype(dtype, copy=False)
+    values = reader.read_exact(step, key) if dtype == "float64" else reader.read(step, key)
+    return values.astype(numpy_type(dtype), copy=False)
+
+
 class _Step(Mapping[str, Array]):
     def __init__(self, reader: _native.Reader, step: int) -> None:
         self._reader = reader
         self._step = step
-        # By the user's name for a tensor, its key in the file and its shape.
+        # By the user's name for a tensor, its key in the file, its shape and its type.
         self.stored = {
-            key if reader.plain() else unescaped(key): (key, tuple(shape))
-            for key, shape, _ in reader.list(step)
+            key if reader.plain() else unescaped(key): (key, tuple(shape), dtype)
+            for key, shape, _, dtype in reader.list(step)
         }
 
     def __getitem__(self, key: str) -> Array:
-        stored, shape = self.stored[key]
-        read = self._reader.read_exact if self._reader.plain() else self._reader.read
-        return read(self._step, stored).reshape(shape)
+        stored, shape, dtype = self.stored[key]
+        return read(self._reader, self._step, stored, dtype).reshape(shape)
 
     def __contains__(self, key: object) -> bool:
         return key in self.stored
@@ -60,7 +67,7 @@ class Dump(Mapping[str, Array]):
         self._keys = dict.fromkeys(
             key
             for step in self._steps.values()
-            for key, (stored, _) in step.stored.items()
+            for key, (stored, _, _) in step.stored.items()
             if reader.plain() or "@" not in stored or stored.endswith(("@before", "@after"))
         )
 
@@ -73,6 +80,12 @@ class Dump(Mapping[str, Array]):
     def steps_of(self, key: str) -> list[int]:
         """The steps that hold a tensor: the rows of `dump[key]`."""
         return [number for number, step in self._steps.items() if key in step]
+
+    def dtype(self, key: str) -> str:
+        """A tensor's own type in the first step that holds it, such as "bfloat16"."""
+        for step in self.steps_of(key):
+            return self._steps[step].stored[key][2]
+        raise KeyError(f"{self.path} has no tensor {key!r}; list(dump) gives its keys")
 
     def close(self) -> None:
         """Lets go of the file."""

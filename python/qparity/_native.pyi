@@ -1,4 +1,4 @@
-"""The comparison layer, from python/native/module.cc. Arrays are float32 in C order."""
+"""The comparison layer, from python/native/module.cc. Arrays are in C order."""
 
 import enum
 from collections.abc import Mapping, Sequence
@@ -109,7 +109,8 @@ class Verdict:
         first: Array | None,
         second: Array | None,
         bound: Array | None,
-    ) -> Finding | None: ...
+    ) -> Finding | None:
+        """Compares arrays of any real type to their last digit."""
     def json(self) -> str: ...
     def text(self, more: Sequence[tuple[str, str]], next: str, /) -> str: ...
 
@@ -118,8 +119,14 @@ class Writer:
         self, path: _Path, side: str, run_id: str, rules: Rules, more: Mapping[str, str], /
     ) -> None: ...
     def append(
-        self, step: int, training: bool, tensors: Sequence[tuple[str, Array, float]], /
-    ) -> None: ...
+        self,
+        step: int,
+        training: bool,
+        tensors: Sequence[tuple[str, Array, str]],
+        coarser: Mapping[str, float] = ...,
+    ) -> None:
+        """Takes what journal.stored makes. `coarser` gives, by key, the epsilon of a coarser type
+        that a float was computed in."""
     def keep(self, verdict: Verdict, /) -> None: ...
     def abandon(self) -> None: ...
     def close(self) -> None: ...
@@ -129,11 +136,18 @@ class Reader:
     def side(self) -> str: ...
     def run_id(self) -> str: ...
     def plain(self) -> bool: ...
+    def rounded(self) -> bool:
+        """Whether it has dump format 1, which holds float32 alone."""
     def properties(self) -> dict[str, str]: ...
     def steps(self) -> dict[int, bool]: ...
-    def list(self, step: int, /) -> Sequence[tuple[str, Sequence[int], float]]: ...
-    def read(self, step: int, key: str, /) -> Array: ...
-    def read_exact(self, step: int, key: str, /) -> Array: ...
+    def list(self, step: int, /) -> Sequence[tuple[str, Sequence[int], float, str]]:
+        """Each tensor's key, shape, epsilon and type. Plain HDF5 counts as float64."""
+    def read(self, step: int, key: str, /) -> Array:
+        """As float32."""
+    def read_exact(self, step: int, key: str, /) -> Array:
+        """As float64."""
+    def read_integers(self, step: int, key: str, /) -> Array:
+        """As int64, around which a uint64 wraps."""
 
 def judge_call(
     actual: Array, expected: Array, bound: Array, type: FloatType

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from qparity._arrays import Array, largest
+from qparity._arrays import Array
 from qparity._keys import escaped
 
 _NUMBERS = (numbers.Number, np.bool_)
@@ -58,13 +58,6 @@ def leaves(output: Any, is_tensor: Callable[[Any], bool]) -> Iterator[tuple[str,
             raise ValueError(f"two of the model's outputs are named {name}; rename one")
         names.add(name)
         yield name, value
-
-
-def low_digits(array: Array) -> Array | None:
-    """Of integers too large for float32, in which values are compared and stored."""
-    if array.dtype.kind not in "iu" or array.itemsize < 4 or largest(array) <= 2**24:
-        return None
-    return np.asarray(array % 10**7)
 
 
 def _as_array(value: Any) -> Array | None:

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from qparity import _native
-from qparity._arrays import Array, same
+from qparity._arrays import FLOAT32_EPSILON, Array, is_float, same
 from qparity._check import make_rules
-from qparity._dump import Dump, PathLike
+from qparity._dump import Dump, PathLike, read
 from qparity._frameworks import side_for
 from qparity._keys import ROOT, layer_of, name_of
 from qparity._lockstep import journal
@@ -38,6 +38,14 @@ _JUDGED_WHOLE = (
 
 def _is_border(key: str) -> bool:
     return bool(re.search(r"(^|\.)(input\d*|output)($|[.#])", name_of(key)))
+
+
+def _start_rows(own: dict[str, Array], theirs: dict[str, Array]) -> list[Row]:
+    keyed = {f"{key}@before": array for key, array in own.items()}
+    return [
+        Row(Entry(key, layer_of(key), Phase.START), (array, theirs.get(key, array)))
+        for key, array in keyed.items()
+    ]
 
 
 def _rank() -> int | None:
@@ -117,6 +125,8 @@ class Recorder:
                     f"to follow {self._leader.path}, record both runs with layers=True"
                 )
             self._reader = _native.Reader(self._leader.path)
+            if self._reader.rounded() and any(".low_digits" in key for key in self._leader):
+                raise ValueError(f"{self._leader.path} has rounded large integers; record it again")
             run_id = self._reader.run_id()
         self._run_id = run_id
         self._writer: _native.Writer | None = None
@@ -152,6 +162,7 @@ class Recorder:
         side = self._side
         leader = self._leaders_step()
         before = side.state() if self._step == 0 or leader.values else {}
+        types = self._types("@before") if self._step == 0 else {}
         self._adopt(leader.values, "@before")
         self._epsilon = side.state_epsilon()
         rows, epsilon = [], self._epsilon
@@ -168,11 +179,13 @@ class Recorder:
             self._had_gradient = self._had_gradient or has_gradient(rows)
             self._too_large.setdefault(mode, self._border_bytes(rows) > _MOST_BORDER_BYTES)
             epsilon = max(epsilon, replay.trace.epsilon)
+            types |= {e.key: replay.trace.types.get(key) for key, e in replay.trace.entries.items()}
         else:
             yield
         rows += self._end_rows(rows, before, leader.values)
         self._adopt(leader.values, "@after")
-        self._write(before if self._step == 0 else {}, rows, epsilon)
+        start = _start_rows(before, leader.values) if self._step == 0 else []
+        self._write(start + rows, types | self._types("@after"), epsilon)
 
     def _taps_modules(self, leader: Trace, mode: bool) -> bool:
         if not leader.values:
@@ -203,29 +216,34 @@ class Recorder:
                 )
         return rows
 
-    def _write(self, start: dict[str, Array], rows: list[Row], passes_epsilon: float) -> None:
-        whole = any(row.bound is not None and not row.passes(self._rules) for row in rows)
-        stored = [journal.stored(f"{key}@before", each) for key, each in start.items()]
-        for row in rows:
-            epsilon = passes_epsilon if _is_border(row.entry.key) else self._epsilon
-            stored.append(journal.stored(row.entry.key, row.values[0], epsilon))
-            stored += journal.stored_bound(row, whole)
+    def _write(self, rows: list[Row], types: dict[str, str | None], passes_epsilon: float) -> None:
+        whole = any(row.allowed() is not None and not row.passes(self._rules) for row in rows)
+        # What follows a half type has its errors, even in float32.
+        borders = (row.entry.key for row in rows if _is_border(row.entry.key))
+        coarser = dict.fromkeys(borders if passes_epsilon > FLOAT32_EPSILON else (), passes_epsilon)
         training = bool(self._side.root.training)
         try:
+            stored = []
+            for row in rows:
+                key = row.entry.key
+                stored.append(journal.stored(key, row.values[0], types.get(key)))
+                stored += journal.stored_bound(row, whole)
             if self._writer is None:
-                self._writer = self._replace_earlier(training, stored)
+                self._writer = self._replace_earlier(training, stored, coarser)
             else:
-                self._writer.append(self._step, training, stored)
+                self._writer.append(self._step, training, stored, coarser)
         except (_native.Error, OSError) as error:
             self._stop(error)
         else:
             self._step += 1
 
-    def _replace_earlier(self, training: bool, first_step: list[journal.Stored]) -> _native.Writer:
+    def _replace_earlier(
+        self, training: bool, first_step: list[journal.Stored], coarser: dict[str, float]
+    ) -> _native.Writer:
         draft, target = self._draft, self._target
         try:
             writer = journal.create(draft, self._side, self._run_id, self._rules)
-            writer.append(0, training, first_step)
+            writer.append(0, training, first_step, coarser)
             _native.check_target(target)
             draft.replace(target)
         finally:
@@ -238,8 +256,10 @@ class Recorder:
         if self._step not in self._leader.steps:
             raise ValueError(f"{self._leader.path} has no step {self._step} to follow; stop there")
         trace = Trace()
-        for key, shape, epsilon in self._reader.list(self._step):
-            trace.values[key] = self._reader.read(self._step, key).reshape(shape)
+        for key, shape, epsilon, dtype in self._reader.list(self._step):
+            # As Side.to_array has it.
+            held = "float32" if dtype == "float16" else dtype
+            trace.values[key] = read(self._reader, self._step, key, held).reshape(shape)
             trace.epsilon = max(trace.epsilon, epsilon)
         return trace
 
@@ -252,12 +272,16 @@ class Recorder:
     def _tensors(self) -> dict[str, Any]:
         return self._side.tensors() | self._side.slots(self._optimizer)
 
+    def _types(self, suffix: str) -> dict[str, str | None]:
+        return {key + suffix: self._side.narrow_type(each) for key, each in self._tensors().items()}
+
     def _adopt(self, theirs: dict[str, Array], suffix: str) -> None:
         for key, tensor in self._tensors().items() if theirs else ():
-            # A dump holds float32, which would spoil a large integer.
-            if key + suffix in theirs and self._side.epsilon(tensor):
-                if theirs[key + suffix].squeeze().shape == tuple(n for n in tensor.shape if n != 1):
-                    self._side.assign(tensor, theirs[key + suffix])
+            other = theirs.get(key + suffix)
+            # A float, as in dump format 1, would spoil a large integer.
+            if other is not None and (self._side.epsilon(tensor) or not is_float(other)):
+                if other.squeeze().shape == tuple(n for n in tensor.shape if n != 1):
+                    self._side.assign(tensor, other)
 
     def close(self) -> None:
         if self._closed:

@@ -9,6 +9,19 @@ import numpy as np
 import pytest
 
 STEPS = [0, 1, 2, 3, 4, 6, 7, 8]
+# In the sample of version 2, each type has 1 and this.
+LARGEST = {
+    **{f"float{bits}": float(np.finfo(f"float{bits}").max) for bits in (16, 32, 64)},
+    **{f"int{bits}": 2 ** (bits - 1) - 1 for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": 2**bits - 1 for bits in (8, 16, 32, 64)},
+    "bool": True,
+    "bfloat16": 255 * 2.0**120,
+    "float8_e4m3fn": 448,
+    "float8_e4m3fnuz": 240,
+    "float8_e5m2": 57344,
+    "float8_e5m2fnuz": 57344,
+    "float8_e8m0fnu": 2.0**127,
+}
 
 
 @pytest.fixture
@@ -38,12 +51,41 @@ def test_h5dump_reads_a_history(dump, tmp_path):
     assert np.fromfile(out, "<f4").tolist() == [1000 * step + 0.5 for step in STEPS]
 
 
-def test_the_manuals_reader_agrees_with_the_views(root, dump):
+@pytest.fixture
+def journal(root):
+    """The manual's reader."""
     manual = (root / "docs/dumps.md").read_text()
     (code,) = re.findall(r"```python\n(def journal.*?)```", manual, re.DOTALL)
     names = {"h5py": h5py, "np": np}
     exec(code, names)
-    found = {(step, key): values for step, key, values in names["journal"](dump)}
+    return lambda dump: {(step, key): values for step, key, values in names["journal"](dump)}
+
+
+def test_the_sample_of_version_2_has_every_type(qparity, root, journal):
+    sample = root / "fixtures/samples/dump_v2.h5"
+    listed = qparity.json("inspect", sample, "*", "--values", code=0)["tensors"]
+    assert {tensor["dtype"] for tensor in listed} == LARGEST.keys()
+    found = journal(sample)
+    with h5py.File(sample) as f:
+        assert f["@journal"].attrs["qparity_format"] == 2
+        for tensor in listed:
+            key, top = tensor["name"], LARGEST[tensor["dtype"]]
+            assert key == f"types/{tensor['dtype']}"
+            steps = [[1, top], [top, 1]]
+            assert [sample["values"] for sample in tensor["history"]] == steps
+            assert f[key][:].tolist() == steps
+            assert [found[step, key].tolist() for step in (0, 1)] == steps
+    subprocess.run(["h5dump", "-g", "/types", sample], check=True, capture_output=True)
+
+
+def test_a_packed_dump_keeps_its_types(qparity, root, tmp_path):
+    sample = root / "fixtures/samples/dump_v2.h5"
+    subprocess.run(["h5repack", "-f", "GZIP=1", sample, tmp_path / "packed.h5"], check=True)
+    assert qparity.json("diff", sample, "packed.h5", code=0)["compared"] == 2 * len(LARGEST)
+
+
+def test_the_manuals_reader_agrees_with_the_views(journal, dump):
+    found = journal(dump)
     with h5py.File(dump) as f:
         for row, step in enumerate(STEPS):
             assert found[step, "fc1.input_quant/scale"] == f["fc1.input_quant/scale"][row]

@@ -2,6 +2,7 @@
 
 import json
 
+import h5py
 import pytest
 
 
@@ -15,6 +16,8 @@ def test_a_new_checkpoint_has_the_parts_of_the_sample_and_the_page_names_them(
 ):
     qparity("run", samples / "checkpoint_v1.toml", "--steps", 4, "--checkpoint", "new.h5", code=0)
     new, sample = (qparity.json("inspect", f) for f in ("new.h5", samples / "checkpoint_v1.h5"))
+    with h5py.File(qparity.folder / "new.h5") as f:
+        assert f["@journal"].attrs["qparity_format"] == 1
     assert new["tensors"] == sample["tensors"]
     assert new["properties"].keys() == sample["properties"].keys()
     graph = json.loads(new["properties"]["model"])

@@ -121,10 +121,11 @@ class CrashTest : public DumpTest {
 
   // Reports the creation, each step and the close.
   void Record(Child& child, int steps, int64_t bulk) {
-    const auto writer = Must(DumpWriter::Create(path_, ExampleProperties()));
+    const auto writer = Must(DumpWriter::Create(path_, ExampleProperties(),
+                                                typed_ ? DumpTypes::kAny : DumpTypes::kFloat32));
     child.Report();
     for (int i = 0; i < steps; ++i) {
-      Must(AppendRecord(*writer, ExampleStep(i, bulk)));
+      Must(AppendRecord(*writer, ExampleStep(i, bulk), typed_));
       child.Report();
     }
     Must(writer->Close());
@@ -139,9 +140,17 @@ class CrashTest : public DumpTest {
     if (reports <= steps) {
       EXPECT_FALSE(reader->finished());
     }
-    Must(CheckExample(*reader, bulk));
+    Must(CheckExample(*reader, bulk, typed_));
   }
+
+  bool typed_ = false;
 };
+
+class TypedOrNot : public CrashTest, public ::testing::WithParamInterface<bool> {
+ protected:
+  TypedOrNot() { typed_ = GetParam(); }
+};
+INSTANTIATE_TEST_SUITE_P(Crash, TypedOrNot, ::testing::Bool());
 
 TEST_F(CrashTest, AKillAtARandomMomentLosesNoStep) {
   constexpr int kSteps = 30;
@@ -169,7 +178,7 @@ TEST_F(CrashTest, AKillAtARandomMomentLosesNoStep) {
   std::cout << kills << " kills, " << while_closing << " of them while closing\n";
 }
 
-TEST_F(CrashTest, AKillDuringAnyWriteLosesNoStep) {
+TEST_P(TypedOrNot, AKillDuringAnyWriteLosesNoStep) {
   constexpr int kSteps = 5;
   // The values outgrow their first part, and then a chunk of the second.
   constexpr int64_t kBulk = 17'000;
@@ -250,7 +259,7 @@ TEST_F(CrashTest, NoStructureCanBeTornInADumpOfManyChunks) {
   Must(CheckExample(*Must(DumpReader::Open(path_)), kBulk));
 }
 
-TEST_F(CrashTest, ADumpCanBeReadWhileAnotherProcessWritesAndClosesIt) {
+TEST_P(TypedOrNot, ADumpCanBeReadWhileAnotherProcessWritesAndClosesIt) {
   constexpr int kSteps = 400;
   Child child([&](Child& self) { Record(self, kSteps, 300); });
   child.AwaitReports(1);
@@ -260,7 +269,7 @@ TEST_F(CrashTest, ADumpCanBeReadWhileAnotherProcessWritesAndClosesIt) {
     const auto reader = Must(DumpReader::Open(path_));
     EXPECT_GE(reader->steps().size(), seen);
     seen = reader->steps().size();
-    Must(CheckExample(*reader));
+    Must(CheckExample(*reader, 300, typed_));
     finished = reader->finished();
   }
   EXPECT_EQ(child.Join(), 0);

@@ -44,15 +44,16 @@ class DamageTest : public DumpTest {
 
 TEST_F(DamageTest, TheSampleOfVersion1Opens) { Must(ReadAll(sample_)); }
 
-TEST_F(DamageTest, ANewerVersionIsRefusedByName) {
+TEST_F(DamageTest, ANewerVersionIsRefusedByNameAndKept) {
   Must(WriteExample(path_, 1));
   const hid_t file = H5Fopen(path_.c_str(), H5F_ACC_RDWR, H5P_DEFAULT);
   const hid_t group = H5Gopen2(file, "@journal", H5P_DEFAULT);
   const hid_t attribute = H5Aopen(group, "qparity_format", H5P_DEFAULT);
-  const int version = 2;
+  const int version = 3;
   ASSERT_GE(H5Awrite(attribute, H5T_NATIVE_INT, &version), 0);
   for (const hid_t id : {attribute, group, file}) H5Idec_ref(id);
-  EXPECT_THAT(ErrorOf(DumpReader::Open(path_)), HasSubstr("dump format 2"));
+  EXPECT_THAT(ErrorOf(DumpReader::Open(path_)), HasSubstr("dump format 3"));
+  EXPECT_THAT(ErrorOf(DumpWriter::Create(path_, {})), HasSubstr("so it is kept"));
 }
 
 TEST_F(DamageTest, TheErrorNamesWhatIsDamaged) {

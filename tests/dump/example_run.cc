@@ -9,6 +9,14 @@
 #include "qparity/core.h"
 
 namespace qparity::testing {
+namespace {
+
+constexpr int64_t kWords = 5000;
+
+int64_t Word(int64_t step) { return (int64_t{1} << 62) + 2 * step + 1; }
+double Fine(int64_t step) { return 1 + 0x1p-40 * static_cast<double>(step); }
+
+}  // namespace
 
 StepRecord ExampleStep(int64_t position, int64_t bulk) {
   const int64_t step = position + position / 5;
@@ -29,9 +37,15 @@ StepRecord ExampleStep(int64_t position, int64_t bulk) {
 
 DumpProperties ExampleProperties() { return {{"side", "eager"}, {"note", "two\nlines"}}; }
 
-absl::Status AppendRecord(DumpWriter& writer, const StepRecord& record) {
+absl::Status AppendRecord(DumpWriter& writer, const StepRecord& record, bool typed) {
   std::vector<KeyedView> views;
   for (const auto& [key, tensor] : record.tensors) views.push_back({key, tensor.view()});
+  const std::vector<int64_t> words(typed ? kWords : 0, Word(record.context.step));
+  const double fine = Fine(record.context.step);
+  if (typed) {
+    views.insert(views.begin() + 1, {"words", {DType::kInt64, words.data(), {kWords}}});
+    views.push_back({"fine", {DType::kFloat64, &fine, {}}});
+  }
   return writer.Append(record.context, views);
 }
 
@@ -41,7 +55,7 @@ absl::Status WriteExample(const std::filesystem::path& path, int64_t steps) {
   return writer->Close();
 }
 
-absl::Status CheckExample(DumpReader& reader, int64_t bulk) {
+absl::Status CheckExample(DumpReader& reader, int64_t bulk, bool typed) {
   if (reader.plain() || reader.properties() != ExampleProperties()) {
     return absl::InternalError("wrong properties");
   }
@@ -52,7 +66,12 @@ absl::Status CheckExample(DumpReader& reader, int64_t bulk) {
     bool same = read.context.step == expected.context.step &&
                 read.context.mode == expected.context.mode &&
                 read.context.seed == expected.context.seed &&
-                read.tensors.size() == expected.tensors.size();
+                read.tensors.size() == expected.tensors.size() + (typed ? 2 : 0);
+    if (typed) {
+      QP_ASSIGN_OR_RETURN(const ExactTensors wide, reader.ReadWide(context.step));
+      same = same && wide.at("words").At(kWords - 1) == Word(context.step) &&
+             wide.at("fine").At(0) == Fine(context.step);
+    }
     for (const auto& [key, tensor] : expected.tensors) {
       same = same && read.Find(key) != nullptr && Identical(read.Find(key)->view(), tensor.view());
     }

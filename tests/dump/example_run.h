@@ -13,11 +13,12 @@ namespace qparity::testing {
 StepRecord ExampleStep(int64_t position, int64_t bulk = 300);
 DumpProperties ExampleProperties();
 
-absl::Status AppendRecord(DumpWriter& writer, const StepRecord& record);
+// With `typed`, it adds integers and float64 that follow from the step too.
+absl::Status AppendRecord(DumpWriter& writer, const StepRecord& record, bool typed = false);
 absl::Status WriteExample(const std::filesystem::path& path, int64_t steps);
 
 // An error from the reader is passed on. A value that is read but wrong is kInternal.
-absl::Status CheckExample(DumpReader& reader, int64_t bulk = 300);
+absl::Status CheckExample(DumpReader& reader, int64_t bulk = 300, bool typed = false);
 
 std::string FileBytes(const std::filesystem::path& path);
 void SetFileBytes(const std::filesystem::path& path, const std::string& bytes);

@@ -84,7 +84,7 @@ class PackedTest : public DumpTest {
     for (int step = 0; step < steps; ++step) {
       const StepRecord record = Must(reader->Read(step));
       for (const KeyedView& each : views) {
-        EXPECT_TRUE(Identical(record.tensors.at(each.key).view(), each.value));
+        EXPECT_TRUE(Identical(record.tensors.at(each.key).view(), ToFloat32(each.value).view()));
       }
     }
     EXPECT_EQ(unpacked_chunks, chunks);

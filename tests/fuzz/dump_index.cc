@@ -86,11 +86,12 @@ void WriteJournal(const Inputs& parts, const std::filesystem::path& path) {
   const auto disk = Must(dump::DiskFile::CreateBeside(path));
   const h5::Lock lock;
   const h5::Handle file = Must(dump::CreateHdf5(*disk));
-  dump::Journal journal = Must(dump::Journal::Create(*disk, file));
+  dump::Journal journal =
+      Must(dump::Journal::Create(*disk, file, dump::kFormatVersion, DumpTypes::kAny));
   Put(commits, journal.commits);
   Put(rows, journal.index);
   Put(texts, journal.texts);
-  Put(values, journal.values);
+  Put(values, journal.values.at(DType::kFloat32));
   Must(disk->Publish(path, [](dump::DiskFile& /*earlier*/) { return true; }));
 }
 
@@ -102,6 +103,7 @@ absl::Status RunDump(const std::string& input) {
   for (const StepContext& step : dump.reader->steps()) {
     QP_RETURN_IF_ERROR(dump.reader->List(step.step).status());
     QP_RETURN_IF_ERROR(dump.reader->Read(step.step).status());
+    QP_RETURN_IF_ERROR(dump.reader->ReadWide(step.step).status());
   }
   if (dump.header.graph && !IsTiny(*dump.header.graph, 2)) return absl::OkStatus();
   if (dump.header.graph) Audit(dump).IgnoreError();
@@ -130,7 +132,7 @@ std::string InputFrom(const std::filesystem::path& path, int64_t steps, bool wit
       IndexRow row = {.key = number->second,
                       .offset = parts[kValues].size() / sizeof(float),
                       .epsilon = 0x1p-23,
-                      .rank = static_cast<uint32_t>(tensor.shape().size())};
+                      .rank = static_cast<uint16_t>(tensor.shape().size())};
       std::copy(tensor.shape().begin(), tensor.shape().end(), row.sizes.begin());
       AppendRecord(row, parts[kIndex]);
       for (const float value : tensor) AppendRecord(value, parts[kValues]);

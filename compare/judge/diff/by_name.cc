@@ -58,6 +58,7 @@ class NameDiff {
       QP_ASSIGN_OR_RETURN(verdict_.first,
                           OneRun() ? JudgeByStoredBounds(context) : JudgeByType(context));
       if (verdict_.first) break;
+      if (OneIsRounded(dumps_)) QP_RETURN_IF_ERROR(DoubtRoundedIntegers(context.step));
       nans_.EndStep();
     }
     if (!verdict_.first && AnyPlain()) {
@@ -208,12 +209,18 @@ class NameDiff {
       const Elisions& own = dumps_[side].header.elided.In(context.mode);
       elided.insert(own.begin(), own.end());
     }
+    QP_ASSIGN_OR_RETURN(const Both<ExactTensors> wide, ReadWide(dumps_, context.step));
     std::optional<Difference> found =
-        JudgeStep(entries_, elided, records, options_.rules, verdict_);
+        JudgeStep(entries_, elided, records, options_.rules, verdict_, nullptr, wide);
     if (found) return std::move(found->finding);
     for (size_t i = 0; i < matches_.size(); ++i) {
-      const Tensor* tensor = records[0].Find(matches_[i].key);
-      if (tensor != nullptr && !elided.contains(matches_[i].key)) Watch(i, *tensor);
+      const std::string& key = matches_[i].key;
+      if (elided.contains(key)) continue;
+      if (const auto exact = wide[0].find(key); exact != wide[0].end()) {
+        Watch(i, exact->second.values);
+      } else if (const Tensor* tensor = records[0].Find(key)) {
+        Watch(i, *tensor);
+      }
     }
     return std::nullopt;
   }
@@ -253,6 +260,7 @@ class NameDiff {
 
   bool SameBits(const Match& match, const Both<StepRecord>& records) const {
     if (!match.stored[0] || !match.stored[1] || Transposed(match.key)) return false;
+    if (match.stored[0]->wide() || match.stored[1]->wide()) return false;
     const Tensor* a = records[0].Find(match.stored[0]->key);
     const Tensor* b = records[1].Find(match.stored[1]->key);
     return a != nullptr && b != nullptr && Identical(a->view(), b->view());
@@ -265,24 +273,44 @@ class NameDiff {
     Both<const Shape*> shapes = {nullptr, nullptr};
     for (const int side : {0, 1}) {
       if (!match.stored[side]) continue;
-      const Stored& stored = pair.stored[side] = *match.stored[side];
-      shapes[side] = &stored.shape;
-      QP_ASSIGN_OR_RETURN(pair.values[side], reader(side).ReadExact(paired_[side], stored.key));
-      if (!MayBeRounded(stored, pair.values[side])) continue;
-      QP_ASSIGN_OR_RETURN(pair.remainders[side],
-                          reader(side).ReadRemainders(paired_[side], stored.key));
+      pair.stored[side] = *match.stored[side];
+      ExactTensor& tensor = pair.tensors[side];
+      QP_ASSIGN_OR_RETURN(tensor, ReadAllDigits(reader(side), paired_[side], pair.stored[side]));
+      if (OneIsRounded(dumps_)) RoundToFloat32(tensor);
+      shapes[side] = &tensor.shape;
     }
     if (Transposed(match.key)) TransposeSecond(pair);
     if (auto finding = LayoutFinding(context, entry, verdict_.sides, shapes)) return finding;
 
     std::optional<Finding> finding;
-    if (pair.values[0] != pair.values[1] || pair.remainders[0] != pair.remainders[1]) {
+    const ExactTensor& a = pair.tensors[0];
+    const ExactTensor& b = pair.tensors[1];
+    if (a.values != b.values || a.remainders != b.remainders) {
       const ToleranceOverride tolerance =
           ToleranceOf(pair, options_.rules.ToleranceFor(entry), reader(0));
-      finding = PairFinding(context, entry, verdict_.sides, pair, tolerance);
+      finding = ExactFinding(context, entry, verdict_.sides, a, b, [&](int64_t i) {
+        return Allowance(tolerance, a.values[i], b.values[i]);
+      });
     }
-    if (!finding) Watch(position, pair.values[0]);
+    if (!finding) Watch(position, a.values);
     return finding;
+  }
+
+  // Integers that are equal as float32 may still differ, and format 1 has kept no more of them.
+  absl::Status DoubtRoundedIntegers(int64_t step) {
+    const int old = reader(0).rounded() ? 0 : 1;
+    for (size_t i = 0; i < matches_.size() && verdict_.reason.empty(); ++i) {
+      const std::optional<Stored>& stored = matches_[i].stored[1 - old];
+      if (!stored || !stored->wide() || stored->epsilon != 0) continue;
+      if (options_.rules.AcceptedFor(entries_[i]) != nullptr) continue;
+      QP_ASSIGN_OR_RETURN(const std::vector<double> values,
+                          reader(1 - old).ReadExact(step, stored->key));
+      if (absl::c_all_of(values, [](double x) { return std::abs(x) <= 0x1p24; })) continue;
+      verdict_.reason = absl::StrCat(
+          dumps_[old].path.string(), " has dump format 1, which has rounded the large integers of ",
+          Printable(stored->key), " to float32; record it again, or accept that tensor");
+    }
+    return absl::OkStatus();
   }
 
   template <typename Values>

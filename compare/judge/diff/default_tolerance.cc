@@ -35,8 +35,8 @@ TypeTolerance ToleranceOfType(double epsilon) {
   return {1.6e-2, 0x1p-7};
 }
 
-bool AllFloat32(const Values& values) {
-  return absl::c_all_of(values, [](double x) {
+bool AllFloat32(const ExactTensor& tensor) {
+  return absl::c_all_of(tensor.values, [](double x) {
     return !std::isfinite(x) ||
            (std::abs(x) <= std::numeric_limits<float>::max() && static_cast<float>(x) == x);
   });
@@ -84,10 +84,10 @@ double NoiseOfCancelledBias(const NamedPair& pair, double share, DumpReader& fir
   const size_t bias = key.rfind("bias");
   if (bias == std::string::npos) return 0;
   double largest = 0;
-  for (const Values& side : pair.values) {
+  for (const ExactTensor& side : pair.tensors) {
     // Rounding seldom leaves nothing at all, and a gradient that is lost does.
-    if (absl::c_all_of(side, [](double x) { return x == 0; })) return 0;
-    for (const double x : side) largest = std::max(largest, std::abs(x));
+    if (absl::c_all_of(side.values, [](double x) { return x == 0; })) return 0;
+    for (const double x : side.values) largest = std::max(largest, std::abs(x));
   }
   for (const char* name : {"weight", "kernel"}) {
     const absl::StatusOr<Values> weight =
@@ -117,10 +117,10 @@ ToleranceOverride ToleranceOf(const NamedPair& pair, const ToleranceOverride* gi
   double epsilon = std::max(a.epsilon, b.epsilon);
   if (epsilon == 0) return ToleranceOverride();
   // Python's floats are float64, whatever they were computed in.
-  if (epsilon < kFloat32 && absl::c_all_of(pair.values, AllFloat32)) epsilon = kFloat32;
+  if (epsilon < kFloat32 && absl::c_all_of(pair.tensors, AllFloat32)) epsilon = kFloat32;
   const TypeTolerance type = ToleranceOfType(epsilon);
   const double noise = NoiseOfCancelledBias(pair, type.share, first);
-  const double own = type.share * SizeOf(pair.values[0], pair.values[1]);
+  const double own = type.share * SizeOf(pair.tensors[0].values, pair.tensors[1].values);
   return ToleranceOverride{.rtol = type.rtol, .atol = std::max({own, noise, type.floor})};
 }
 
@@ -136,7 +136,7 @@ absl::StatusOr<std::vector<ToleranceOverride>> DefaultTolerances(const Both<Dump
     if (other == by_key.end()) continue;
     NamedPair pair = {step, {each, *other->second}};
     for (const int side : {0, 1}) {
-      QP_ASSIGN_OR_RETURN(pair.values[side], readers[side]->ReadExact(step, each.key));
+      QP_ASSIGN_OR_RETURN(pair.tensors[side].values, readers[side]->ReadExact(step, each.key));
     }
     rules.push_back(ToleranceOf(pair, nullptr, *readers[0]));
     rules.back().pattern = std::string(BaseKey(each.key));

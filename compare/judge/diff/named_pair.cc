@@ -4,8 +4,7 @@
 #include <cmath>
 #include <utility>
 
-#include "absl/strings/str_format.h"
-#include "compare/judge/verdict/mismatch.h"
+#include "qparity/core.h"
 
 namespace qparity {
 namespace {
@@ -20,53 +19,34 @@ void Transpose(int64_t rows, int64_t columns, int64_t parts, std::vector<T>& val
   }
 }
 
-long double Exact(const NamedPair& pair, int side, int64_t index) {
-  const std::vector<int64_t>& remainders = pair.remainders[side];
-  return static_cast<long double>(pair.values[side][index]) +
-         (remainders.empty() ? 0 : remainders[index]);
-}
-
 }  // namespace
 
-bool MayBeRounded(const DumpReader::Stored& stored, const std::vector<double>& values) {
-  return stored.epsilon == 0 &&
-         std::any_of(values.begin(), values.end(), [](double x) { return std::abs(x) >= 0x1p53; });
+absl::StatusOr<ExactTensor> ReadAllDigits(DumpReader& reader, int64_t step,
+                                          const DumpReader::Stored& stored) {
+  ExactTensor exact = {stored.shape};
+  QP_ASSIGN_OR_RETURN(exact.values, reader.ReadExact(step, stored.key));
+  const auto is_large = [](double x) { return std::abs(x) >= 0x1p53; };
+  if (stored.epsilon == 0 && std::any_of(exact.values.begin(), exact.values.end(), is_large)) {
+    QP_ASSIGN_OR_RETURN(exact.remainders, reader.ReadRemainders(step, stored.key));
+  }
+  return exact;
+}
+
+void RoundToFloat32(ExactTensor& tensor) {
+  for (int64_t i = 0; i < std::ssize(tensor.values); ++i) {
+    tensor.values[i] = static_cast<float>(tensor.At(i));
+  }
+  tensor.remainders.clear();
 }
 
 void TransposeSecond(NamedPair& pair) {
-  Shape& shape = pair.stored[1].shape;
+  Shape& shape = pair.tensors[1].shape;
   const bool complex = pair.stored[1].kind == DumpReader::Stored::Kind::kComplex;
   const int64_t rank = std::ssize(shape) - (complex ? 1 : 0);
   if (rank < 2) return;
-  Transpose(shape[rank - 2], shape[rank - 1], complex ? 2 : 1, pair.values[1]);
-  Transpose(shape[rank - 2], shape[rank - 1], 1, pair.remainders[1]);
+  Transpose(shape[rank - 2], shape[rank - 1], complex ? 2 : 1, pair.tensors[1].values);
+  Transpose(shape[rank - 2], shape[rank - 1], 1, pair.tensors[1].remainders);
   std::swap(shape[rank - 2], shape[rank - 1]);
-}
-
-std::optional<Finding> PairFinding(const StepContext& context, const Entry& entry,
-                                   const Both<std::string>& sides, const NamedPair& pair,
-                                   const ToleranceOverride& tolerance) {
-  const std::vector<double>& a = pair.values[0];
-  const std::vector<double>& b = pair.values[1];
-  const auto bound_at = [&](int64_t i) { return Allowance(tolerance, a[i], b[i]); };
-  if (pair.remainders[0].empty() && pair.remainders[1].empty()) {
-    const std::optional<Mismatch> mismatch = FindMismatch(a, b, bound_at);
-    if (!mismatch) return std::nullopt;
-    return ValueFinding(context, entry, pair.stored[0].shape, *mismatch);
-  }
-  // A double cannot hold such integers, but it can hold a small gap between two of them.
-  std::vector<double> gaps(a.size());
-  for (int64_t i = 0; i < std::ssize(a); ++i) {
-    gaps[i] = static_cast<double>(Exact(pair, 0, i) - Exact(pair, 1, i));
-  }
-  std::optional<Mismatch> mismatch = FindMismatch(gaps, std::vector<double>(a.size()), bound_at);
-  if (!mismatch) return std::nullopt;
-  const int64_t worst = mismatch->worst;
-  mismatch->values = {a[worst], b[worst]};
-  Finding finding = ValueFinding(context, entry, pair.stored[0].shape, *mismatch);
-  finding.detail = absl::StrFormat("%s %.21Lg   %s %.21Lg", sides[0], Exact(pair, 0, worst),
-                                   sides[1], Exact(pair, 1, worst));
-  return finding;
 }
 
 }  // namespace qparity

@@ -58,6 +58,20 @@ bool FromOneRun(const Both<OpenedDump>& dumps) {
   return !dumps[0].header.run_id.empty() && dumps[0].header.run_id == dumps[1].header.run_id;
 }
 
+bool OneIsRounded(const Both<OpenedDump>& dumps) {
+  const DumpReader& a = *dumps[0].reader;
+  const DumpReader& b = *dumps[1].reader;
+  return !a.plain() && !b.plain() && a.rounded() != b.rounded();
+}
+
+absl::StatusOr<Both<ExactTensors>> ReadWide(const Both<OpenedDump>& dumps, int64_t step) {
+  Both<ExactTensors> wide;
+  for (int side = 0; side < 2 && !OneIsRounded(dumps); ++side) {
+    QP_ASSIGN_OR_RETURN(wide[side], dumps[side].reader->ReadWide(step));
+  }
+  return wide;
+}
+
 Rules MergedRules(const Both<OpenedDump>& dumps, const Rules& added) {
   const Rules& first = dumps[0].header.rules;
   const Rules& second = dumps[1].header.rules;

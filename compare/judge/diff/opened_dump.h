@@ -38,6 +38,13 @@ struct OpenedDump {
 // Whether one run wrote both, so that their stored bounds are for each other.
 bool FromOneRun(const Both<OpenedDump>& dumps);
 
+// Whether one has dump format 1, and the other a later one. What the first has rounded to float32
+// can then be compared only with a value that is rounded too.
+bool OneIsRounded(const Both<OpenedDump>& dumps);
+
+// What JudgeStep needs beside a step's records.
+absl::StatusOr<Both<ExactTensors>> ReadWide(const Both<OpenedDump>& dumps, int64_t step);
+
 // `added` wins over the rules of the dumps. Of separate runs only the rules that both have count,
 // since neither may loosen the check of the other.
 Rules MergedRules(const Both<OpenedDump>& dumps, const Rules& added);

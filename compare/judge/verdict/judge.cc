@@ -1,5 +1,7 @@
 #include "compare/judge/verdict/judge.h"
 
+#include <algorithm>
+
 #include "compare/judge/verdict/mismatch.h"
 
 namespace qparity {
@@ -21,11 +23,34 @@ std::optional<Mismatch> CompareValues(const Entry& entry, const Both<StepRecord>
   return FindMismatch(a, b, [&](int64_t /*i*/) { return largest; });
 }
 
+bool AnyWide(const Both<ExactTensors>& wide, const std::string& key) {
+  return std::any_of(wide.begin(), wide.end(), [&](const ExactTensors& own) {
+    return !own.empty() && (own.contains(key) || own.contains(BoundKey(key)));
+  });
+}
+
+// As CompareValues.
+std::optional<Finding> CompareExactly(const Entry& entry, const Both<StepRecord>& records,
+                                      const Both<ExactTensors>& wide,
+                                      const Both<std::string>& sides,
+                                      const ToleranceOverride* tolerance) {
+  const ExactTensor a = FindExact(records[0], wide[0], entry.key).value_or(ExactTensor());
+  const ExactTensor b = FindExact(records[1], wide[1], entry.key).value_or(ExactTensor());
+  const std::vector<double> bounds =
+      FindExactBound(records, wide, entry.key).value_or(ExactTensor()).values;
+  return ExactFinding(records[0].context, entry, sides, a, b, [&](int64_t i) {
+    if (tolerance != nullptr) return Allowance(*tolerance, a.values[i], b.values[i]);
+    if (bounds.size() == a.values.size()) return bounds[i];
+    return bounds.size() == 1 ? bounds[0] : 0;
+  });
+}
+
 }  // namespace
 
 std::optional<Difference> JudgeStep(const std::vector<Entry>& entries, const Elisions& elided,
                                     const Both<StepRecord>& records, const Rules& rules,
-                                    Verdict& verdict, const Diagnosis& diagnose) {
+                                    Verdict& verdict, const Diagnosis& diagnose,
+                                    const Both<ExactTensors>& wide) {
   ListRules(rules, verdict);
   const StepContext& context = records[0].context;
   for (const Entry& entry : entries) {
@@ -39,7 +64,9 @@ std::optional<Difference> JudgeStep(const std::vector<Entry>& entries, const Eli
         context, entry, verdict.sides, {a ? &a->shape() : nullptr, b ? &b->shape() : nullptr});
     if (!finding) {
       const ToleranceOverride* tolerance = UseTolerance(entry, rules, verdict);
-      if (const auto mismatch = CompareValues(entry, records, *a, *b, tolerance)) {
+      if (AnyWide(wide, entry.key)) {
+        finding = CompareExactly(entry, records, wide, verdict.sides, tolerance);
+      } else if (const auto mismatch = CompareValues(entry, records, *a, *b, tolerance)) {
         finding = ValueFinding(context, entry, a->shape(), *mismatch);
       }
     }
@@ -49,6 +76,21 @@ std::optional<Difference> JudgeStep(const std::vector<Entry>& entries, const Eli
     if (finding) return Difference{entry, *std::move(finding)};
   }
   return std::nullopt;
+}
+
+std::optional<ExactTensor> FindExact(const StepRecord& record, const ExactTensors& wide,
+                                     absl::string_view key) {
+  if (const auto found = wide.find(key); found != wide.end()) return found->second;
+  const Tensor* tensor = record.Find(key);
+  if (tensor == nullptr) return std::nullopt;
+  return ToExact(tensor->view());
+}
+
+std::optional<ExactTensor> FindExactBound(const Both<StepRecord>& records,
+                                          const Both<ExactTensors>& wide, absl::string_view key) {
+  std::optional<ExactTensor> bound = FindExact(records[0], wide[0], BoundKey(key));
+  if (!bound) bound = FindExact(records[1], wide[1], BoundKey(key));
+  return bound;
 }
 
 void ListRules(const Rules& rules, Verdict& verdict) {

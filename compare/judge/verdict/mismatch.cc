@@ -1,5 +1,6 @@
 #include "compare/judge/verdict/mismatch.h"
 
+#include "absl/strings/str_format.h"
 #include "qparity/model.h"
 
 namespace qparity {
@@ -48,6 +49,10 @@ std::optional<Finding> LayoutFinding(const StepContext& context, const Entry& en
   finding.kind = missing ? Finding::Kind::kMissing : Finding::Kind::kShape;
   finding.detail = absl::StrCat(describe(0), "   ", describe(1));
   return finding;
+}
+
+std::string IntegersText(const Both<std::string>& sides, const Both<long double>& values) {
+  return absl::StrFormat("%s %.21Lg   %s %.21Lg", sides[0], values[0], sides[1], values[1]);
 }
 
 }  // namespace qparity

@@ -4,8 +4,10 @@
 #include <cmath>
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "compare/oracles/numbers/array.h"
+#include "compare/storage/dump/dtype.h"
 #include "qparity/compare.h"
 
 namespace qparity {
@@ -14,6 +16,13 @@ namespace qparity {
 inline bool Within(double a, double b, double bound) {
   if (a == b || (std::isnan(a) && std::isnan(b))) return true;
   return std::isfinite(a) && std::isfinite(b) && std::abs(a - b) <= bound;
+}
+
+// The same for numbers that a double may not hold.
+inline bool WithinExactly(long double a, long double b, double bound) {
+  const auto gap = static_cast<double>(a - b);
+  return std::isfinite(gap) ? Within(gap, 0, bound)
+                            : Within(static_cast<double>(a), static_cast<double>(b), bound);
 }
 
 // Whether `value` is a correct float32 result for element `index`.
@@ -65,5 +74,30 @@ Finding ValueFinding(const StepContext& context, const Entry& entry, const Shape
 std::optional<Finding> LayoutFinding(const StepContext& context, const Entry& entry,
                                      const Both<std::string>& sides,
                                      const Both<const Shape*>& shapes);
+
+// Both sides' integers with all their digits, which a finding's values cannot hold.
+std::string IntegersText(const Both<std::string>& sides, const Both<long double>& values);
+
+// Empty if two tensors of one shape are within their bounds, to their last digit.
+template <typename BoundAt>
+std::optional<Finding> ExactFinding(const StepContext& context, const Entry& entry,
+                                    const Both<std::string>& sides, const ExactTensor& a,
+                                    const ExactTensor& b, const BoundAt& bound_at) {
+  if (a.remainders.empty() && b.remainders.empty()) {
+    const std::optional<Mismatch> mismatch = FindMismatch(a.values, b.values, bound_at);
+    if (!mismatch) return std::nullopt;
+    return ValueFinding(context, entry, a.shape, *mismatch);
+  }
+  // A double cannot hold such integers, but it can hold a small gap between two of them.
+  std::vector<double> gaps(a.values.size());
+  for (int64_t i = 0; i < std::ssize(gaps); ++i) gaps[i] = static_cast<double>(a.At(i) - b.At(i));
+  std::optional<Mismatch> mismatch = FindMismatch(gaps, std::vector<double>(gaps.size()), bound_at);
+  if (!mismatch) return std::nullopt;
+  const int64_t worst = mismatch->worst;
+  mismatch->values = {a.values[worst], b.values[worst]};
+  Finding finding = ValueFinding(context, entry, a.shape, *mismatch);
+  finding.detail = IntegersText(sides, {a.At(worst), b.At(worst)});
+  return finding;
+}
 
 }  // namespace qparity

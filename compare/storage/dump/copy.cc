@@ -32,6 +32,7 @@ absl::Status CopySteps(DumpReader& reader, DumpWriter& writer) {
     std::vector<KeyedView> tensors;
     tensors.reserve(listed.size());
     for (const DumpReader::Stored& each : listed) {
+      if (each.type != DType::kFloat32) return BadInput(Printable(each.key), " is not float32");
       tensors.push_back({each.key, record.tensors.at(each.key).view(), each.epsilon});
     }
     QP_RETURN_IF_ERROR(writer.Append(context, tensors));

@@ -4,10 +4,12 @@
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "compare/storage/dump/dtype.h"
 #include "qparity/model.h"
 
 namespace qparity {
@@ -24,10 +26,13 @@ inline constexpr char kCheckpointProperty[] = "checkpoint_version";
 // A tensor to be written, which stays its owner's.
 struct KeyedView {
   std::string key;
-  ConstView value;
-  // Of the type that it had before it became float32: 0 for integers and flags.
-  double epsilon = 0x1p-23;
+  TypedView value;
+  // For a float that came of arithmetic in a coarser type than its own: that type's epsilon.
+  double coarser_epsilon = 0;
 };
+
+// A kill-safe file must have a place for each type from the start, and that takes time and room.
+enum class DumpTypes { kFloat32, kAny };
 
 // Appends steps to a dump. A step that Append accepted survives a kill at any later moment.
 class DumpWriter {
@@ -35,13 +40,14 @@ class DumpWriter {
   // Fails, and changes nothing, where Create would refuse what is at `path`.
   static absl::Status CheckTarget(const std::filesystem::path& path);
   // Replaces a dump at `path`. Refuses any other file, a checkpoint, and a dump that is being
-  // written.
+  // written or is in a newer format.
   static absl::StatusOr<std::unique_ptr<DumpWriter>> Create(const std::filesystem::path& path,
-                                                            const DumpProperties& properties);
+                                                            const DumpProperties& properties,
+                                                            DumpTypes types = DumpTypes::kFloat32);
   // Without Close, the dump stays readable and counts as cut off.
   virtual ~DumpWriter() = default;
 
-  // Steps must rise. Keys and shapes may change from step to step, and their order is kept.
+  // Steps must rise. Keys, shapes and types may change from step to step, and their order is kept.
   // After one failure every call fails, and the steps before it are kept.
   virtual absl::Status Append(const StepContext& context,
                               const std::vector<KeyedView>& tensors) = 0;
@@ -62,6 +68,8 @@ class DumpReader {
 
   // Written by something other than qparity. It has no properties, and every step trains.
   virtual bool plain() const = 0;
+  // In dump format 1, which rounded every tensor to float32.
+  virtual bool rounded() const { return false; }
   // False if the writer was killed or is still running.
   virtual bool finished() const = 0;
   virtual const DumpProperties& properties() const = 0;
@@ -75,8 +83,12 @@ class DumpReader {
   struct Stored {
     std::string key;
     Shape shape;
-    // Of the type that it had when it was written: 0 for integers and flags.
+    // Of its type, or of a coarser one that it was computed in; 0 for integers and flags.
     double epsilon = 0x1p-23;
+    // Empty in plain HDF5.
+    std::optional<DType> type;
+
+    bool wide() const { return type && IsWide(*type); }
 
     // The rest sets apart what only plain HDF5 holds.
     enum class Kind {
@@ -98,16 +110,17 @@ class DumpReader {
   };
   // In the order of writing.
   virtual absl::StatusOr<std::vector<Stored>> List(int64_t step) = 0;
+  // These two round to float32.
   virtual absl::StatusOr<StepRecord> Read(int64_t step) = 0;
   // NotFound if the step lacks it.
   virtual absl::StatusOr<Tensor> Read(int64_t step, absl::string_view key) = 0;
-  // Without the rounding to float32, for plain HDF5 that holds float64 or large integers.
+  // Without the rounding to float32.
   virtual absl::StatusOr<std::vector<double>> ReadExact(int64_t step, absl::string_view key) = 0;
   // What ReadExact's rounding took from each integer beyond 2^53. Empty if it took nothing.
-  virtual absl::StatusOr<std::vector<int64_t>> ReadRemainders(int64_t /*step*/,
-                                                              absl::string_view /*key*/) {
-    return std::vector<int64_t>();
-  }
+  virtual absl::StatusOr<std::vector<int64_t>> ReadRemainders(int64_t step,
+                                                              absl::string_view key) = 0;
+  // The tensors of a dump of ours that Read may have rounded.
+  virtual absl::StatusOr<ExactTensors> ReadWide(int64_t /*step*/) { return ExactTensors(); }
 
   // These change how plain HDF5 is read from then on, and do nothing to a dump of ours.
   // For the tensors of kShorts and kOpaque whose keys match.

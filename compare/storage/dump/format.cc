@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstring>
 
+#include "compare/storage/dump/hdf5_types.h"
 #include "qparity/core.h"
 
 // The same hash with the widest instructions that the CPU has. Not every build of xxHash offers it.
@@ -34,7 +35,7 @@ Handle CommitType() {
   return type;
 }
 
-Handle IndexRowType() {
+Handle IndexRowType(int64_t version) {
   const hsize_t axes = kMaxRank;
   const Handle sizes(H5Tarray_create2(H5T_STD_U32LE, 1, &axes));
   Handle type(H5Tcreate(H5T_COMPOUND, sizeof(IndexRow)));
@@ -42,25 +43,30 @@ Handle IndexRowType() {
   H5Tinsert(type, "offset", offsetof(IndexRow, offset), H5T_STD_U64LE);
   H5Tinsert(type, "hash", offsetof(IndexRow, hash), H5T_STD_U64LE);
   H5Tinsert(type, "epsilon", offsetof(IndexRow, epsilon), H5T_IEEE_F32LE);
-  H5Tinsert(type, "rank", offsetof(IndexRow, rank), H5T_STD_U32LE);
+  if (version == kFirstFormatVersion) {
+    H5Tinsert(type, "rank", offsetof(IndexRow, rank), H5T_STD_U32LE);
+  } else {
+    H5Tinsert(type, "rank", offsetof(IndexRow, rank), H5T_STD_U16LE);
+    H5Tinsert(type, "type", offsetof(IndexRow, type), H5T_STD_U16LE);
+  }
   H5Tinsert(type, "sizes", offsetof(IndexRow, sizes), sizes);
   return type;
 }
 
 template <typename Get>
-absl::StatusOr<Journal> Streams(const Get& get) {
+absl::Status GetStreams(Journal& journal, const Get& get) {
   using Growth = Stream::Growth;
-  Journal journal;
   // Commits first: what they vouch for is then there, even under a running writer.
   QP_ASSIGN_OR_RETURN(journal.commits, get("commits", CommitType(), Growth::kExact));
-  QP_ASSIGN_OR_RETURN(journal.index, get("index", IndexRowType(), Growth::kExact));
+  QP_ASSIGN_OR_RETURN(journal.index, get("index", IndexRowType(journal.version), Growth::kExact));
   QP_ASSIGN_OR_RETURN(journal.texts, get("texts", Handle(H5Tcopy(H5T_STD_U8LE)), Growth::kExact));
-  QP_ASSIGN_OR_RETURN(journal.values,
-                      get("values", Handle(H5Tcopy(H5T_IEEE_F32LE)), Growth::kByChunks));
-  return journal;
+  constexpr DType kUsual = DType::kFloat32;
+  QP_ASSIGN_OR_RETURN(journal.values[kUsual],
+                      get(StreamName(kUsual), Hdf5TypeOf(kUsual), Growth::kByChunks));
+  return absl::OkStatus();
 }
 
-absl::Status CheckVersion(hid_t group) {
+absl::StatusOr<int64_t> ReadVersion(hid_t group) {
   constexpr char kAction[] = "read the format version";
   QP_ASSIGN_OR_RETURN(const Handle attribute,
                       Own(H5Aopen(group, kVersionAttribute, H5P_DEFAULT), kAction));
@@ -71,37 +77,64 @@ absl::Status CheckVersion(hid_t group) {
   }
   if (version < 1) return absl::DataLossError("it has no valid format version");
   if (version > kFormatVersion) {
-    return BadInput("it has dump format ", version, ", and this qparity reads up to format ",
-                    kFormatVersion, "; use a newer qparity");
+    return absl::UnimplementedError(absl::StrCat("it has dump format ", version,
+                                                 ", and this qparity reads up to format ",
+                                                 kFormatVersion, "; use a newer qparity"));
   }
-  return absl::OkStatus();
+  return version;
 }
 
 }  // namespace
 
-absl::StatusOr<Journal> Journal::Create(DiskFile& disk, hid_t file) {
+absl::StatusOr<Journal> Journal::Create(DiskFile& disk, hid_t file, int64_t version,
+                                        DumpTypes types) {
   constexpr char kAction[] = "create the journal";
   const h5::Lock lock;
+  Journal journal = {.version = version};
   QP_ASSIGN_OR_RETURN(
-      const Handle group,
+      journal.group,
       Own(H5Gcreate2(file, kJournalGroup, H5P_DEFAULT, H5P_DEFAULT, H5P_DEFAULT), kAction));
   QP_ASSIGN_OR_RETURN(const Handle scalar, Own(H5Screate(H5S_SCALAR), kAction));
-  QP_ASSIGN_OR_RETURN(const Handle version, Own(H5Acreate2(group, kVersionAttribute, H5T_STD_I64LE,
-                                                           scalar, H5P_DEFAULT, H5P_DEFAULT),
-                                                kAction));
-  QP_RETURN_IF_ERROR(Check(H5Awrite(version, H5T_NATIVE_INT64, &kFormatVersion), kAction));
-  return Streams([&](const char* name, Handle type, Stream::Growth growth) {
-    return Stream::Create(disk, group, name, std::move(type), growth);
-  });
+  QP_ASSIGN_OR_RETURN(const Handle attribute,
+                      Own(H5Acreate2(journal.group, kVersionAttribute, H5T_STD_I64LE, scalar,
+                                     H5P_DEFAULT, H5P_DEFAULT),
+                          kAction));
+  QP_RETURN_IF_ERROR(Check(H5Awrite(attribute, H5T_NATIVE_INT64, &version), kAction));
+  const auto create = [&](const char* name, Handle type, Stream::Growth growth) {
+    return Stream::Create(disk, journal.group, name, std::move(type), growth);
+  };
+  QP_RETURN_IF_ERROR(GetStreams(journal, create));
+  if (types == DumpTypes::kFloat32 || version == kFirstFormatVersion) return journal;
+  for (size_t number = 0; number < kDTypeCount; ++number) {
+    const DType type = CarrierOf(static_cast<DType>(number));
+    if (journal.values.contains(type)) continue;
+    QP_ASSIGN_OR_RETURN(journal.values[type],
+                        create(StreamName(type), Hdf5TypeOf(type), Stream::Growth::kByChunks));
+  }
+  return journal;
 }
 
 absl::StatusOr<Journal> Journal::Open(DiskFile& disk, hid_t file) {
   const h5::Lock lock;
-  QP_ASSIGN_OR_RETURN(const Handle group, At(kJournalGroup, h5::OpenMember(file, kJournalGroup)));
-  QP_RETURN_IF_ERROR(CheckVersion(group));
-  return At(kJournalGroup, Streams([&](const char* name, Handle type, Stream::Growth /*growth*/) {
-              return Stream::Open(disk, group, name, std::move(type));
-            }));
+  Journal journal;
+  QP_ASSIGN_OR_RETURN(journal.group, At(kJournalGroup, h5::OpenMember(file, kJournalGroup)));
+  QP_ASSIGN_OR_RETURN(journal.version, ReadVersion(journal.group));
+  const auto open = [&](const char* name, Handle type, Stream::Growth /*growth*/) {
+    return Stream::Open(disk, journal.group, name, std::move(type));
+  };
+  QP_RETURN_IF_ERROR(At(kJournalGroup, GetStreams(journal, open)));
+  return journal;
+}
+
+absl::StatusOr<Stream*> Journal::Values(DiskFile& disk, DType type) {
+  if (const auto open = values.find(CarrierOf(type)); open != values.end()) return &open->second;
+  QP_ASSIGN_OR_RETURN(Stream stream, At(kJournalGroup, Stream::Open(disk, group, StreamName(type),
+                                                                    Hdf5TypeOf(type))));
+  return &(values[CarrierOf(type)] = std::move(stream));
+}
+
+const char* StreamName(DType type) {
+  return type == DType::kFloat32 ? "values" : DTypeName(CarrierOf(type));
 }
 
 absl::StatusOr<bool> HasJournal(hid_t file) {
@@ -126,10 +159,10 @@ uint64_t HashCommit(const Commit& commit, uint64_t previous_hash) {
   return HashBytes(&commit, offsetof(Commit, hash), previous_hash);
 }
 
-uint64_t HashTensor(int64_t step, absl::string_view key, const ConstView& value) {
+uint64_t HashTensor(int64_t step, absl::string_view key, const TypedView& value) {
   uint64_t hash = HashBytes(key.data(), key.size(), step);
   hash = HashBytes(value.shape.data(), value.shape.size() * sizeof(int64_t), hash);
-  return HashBytes(value.data, value.size() * sizeof(float), hash);
+  return HashBytes(value.data, value.bytes(), hash);
 }
 
 void AppendText(absl::string_view text, std::string& bytes) {

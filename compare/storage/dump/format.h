@@ -3,9 +3,11 @@
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
+#include "compare/storage/dump/dump.h"
 #include "compare/storage/dump/stream.h"
 #include "qparity/core.h"
 
@@ -13,7 +15,9 @@
 // change here needs a new version.
 namespace qparity::dump {
 
-inline constexpr int64_t kFormatVersion = 1;
+inline constexpr int64_t kFormatVersion = 2;
+// It has float32 alone. Checkpoints need no more, and are still written in it.
+inline constexpr int64_t kFirstFormatVersion = 1;
 inline constexpr char kJournalGroup[] = "@journal";
 
 inline constexpr size_t kMaxKeyBytes = 4096;
@@ -41,11 +45,13 @@ struct Commit {
 struct IndexRow {
   // Keys are numbered as they first appear.
   uint64_t key = 0;
-  // In `values`.
+  // In the stream of its type.
   uint64_t offset = 0;
   uint64_t hash = 0;
   float epsilon = 0;
-  uint32_t rank = 0;
+  // In version 1 these two are one rank of 32 bits, which has the same bytes.
+  uint16_t rank = 0;
+  DType type = DType::kFloat32;
   std::array<uint32_t, 8> sizes = {};
 
   Shape shape() const { return {sizes.begin(), sizes.begin() + rank}; }
@@ -55,14 +61,25 @@ static_assert(sizeof(Commit) == 64 && sizeof(IndexRow) == 64 && kMaxRank == 8);
 static_assert(std::endian::native == std::endian::little, "records are hashed as they are stored");
 
 struct Journal {
-  static absl::StatusOr<Journal> Create(DiskFile& disk, hid_t file);
+  static absl::StatusOr<Journal> Create(DiskFile& disk, hid_t file, int64_t version,
+                                        DumpTypes types);
+  // Unimplemented for a newer version.
   static absl::StatusOr<Journal> Open(DiskFile& disk, hid_t file);
 
+  // The stream that holds the tensors of a type. A reader opens it when it is first asked for.
+  absl::StatusOr<Stream*> Values(DiskFile& disk, DType type);
+
+  int64_t version = 0;
+  h5::Handle group;
   Stream commits;
   Stream index;
   Stream texts;
-  Stream values;
+  // By carrier.
+  std::map<DType, Stream> values;
 };
+
+// The name of the stream that holds the tensors of a type.
+const char* StreamName(DType type);
 
 // Whether qparity wrote the file, in whatever version.
 absl::StatusOr<bool> HasJournal(hid_t file);
@@ -70,7 +87,7 @@ absl::StatusOr<bool> HasJournal(hid_t file);
 uint64_t HashBytes(const void* bytes, size_t size, uint64_t seed = 0);
 // Each commit's hash seeds the next, so that none can go missing.
 uint64_t HashCommit(const Commit& commit, uint64_t previous_hash);
-uint64_t HashTensor(int64_t step, absl::string_view key, const ConstView& value);
+uint64_t HashTensor(int64_t step, absl::string_view key, const TypedView& value);
 
 // A text is its length in four bytes, then its bytes.
 void AppendText(absl::string_view text, std::string& bytes);

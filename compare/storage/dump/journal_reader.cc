@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 
 #include "absl/container/flat_hash_map.h"
 #include "compare/storage/dump/format.h"
@@ -24,7 +25,6 @@ class JournalReader final : public DumpReader {
   absl::Status Load() {
     QP_ASSIGN_OR_RETURN(journal_, Journal::Open(*disk_, file_));
     file_size_ = disk_->size();
-    most_values_ = journal_.values.MostElements(file_size_);
     if (journal_.commits.size() == 0) return Damaged("the list of steps");
     for (const Stream::Part& part : journal_.commits.parts()) {
       for (uint64_t done = 0; done < part.size; done += kCommitsPerRead) {
@@ -39,6 +39,7 @@ class JournalReader final : public DumpReader {
   }
 
   bool plain() const override { return false; }
+  bool rounded() const override { return journal_.version == kFirstFormatVersion; }
   bool finished() const override { return last_.kind == CommitKind::kEnd; }
   const DumpProperties& properties() const override { return properties_; }
   const std::vector<StepContext>& steps() const override { return steps_; }
@@ -47,51 +48,72 @@ class JournalReader final : public DumpReader {
     QP_RETURN_IF_ERROR(Seek(step));
     std::vector<Stored> stored;
     stored.reserve(rows_.size());
-    for (const IndexRow& row : rows_) stored.push_back({keys_[row.key], row.shape(), row.epsilon});
+    for (const IndexRow& row : rows_) {
+      stored.push_back({keys_[row.key], row.shape(), row.epsilon, row.type});
+    }
     return stored;
   }
 
   absl::StatusOr<StepRecord> Read(int64_t step) override {
     QP_RETURN_IF_ERROR(Seek(step));
     StepRecord record{*current_, {}};
-    // The tensors of a step lie end to end, so one read fills them all.
-    std::vector<const Tensor*> tensors;
+    QP_RETURN_IF_ERROR(CheckSizes(step));
+    // The float32 tensors of a step lie end to end, so one read fills them all.
+    std::vector<const Tensor*> tensors(rows_.size());
     std::vector<iovec> pieces;
-    tensors.reserve(rows_.size());
     pieces.reserve(rows_.size());
+    uint64_t begin = 0;
     uint64_t count = 0;
     bool together = true;
-    for (const IndexRow& row : rows_) {
-      Shape shape = row.shape();
-      together = together && row.offset == rows_[0].offset + count;
-      count += ElementCount(shape);
-      if (count > most_values_) return AtTensor(step, row, Damaged("its values"));
-      Tensor& tensor = record.tensors[keys_[row.key]] = Tensor::Uninitialized(std::move(shape));
-      tensors.push_back(&tensor);
+    for (size_t i = 0; i < rows_.size(); ++i) {
+      const IndexRow& row = rows_[i];
+      if (row.type != DType::kFloat32) continue;
+      if (pieces.empty()) begin = row.offset;
+      together = together && row.offset == begin + count;
+      Tensor& tensor = record.tensors[keys_[row.key]] = Tensor::Uninitialized(row.shape());
+      count += tensor.size();
+      tensors[i] = &tensor;
       pieces.push_back({tensor.data(), tensor.size() * sizeof(float)});
     }
-    const bool read = together && !rows_.empty() &&
-                      journal_.values.Read(rows_[0].offset, absl::MakeSpan(pieces)).ok();
+    const bool read = together && !pieces.empty() &&
+                      journal_.values.at(DType::kFloat32).Read(begin, absl::MakeSpan(pieces)).ok();
     for (size_t i = 0; i < rows_.size(); ++i) {
       const std::string& key = keys_[rows_[i].key];
-      if (read && HashTensor(step, key, tensors[i]->view()) == rows_[i].hash) continue;
+      const Tensor* tensor = read ? tensors[i] : nullptr;
+      if (tensor != nullptr && HashTensor(step, key, tensor->view()) == rows_[i].hash) continue;
       QP_ASSIGN_OR_RETURN(record.tensors[key], ReadTensor(step, rows_[i]));
     }
     return record;
   }
 
   absl::StatusOr<Tensor> Read(int64_t step, absl::string_view key) override {
-    QP_RETURN_IF_ERROR(Seek(step));
-    if (const auto number = numbers_.find(key); number != numbers_.end()) {
-      const size_t row = row_of_key_[number->second];
-      if (row != kAbsent) return ReadTensor(step, rows_[row]);
-    }
-    return At(StepPlace(name_, step), NoSuchTensor(key));
+    QP_ASSIGN_OR_RETURN(const IndexRow* row, FindRow(step, key));
+    return ReadTensor(step, *row);
   }
 
   absl::StatusOr<std::vector<double>> ReadExact(int64_t step, absl::string_view key) override {
-    QP_ASSIGN_OR_RETURN(const Tensor tensor, Read(step, key));
-    return std::vector<double>(tensor.begin(), tensor.end());
+    QP_ASSIGN_OR_RETURN(const IndexRow* row, FindRow(step, key));
+    QP_ASSIGN_OR_RETURN(ExactTensor exact, ReadAs(ToExact, step, *row));
+    return std::move(exact.values);
+  }
+
+  absl::StatusOr<std::vector<int64_t>> ReadRemainders(int64_t step,
+                                                      absl::string_view key) override {
+    QP_ASSIGN_OR_RETURN(const IndexRow* row, FindRow(step, key));
+    if (row->type != DType::kInt64 && row->type != DType::kUint64) return std::vector<int64_t>();
+    QP_ASSIGN_OR_RETURN(ExactTensor exact, ReadAs(ToExact, step, *row));
+    return std::move(exact.remainders);
+  }
+
+  absl::StatusOr<ExactTensors> ReadWide(int64_t step) override {
+    QP_RETURN_IF_ERROR(Seek(step));
+    QP_RETURN_IF_ERROR(CheckSizes(step));
+    ExactTensors wide;
+    for (const IndexRow& row : rows_) {
+      if (!IsWide(row.type)) continue;
+      QP_ASSIGN_OR_RETURN(wide[keys_[row.key]], ReadAs(ToExact, step, row));
+    }
+    return wide;
   }
 
  private:
@@ -176,23 +198,73 @@ class JournalReader final : public DumpReader {
     for (size_t i = 0; i < rows_.size(); ++i) {
       const IndexRow& row = rows_[i];
       if (row.key >= keys_.size() || std::exchange(row_of_key_[row.key], i) != kAbsent ||
-          row.rank > kMaxRank || !CheckShape(row.shape()).ok()) {
+          static_cast<size_t>(row.type) >= (rounded() ? 1 : kDTypeCount) || row.rank > kMaxRank ||
+          !CheckShape(row.shape()).ok()) {
         return Damaged(kWhat);
       }
     }
     return absl::OkStatus();
   }
 
-  absl::StatusOr<Tensor> ReadTensor(int64_t step, const IndexRow& row) {
-    const std::string& key = keys_[row.key];
-    const Shape shape = row.shape();
-    absl::Status status;
-    if (static_cast<uint64_t>(ElementCount(shape)) <= most_values_) {
-      Tensor tensor = Tensor::Uninitialized(shape);
-      status = journal_.values.Read(row.offset, tensor.size(), tensor.data());
-      if (status.ok() && HashTensor(step, key, tensor.view()) == row.hash) return tensor;
+  absl::StatusOr<const IndexRow*> FindRow(int64_t step, absl::string_view key) {
+    QP_RETURN_IF_ERROR(Seek(step));
+    if (const auto number = numbers_.find(key); number != numbers_.end()) {
+      const size_t row = row_of_key_[number->second];
+      if (row != kAbsent) return &rows_[row];
     }
+    return At(StepPlace(name_, step), NoSuchTensor(key));
+  }
+
+  // Fails unless the file could hold so many elements of the row's type. Ask before memory is set
+  // aside for them.
+  absl::Status CheckSize(int64_t step, const IndexRow& row, uint64_t count) {
+    const absl::StatusOr<Stream*> stream = journal_.Values(*disk_, row.type);
+    if (!stream.ok()) return AtTensor(step, row, stream.status());
+    if (count <= (*stream)->MostElements(file_size_)) return absl::OkStatus();
+    return AtTensor(step, row, Damaged("its values"));
+  }
+
+  absl::Status CheckSizes(int64_t step) {
+    std::array<uint64_t, kDTypeCount> counts = {};
+    std::array<std::pair<int64_t, const IndexRow*>, kDTypeCount> largest = {};
+    for (const IndexRow& row : rows_) {
+      const auto carrier = static_cast<size_t>(CarrierOf(row.type));
+      const int64_t count = ElementCount(row.shape());
+      counts[carrier] += count;
+      if (count >= largest[carrier].first) largest[carrier] = {count, &row};
+    }
+    for (size_t carrier = 0; carrier < kDTypeCount; ++carrier) {
+      const IndexRow* row = largest[carrier].second;
+      if (row != nullptr) QP_RETURN_IF_ERROR(CheckSize(step, *row, counts[carrier]));
+    }
+    return absl::OkStatus();
+  }
+
+  // After CheckSize.
+  absl::Status ReadInto(int64_t step, const IndexRow& row, void* elements) {
+    const TypedView view(row.type, elements, row.shape());
+    const absl::Status status = journal_.values.at(CarrierOf(row.type))
+                                    .Read(row.offset, ElementCount(view.shape), elements);
+    if (status.ok() && HashTensor(step, keys_[row.key], view) == row.hash) return status;
     return AtTensor(step, row, status.ok() ? Damaged("its values") : status);
+  }
+
+  template <typename Result>
+  absl::StatusOr<Result> ReadAs(Result (*convert)(const TypedView&), int64_t step,
+                                const IndexRow& row) {
+    const int64_t count = ElementCount(row.shape());
+    QP_RETURN_IF_ERROR(CheckSize(step, row, count));
+    const auto bytes = std::make_unique_for_overwrite<char[]>(count * ElementBytes(row.type));
+    QP_RETURN_IF_ERROR(ReadInto(step, row, bytes.get()));
+    return convert({row.type, bytes.get(), row.shape()});
+  }
+
+  absl::StatusOr<Tensor> ReadTensor(int64_t step, const IndexRow& row) {
+    if (row.type != DType::kFloat32) return ReadAs(ToFloat32, step, row);
+    QP_RETURN_IF_ERROR(CheckSize(step, row, ElementCount(row.shape())));
+    Tensor tensor = Tensor::Uninitialized(row.shape());
+    QP_RETURN_IF_ERROR(ReadInto(step, row, tensor.data()));
+    return tensor;
   }
 
   absl::Status AtTensor(int64_t step, const IndexRow& row, const absl::Status& status) const {
@@ -204,7 +276,6 @@ class JournalReader final : public DumpReader {
   h5::Handle file_;
   Journal journal_;
   uint64_t file_size_ = 0;
-  uint64_t most_values_ = 0;
 
   bool begun_ = false;
   Commit last_;

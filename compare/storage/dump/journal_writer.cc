@@ -24,11 +24,14 @@ class JournalWriter final : public DumpWriter {
  public:
   explicit JournalWriter(std::string name) : name_(std::move(name)) {}
 
-  absl::Status Begin(const std::filesystem::path& path, const DumpProperties& properties) {
+  absl::Status Begin(const std::filesystem::path& path, const DumpProperties& properties,
+                     DumpTypes types) {
+    const int64_t version =
+        properties.contains(kCheckpointProperty) ? kFirstFormatVersion : kFormatVersion;
     QP_ASSIGN_OR_RETURN(disk_, DiskFile::CreateBeside(path));
     const h5::Lock lock;
     QP_ASSIGN_OR_RETURN(file_, CreateHdf5(*disk_));
-    QP_ASSIGN_OR_RETURN(journal_, Journal::Create(*disk_, file_));
+    QP_ASSIGN_OR_RETURN(journal_, Journal::Create(*disk_, file_, version, types));
     QP_RETURN_IF_ERROR(WriteCommit({.kind = CommitKind::kBegin}, {}, TextsOf(properties)));
     return disk_->Publish(path, IsDump);
   }
@@ -58,25 +61,38 @@ class JournalWriter final : public DumpWriter {
       return BadInput("a step holds at most ", kMaxTensorsPerStep, " tensors");
     }
     std::vector<IndexRow> rows;
-    std::vector<iovec> values;
     rows.reserve(tensors.size());
-    values.reserve(tensors.size());
     std::string new_keys;
     for (const KeyedView& tensor : tensors) {
       const absl::StatusOr<IndexRow> row = RowFor(context.step, tensor, new_keys);
       if (!row.ok()) return At(Printable(tensor.key.substr(0, 200)), row.status());
       rows.push_back(*row);
-      values.push_back(PieceOf(tensor.value.data, tensor.value.size() * sizeof(float)));
     }
-    QP_ASSIGN_OR_RETURN(uint64_t offset, Put(journal_.values, absl::MakeSpan(values)));
-    for (size_t i = 0; i < rows.size(); ++i) {
-      rows[i].offset = offset;
-      offset += tensors[i].value.size();
+    for (auto& [carrier, stream] : journal_.values) {
+      QP_RETURN_IF_ERROR(PutValues(carrier, stream, tensors, rows));
     }
     const CommitKind kind = context.training() ? CommitKind::kTrain : CommitKind::kEval;
     QP_RETURN_IF_ERROR(
         WriteCommit({.kind = kind, .step = context.step, .seed = context.seed}, rows, new_keys));
     contents_.steps.push_back({context, rows.size()});
+    return absl::OkStatus();
+  }
+
+  // Appends the tensors of one carrier, and gives their rows their offsets.
+  absl::Status PutValues(DType carrier, Stream& stream, const std::vector<KeyedView>& tensors,
+                         std::vector<IndexRow>& rows) {
+    std::vector<iovec> pieces;
+    for (const KeyedView& tensor : tensors) {
+      if (CarrierOf(tensor.value.type) != carrier) continue;
+      pieces.push_back(PieceOf(tensor.value.data, tensor.value.bytes()));
+    }
+    if (pieces.empty()) return absl::OkStatus();
+    QP_ASSIGN_OR_RETURN(uint64_t offset, Put(stream, absl::MakeSpan(pieces)));
+    for (size_t i = 0; i < rows.size(); ++i) {
+      if (CarrierOf(rows[i].type) != carrier) continue;
+      rows[i].offset = offset;
+      offset += ElementCount(tensors[i].value.shape);
+    }
     return absl::OkStatus();
   }
 
@@ -86,18 +102,27 @@ class JournalWriter final : public DumpWriter {
     }
     const Shape& shape = tensor.value.shape;
     QP_RETURN_IF_ERROR(CheckShape(shape));
+    const DType type = tensor.value.type;
+    if (!journal_.values.contains(CarrierOf(type))) {
+      return BadInput("it is ", DTypeName(type), ", and this dump was made for float32 alone");
+    }
     const auto [entry, is_new] = known_.try_emplace(tensor.key, Known{contents_.keys.size(), step});
     if (is_new) {
-      contents_.keys.push_back({tensor.key, shape});
+      contents_.keys.push_back({tensor.key, shape, CarrierOf(type)});
       AppendText(tensor.key, new_keys);
     } else if (std::exchange(entry->second.last_step, step) == step) {
       return BadInput("two tensors have this name; rename one");
     }
-    Enclose(shape, contents_.keys[entry->second.number].largest);
-    IndexRow row = {.key = entry->second.number,
-                    .hash = HashTensor(step, tensor.key, tensor.value),
-                    .epsilon = static_cast<float>(tensor.epsilon),
-                    .rank = static_cast<uint32_t>(shape.size())};
+    Contents::Key& key = contents_.keys[entry->second.number];
+    Enclose(shape, key.largest);
+    if (key.type != CarrierOf(type)) key.type = DType::kFloat64;
+    const double own = EpsilonOf(type);
+    IndexRow row = {
+        .key = entry->second.number,
+        .hash = HashTensor(step, tensor.key, tensor.value),
+        .epsilon = static_cast<float>(own == 0 ? 0 : std::max(own, tensor.coarser_epsilon)),
+        .rank = static_cast<uint16_t>(shape.size()),
+        .type = type};
     std::copy(shape.begin(), shape.end(), row.sizes.begin());
     return row;
   }
@@ -191,19 +216,26 @@ absl::Status DumpWriter::CheckTarget(const std::filesystem::path& path) {
   std::error_code ignored;
   if (!exists(path, ignored)) return absl::OkStatus();
   QP_RETURN_IF_ERROR(At(name, dump::DiskFile::LockToReplace(path, dump::IsDump).status()));
-  // A dump that is too damaged to read is no checkpoint that could be resumed.
   const absl::StatusOr<std::unique_ptr<DumpReader>> old = DumpReader::Open(path);
+  if (absl::IsUnimplemented(old.status())) {
+    return absl::AlreadyExistsError(absl::StrCat(
+        name,
+        ": a newer qparity wrote it and it may be a checkpoint, so it is kept; remove it, or "
+        "choose another path"));
+  }
+  // A dump that is too damaged to read is no checkpoint that could be resumed.
   if (!old.ok() || !(*old)->properties().contains(kCheckpointProperty)) return absl::OkStatus();
   return absl::AlreadyExistsError(
       absl::StrCat(name, ": it is a checkpoint, so it is kept; choose another path"));
 }
 
 absl::StatusOr<std::unique_ptr<DumpWriter>> DumpWriter::Create(const std::filesystem::path& path,
-                                                               const DumpProperties& properties) {
+                                                               const DumpProperties& properties,
+                                                               DumpTypes types) {
   if (!properties.contains(kCheckpointProperty)) QP_RETURN_IF_ERROR(CheckTarget(path));
   const std::string name = Printable(path.string());
   auto writer = std::make_unique<dump::JournalWriter>(name);
-  QP_RETURN_IF_ERROR(At(name, writer->Begin(dump::ThroughLinks(path), properties)));
+  QP_RETURN_IF_ERROR(At(name, writer->Begin(dump::ThroughLinks(path), properties, types)));
   return writer;
 }
 

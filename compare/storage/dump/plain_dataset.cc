@@ -69,7 +69,7 @@ std::optional<std::array<const char*, 2>> ComplexParts(hid_t type) {
   return std::nullopt;
 }
 
-absl::StatusOr<double> EpsilonOf(hid_t float_type) {
+absl::StatusOr<double> FloatEpsilon(hid_t float_type) {
   size_t mantissa_bits = 0;
   QP_RETURN_IF_ERROR(
       Check(H5Tget_fields(float_type, nullptr, nullptr, nullptr, nullptr, &mantissa_bits),
@@ -83,10 +83,10 @@ absl::StatusOr<Stored> DescribeType(hid_t type) {
   const H5T_class_t family = H5Tget_class(type);
   const size_t width = H5Tget_size(type);
   if (family == H5T_FLOAT) {
-    QP_ASSIGN_OR_RETURN(stored.epsilon, EpsilonOf(type));
+    QP_ASSIGN_OR_RETURN(stored.epsilon, FloatEpsilon(type));
   } else if (ComplexParts(type)) {
     QP_ASSIGN_OR_RETURN(const Handle part, Own(H5Tget_member_type(type, 0), "read its type"));
-    QP_ASSIGN_OR_RETURN(stored.epsilon, EpsilonOf(part));
+    QP_ASSIGN_OR_RETURN(stored.epsilon, FloatEpsilon(part));
     stored.kind = Kind::kComplex;
   } else if (family == H5T_STRING) {
     stored.kind = Kind::kText;

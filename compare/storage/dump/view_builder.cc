@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "compare/storage/dump/format.h"
+#include "compare/storage/dump/hdf5_types.h"
 #include "qparity/core.h"
 
 namespace qparity::dump {
@@ -25,7 +25,8 @@ size_t RunLength(const Stream& values, absl::Span<const Placement> tensors) {
   for (; length < tensors.size(); ++length) {
     const Placement& last = tensors[length - 1];
     const Placement& next = tensors[length];
-    if (next.shape != last.shape || values.PartOf(next.offset) != part ||
+    if (next.shape != last.shape || next.carrier != last.carrier ||
+        values.PartOf(next.offset) != part ||
         next.row - last.row != tensors[1].row - tensors[0].row ||
         next.offset - last.offset != tensors[1].offset - tensors[0].offset) {
       break;
@@ -36,7 +37,7 @@ size_t RunLength(const Stream& values, absl::Span<const Placement> tensors) {
 
 }  // namespace
 
-absl::StatusOr<ViewBuilder> ViewBuilder::Begin(uint64_t rows, const Shape& row_shape) {
+absl::StatusOr<ViewBuilder> ViewBuilder::Begin(uint64_t rows, const Shape& row_shape, DType type) {
   ViewBuilder builder;
   Extent& extent = builder.extent_;
   extent = {rows};
@@ -44,15 +45,18 @@ absl::StatusOr<ViewBuilder> ViewBuilder::Begin(uint64_t rows, const Shape& row_s
   QP_ASSIGN_OR_RETURN(builder.view_,
                       Own(H5Screate_simple(extent.size(), extent.data(), nullptr), kAddView));
   QP_ASSIGN_OR_RETURN(builder.creation_, Own(H5Pcreate(H5P_DATASET_CREATE), kAddView));
+  builder.type_ = Hdf5TypeOf(type);
+  if (EpsilonOf(type) == 0) return builder;
   const float absent = std::numeric_limits<float>::quiet_NaN();
   QP_RETURN_IF_ERROR(
       Check(H5Pset_fill_value(builder.creation_, H5T_NATIVE_FLOAT, &absent), kAddView));
   return builder;
 }
 
-absl::Status ViewBuilder::AddTensors(const Stream& values, const std::vector<Shape>& shapes,
+absl::Status ViewBuilder::AddTensors(const Journal& journal, const std::vector<Shape>& shapes,
                                      absl::Span<const Placement> tensors) {
   while (!tensors.empty()) {
+    const Stream& values = journal.values.at(tensors[0].carrier);
     const size_t length = RunLength(values, tensors);
     QP_RETURN_IF_ERROR(AddRun(values, shapes[tensors[0].shape], tensors.first(length)));
     tensors.remove_prefix(length);
@@ -78,8 +82,7 @@ absl::Status ViewBuilder::Create(hid_t file, const std::string& path) {
   QP_ASSIGN_OR_RETURN(const Handle links, Own(H5Pcreate(H5P_LINK_CREATE), kAddView));
   QP_RETURN_IF_ERROR(Check(H5Pset_create_intermediate_group(links, 1), kAddView));
   QP_RETURN_IF_ERROR(Check(H5Pset_char_encoding(links, H5T_CSET_UTF8), kAddView));
-  return Own(H5Dcreate2(file, path.c_str(), H5T_IEEE_F32LE, view_, links, creation_, H5P_DEFAULT),
-             kAddView)
+  return Own(H5Dcreate2(file, path.c_str(), type_, view_, links, creation_, H5P_DEFAULT), kAddView)
       .status();
 }
 
@@ -89,11 +92,12 @@ absl::Status ViewBuilder::AddRun(const Stream& values, const Shape& shape,
   const size_t part = values.PartOf(run[0].offset);
   const uint64_t begin = values.parts()[part].begin;
   const hsize_t size = ElementCount(shape);
-  if (part != part_ || mapped_ + run.size() > kTensorsPerMapping ||
+  if (run[0].carrier != carrier_ || part != part_ || mapped_ + run.size() > kTensorsPerMapping ||
       run.back().offset - begin + size > kIrregularLimit) {
     QP_RETURN_IF_ERROR(EndMapping());
   }
   if (mapped_ == 0) {
+    carrier_ = run[0].carrier;
     part_ = part;
     const hsize_t length = values.parts()[part].size;
     QP_ASSIGN_OR_RETURN(source_, Own(H5Screate_simple(1, &length, nullptr), kAddView));
@@ -120,7 +124,7 @@ absl::Status ViewBuilder::AddRun(const Stream& values, const Shape& shape,
 
 absl::Status ViewBuilder::EndMapping() {
   if (std::exchange(mapped_, 0) == 0) return absl::OkStatus();
-  return Map(absl::StrCat("/", kJournalGroup, "/values/", part_));
+  return Map(absl::StrCat("/", kJournalGroup, "/", StreamName(carrier_), "/", part_));
 }
 
 absl::Status ViewBuilder::Map(const std::string& source_path) {

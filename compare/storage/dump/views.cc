@@ -139,13 +139,18 @@ class Views {
       QP_RETURN_IF_ERROR(journal_.index.Read(begin, rows.size(), rows.data()));
       begin += rows.size();
       for (const IndexRow& row : rows) {
-        if (row.key - first_key >= batch.by_key.size() || row.rank > kMaxRank) continue;
+        if (row.key - first_key >= batch.by_key.size() || row.rank > kMaxRank ||
+            static_cast<size_t>(row.type) >= kDTypeCount) {
+          continue;
+        }
         std::vector<Placement>& tensors = batch.by_key[row.key - first_key];
         const auto sizes = absl::MakeSpan(row.sizes).first(row.rank);
+        const DType carrier = CarrierOf(row.type);
         if (!tensors.empty() && absl::c_equal(batch.shapes[tensors.back().shape], sizes)) {
-          tensors.push_back({step, tensors.back().shape, row.offset});
+          tensors.push_back({step, tensors.back().shape, row.offset, carrier});
         } else if (!absl::c_linear_search(sizes, 0U)) {
-          tensors.push_back({step, static_cast<uint32_t>(batch.shapes.size()), row.offset});
+          tensors.push_back(
+              {step, static_cast<uint32_t>(batch.shapes.size()), row.offset, carrier});
           batch.shapes.push_back(row.shape());
         }
       }
@@ -159,10 +164,9 @@ class Views {
       const std::vector<Placement>& tensors = batch.by_key[key - first_key];
       if (segmented() && tensors.empty()) continue;
       segments_of_[key].push_back(segment);
-      QP_RETURN_IF_ERROR(Make(key, segmented() ? SegmentPath(segment, key) : paths_[key],
-                              StepsOf(segment).size(), [&](ViewBuilder& view) {
-                                return view.AddTensors(journal_.values, batch.shapes, tensors);
-                              }));
+      QP_RETURN_IF_ERROR(Make(
+          key, segmented() ? SegmentPath(segment, key) : paths_[key], StepsOf(segment).size(),
+          [&](ViewBuilder& view) { return view.AddTensors(journal_, batch.shapes, tensors); }));
     }
     return absl::OkStatus();
   }
@@ -185,7 +189,7 @@ class Views {
     // Shapes so unlike that HDF5 cannot count the elements of a block around them all.
     if (elements > 0x1p60) return absl::OkStatus();
     const h5::Lock lock;
-    absl::StatusOr<ViewBuilder> view = ViewBuilder::Begin(rows, about.largest);
+    absl::StatusOr<ViewBuilder> view = ViewBuilder::Begin(rows, about.largest, about.type);
     absl::Status status = view.ok() ? fill(*view) : view.status();
     if (status.ok()) status = view->Create(file_, path);
     QP_RETURN_IF_ERROR(disk_.status());

@@ -19,6 +19,8 @@ struct Contents {
     std::string name;
     // Encloses every shape that it had.
     Shape largest;
+    // Of its view: its carrier, or float64 if it had several.
+    DType type = DType::kFloat32;
   };
 
   std::vector<Step> steps;

@@ -197,7 +197,11 @@ Text Save(Workspace& workspace, Words words) {
     if (arrays[i] == nullptr || (!only.empty() && only != names[i])) continue;
     const bool named = !only.empty() && words.size() == 2;
     const std::string path = absl::StrCat(stem, named ? "" : "." + flat(names[i]), ".npy");
-    files[path] = NpyBytes(*arrays[i], operand.selection, /*wide=*/i == 2);
+    if (i < 2 && !values.remainders[i].empty()) {
+      return BadInput("`save` writes floats, which cannot hold the integers of ", values.key,
+                      "; read them with qparity.open or h5py");
+    }
+    files[path] = NpyBytes(*arrays[i], operand.selection, i == 2 || IsWide(values.types[i]));
     absl::StrAppend(&text, "Wrote ", Printable(path), "\n");
   }
   if (text.empty()) return BadInput(only, " does not hold ", values.key);

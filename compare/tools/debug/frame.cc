@@ -106,6 +106,11 @@ void Frame::AddStops(const Entry& entry) {
   stops_.push_back(std::move(stop));
 }
 
+DType Frame::TypeOf(int side, const std::string& key) const {
+  const auto found = parts_.types[side].find(key);
+  return found == parts_.types[side].end() ? DType::kFloat32 : found->second;
+}
+
 const Graph* Frame::graph() const {
   return judge() == nullptr ? nullptr : &judge()->auditor(kLeader).graph();
 }
@@ -142,7 +147,8 @@ std::optional<Finding> Frame::Compare(const Entry& entry) {
     judge()->DeriveBounds({entry}, parts_.records);
     return judge()->Judge({entry}, records(), verdict);
   }
-  std::optional<Difference> found = JudgeStep({entry}, elided(), records(), rules(), verdict);
+  std::optional<Difference> found =
+      JudgeStep({entry}, elided(), records(), rules(), verdict, nullptr, wide());
   if (!found) return std::nullopt;
   const std::optional<Finding>& recalled = parts_.recalled;
   // Without a graph, a key tells the state around a step from what is made in it, and no more.

@@ -67,6 +67,9 @@ class Frame {
   struct Parts {
     Both<std::string> sides;
     Both<StepRecord> records;
+    // The tensors whose copies in `records` are rounded, and the types of all that a dump gave.
+    Both<ExactTensors> wide;
+    Both<std::map<std::string, DType>> types;
     // Null for dumps that carry no graph; `order` then lists their keys as they were written.
     std::shared_ptr<const PairJudge> judge;
     std::vector<std::string> order;
@@ -86,6 +89,8 @@ class Frame {
 
   const Both<std::string>& sides() const { return parts_.sides; }
   const Both<StepRecord>& records() const { return parts_.records; }
+  const Both<ExactTensors>& wide() const { return parts_.wide; }
+  DType TypeOf(int side, const std::string& key) const;
   const StepContext& context() const { return parts_.records[kLeader].context; }
   int64_t step() const { return context().step; }
   bool probe() const { return parts_.probe; }

@@ -91,6 +91,13 @@ absl::StatusOr<std::shared_ptr<Frame>> Recording::Read(int64_t step, Target& tar
   Both<StepRecord>& stored = parts.records;
   if (!has_graph()) {
     QP_ASSIGN_OR_RETURN(parts.order, KeysAsWritten(step));
+    QP_ASSIGN_OR_RETURN(parts.wide, ReadWide(dumps_, step));
+    for (const int side : {kFollower, kLeader}) {
+      QP_ASSIGN_OR_RETURN(const auto listed, dumps_[side].reader->List(step));
+      for (const DumpReader::Stored& each : listed) {
+        if (each.type) parts.types[side][each.key] = *each.type;
+      }
+    }
     const std::string& run_id = dumps_[0].header.run_id;
     if (run_id.empty() || run_id != dumps_[1].header.run_id) {
       QP_ASSIGN_OR_RETURN(

@@ -23,7 +23,12 @@ Values FromRecords(const Frame& frame, const std::string& key, bool used) {
       values.absent[side] = "shape " + ShapeText(tensor->shape());
     } else {
       values.shape = tensor->shape();
-      values.sides[side] = Array(*tensor);
+      Array& array = values.sides[side].emplace(*tensor);
+      values.types[side] = frame.TypeOf(side, key);
+      if (const auto wide = frame.wide()[side].find(key); wide != frame.wide()[side].end()) {
+        array.values = wide->second.values;
+        values.remainders[side] = wide->second.remainders;
+      }
     }
   }
   return values;
@@ -43,8 +48,8 @@ void AddExpected(const Frame& frame, const Entry& entry, Values& values) {
 // As JudgeStep decides it.
 void AddAllowed(const Frame& frame, const Entry& entry, Values& values) {
   const ToleranceOverride* tolerance = frame.rules().ToleranceFor(entry);
-  const Tensor* bound = frame.records()[0].Find(BoundKey(entry.key));
-  if (bound == nullptr) bound = frame.records()[1].Find(BoundKey(entry.key));
+  const std::vector<double> bounds =
+      FindExactBound(frame.records(), frame.wide(), entry.key).value_or(ExactTensor()).values;
   values.allowed.assign(values.size(), 0);
   for (int64_t i = 0; i < values.size(); ++i) {
     if (tolerance != nullptr && values.sides[0] && values.sides[1]) {
@@ -52,8 +57,8 @@ void AddAllowed(const Frame& frame, const Entry& entry, Values& values) {
       for (std::optional<referee::Expected>& expected : values.expected) {
         if (expected) expected->bound[i] += values.allowed[i];
       }
-    } else if (bound != nullptr && (bound->size() == values.size() || bound->size() == 1)) {
-      values.allowed[i] = (*bound)[bound->size() == 1 ? 0 : i];
+    } else if (std::ssize(bounds) == values.size() || bounds.size() == 1) {
+      values.allowed[i] = bounds[bounds.size() == 1 ? 0 : i];
     } else if (values.referee() != nullptr) {
       values.allowed[i] = values.referee()->bound[i];
     }
@@ -126,13 +131,18 @@ const Array& Values::any() const {
   return sides[kFollower] ? *sides[kFollower] : referee()->value;
 }
 
+long double Values::Exact(int side, int64_t index) const {
+  const long double rounded = sides[side] ? (*sides[side])[index] : NAN;
+  return rounded + (remainders[side].empty() ? 0 : remainders[side][index]);
+}
+
 bool Values::Differs(int64_t index) const {
-  return sides[0] && sides[1] && !Within((*sides[0])[index], (*sides[1])[index], 0);
+  return sides[0] && sides[1] && !WithinExactly(Exact(0, index), Exact(1, index), 0);
 }
 
 bool Values::Diverges(int64_t index) const {
   return !allowed.empty() && Differs(index) &&
-         !Within((*sides[0])[index], (*sides[1])[index], allowed[index]);
+         !WithinExactly(Exact(0, index), Exact(1, index), allowed[index]);
 }
 
 bool Values::Wrong(int side, int64_t index) const {
@@ -142,7 +152,7 @@ bool Values::Wrong(int side, int64_t index) const {
 
 double Values::Gap(int64_t index) const {
   double gap = 0;
-  if (Differs(index)) gap = (*sides[0])[index] - (*sides[1])[index];
+  if (Differs(index)) gap = static_cast<double>(Exact(0, index) - Exact(1, index));
   for (const int side : {0, 1}) {
     if (gap == 0 && Wrong(side, index)) gap = (*sides[side])[index] - expected[side]->value[index];
   }

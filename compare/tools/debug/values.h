@@ -15,6 +15,9 @@ struct Values {
   // Empty for a side that lacks it, or that has it in another shape; `absent` says which.
   Both<std::optional<referee::Array>> sides;
   Both<std::string> absent;
+  Both<DType> types = {DType::kFloat32, DType::kFloat32};
+  // See DumpReader::ReadRemainders.
+  Both<std::vector<int64_t>> remainders;
   // What the referee makes of each side's inputs.
   Both<std::optional<referee::Expected>> expected;
   // How far apart the sides may be. Empty where nothing is judged.
@@ -28,6 +31,8 @@ struct Values {
   // The leader's, else the follower's, else the referee's.
   const referee::Array& any() const;
 
+  // With all its digits. The side must have the tensor.
+  long double Exact(int side, int64_t index) const;
   // The sides do not have the same number.
   bool Differs(int64_t index) const;
   // They are further apart than is allowed.

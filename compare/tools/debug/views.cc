@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "compare/tools/inspect/exact_number.h"
 #include "compare/tools/inspect/inspection_text.h"
 #include "engine/core/text.h"
 
@@ -33,6 +34,20 @@ std::vector<Column> ColumnsOf(const Frame& frame, const Values& values) {
   return columns;
 }
 
+std::string CellText(const Column& column, const Values& values, int64_t index) {
+  if (column.side < 0 || !IsWide(values.types[column.side]))
+    return ValueText((*column.array)[index]);
+  return ExactNumberText(values.Exact(column.side, index), values.types[column.side]);
+}
+
+std::string TypesText(const Values& values) {
+  const auto& [a, b] = values.types;
+  if (values.sides[0] && values.sides[1] && a != b) {
+    return absl::StrCat(" ", DTypeName(a), " and ", DTypeName(b));
+  }
+  return TypeSuffix(values.sides[0] ? a : b);
+}
+
 bool Judged(const Values& values) {
   return !values.allowed.empty() && values.sides[0] && values.sides[1];
 }
@@ -49,7 +64,7 @@ Row ElementRow(const std::vector<Column>& columns, const Values& values, int64_t
   Row row = {values.shape.empty() ? "value" : ElementText(values.shape, index)};
   std::vector<std::string> wrong;
   for (const Column& column : columns) {
-    row.push_back(ValueText((*column.array)[index]));
+    row.push_back(CellText(column, values, index));
     if (column.side < 0 || !values.Wrong(column.side, index)) continue;
     row.back() = terminal.Paint(Style::kBad, row.back());
     wrong.push_back(column.name);
@@ -175,7 +190,9 @@ std::string SummaryTable(const Frame& frame, const Values& values, const Termina
 }  // namespace
 
 std::string ValueText(double value) {
-  return std::isnan(value) ? "nan" : NumberText(static_cast<float>(value));
+  const auto narrow = static_cast<float>(value);
+  if (std::isinf(narrow) && !std::isinf(value)) return absl::StrFormat("%.8g", value);
+  return std::isnan(value) ? "nan" : NumberText(narrow);
 }
 
 std::string ElementText(const Shape& shape, int64_t index) {
@@ -185,7 +202,7 @@ std::string ElementText(const Shape& shape, int64_t index) {
 std::string ElementLine(const Frame& frame, const Values& values, int64_t index) {
   return absl::StrJoin(ColumnsOf(frame, values), "   ",
                        [&](std::string* out, const Column& column) {
-                         absl::StrAppend(out, column.name, " ", ValueText((*column.array)[index]));
+                         absl::StrAppend(out, column.name, " ", CellText(column, values, index));
                        });
 }
 
@@ -212,9 +229,10 @@ std::string BlameText(const Finding& finding, const Terminal& terminal) {
 
 std::string TitleText(Frame& frame, const Values& values, const Terminal& terminal) {
   const auto [style, standing] = Standing(frame, values);
-  const std::string title = absl::StrCat(
-      Printable(values.key), values.shape.empty() ? "" : " " + ShapeText(values.shape), ": ",
-      terminal.Paint(style, Printable(standing)), frame.Changed(values.key) ? " (changed)" : "");
+  const std::string title =
+      absl::StrCat(Printable(values.key), values.shape.empty() ? "" : " " + ShapeText(values.shape),
+                   TypesText(values), ": ", terminal.Paint(style, Printable(standing)),
+                   frame.Changed(values.key) ? " (changed)" : "");
   return absl::StrCat("  ", Wrap(title, terminal.width, 2), "\n");
 }
 
@@ -260,12 +278,14 @@ std::string StatisticsText(const Frame& frame, const Values& values, const Selec
   std::vector<std::vector<double>> numbers(columns.size());
   std::array<Row, 3> more = {Row{"rms"}, Row{"zeros"}, Row{"distinct"}};
   for (size_t column = 0; column < columns.size(); ++column) {
-    std::vector<float> finite;
+    const int side = columns[column].side;
+    const bool wide = side >= 0 && IsWide(values.types[side]);
+    std::vector<long double> finite;
     double squares = 0;
     for (const int64_t index : selection.indices) {
       const double value = numbers[column].emplace_back((*columns[column].array)[index]);
       if (!std::isfinite(value)) continue;
-      finite.push_back(static_cast<float>(value));
+      finite.push_back(wide ? values.Exact(side, index) : static_cast<float>(value));
       squares += value * value;
     }
     std::sort(finite.begin(), finite.end());

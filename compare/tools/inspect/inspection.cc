@@ -35,10 +35,13 @@ absl::StatusOr<std::vector<InspectedTensor>> ListTensors(DumpReader& reader,
     QP_ASSIGN_OR_RETURN(const std::vector<DumpReader::Stored> listed, reader.List(at.step));
     for (const DumpReader::Stored& stored : listed) {
       const auto [position, is_new] = positions.try_emplace(stored.key, tensors.size());
-      if (is_new)
-        tensors.push_back({.key = stored.key, .shape = stored.shape, .first_step = at.step});
+      if (is_new) {
+        tensors.push_back(
+            {.key = stored.key, .shape = stored.shape, .type = stored.type, .first_step = at.step});
+      }
       InspectedTensor& tensor = tensors[position->second];
       tensor.shape_varies |= stored.shape != tensor.shape;
+      tensor.type_varies |= stored.type != tensor.type;
       tensor.last_step = at.step;
       ++tensor.steps;
     }
@@ -72,9 +75,12 @@ absl::Status ReadHistories(DumpReader& reader, Inspection& inspection) {
       const auto found = wanted.find(stored.key);
       if (found == wanted.end()) continue;
       QP_ASSIGN_OR_RETURN(std::vector<double> values, reader.ReadExact(at.step, stored.key));
-      TensorSample sample = {.context = at, .shape = stored.shape};
+      TensorSample sample = {.context = at, .shape = stored.shape, .type = stored.type};
       Summarize(values, sample);
       if (inspection.query.values || values.size() == 1) sample.values = std::move(values);
+      if (stored.wide() && !sample.values.empty()) {
+        QP_ASSIGN_OR_RETURN(sample.remainders, reader.ReadRemainders(at.step, stored.key));
+      }
       found->second->history.push_back(std::move(sample));
     }
   }

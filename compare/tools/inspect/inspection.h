@@ -35,6 +35,13 @@ struct TensorSample {
   int64_t infinities = 0;
   // If the query asked for them, or there is just one.
   std::vector<double> values;
+  // See DumpReader::ReadRemainders.
+  std::vector<int64_t> remainders;
+  std::optional<DType> type;
+
+  long double Exact(size_t index) const {
+    return static_cast<long double>(values[index]) + (remainders.empty() ? 0 : remainders[index]);
+  }
 };
 
 // Fills in the sample's statistics.
@@ -44,7 +51,9 @@ struct InspectedTensor {
   std::string key;
   // As first seen.
   Shape shape;
+  std::optional<DType> type;
   bool shape_varies = false;
+  bool type_varies = false;
   int64_t steps = 0;
   int64_t first_step = 0;
   int64_t last_step = 0;

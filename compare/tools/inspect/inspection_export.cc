@@ -19,20 +19,29 @@ Json JsonNumber(double value) {
   return std::isfinite(value) ? Json(value) : Json(ExactNumberText(value));
 }
 
+Json ElementJson(const TensorSample& sample, size_t index) {
+  if (!sample.type || EpsilonOf(*sample.type) != 0) return JsonNumber(sample.values[index]);
+  const long double exact = sample.Exact(index);
+  return exact < 0 ? Json(static_cast<int64_t>(exact)) : Json(static_cast<uint64_t>(exact));
+}
+
+Json TypeJson(std::optional<DType> type) { return type ? Json(DTypeName(*type)) : Json(); }
+
 Json SampleJson(const TensorSample& sample, bool with_values) {
   Json json;
   json["step"] = sample.context.step;
   json["mode"] = ModeName(sample.context.mode);
   json["shape"] = std::vector(sample.shape.begin(), sample.shape.end());
+  json["dtype"] = TypeJson(sample.type);
   json["min"] = JsonNumber(sample.min);
   json["max"] = JsonNumber(sample.max);
   json["mean"] = JsonNumber(sample.mean);
   json["nans"] = sample.nans;
   json["infinities"] = sample.infinities;
-  if (sample.values.size() == 1) json["value"] = JsonNumber(sample.values[0]);
+  if (sample.values.size() == 1) json["value"] = ElementJson(sample, 0);
   if (with_values) {
     Json& values = json["values"] = Json::array();
-    for (const double value : sample.values) values.push_back(JsonNumber(value));
+    for (size_t i = 0; i < sample.values.size(); ++i) values.push_back(ElementJson(sample, i));
   }
   return json;
 }
@@ -42,6 +51,8 @@ Json TensorJson(const InspectedTensor& tensor, bool with_values) {
   json["name"] = tensor.key;
   json["shape"] = std::vector(tensor.shape.begin(), tensor.shape.end());
   json["shape_varies"] = tensor.shape_varies;
+  json["dtype"] = TypeJson(tensor.type);
+  json["dtype_varies"] = tensor.type_varies;
   json["steps"] = tensor.steps;
   json["first_step"] = tensor.first_step;
   json["last_step"] = tensor.last_step;
@@ -61,20 +72,22 @@ std::string CsvText(absl::string_view text) {
 }
 
 std::string TensorsCsv(const std::vector<InspectedTensor>& tensors) {
-  std::string csv = "tensor,shape,shape_varies,steps,first_step,last_step\n";
+  std::string csv = "tensor,shape,shape_varies,steps,first_step,last_step,dtype\n";
   for (const InspectedTensor& tensor : tensors) {
     absl::StrAppend(&csv, CsvText(tensor.key), ",", CsvText(ShapeText(tensor.shape)), ",",
                     tensor.shape_varies ? "true" : "false", ",", tensor.steps, ",",
-                    tensor.first_step, ",", tensor.last_step, "\n");
+                    tensor.first_step, ",", tensor.last_step, ",",
+                    tensor.type ? DTypeName(*tensor.type) : "", "\n");
   }
   return csv;
 }
 
 std::string StatisticsCsv(const TensorSample& sample) {
-  return absl::StrCat(CsvText(ShapeText(sample.shape)), ",",
-                      sample.values.size() == 1 ? ExactNumberText(sample.values[0]) : "", ",",
-                      ExactNumberText(sample.min), ",", ExactNumberText(sample.max), ",",
-                      ExactNumberText(sample.mean), ",", sample.nans, ",", sample.infinities);
+  return absl::StrCat(
+      CsvText(ShapeText(sample.shape)), ",",
+      sample.values.size() == 1 ? ExactNumberText(sample.Exact(0), sample.type) : "", ",",
+      ExactNumberText(sample.min), ",", ExactNumberText(sample.max), ",",
+      ExactNumberText(sample.mean), ",", sample.nans, ",", sample.infinities);
 }
 
 }  // namespace
@@ -112,7 +125,7 @@ std::string InspectionCsv(const Inspection& inspection) {
         continue;
       }
       for (size_t i = 0; i < sample.values.size(); ++i) {
-        absl::StrAppend(&csv, start, i, ",", ExactNumberText(sample.values[i]), "\n");
+        absl::StrAppend(&csv, start, i, ",", ExactNumberText(sample.Exact(i), sample.type), "\n");
       }
     }
   }

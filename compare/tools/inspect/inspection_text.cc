@@ -31,8 +31,10 @@ std::string StepRange(int64_t count, int64_t first, int64_t last) {
 }
 
 std::string ShapeLabel(const InspectedTensor& tensor) {
-  if (tensor.shape_varies) return ShapeText(tensor.shape) + " and others";
-  return tensor.shape.empty() ? "scalar" : ShapeText(tensor.shape);
+  std::string shape = tensor.shape.empty() ? "scalar" : ShapeText(tensor.shape);
+  if (tensor.shape_varies) shape = ShapeText(tensor.shape) + " and others";
+  if (!tensor.type || !tensor.type_varies) return shape + TypeSuffix(tensor.type);
+  return absl::StrCat(shape, " ", DTypeName(*tensor.type), " and other types");
 }
 
 bool IsOneNumber(const InspectedTensor& tensor) {
@@ -125,7 +127,7 @@ Row HistoryRow(const InspectedTensor& tensor, const TensorSample& sample,
                const Terminal& terminal) {
   Row row = {absl::StrCat(sample.context.step), ModeName(sample.context.mode)};
   if (IsOneNumber(tensor)) {
-    row.push_back(ExactNumberText(sample.values[0]));
+    row.push_back(ExactNumberText(sample.Exact(0), sample.type));
     return row;
   }
   row.insert(row.end(), {Rounded(sample.min), Rounded(sample.max), Rounded(sample.mean)});
@@ -175,7 +177,7 @@ std::string Values(const std::vector<InspectedTensor>& tensors, const Terminal& 
       for (size_t begin = 0; begin < sample.values.size(); begin += run) {
         Row numbers;
         for (size_t i = 0; i < run; ++i)
-          numbers.push_back(ExactNumberText(sample.values[begin + i]));
+          numbers.push_back(ExactNumberText(sample.Exact(begin + i), sample.type));
         const std::string label =
             absl::StrCat("  ", ShapeText(Coordinates(sample.shape, begin)), "  ");
         absl::StrAppend(&text, label,

@@ -19,7 +19,7 @@ constexpr char kProbeSuffix[] = "@probe";
 
 // Where a tensor's tolerance comes from if no rule gives one. With neither, none is known.
 struct Tolerance {
-  const Tensor* bound = nullptr;
+  std::optional<std::vector<double>> bound;
   std::optional<ToleranceOverride> by_type;
 };
 
@@ -31,9 +31,9 @@ std::vector<double> BoundsOf(const ComparedTensor& tensor, const Tolerance& tole
     for (size_t i = 0; i < a.size(); ++i) {
       bounds.push_back(Allowance(*tolerance.by_type, a[i], b[i]));
     }
-  } else if (const Tensor* bound = tolerance.bound) {
-    if (bound->size() == std::ssize(a)) return {bound->begin(), bound->end()};
-    const float largest = bound->size() == 1 ? (*bound)[0] : 0;
+  } else if (const std::optional<std::vector<double>>& bound = tolerance.bound) {
+    if (bound->size() == a.size()) return *bound;
+    const double largest = bound->size() == 1 ? (*bound)[0] : 0;
     if (std::isfinite(largest)) bounds.assign(a.size(), largest);
   }
   return bounds;
@@ -43,12 +43,15 @@ Standing StandingOf(ComparedTensor& tensor, const Tolerance& tolerance) {
   if (!tensor.shapes[0] || tensor.shapes[0] != tensor.shapes[1]) return Standing::kMismatched;
   const auto& [a, b] = tensor.values;
   const auto same = [](double x, double y) { return Within(x, y, 0); };
-  if (std::equal(a.begin(), a.end(), b.begin(), same)) return Standing::kEqual;
+  if (std::equal(a.begin(), a.end(), b.begin(), same) &&
+      tensor.remainders[0] == tensor.remainders[1]) {
+    return Standing::kEqual;
+  }
   tensor.bounds = BoundsOf(tensor, tolerance);
   if (tensor.bounds.empty()) return Standing::kUnjudged;
   bool within = true;
   for (size_t i = 0; i < a.size(); ++i) {
-    within = within && Within(a[i], b[i], tensor.bounds[i]);
+    within = within && WithinExactly(tensor.Exact(0, i), tensor.Exact(1, i), tensor.bounds[i]);
     tensor.ratio = std::max(tensor.ratio, tensor.RatioAt(i));
   }
   return within ? Standing::kWithin : Standing::kOver;
@@ -65,11 +68,22 @@ void Measure(ComparedTensor& tensor, Tolerance tolerance, const Rules& rules) {
 
 }  // namespace
 
+void ComparedTensor::Take(int side, ExactTensor tensor) {
+  shapes[side] = std::move(tensor.shape);
+  values[side] = std::move(tensor.values);
+  remainders[side] = std::move(tensor.remainders);
+}
+
+long double ComparedTensor::Exact(int side, size_t index) const {
+  const long double rounded = values[side][index];
+  return rounded + (remainders[side].empty() ? 0 : remainders[side][index]);
+}
+
 double ComparedTensor::RatioAt(size_t index) const {
-  const double a = values[0][index];
-  const double b = values[1][index];
-  if (Within(a, b, 0)) return 0;
-  const double ratio = std::abs(a - b) / (bounds.empty() ? 1 : bounds[index]);
+  const long double a = Exact(0, index);
+  const long double b = Exact(1, index);
+  if (WithinExactly(a, b, 0)) return 0;
+  const double ratio = static_cast<double>(std::abs(a - b)) / (bounds.empty() ? 1 : bounds[index]);
   return std::isnan(ratio) ? INFINITY : ratio;
 }
 
@@ -148,19 +162,17 @@ ComparedStep Comparer::ByGraph(Both<StepRecord> records, bool has_bounds) const 
 }
 
 ComparedTensor Comparer::FromRecords(const Entry& entry, const Both<StepRecord>& records,
-                                     bool has_bounds) const {
-  const Tensor none = Tensor::Scalar(0);
+                                     bool has_bounds, const Both<ExactTensors>& wide) const {
   ComparedTensor tensor{entry};
-  Tolerance tolerance{has_bounds ? &none : nullptr};
-  for (const int side : {1, 0}) {
-    const Tensor* bound = records[side].Find(BoundKey(entry.key));
-    if (has_bounds && bound != nullptr) tolerance.bound = bound;
-    const Tensor* own = records[side].Find(entry.key);
-    if (own == nullptr) continue;
-    tensor.shapes[side] = own->shape();
-    tensor.values[side].assign(own->begin(), own->end());
+  Tolerance tolerance;
+  if (has_bounds) {
+    tolerance.bound = FindExactBound(records, wide, entry.key).value_or(ExactTensor()).values;
   }
-  Measure(tensor, tolerance, run_.rules);
+  for (const int side : {0, 1}) {
+    if (auto own = FindExact(records[side], wide[side], entry.key))
+      tensor.Take(side, *std::move(own));
+  }
+  Measure(tensor, std::move(tolerance), run_.rules);
   return tensor;
 }
 
@@ -184,22 +196,29 @@ absl::StatusOr<ComparedStep> Comparer::ByName(const StepContext& context) const 
       if (!reader.plain() && !suffix.empty() && (plain || !state)) continue;
       const auto [place, is_new] = places.emplace(stored.key, step.tensors.size());
       if (is_new) step.tensors.push_back({EntryFor(stored.key)});
-      if (run_.OneRun()) continue;
-      ComparedTensor& tensor = step.tensors[place->second];
-      tensor.shapes[side] = stored.shape;
-      QP_ASSIGN_OR_RETURN(tensor.values[side], reader.ReadExact(context.step, stored.key));
       described[stored.key][side] = stored;
+      if (run_.OneRun()) continue;
+      QP_ASSIGN_OR_RETURN(ExactTensor exact, ReadAllDigits(reader, context.step, stored));
+      if (OneIsRounded(run_.dumps)) RoundToFloat32(exact);
+      step.tensors[place->second].Take(side, std::move(exact));
     }
   }
+  Both<ExactTensors> wide;
+  if (run_.OneRun()) {
+    QP_ASSIGN_OR_RETURN(wide, ReadWide(run_.dumps, context.step));
+  }
   for (ComparedTensor& tensor : step.tensors) {
+    const Both<DumpReader::Stored>& stored = described[tensor.entry.key];
+    if (run_.OneRun()) tensor = FromRecords(tensor.entry, records, /*has_bounds=*/true, wide);
+    tensor.types = {stored[0].type, stored[1].type};
     if (!run_.OneRun()) {
+      NamedPair pair = {context.step, stored};
+      for (const int side : {0, 1}) pair.tensors[side].values = tensor.values[side];
       const ToleranceOverride by_type =
-          ToleranceOf({context.step, described[tensor.entry.key], tensor.values},
-                      run_.rules.ToleranceFor(tensor.entry), *run_.dumps[0].reader);
+          ToleranceOf(pair, run_.rules.ToleranceFor(tensor.entry), *run_.dumps[0].reader);
       Measure(tensor, {.by_type = by_type}, run_.rules);
       continue;
     }
-    tensor = FromRecords(tensor.entry, records, /*has_bounds=*/true);
     for (const OpenedDump& dump : run_.dumps) {
       if (dump.header.elided.In(context.mode).contains(tensor.entry.key)) {
         tensor.standing = Standing::kFused;

@@ -25,6 +25,10 @@ struct ComparedTensor {
   // Empty for a side that lacks it.
   Both<std::optional<Shape>> shapes;
   Both<std::vector<double>> values;
+  // See DumpReader::ReadRemainders.
+  Both<std::vector<int64_t>> remainders;
+  // Empty in plain HDF5, and for our engines.
+  Both<std::optional<DType>> types;
   // One for each element if the sides differ and a tolerance is known; else none.
   std::vector<double> bounds;
   Standing standing = Standing::kEqual;
@@ -32,6 +36,8 @@ struct ComparedTensor {
   double ratio = 0;
   bool is_finding = false;
 
+  void Take(int side, ExactTensor tensor);
+  long double Exact(int side, size_t index) const;
   // An element's error over its tolerance; with no tolerance, its error.
   double RatioAt(size_t index) const;
 };
@@ -64,8 +70,8 @@ class Comparer {
   bool Holds(int side, int64_t step) const;
   ComparedStep ByGraph(Both<StepRecord> records, bool has_bounds) const;
   absl::StatusOr<ComparedStep> ByName(const StepContext& context) const;
-  ComparedTensor FromRecords(const Entry& entry, const Both<StepRecord>& records,
-                             bool has_bounds) const;
+  ComparedTensor FromRecords(const Entry& entry, const Both<StepRecord>& records, bool has_bounds,
+                             const Both<ExactTensors>& wide = {}) const;
   void AddProbe(const Both<StepRecord>& probes, ComparedStep& step) const;
   void MarkFinding(ComparedStep& step) const;
 

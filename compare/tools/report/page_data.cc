@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 #include "compare/judge/text/local_paths.h"
+#include "compare/tools/inspect/exact_number.h"
 #include "engine/core/text.h"
 
 namespace qparity::report {
@@ -94,6 +95,7 @@ Json TensorJson(const TensorSnapshot& tensor) {
                {"worst", Json::array()}};
   for (const std::optional<Distribution>& side : tensor.sides) {
     json["sides"].push_back(side ? Json{{"shape", ShapeText(side->shape)},
+                                        {"type", TypeSuffix(side->type)},
                                         {"min", Number(side->min)},
                                         {"max", Number(side->max)},
                                         {"mean", Number(side->mean)},
@@ -103,8 +105,13 @@ Json TensorJson(const TensorSnapshot& tensor) {
   }
   if (json["sides"][0] == json["sides"][1]) json["sides"].erase(1);
   for (const DifferingElement& element : tensor.worst) {
-    json["worst"].push_back(Json::array({ShapeText(element.place), Number(element.values[0]),
-                                         Number(element.values[1]), Number(element.bound)}));
+    const auto text = [&](int side) {
+      const std::optional<DType> type = tensor.sides[side].value_or(Distribution()).type;
+      return type && IsWide(*type) ? ExactNumberText(element.values[side], type)
+                                   : Number(static_cast<double>(element.values[side]));
+    };
+    json["worst"].push_back(
+        Json::array({ShapeText(element.place), text(0), text(1), Number(element.bound)}));
   }
   return json;
 }

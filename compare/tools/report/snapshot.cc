@@ -32,14 +32,14 @@ std::vector<int64_t> Bins(const std::vector<double>& values, double low, double 
 
 std::vector<DifferingElement> WorstElements(const ComparedTensor& tensor) {
   if (!tensor.shapes[0] || tensor.shapes[0] != tensor.shapes[1]) return {};
-  const auto& [a, b] = tensor.values;
   // By the excess over the bound, as in a verdict; where there is none, by the share of the bound.
   // Negated, so that the worst sorts first, and of equally bad ones the first.
   std::vector<std::tuple<double, double, size_t>> ranked;
-  for (size_t i = 0; i < a.size(); ++i) {
+  for (size_t i = 0; i < tensor.values[0].size(); ++i) {
     const double ratio = tensor.RatioAt(i);
     if (ratio == 0) continue;
-    const double excess = std::abs(a[i] - b[i]) - (tensor.bounds.empty() ? 0 : tensor.bounds[i]);
+    const auto gap = static_cast<double>(std::abs(tensor.Exact(0, i) - tensor.Exact(1, i)));
+    const double excess = gap - (tensor.bounds.empty() ? 0 : tensor.bounds[i]);
     ranked.emplace_back(-std::fmax(0, std::fmin(excess, INFINITY)), -ratio, i);
   }
   const auto end = ranked.begin() + static_cast<int64_t>(std::min(kWorstElements, ranked.size()));
@@ -47,7 +47,8 @@ std::vector<DifferingElement> WorstElements(const ComparedTensor& tensor) {
   std::vector<DifferingElement> worst;
   for (auto each = ranked.begin(); each != end; ++each) {
     const size_t i = std::get<size_t>(*each);
-    worst.push_back({Coordinates(*tensor.shapes[0], static_cast<int64_t>(i)), {a[i], b[i]}});
+    worst.push_back({Coordinates(*tensor.shapes[0], static_cast<int64_t>(i)),
+                     {tensor.Exact(0, i), tensor.Exact(1, i)}});
     if (!tensor.bounds.empty()) worst.back().bound = tensor.bounds[i];
   }
   return worst;
@@ -58,6 +59,7 @@ TensorSnapshot SnapshotOf(const ComparedTensor& tensor) {
   for (const int side : {0, 1}) {
     if (!tensor.shapes[side]) continue;
     snapshot.sides[side] = Describe(*tensor.shapes[side], tensor.values[side]);
+    snapshot.sides[side]->type = tensor.types[side];
     snapshot.low = std::fmin(snapshot.low, snapshot.sides[side]->min);
     snapshot.high = std::fmax(snapshot.high, snapshot.sides[side]->max);
   }

@@ -17,11 +17,12 @@ struct Distribution {
   double mean = 0;
   int64_t not_finite = 0;
   std::vector<int64_t> bins;
+  std::optional<DType> type;
 };
 
 struct DifferingElement {
   Shape place;
-  Both<double> values;
+  Both<long double> values;
   std::optional<double> bound;
 };
 

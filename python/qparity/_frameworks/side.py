@@ -231,6 +231,11 @@ class Side(abc.ABC):
     def epsilon(self, tensor: Any) -> float:
         """Of its type, and 0 for integers and flags."""
 
+    def narrow_type(self, tensor: Any) -> str | None:
+        """The name of its type, if to_array widens that to float32."""
+        narrow = self.epsilon(tensor) > FLOAT32_EPSILON
+        return str(tensor.dtype).rpartition(".")[2].lower() if narrow else None
+
     def memory(self, tensor: Any) -> int:
         """The same for tensors that are known to share their values."""
         return id(tensor)

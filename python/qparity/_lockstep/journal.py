@@ -11,21 +11,31 @@ from pathlib import Path
 import numpy as np
 
 from qparity import _folder, _native
-from qparity._arrays import FLOAT32_EPSILON, Array, floats, is_float
+from qparity._arrays import Array, native, numpy_type, same
 from qparity._frameworks.side import Side
 from qparity._lockstep.noise import ABSENT, Row
 
-Stored = tuple[str, Array, float]
+Stored = tuple[str, Array, str]
 
 
-def stored(key: str, array: Array, epsilon: float = FLOAT32_EPSILON) -> Stored:
-    return key, floats(array), epsilon if is_float(array) else 0.0
+def stored(key: str, array: Array, dtype: str | None = None) -> Stored:
+    """`dtype` names the tensor's own type, if the array has another. Nothing is rounded to it: a
+    value that it lacks is an error, here or in Writer.append."""
+    array = native(array)
+    if dtype is None or array.dtype.name == numpy_type(dtype):
+        return key, array, dtype or array.dtype.name
+    with np.errstate(over="ignore", invalid="ignore"):
+        cast = array.astype(numpy_type(dtype))
+        # Both ways, as a comparison of two types may round, and a cast of integers may wrap.
+        if not (same(cast, array) and same(cast.astype(array.dtype), array)):
+            raise _native.Error(f"{key}: {dtype} cannot hold its values; name the type that it has")
+    return key, cast, dtype
 
 
 def stored_bound(row: Row, whole: bool) -> list[Stored]:
-    if row.bound is None:
+    if (bound := row.allowed()) is None:
         return []
-    return [stored(f"{row.entry.key}@bound", row.bound if whole else np.asarray(row.bound.max()))]
+    return [stored(f"{row.entry.key}@bound", bound if whole else np.asarray(bound.max()))]
 
 
 def create(path: Path, side: Side, run_id: str, rules: _native.Rules) -> _native.Writer:

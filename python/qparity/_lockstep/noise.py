@@ -25,6 +25,7 @@ from qparity._arrays import (
     gap,
     is_float,
     largest,
+    native,
     same,
     shaped_like,
 )
@@ -38,6 +39,7 @@ from qparity._shake import Shake
 # Sampling stops as soon as every difference is explained.
 _PAIRS = 8
 _QUARTILE_SAMPLE = 50_000
+_SMALLEST_FLOAT32 = 2.0**-149
 
 # In a row, for the side that has no such tensor.
 ABSENT: Array = np.zeros(0, np.float32)
@@ -65,11 +67,20 @@ class Row:
         if self._has_passed() and not rules.covers(self.entry):
             verdict.compared += 1
             return None
-        first, second = (None if each is ABSENT else floats(each) for each in self.values)
-        bound = None if self.bound is None else floats(self.bound)
-        finding = verdict.judge(rules, step, training, self.entry, first, second, bound)
+        first, second = (None if each is ABSENT else native(each) for each in self.values)
+        finding = verdict.judge(rules, step, training, self.entry, first, second, self.allowed())
         self._passed = () if finding or rules.covers(self.entry) else (self.values, self.bound)
         return finding
+
+    def allowed(self) -> Array | None:
+        """The bound. Noise is measured in float32, so float64 may differ by its rounding too."""
+        a, b = self.values
+        wide = any(is_float(each) and each.itemsize > 4 for each in self.values)
+        if not wide or a.shape != b.shape or same(a, b):
+            return None if self.bound is None else floats(self.bound)
+        size = np.nan_to_num(np.maximum(np.abs(a), np.abs(b)), posinf=0)
+        rounding = np.maximum(FLOAT32_EPSILON * size, _SMALLEST_FLOAT32)
+        return native(rounding if self.bound is None else rounding + self.bound)
 
     def _has_passed(self) -> bool:
         """One array on both sides needs no judge, nor does a row need one twice."""

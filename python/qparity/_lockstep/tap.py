@@ -29,7 +29,7 @@ from qparity._keys import (
 from qparity._lockstep.pairing import FOLLOWER, LEADER, Pairing
 from qparity._lockstep.trace import StockCall, Trace
 from qparity._native import Entry, Phase
-from qparity._outputs import leaves, low_digits
+from qparity._outputs import leaves
 from qparity._shake import Shake
 
 
@@ -171,10 +171,6 @@ class Tap:
                     self._record(key, value)
                 else:
                     self.trace.values[key] = value
-            if key in self.trace.values and (low := low_digits(self.trace.values[key])) is not None:
-                key = f"{ROOT}/{numbered(name + '.low_digits', call)}"
-                self.trace.entries[key] = Entry(key, ROOT, Phase.FORWARD)
-                self.trace.values[key] = low
 
     def _place_statistics(self, path: str) -> None:
         prefixes = ("",) if path == ROOT else (f"{path}.", f"{path}/")
@@ -236,6 +232,7 @@ class Tap:
         self._latest[shape] = array
         turned = self._role == LEADER and layer_of(key) in self._pairing.transposed_calls
         self.trace.values[key] = array.T if turned and array.ndim == 2 else array
+        self.trace.types[key] = self._side.narrow_type(tensor)
         self.trace.epsilon = max(self.trace.epsilon, self._side.epsilon(tensor))
         if self._side.epsilon(tensor) > FLOAT32_EPSILON:
             self.trace.coarse.add(key)
@@ -297,6 +294,7 @@ class Tap:
             own = self._side.keep(gradient, self._known.values.get(name))
             earlier = self.trace.gradients.get(key)
             self.trace.gradients[key] = own if earlier is None else earlier + own
+            self.trace.types[name] = self._side.narrow_type(gradient) if earlier is None else None
             if self._role == FOLLOWER:
                 self.trace.entries[name] = Entry(name, layer_of(key), Phase.BACKWARD)
             other = self._leader.get(name)
@@ -316,6 +314,7 @@ class Tap:
             if key in wanted and own in tensors
         }
         self.trace.values.update(self._pairing.as_follower(self._role, state))
+        self.trace.types.update({keys[own]: self._side.narrow_type(tensors[own]) for own in state})
 
     def finish(self) -> Trace:
         gradients = self._pairing.as_follower(self._role, self.trace.gradients)

@@ -47,6 +47,8 @@ class Trace:
     outputs: list[str] = dataclasses.field(default_factory=list)
     # The keys of the tensors in a type coarser than float32.
     coarse: set[str] = dataclasses.field(default_factory=set)
+    # As Side.narrow_type gives them.
+    types: dict[str, str | None] = dataclasses.field(default_factory=dict)
     # Of the coarsest type seen.
     epsilon: float = FLOAT32_EPSILON
 

@@ -27,12 +27,12 @@ function inDepth({ snapshot, tensor }) {
   const sides = [tensor.sides[0], tensor.sides.at(-1)];
   const sideNames = run.sides.map(nameOf);
   const figures = sides.map((side, index) => [sideNames[index], ...(side
-    ? [side.shape, ...[side.min, side.mean, side.max].map((text) => short(parseNumber(text), 4)),
-      side.notFinite]
+    ? [side.shape + side.type,
+      ...[side.min, side.mean, side.max].map((text) => short(parseNumber(text), 4)), side.notFinite]
     : [tensor.standing === FUSED ? "fused away" : "missing", "", "", "", ""])]);
   const worst = tensor.worst.map(([place, a, b, bound]) =>
     [place === "[]" ? "value" : place, a, b, bound === null ? "unknown" : short(parseNumber(bound), 2)]);
-  const isScalar = sides.every((side) => side?.shape === "[]");
+  const isScalar = sides.every((side) => side?.shape === "[]" && !side.type);
   const elsewhere = columnOf(snapshot.step) !== selection.column;
   return [
     html("h3", { id: "depth" }, `Values at step ${snapshot.step} (${snapshot.mode})`),
