@@ -31,7 +31,7 @@ def examine(
     returned = run()
     call.results = leaves(returned)
     made = tensors_in([call.results, *call.after.values()])
-    if not made or not all(map(is_readable, made)):
+    if not (made or call.name == "_local_scalar_dense") or not all(map(is_readable, made)):
         return returned, Examined("none")
     with in_float64(), np.errstate(all="ignore"):
         examined = table.answer(call)

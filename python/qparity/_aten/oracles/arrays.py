@@ -45,6 +45,7 @@ def is_readable(tensor: Any) -> bool:
         and (tensor.is_cpu or tensor.is_cuda)
         and _is_number(tensor.dtype)
         and not tensor.is_nested
+        and not any(getattr(tensor, "names", ()))
         # A tensor may lack its memory: autograd's zeros, or a parameter that has been sharded.
         and (tensor.data_ptr() != 0 or tensor.numel() == 0)
     )

@@ -85,6 +85,12 @@ def _filled(number: Callable[[Call], Any]) -> Oracle:
     return oracle
 
 
+def _item(call: Call) -> Examined:
+    if not is_common(call["self"]):
+        return Examined("none")
+    return judge(np.asarray(call.result), values(call["self"]).ravel()[0], 0.0, "exact")
+
+
 def _cat(call: Call) -> Any:
     # An empty tensor of one dimension may stand beside any others.
     parts = [values(each) for each in call["tensors"] if each.shape != (0,)]
@@ -124,6 +130,7 @@ ORACLES: dict[str, Oracle] = {
     **dict.fromkeys(("full", "full_like", "new_full"), _filled(lambda call: call["fill_value"])),
     "fill": _filled(lambda call: call["value"]),
     "scalar_tensor": _filled(lambda call: call["s"]),
+    "_local_scalar_dense": _item,
     "cat": _moved(_cat),
     "embedding": _moved(lambda call: np.take(values(call["weight"]), values(call["indices"]), 0)),
     "index_select": _moved(_index_select),

@@ -107,8 +107,11 @@ class Near:
             error = error + self.error * other.error
         return self.arithmetic.result(self.value * other.value, error)
 
-    __radd__ = __add__
-    __rmul__ = __mul__
+    def __radd__(self, other: Any) -> Near:
+        return self + other
+
+    def __rmul__(self, other: Any) -> Near:
+        return self * other
 
     def __truediv__(self, other: Any) -> Near:
         other = self.like(other)

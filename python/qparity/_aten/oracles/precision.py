@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Any
 
@@ -12,8 +13,8 @@ from qparity._aten.oracles.call import Call
 # What an operand may lose. Some kernels cut the digits off, so it is a whole epsilon.
 _LOSS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
 _PRODUCTS_INSIDE = {
-    "matmul": r"mm|mv|dot|matmul|(?<!bi)linear$|^_?(bi|tri)linear|einsum|inner|attention|transformer"
-    r"|linalg_(?!vector|cross)|cholesky|solve|inverse|matrix|ormqr|dist|cov|corrcoef",
+    "matmul": r"mm$|mv$|dot|matmul|^_?(bi|tri)?linear$|einsum|inner|attention|transformer|cov$"
+    r"|linalg_(?!vector|cross)|cholesky|solve|inverse|matrix|ormqr|euclidean|corrcoef",
     "conv": r"conv(?!ert)",
     "rnn": r"rnn|lstm|gru",
 }
@@ -49,19 +50,33 @@ def _on_cpu(kind: str) -> str | None:
     return declared
 
 
-def operand_loss(call: Call, kind: str) -> float:
-    """The relative error that each factor may get. `kind` is "matmul", "conv" or "rnn"."""
-    if call.narrowest != torch.float32:
-        return 0.0
-    if not call.on_cuda:
+def _loss(kind: str, device: Any) -> float:
+    if device.type != "cuda":
         return _LOSS.get(_on_cpu(kind) or "", 0.0)
-    device = next(each.device for each in call.tensors if each.is_cuda)
     if torch.cuda.get_device_capability(device) < (8, 0):
         return 0.0
     return _LOSS.get(_on_cuda(kind) or "", 0.0)
 
 
+def _device(call: Call) -> Any:
+    return next((each for each in call.tensors if each.is_cuda), call.tensors[0]).device
+
+
+def operand_loss(call: Call, kind: str) -> float:
+    """The relative error that each factor may get. `kind` is "matmul", "conv" or "rnn"."""
+    return _loss(kind, _device(call)) if call.narrowest == torch.float32 else 0.0
+
+
+@functools.cache
+def _kinds(name: str) -> list[str]:
+    return [kind for kind, parts in _PRODUCTS_INSIDE.items() if re.search(parts, name)]
+
+
+def declared_loss(name: str, dtype: Any, device: Any) -> float:
+    """`operand_loss` by the name of an op, which may have products inside."""
+    kinds = _kinds(name) if dtype == torch.float32 else []
+    return max((_loss(kind, device) for kind in kinds), default=0.0)
+
+
 def loss_inside(call: Call) -> float:
-    """`operand_loss` for an op without a formula, which may have products inside."""
-    kinds = [kind for kind, parts in _PRODUCTS_INSIDE.items() if re.search(parts, call.name)]
-    return max((operand_loss(call, kind) for kind in kinds), default=0.0)
+    return declared_loss(call.name, call.narrowest, _device(call))

@@ -183,6 +183,14 @@ def _cut(array: Any, bits: int, nearest: bool) -> Any:
     return np.ldexp((np.rint if nearest else np.trunc)(fraction * 2.0**bits), exponent - bits)
 
 
+_NARROWINGS: dict[str, Callable[[Any], Any]] = {
+    "bfloat16": lambda x: rounded(x, torch.bfloat16),
+    "float16 or TF32": lambda x: _cut(x, 11, nearest=True),
+    "float16": lambda x: rounded(x, torch.float16),
+    "TF32": lambda x: _cut(x, 11, nearest=False),
+}
+
+
 def _hypotheses(product: Product, bare: Any) -> Iterator[causes.Hypothesis]:
     left, right = product.left, product.right
     bias = 0.0 if product.bias is None else product.bias
@@ -190,12 +198,7 @@ def _hypotheses(product: Product, bare: Any) -> Iterator[causes.Hypothesis]:
         yield "bias-dropped", "does not add the bias", bare
     if product.result.element_size() < 4:
         return
-    for name, narrow in {
-        "bfloat16": lambda x: rounded(x, torch.bfloat16),
-        "float16 or TF32": lambda x: _cut(x, 11, nearest=True),
-        "float16": lambda x: rounded(x, torch.float16),
-        "TF32": lambda x: _cut(x, 11, nearest=False),
-    }.items():
+    for name, narrow in _NARROWINGS.items():
         value = product.of(narrow(left), narrow(right)) + bias
         yield "low-precision", f"rounds its operands to {name}", value
 

@@ -104,6 +104,11 @@ def _shaken(call: Call, size: float, index: int) -> list[Any] | None:
     if torch.Tag.pointwise in call.op.tags:
         floats = {name: value for name, value in call.arguments.items() if type(value) is float}
         scalars = {name: value * float(factors(())) for name, value in floats.items()}
+        for name, value in call.arguments.items():
+            # Integers become floating-point numbers on the way in.
+            whole = isinstance(value, torch.Tensor) and not value.dtype.to_real().is_floating_point
+            if whole and len(call.operands) == 1:
+                scalars[name] = change(value.double())
     if "grid" in call.arguments:
         # A coordinate is rounded after 1 has been added to it.
         scalars["grid"] = change(call["grid"].double() + 2) - 2

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
 from qparity._aten.oracles.arrays import shaped, stored, values, wide
 from qparity._aten.oracles.call import Call

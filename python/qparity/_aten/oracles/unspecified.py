@@ -19,7 +19,7 @@ _OF_STORAGE = "as_strided_copy as_strided_scatter _reshape_alias_copy from_file"
 # Signs, pivots and bases may be chosen freely.
 _NOT_UNIQUE = """
     linalg_eig _linalg_eigvals linalg_eigvals linalg_qr geqrf linalg_lu linalg_lu_factor_ex
-    linalg_ldl_factor_ex linalg_lstsq
+    linalg_ldl_factor_ex linalg_lstsq qr linalg_lu_factor linalg_ldl_factor _lu_with_info
 """
 # They return workspaces, or act on the world.
 _OPAQUE = """
@@ -35,7 +35,10 @@ _NAMES = frozenset((_UNINITIALISED + _OF_STORAGE + _NOT_UNIQUE + _OPAQUE + _OF_T
 # The other results are bases, pivots or workspaces.
 _DETERMINED = {
     "_linalg_svd": (1,),
+    "linalg_svd": (1,),
+    "svd": (1,),
     "_linalg_eigh": (0,),
+    "linalg_eigh": (0,),
     "_linalg_det": (0,),
     "_linalg_slogdet": (0, 1),
     "_linalg_solve_ex": (0,),
