@@ -3,7 +3,7 @@
 Each sample runs as it is, where any finding is a false alarm or a fault of PyTorch's. Then every
 call of the entry that gives floating-point numbers is made again with its results 1% too large,
 until one that this changes is found. An entry counts as sensitive if, for every op that it calls,
-some such call is found. It needs expecttest.
+some such call is found. It exits with 1 if a finding is not explained, and needs expecttest.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import dataclasses
 import functools
 import itertools
 import random
+import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -26,6 +27,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from qparity._aten.oracles import Examined, examine
 
 ERROR = 0.01
+_QUOTIENT = ("[nan,", "the vector code gives NaN where the quotient overflows float32")
+# Findings that are PyTorch's fault: what the finding's words hold, and why. They count like others.
+FAULTS = {
+    "fmod": _QUOTIENT,
+    "remainder": _QUOTIENT,
+    "linalg_matrix_exp": ("float16[", "it accepts half types, and gives arbitrary numbers"),
+}
 
 
 def tensors_in(value: Any) -> list[Any]:
@@ -199,17 +207,24 @@ def main() -> None:
     names = options.names or list(known)
     if options.sample:
         names = random.Random(options.seed).sample(names, min(options.sample, len(names)))
+    unexplained = 0
     for dtype in (getattr(torch, each) for each in options.dtypes.split(",")):
         tallies = {}
         for name in names:
             tallies[name] = tally = sweep(known[name], dtype, options.limit, options.seed)
             for op, words in tally.alarms.items():
                 print(f"FINDING {name}, {op}: {words}", flush=True)
+                if op in FAULTS and FAULTS[op][0] in words:
+                    print(f"        PyTorch's fault: {FAULTS[op][1]}")
+                else:
+                    unexplained += 1
+            unexplained += len(tally.crashes)
             for error in tally.crashes[:1]:
                 place = traceback.extract_tb(error.__traceback__)[-3:]
                 lines = " ".join(f"{Path(each.filename).name}:{each.lineno}" for each in place)
                 print(f"CRASH {name}: {error!r} at {lines}", flush=True)
         report(dtype, tallies)
+    sys.exit(bool(unexplained))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -246,8 +245,6 @@ def _matrix_product(call: Call) -> Examined | None:
     *added, first, second = call.operands
     left, right = _matrices(call.name, values(first), values(second))
     shape = (*left.shape[:2], right.shape[2])
-    if math.prod(shape) != result.numel():
-        return None
 
     def multiply(a: Any, b: Any) -> Any:
         both = values(as_tensor(a, result) @ as_tensor(b, result)) if result.is_cuda else a @ b

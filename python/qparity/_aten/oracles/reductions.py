@@ -30,8 +30,6 @@ def _reduce(call: Call, formula: Callable[[Near, Axes], Any]) -> Examined | None
     x = np.atleast_1d(stored(call["self"]))
     axes = axes_of(call.get("dim"), x.ndim)
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-    if any(each.numel() != math.prod(shape) for each in call.results):
-        return None
     results = [shaped(each, shape) for each in call.results]
     free = [axis for axis in range(x.ndim) if axis not in axes]
     # With dtype= the operand may be cast first.

@@ -70,6 +70,15 @@ def _pairs(call: Call, expected: list[Any]) -> list[int]:
     ]
 
 
+def wrong_shape(call: Call) -> Examined | None:
+    """A finding, if the op itself gives a result of another shape."""
+    expected, actual = evaluate(call) or [], outputs(call)
+    for index in _pairs(call, expected):
+        if actual[index].shape != expected[index].shape:
+            return judge(actual[index], values(expected[index]), 0.0, "float64")
+    return None
+
+
 def exactly(call: Call) -> Examined | None:
     """For ops that only move or select values, and for integers."""
     expected = evaluate(call)
@@ -152,7 +161,8 @@ def _by_sensitivity(call: Call, only: tuple[int, ...] | None) -> Examined | None
     if len(runs) < _AT_RANDOM or not indices:
         return None
     if any(run[i].shape != actual[i].shape for run in (expected, *runs) for i in indices):
-        return None
+        # The shapes of other ops may depend on the type, or on a near-tie.
+        return wrong_shape(call) if torch.Tag.pointwise in call.op.tags else None
     parts = []
     for index in indices:
         value = values(expected[index])
@@ -183,8 +193,8 @@ def _bound(call: Call, actual: Any, value: Any, sensitivity: Any, unit: float) -
         extent = max(max(each.shape[2:], default=1) for each in call.tensors)
         bound = bound + 2 * extent * single.eps * largest * max(terms, 1)
     inner = inner_type(call, known=False)
-    if largest > math.sqrt((torch.finfo(inner) if inner else single).max):
-        # A square on the way overflows, which ends in an infinity, NaN or 0.
+    if max(largest, size.max(initial=0)) > math.sqrt((torch.finfo(inner) if inner else single).max):
+        # A square or the like on the way overflows, which ends in an infinity, NaN or 0.
         return np.where(np.isfinite(actual) & (actual != 0), bound, np.inf)
     return bound
 

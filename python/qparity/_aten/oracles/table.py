@@ -42,6 +42,16 @@ _FORMULAS: dict[str, Oracle] = {
 }
 
 
+def _ask(oracle: Oracle, call: Call) -> Examined | None:
+    try:
+        return oracle(call)
+    except ValueError:
+        # NumPy's word for shapes that do not fit. Unless the kernel's is to blame, the bug is ours.
+        if examined := rerun.wrong_shape(call):
+            return examined
+        raise
+
+
 def answer(call: Call) -> Examined:
     common = all(map(is_common, call.tensors))
     if is_random(call):
@@ -51,7 +61,7 @@ def answer(call: Call) -> Examined:
     if parts := foreach.split(call):
         return all_of(map(answer, parts))
     oracle = moves.ORACLES.get(call.name) or (_FORMULAS.get(call.name) if common else None)
-    examined = oracle(call) if oracle else None
+    examined = _ask(oracle, call) if oracle else None
     # Running such an op again might draw from the user's generator.
     if examined or torch.Tag.nondeterministic_seeded in call.op.tags:
         return examined or Examined("none")
