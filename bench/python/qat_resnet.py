@@ -17,12 +17,15 @@ class Quantizer(nn.Module):  # type: ignore[misc]
         for name in ("state", "accum", "scale"):
             self.register_buffer(name, torch.ones(()))
 
+    def position(self, x: Any) -> Any:
+        return x / self.scale * self.levels
+
     def forward(self, x: Any) -> Any:
         if self.training:
             self.state.mul_(0.9).add_(1)
             self.accum.mul_(0.9).add_(x.detach().abs().max())
             self.scale.copy_(self.accum / self.state)
-        level = (x.detach() / self.scale * self.levels).round().clamp(-self.levels, self.levels)
+        level = self.position(x.detach()).round().clamp(-self.levels, self.levels)
         return x + (level * self.scale / self.levels - x.detach())
 
 
@@ -65,10 +68,11 @@ class Block(nn.Module):  # type: ignore[misc]
         return F.relu(y + self.downsample(x))
 
 
-def resnet18() -> Any:
-    layers = OrderedDict(conv1=nn.Conv2d(3, 64, 7, 2, 3, bias=False), bn1=nn.BatchNorm2d(64))
+def resnet18(width: int = 64) -> Any:
+    layers = OrderedDict(conv1=nn.Conv2d(3, width, 7, 2, 3, bias=False), bn1=nn.BatchNorm2d(width))
     layers.update(act1=nn.ReLU(inplace=True), maxpool=nn.MaxPool2d(3, 2, 1))
-    for index, wide in enumerate((64, 128, 256, 512), 1):
-        layers[f"layer{index}"] = nn.Sequential(Block(max(wide // 2, 64), wide), Block(wide, wide))
-    layers.update(pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(512, 1000))
+    for index, wide in enumerate((width, 2 * width, 4 * width, 8 * width), 1):
+        first = Block(max(wide // 2, width), wide)
+        layers[f"layer{index}"] = nn.Sequential(first, Block(wide, wide))
+    layers.update(pool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(8 * width, 1000))
     return nn.Sequential(layers)

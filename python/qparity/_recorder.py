@@ -40,7 +40,7 @@ def _is_border(key: str) -> bool:
     return bool(re.search(r"(^|\.)(input\d*|output)($|[.#])", name_of(key)))
 
 
-def _start_rows(own: dict[str, Array], theirs: dict[str, Array]) -> list[Row]:
+def _start_rows(own: dict[str, Array], theirs: Mapping[str, Array]) -> list[Row]:
     keyed = {f"{key}@before": array for key, array in own.items()}
     return [
         Row(Entry(key, layer_of(key), Phase.START), (array, theirs.get(key, array)))
@@ -200,7 +200,7 @@ class Recorder:
         return sum(row.values[0].nbytes for row in rows if _is_border(row.entry.key))
 
     def _end_rows(
-        self, passes: list[Row], before: dict[str, Array], theirs: dict[str, Array]
+        self, passes: list[Row], before: dict[str, Array], theirs: Mapping[str, Array]
     ) -> list[Row]:
         side, rows = self._side, []
         bounds = {row.entry.key: row.bound for row in passes if row.bound is not None}
@@ -275,7 +275,7 @@ class Recorder:
     def _types(self, suffix: str) -> dict[str, str | None]:
         return {key + suffix: self._side.narrow_type(each) for key, each in self._tensors().items()}
 
-    def _adopt(self, theirs: dict[str, Array], suffix: str) -> None:
+    def _adopt(self, theirs: Mapping[str, Array], suffix: str) -> None:
         for key, tensor in self._tensors().items() if theirs else ():
             other = theirs.get(key + suffix)
             # A float, as in dump format 1, would spoil a large integer.

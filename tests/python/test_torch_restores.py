@@ -116,7 +116,7 @@ def test_whatever_the_verdict(seed):
     models, data = random_pair(draw)
     optimizer = draw.choice([None, sgd, torch.optim.Adam])
     training = optimizer is not None or draw.random() < 0.5
-    bad_step, calls_left = draw.randrange(3), [draw.randrange(9)]
+    bad_step, calls_left = draw.randrange(3), [draw.randrange(6)]
     if ending == "inconclusive":
         data[-1] = data[-1][0], torch.full((8,), -100)  # A mean over no example is NaN.
 

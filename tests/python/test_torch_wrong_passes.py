@@ -487,7 +487,8 @@ def test_state_outside_buffers_does_not_pass_for_noise(place):
 def test_state_outside_the_model_does_not_pass_for_noise(tmp_path):
     count = itertools.count(1)
     models = around(lambda y: y * next(count), lambda y: 1.1 * y * next(count))
-    assert "changes by itself" in why(check(*models, FLAT[:1], optimizer=None))
+    result = check(*models, FLAT[:1], optimizer=None)
+    assert "candidate has 1.1 where reference has 2" in result.first.explanation
     count = itertools.count(1)
     assert "changes by itself" in why(follow(tmp_path, models, lambda model: model(FLAT[0][0])))
 

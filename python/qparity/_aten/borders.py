@@ -15,12 +15,12 @@ from qparity._aten import tensors
 from qparity._aten.places import Places, in_backward, next_node_number
 from qparity._aten.points import Points
 from qparity._aten.tensors import unseen
-from qparity._calls.trace import Point, Run
 from qparity._frameworks.side import Side, Stock
 from qparity._keys import ROOT, escaped, map_fields, map_inputs, numbered
 from qparity._lockstep.trace import StockCall
 from qparity._native import Phase
 from qparity._outputs import leaves
+from qparity._trace import Point, Run
 
 # Is given what went wrong, and keeps it from the user's code.
 Guard = Callable[[str], contextlib.AbstractContextManager[None]]

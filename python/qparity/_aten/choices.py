@@ -100,7 +100,7 @@ def steadily(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name, named = facts.short.removesuffix("_"), facts.named(args, kwargs)
     if name == "copy" and not is_float(args[0].dtype) and args[0].dtype != torch.bool:
         return op(args[0], _on_grid(args[1]) if args[1].is_floating_point() else args[1])
-    x = named.get("self")
+    x: Any = named.get("self")
     if not torch.is_tensor(x) or not is_dense(x) or not x.is_floating_point() or not x.numel():
         return op(*args, **kwargs)
 

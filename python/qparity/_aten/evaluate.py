@@ -11,7 +11,7 @@ import torch
 from qparity._aten import choices, tensors
 from qparity._aten.ops import facts_of, results_in
 from qparity._aten.widen import wide_type
-from qparity._calls.trace import Call, Ref, Version
+from qparity._trace import Call, Ref, Version
 
 Apply = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 # What PyTorch raises for operands that an op does not take.
@@ -27,9 +27,11 @@ def is_move(call: Call) -> bool:
     if call.name not in ("aten._to_copy", "aten.clone") or call.quantizes or not call.made:
         return False
     given, made = call.args[0], call.made[0][1]
-    if given.geometry is None or given.geometry != made.geometry or not given.covers():
+    if not isinstance(given, Ref) or given.geometry is None or given.geometry != made.geometry:
         return False
-    return given.dtype == made.dtype or (
+    if not given.covers() or not made.covers():
+        return False
+    return bool(given.dtype == made.dtype) or (
         wide_type(given.dtype) == wide_type(made.dtype) and made.dtype.itemsize > 1
     )
 
@@ -44,7 +46,7 @@ def mark_quantizing_casts(calls: list[Call]) -> None:
         if call.name != "aten._to_copy":
             working |= {(call.place.layer, version.dtype) for version in call.outputs}
     for call in calls:
-        if call.name != "aten._to_copy" or not call.made:
+        if call.name != "aten._to_copy" or not call.made or not call.reads:
             continue
         given, made = call.args[0].dtype, call.outputs[0]
         if tensors.epsilon_of(made.dtype) <= tensors.epsilon_of(given) or made.observed:
@@ -67,7 +69,7 @@ def in_float64(call: Call, flats: Mapping[Version, Any]) -> list[Any]:
     float32 or in its own types, and the call is then marked as opaque."""
     if not call.opaque and call.name.startswith("aten."):
         with contextlib.suppress(*_REFUSALS):
-            return _rounded(call, _evaluate(call, flats, wide_type, choices.steadily))
+            return _rounded(call, _evaluate(call, flats, wide_type, _widely))
     call.opaque = True
     for cast in (_single_type, _own_type) if call.name.startswith("aten.") else (_own_type,):
         with contextlib.suppress(*_REFUSALS):
@@ -77,10 +79,7 @@ def in_float64(call: Call, flats: Mapping[Version, Any]) -> list[Any]:
 
 
 def in_own_types(call: Call, flats: Mapping[Version, Any], apply: Apply) -> list[Any]:
-    try:
-        return _evaluate(call, flats, _own_type, apply)
-    except _REFUSALS as error:
-        raise Unreplayable(call.name) from error
+    return _evaluate(call, flats, _own_type, apply)
 
 
 def _own_type(dtype: Any) -> Any:
@@ -93,6 +92,19 @@ def _single_type(dtype: Any) -> Any:
 
 def _plainly(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return op(*args, **kwargs)
+
+
+def _widely(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The kernels that work with a gradient scaler take its tensors in float32 only."""
+    if facts_of(op).short == "_amp_foreach_non_finite_check_and_unscale_":
+        gradients, found_infinity, inverse_scale = args
+        for each in gradients:
+            found_infinity.masked_fill_(~each.mul_(inverse_scale).isfinite().all(), 1)
+        return None
+    for name in ("grad_scale", "found_inf"):
+        if kwargs.get(name) is not None:
+            kwargs[name] = kwargs[name].float()
+    return choices.steadily(op, args, kwargs)
 
 
 def _rounded(call: Call, results: list[Any]) -> list[Any]:

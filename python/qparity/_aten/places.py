@@ -7,14 +7,15 @@ import functools
 import os
 import sys
 import sysconfig
+import traceback
 import types
 from typing import Any
 
 import torch
 
-from qparity._calls.trace import OPTIMIZER, Line, Place
 from qparity._keys import LOSS
 from qparity._native import Phase
+from qparity._trace import OPTIMIZER, Line, Place
 
 _ATEN = os.path.dirname(__file__) + os.sep
 _QPARITY = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -84,13 +85,26 @@ class Places:
             place = Place(layer, Phase.OPTIMIZER if layer == OPTIMIZER else Phase.FORWARD, line)
         elif node is entered_under:
             place = Place(layer, Phase.BACKWARD, line)
-        elif hasattr(node, "variable"):
-            place = Place(self._parameters.get(id(node.variable), layer), Phase.BACKWARD, line)
         else:
-            index = bisect.bisect_left(self._numbers, node._sequence_nr())
-            forward = self._places[min(index, len(self._places) - 1)]
-            place = Place(forward.layer, Phase.BACKWARD, line or forward.line)
+            place = self.of_node(node, layer)
+            place = place._replace(line=line or place.line)
         self._note(place)
+        return place
+
+    def of_node(self, node: Any, otherwise: str) -> Place:
+        if hasattr(node, "variable"):
+            return Place(self._parameters.get(id(node.variable), otherwise), Phase.BACKWARD, None)
+        index = bisect.bisect_left(self._numbers, node._sequence_nr())
+        return self._places[min(index, len(self._places) - 1)]._replace(phase=Phase.BACKWARD)
+
+    def of_error(self, error: Exception, place: Place) -> Place:
+        """`place` is where it was first seen, which for the backward pass is too far out."""
+        for frame, number in traceback.walk_tb(error.__traceback__):
+            node = frame.f_locals.get("self") if frame.f_code.co_name == "apply" else None
+            if isinstance(node, torch.autograd.function.BackwardCFunction):
+                place = self.of_node(node, place.layer)
+            elif (line := users_line(frame)) is not None and line.code is frame.f_code:
+                place = place._replace(line=line._replace(number=number))
         return place
 
     def _note(self, place: Place) -> None:

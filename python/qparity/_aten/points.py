@@ -14,11 +14,11 @@ import torch
 
 from qparity._aten import tensors
 from qparity._aten.storages import Storages
-from qparity._calls.names import Names
-from qparity._calls.trace import Leak, Origin, Place, Point, Ref, Run
 from qparity._keys import numbered
 from qparity._lockstep.pairing import FOLLOWER, LEADER
+from qparity._names import Names
 from qparity._native import Phase
+from qparity._trace import Leak, Origin, Place, Point, Ref, Run
 
 
 class Points:

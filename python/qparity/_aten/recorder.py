@@ -17,7 +17,7 @@ from qparity._aten.ops import Facts, tensors_in
 from qparity._aten.places import Places
 from qparity._aten.storages import Storages
 from qparity._aten.tensors import is_dense, is_wrapper, unseen
-from qparity._calls.trace import Call, Origin, Place, Ref, Run, Version
+from qparity._trace import Call, Origin, Place, Ref, Run, Version
 
 
 class Listener(Protocol):
@@ -81,7 +81,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             # The subclass goes first, and we see what it makes of the call.
             return NotImplemented
         facts = ops.facts_of(op)
-        if facts.is_composite:
+        if facts.is_composite and all(map(is_dense, tensors_in(args))):
             with self:
                 return ops.decompose(op, args, kwargs)
         place = self._places.now()
@@ -113,7 +113,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         place: Place,
         run: Callable[[], Any],
     ) -> None:
-        if facts.is_view and is_dense(args[0]) and "nested" not in facts.short:
+        if facts.is_view and all(map(is_dense, tensors_in(args))) and "nested" not in facts.short:
             if facts.short.startswith("resize"):
                 with unseen():
                     self.storages.protect(args[0])

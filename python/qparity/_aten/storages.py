@@ -8,7 +8,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from qparity._aten.ops import facts_of
 from qparity._aten.tensors import geometry_of, is_dense, row_of, same_bits
-from qparity._calls.trace import Call, Held, Origin, Ref, Version
+from qparity._trace import Call, Held, Origin, Ref, Version
 
 
 class Storages:

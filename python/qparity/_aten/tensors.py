@@ -12,7 +12,7 @@ import torch
 from qparity import _native
 from qparity._arrays import FLOAT32_EPSILON, Array
 from qparity._aten.widen import wide_type
-from qparity._calls.trace import Geometry, Point, Ref
+from qparity._trace import Geometry, Point, Ref
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Larger numbers stand for infinity in masks, and say nothing of a tensor's size.
@@ -177,6 +177,12 @@ def to_array(tensor: Any) -> Array:
         tensor = tensor.float()
     # Not numpy(), after which a storage refuses to be resized.
     return np.from_dlpack(tensor.detach().cpu().contiguous())
+
+
+def narrow_type(tensor: Any) -> str | None:
+    """The name of a type that to_array does not keep."""
+    narrow = tensor.is_floating_point() and tensor.itemsize < 4
+    return str(tensor.dtype).removeprefix("torch.") if narrow else None
 
 
 def mismatch(a: Any, b: Any, bound: Any) -> _native.Finding | None:

@@ -12,15 +12,15 @@ from torch.optim import optimizer as optimizers
 
 from qparity._aten import tensors
 from qparity._aten.borders import Borders
-from qparity._aten.places import Places, in_backward, users_line
+from qparity._aten.places import Places, in_backward
 from qparity._aten.points import Points
 from qparity._aten.recorder import Recorder, Tally
 from qparity._aten.tensors import unseen
-from qparity._calls.names import Names
-from qparity._calls.trace import OPTIMIZER, Origin, Point, Run
 from qparity._frameworks.side import Side
 from qparity._keys import LOSS, ROOT, layer_of, map_inputs, numbered
+from qparity._names import Names
 from qparity._native import Phase
+from qparity._trace import OPTIMIZER, Origin, Point, Run
 
 
 def plain_state(side: Side) -> dict[str, Any]:
@@ -108,13 +108,7 @@ class Watcher:
         if error is not run.error or run.error_place is None:
             run.error, run.error_place, run.error_op = error, self._places.now(), ""
         if not run.error_op:
-            traceback = error.__traceback__
-            while traceback is not None:
-                line = users_line(traceback.tb_frame)
-                if line is not None and line.code is traceback.tb_frame.f_code:
-                    line = line._replace(number=traceback.tb_lineno)
-                    run.error_place = run.error_place._replace(line=line)
-                traceback = traceback.tb_next
+            run.error_place = self._places.of_error(error, run.error_place)
 
     def keep_state(self) -> None:
         """Before the state is changed by other means than calls."""

@@ -17,25 +17,16 @@ import torch
 from qparity._aten import choices, tensors
 from qparity._aten.ops import facts_of
 from qparity._calls import replay
+from qparity._calls.difference import SIDES, Blame
 from qparity._calls.graph import Graph, Node, Value, calls_in, stretch
 from qparity._calls.meaning import Gap
 from qparity._calls.pairs import Pair
-from qparity._calls.trace import Call, Ref, Version
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._native import Phase
+from qparity._trace import Call, Ref, Version
 
 _MOST_TRIALS = 12
 _CLAMPS = ("aten.clamp", "aten.hardtanh", "aten.minimum", "aten.maximum")
-
-
-@dataclasses.dataclass
-class Blame:
-    # The reference's call and the candidate's.
-    calls: list[Call | None]
-    cause: str = ""
-    explanation: str = ""
-    # Pairs of the reference's and the candidate's constants that make all the difference.
-    constants: list[tuple[float, float]] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
@@ -79,9 +70,13 @@ def _argument(call: Call, number: float) -> str:
     return "" if name in ("other", "self") else name
 
 
+def _cause_of_constant(call: Call) -> str:
+    return "optimizer-setting" if call.place.phase == Phase.OPTIMIZER else "attribute-changed"
+
+
 class Blamer:
-    def __init__(self, graph: Graph, pair: Pair, gap: Gap, names: list[str]) -> None:
-        self._pair, self._gap, self._names = pair, gap, names
+    def __init__(self, graph: Graph, pair: Pair, gap: Gap) -> None:
+        self._pair, self._gap = pair, gap
         self._roots = graph.roots[pair]
         self._nodes = [stretch(root) for root in self._roots]
         inputs = {value for nodes in self._nodes for n in nodes for value in n.operands.values()}
@@ -98,7 +93,13 @@ class Blamer:
         self._suspects = [self._unlike(role) for role in (FOLLOWER, LEADER)]
 
     def blame(self) -> Blame:
-        kinds = self._all_constants(), self._one_constant(), self._roundings(), self._extra_calls()
+        kinds = (
+            self._all_constants(),
+            self._one_constant(),
+            self._roundings(),
+            self._extra_calls(),
+            self._rounder_constants(),
+        )
         for trials in kinds:
             for trial in itertools.islice(trials, _MOST_TRIALS):
                 if self._mends(trial):
@@ -196,22 +197,34 @@ class Blamer:
             if x not in numbers[LEADER] or y not in numbers[FOLLOWER]
         ]
         for x, y in sorted(swaps, key=lambda swap: abs(math.log(swap[0] / swap[1]))):
-            changes: dict[Node, Call | None] = {
-                node: _with_numbers(node.call, (x if n == y else n for n in node.call.numbers()))
-                for node in self._nodes[LEADER]
-                if node.call is not None and y in node.call.numbers()
-            }
             blame = self._other_constant(numbers[FOLLOWER][x], numbers[LEADER][y], x, y)
-            yield _Trial(LEADER, changes, blame)
+            yield _Trial(LEADER, self._replacing(LEADER, y, x), blame)
+
+    def _rounder_constants(self) -> Iterator[_Trial]:
+        """Where the other side has another formula, and so no constant to compare with."""
+        for role in (LEADER, FOLLOWER):
+            calls = calls_in(self._lone[role])
+            for y, call in {n: call for call in calls[::-1] for n in call.numbers()}.items():
+                rounder = {float(f"{y:.{digits}g}") for digits in (1, 2, 3)} - {y}
+                for x in sorted(each for each in rounder if math.isclose(each, y, rel_tol=0.1)):
+                    text = f"the sides agree if {SIDES[role]} has {x:g} in place of {y:.9g}"
+                    blame = Blame.of(role, call)
+                    blame.cause, blame.explanation = _cause_of_constant(call), text
+                    yield _Trial(role, self._replacing(role, y, x), blame)
+
+    def _replacing(self, role: int, old: float, new: float) -> dict[Node, Call | None]:
+        return {
+            node: _with_numbers(node.call, (new if n == old else n for n in node.call.numbers()))
+            for node in self._nodes[role]
+            if node.call is not None and old in node.call.numbers()
+        }
 
     def _other_constant(self, own: Call, theirs: Call, x: float, y: float) -> Blame:
         argument = _argument(theirs, y)
-        text = f"{self._names[LEADER]} has {argument + ' ' if argument else ''}{y:.9g} where "
-        text += f"{self._names[FOLLOWER]} has {x:.9g}"
-        cause = "attribute-changed"
-        if theirs.place.phase == Phase.OPTIMIZER:
-            cause = "optimizer-setting"
-        elif "quant_m" in argument or (theirs.name.startswith(_CLAMPS) and self._rounds(LEADER)):
+        text = f"{SIDES[LEADER]} has {argument + ' ' if argument else ''}{y:.9g} where "
+        text += f"{SIDES[FOLLOWER]} has {x:.9g}"
+        cause = _cause_of_constant(theirs)
+        if "quant_m" in argument or (theirs.name.startswith(_CLAMPS) and self._rounds(LEADER)):
             cause = "level-range"
         return Blame([own, theirs], cause, text, [(x, y)])
 
@@ -229,7 +242,7 @@ class Blamer:
             assert a.call is not None and b.call is not None
             own, theirs = (each.name[5:].removesuffix("_") for each in (a.call, b.call))
             op = getattr(torch.ops.aten, own + "_" * bool(b.call.written)).default
-            text = f"{self._names[LEADER]} takes {theirs} where {self._names[FOLLOWER]} takes {own}"
+            text = f"{SIDES[LEADER]} takes {theirs} where {SIDES[FOLLOWER]} takes {own}"
             changed = dataclasses.replace(b.call, op=op)
             yield _Trial(LEADER, {b: changed}, Blame([a.call, b.call], "rounding-mode", text))
 
@@ -267,7 +280,7 @@ class Blamer:
 
     def _extra(self, role: int, call: Call) -> tuple[str, str]:
         """The cause and the words for a call without which the sides agree."""
-        name, other = self._names[role], self._names[1 - role]
+        name, other = SIDES[role], SIDES[1 - role]
         short = call.name.removeprefix("aten.").removesuffix("_")
         if short in ("mul", "div") and len(call.numbers()) == 1:
             factor = call.numbers()[0] ** (1 if short == "mul" else -1)

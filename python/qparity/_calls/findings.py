@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from qparity import _native
-from qparity._calls.judge import Difference
+from qparity._calls.difference import SIDES, Difference
 from qparity._keys import layer_of
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._native import Entry, Phase
@@ -14,7 +14,7 @@ from qparity._native import Entry, Phase
 class Findings:
     def __init__(self, rules: _native.Rules, keep_going: bool) -> None:
         self.verdict = _native.Verdict()
-        self.verdict.sides = ["reference", "candidate"]
+        self.verdict.sides = SIDES
         self.verdict.list_rules(rules)
         self.rules = rules
         self._keep_going = keep_going
@@ -59,7 +59,7 @@ class Findings:
         finding = found.finding
         finding.place(self.verdict.steps, self._training)
         own, theirs = found.blame.calls
-        if finding.side == self.verdict.sides[FOLLOWER] or theirs is None:
+        if finding.side == SIDES[FOLLOWER] or theirs is None:
             own, theirs = None, own or theirs
         if theirs is not None:
             finding.call = theirs.site()
@@ -78,10 +78,8 @@ def _causes_of(found: Difference) -> set[Any]:
     """What other differences of the same step may come from."""
     pair = found.pair
     causes: set[Any] = set(filter(None, found.blame.calls))
-    if pair is not None and pair.point.given:
-        causes |= found.inputs
     if pair is not None and not pair.point.at_border:
-        causes.add(pair.point.owner)
+        causes |= {pair.point.owner, *(ref.version for ref in pair.refs if ref is not None)}
         # One cut leaves every parameter before it without a gradient.
         if None in pair.refs:
             causes.add(pair.refs[LEADER] is None)
@@ -91,6 +89,7 @@ def _causes_of(found: Difference) -> set[Any]:
 def _places_of(found: Difference) -> set[Any]:
     """A call of the backward pass has the place of its forward call."""
     places: set[Any] = {found.entry.key}
+    places |= {(found.entry.layer, *constants) for constants in found.blame.constants}
     for role, call in enumerate(found.blame.calls):
         if call is not None:
             places.add((role, call.place.layer, call.place.line))

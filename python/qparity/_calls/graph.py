@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,9 +17,9 @@ import torch
 from qparity._aten import evaluate, tensors
 from qparity._aten.widen import wide_type
 from qparity._calls.pairs import Pair
-from qparity._calls.trace import Call, Ref, Run, Version
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._native import Phase
+from qparity._trace import Call, Ref, Run, Version
 
 _serial = itertools.count()
 
@@ -86,11 +87,8 @@ class Graph:
         self.roots: dict[Pair, list[Value]] = {}
         self._nodes: dict[Any, Node] = {}
         self._leaves: dict[Any, list[tuple[Node, Any]]] = {}
-        # A version as its own layer made it, and as all other code sees it.
-        self._own: dict[Version, Value] = {}
-        self._seen: dict[Version, Value] = {}
-        # Where the reference hands a tensor on and the candidate makes a new one: from when.
-        self._later: dict[Version, list[tuple[float, Value]]] = {}
+        # A version's value from each moment on: as it was made, and then as a pair has left it.
+        self._values: dict[Version, list[tuple[float, Value]]] = {}
         self._pairs: dict[Version, list[Pair]] = {}
         self._borders: dict[Pair, Value] = {}
         self._signatures: dict[Node, int] = {}
@@ -128,17 +126,17 @@ class Graph:
         return ancestors(roots, lambda node: node.shared)
 
     def _read(self, role: int, version: Version, reader: Call | None = None) -> Value:
-        if version not in self._seen:
+        if version not in self._values:
             self._define(role, version, self._leaf(role, version))
+        values, maker = self._values[version], version.call
         # A layer's backward pass has to fit its own forward pass, not the other side's.
-        maker = version.call
-        if reader is not None and maker is not None and reader.place.phase == Phase.BACKWARD:
-            if maker.place.phase == Phase.FORWARD and maker.place.layer == reader.place.layer:
-                return self._own[version]
-        for time, value in self._later.get(version, [])[::-1]:
-            if reader is not None and time < reader.time:
-                return value
-        return self._seen[version]
+        if reader is None or (
+            maker is not None
+            and (maker.place.phase, reader.place.phase) == (Phase.FORWARD, Phase.BACKWARD)
+            and maker.place.layer == reader.place.layer
+        ):
+            return values[0][1]
+        return next(value for time, value in reversed(values) if time < reader.time)
 
     def _add(self, role: int, call: Call) -> None:
         operands = {version: self._read(role, version, call) for version in call.reads}
@@ -171,33 +169,26 @@ class Graph:
         alike.append((node, flat))
         return node, 0
 
-    def _define(self, role: int, version: Version, value: Value) -> None:
-        self._own[version] = value
-        done = set()
-        for pair in self._pairs.get(version, ()):
-            ref = pair.ref(role)
-            place = ref.geometry, ref.dtype
-            again = place in done
-            done.add(place)
-            latest = self._later[version][-1][1] if version in self._later else value
-            self.roots[pair].insert(0, latest if again else self._own[version])
+    def _define(self, role: int, version: Version, made: Value) -> None:
+        values = self._values[version] = [(-math.inf, made)]
+        done: set[Any] = set()
+        for pair in sorted(self._pairs.get(version, ()), key=lambda each: each.time(role)):
+            ref, value = pair.ref(role), values[-1][1]
+            again = (ref.geometry, ref.dtype) in done
+            self.roots[pair].insert(0, value if again else made)
             if role == LEADER:
-                if len(done) == 1 and not again:
-                    border = Node(role, operands={version: value}, version=version, shared=True)
-                    value = border, 0
+                if not done:
+                    value = Node(role, operands={version: made}, version=version, shared=True), 0
                 self._borders[pair] = value
-            elif again:
-                if self._borders[pair] != latest and _same_place(pair) and ref.covers():
-                    later = self._later.setdefault(version, [])
-                    later.append((pair.point.time, self._borders[pair]))
             elif _same_place(pair) and (ref.covers() or self.is_identical(pair)):
                 value = self._borders[pair]
-            else:
+            elif value != self._borders[pair]:
                 operands = {pair.ref(LEADER).version: self._borders[pair]}
                 if not ref.covers():
                     operands[version] = value
                 value = Node(role, operands=operands, patch=pair, shared=ref.covers()), 0
-        self._seen[version] = value
+            done.add((ref.geometry, ref.dtype))
+            values.append((pair.time(role), value))
 
 
 def _same_place(pair: Pair) -> bool:

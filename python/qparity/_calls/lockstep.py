@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from qparity import _native
 from qparity._aten.recorder import Tally
 from qparity._aten.watcher import Watcher, plain_state
+from qparity._calls import worth
 from qparity._calls.findings import Findings
-from qparity._calls.judge import Memory
-from qparity._calls.names import Names
+from qparity._calls.judge import Memory, Mode
 from qparity._calls.review import Review
 from qparity._calls.stepper import Start, Stepper
-from qparity._calls.trace import Run
-from qparity._lockstep.coverage import Seen, some
+from qparity._lockstep.coverage import Seen
 from qparity._lockstep.doubts import no_gradients, shared_modules
 from qparity._lockstep.journal import Journal
 from qparity._lockstep.pairing import FOLLOWER, LEADER, Pairing
+from qparity._names import Names
 from qparity._restore import restoring
+from qparity._trace import Run
 
+_log = logging.getLogger("qparity")
 # Every call is examined in one step of this many, and in every step that makes fewer numbers.
 INTERVAL = 16
 SMALL_STEP = 1 << 21
@@ -42,7 +46,7 @@ class CallLockstep:
         self._findings = Findings(rules, keep_going)
         self.verdict = self._findings.verdict
         self.seen = Seen()
-        self.memory = Memory()
+        self._memory = Memory()
         self._tally = Tally()
         self._kinds: list[set[Any]] = [set(), set()]
         self._examined_steps = 0
@@ -51,8 +55,11 @@ class CallLockstep:
 
     @property
     def pairing(self) -> Pairing:
+        return self._known_names().pairing
+
+    def _known_names(self) -> Names:
         assert self._names is not None
-        return self._names.pairing
+        return self._names
 
     def run(self, batches: Iterable[Any], must_train: bool) -> None:
         """Leaves the verdict with a finding, with a reason to be inconclusive, or with neither."""
@@ -72,18 +79,7 @@ class CallLockstep:
             verdict.reason = shared or seen.blanks.reason() or self._findings.doubt or untrained
 
     def lines(self) -> list[tuple[str, str]]:
-        """On how the second question was answered."""
-        opaque = self.memory.opaque
-        replayed = sorted(self.memory.replayed - opaque.keys())
-        lines = [("meaning", "the sides make the same calls")]
-        if replayed:
-            lines = [("meaning", f"the calls differ in {some(replayed)}, and agree in float64")]
-        elif opaque:
-            lines = []
-        for why in dict.fromkeys(opaque.values()):
-            layers = some([layer for layer, each in opaque.items() if each == why])
-            lines.append(("opaque", f"{layers}: held only to measured noise, since {why}"))
-        return lines
+        return worth.lines_on_meaning(self._memory)
 
     def _step(self, batch: Any) -> bool:
         """False once the verdict is settled."""
@@ -94,7 +90,7 @@ class CallLockstep:
             verdict.steps % INTERVAL == 0
             or not self.seen.steps_by_mode[training]
             or self._work < SMALL_STEP
-            or self.memory.wary
+            or self._memory.wary
         )
         runs = self._run_both(starts, batch, training, examined)
         if (error := runs[FOLLOWER].error) is not None:
@@ -106,22 +102,21 @@ class CallLockstep:
         self._work = max(run.work for run in runs)
         findings.begin_step(training)
         count = len(findings.all)
-        review = self._review(runs, batch, training, examined)
+        mode = Mode(training, examined, self._lockstep)
         try:
-            review.settle(findings, self.seen)
+            review = Review(self._steppers, runs, self._known_names(), self._memory, mode)
+            review.settle(findings, self.seen, functools.partial(self._vanishes, batch))
+            if not findings.settled and runs[LEADER].error is None:
+                worth.take_stock(review, runs, findings, self.seen)
         except Exception as error:
-            if STRICT:
-                raise
-            verdict.reason = (
-                f"step {verdict.steps} could not be judged at {review.layer} "
-                f"({type(error).__name__}: {error})"
-            )
+            reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+            verdict.reason = f"step {verdict.steps} could not be judged ({reason})"
+            _log.debug("a step could not be judged", exc_info=True)
             return False
         if self._journal is not None:
             found = findings.all[count:]
-            self._journal.append(
-                verdict.steps, training, review.rows(found, verdict.steps), bool(found)
-            )
+            rows = review.rows(found, verdict.steps)
+            self._journal.append(verdict.steps, training, rows, whole=bool(found))
         verdict.steps += 1
         self.seen.steps_by_mode[training] += 1
         if runs[LEADER].error is not None and not findings.all:
@@ -176,22 +171,8 @@ class CallLockstep:
             runs.insert(0, watcher.run)
         return runs
 
-    def _review(self, runs: list[Run], batch: Any, training: bool, examined: bool) -> Review:
-        assert self._names is not None
-
-        def vanishes(key: str, change: Callable[[], object]) -> bool:
-            return self._differs(batch, key, None) and not self._differs(batch, key, change)
-
-        return Review(
-            self._steppers,
-            runs,
-            self._names,
-            self.memory,
-            training,
-            examined,
-            self._lockstep,
-            vanishes,
-        )
+    def _vanishes(self, batch: Any, key: str, change: Callable[[], object]) -> bool:
+        return self._differs(batch, key, None) and not self._differs(batch, key, change)
 
     def _differs(self, batch: Any, key: str, change: Callable[[], object] | None) -> bool:
         """Whether the passes differ at a key, from the present state and after a change to the
@@ -209,11 +190,7 @@ class CallLockstep:
                 runs = again._run_both(again._prepare(), batch, training, False)
                 if any(run.error or run.failure for run in runs):
                     return change is not None
-                return again._review(runs, batch, training, False).differs_at(key)
+                mode = Mode(training, examined=False, lockstep=True)
+                return Review(steppers, runs, again._known_names(), Memory(), mode).differs_at(key)
         finally:
             start.restore()
-
-
-import os
-
-STRICT = bool(os.environ.get("QP_STRICT"))

@@ -20,8 +20,8 @@ from qparity._aten import tensors
 from qparity._calls import replay
 from qparity._calls.graph import Graph, Node, calls_in
 from qparity._calls.pairs import Pair
-from qparity._calls.trace import Call, Origin, Version
 from qparity._lockstep.pairing import FOLLOWER, LEADER
+from qparity._trace import Call, Origin, Version
 
 _FLOAT64_NOISE = 2.0**-48
 _EQUAL = 2.0**-36

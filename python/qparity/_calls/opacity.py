@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from qparity._calls.graph import Node, calls_in
 from qparity._calls.meaning import is_short
-from qparity._calls.trace import Leak, Origin, Run
 from qparity._keys import LOSS, ROOT, is_within, parent_of
+from qparity._trace import Leak, Origin, Run
 
 
 def why_opaque(stretches: list[list[Node]], runs: list[Run], adopted: set[int]) -> str:

@@ -6,11 +6,11 @@ import dataclasses
 from typing import Any
 
 from qparity._aten import tensors
-from qparity._calls.names import Names
-from qparity._calls.trace import Point, Ref, Run
 from qparity._keys import ROOT, layer_of, parent_of
 from qparity._lockstep.pairing import FOLLOWER, LEADER
+from qparity._names import Names
 from qparity._native import Entry, Phase
+from qparity._trace import Point, Ref, Run
 
 
 @dataclasses.dataclass(eq=False)
@@ -22,7 +22,7 @@ class Pair:
     transposed: bool = False
 
     def __post_init__(self) -> None:
-        self.refs: list[Ref | None] = [each and each.ref for each in self.points]
+        self.refs: list[Ref | None] = [None if p is None else p.ref for p in self.points]
         self.point = next(each for each in self.points if each is not None)
         self.same = self.point.same and None not in self.refs
         self.idle = all(each is not None and each.idle for each in self.points)
@@ -32,6 +32,14 @@ class Pair:
         ref = self.refs[role]
         assert ref is not None
         return ref
+
+    def was_read(self) -> bool:
+        return any(ref is not None and ref.version.touched for ref in self.refs)
+
+    def time(self, role: int) -> float:
+        point = self.points[role]
+        assert point is not None
+        return point.time
 
     def value(self, role: int) -> Any:
         point = self.points[role]

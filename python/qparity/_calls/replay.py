@@ -11,8 +11,8 @@ import torch
 from qparity._aten import evaluate, tensors
 from qparity._aten.widen import wide_type, widened
 from qparity._calls.graph import Node, Value, ancestors
-from qparity._calls.trace import Version
 from qparity._lockstep.pairing import FOLLOWER, LEADER
+from qparity._trace import Version
 
 T = TypeVar("T")
 Compute = Callable[[Node, dict[Version, T]], list[T]]

@@ -13,12 +13,12 @@ from typing import Any
 import torch
 
 from qparity._arrays import FLOAT32_EPSILON
-from qparity._aten import evaluate, oracles, tensors
+from qparity._aten import tensors
 from qparity._calls import replay
 from qparity._calls.graph import Node, calls_in, real_stretch, stretch
 from qparity._calls.pairs import Pair
-from qparity._calls.trace import Call, Version
 from qparity._lockstep.pairing import FOLLOWER, LEADER
+from qparity._trace import Version
 
 # The sizes of the noise, in turn. Each is tried with both signs, until all is explained.
 USUAL = (1, 1, 1, 2, 2, 2, 2, 2)
@@ -29,8 +29,8 @@ class Rounding:
     def __init__(self, pair: Pair, anchors: set[Version], noise: replay.Noise) -> None:
         self._pair = pair
         self._noise = noise
-        self._roots = [real_stretch(role, pair.ref(role), anchors) for role in (FOLLOWER, LEADER)]
-        self.nodes = [stretch(root) for root in self._roots]
+        self.roots = [real_stretch(role, pair.ref(role), anchors) for role in (FOLLOWER, LEADER)]
+        self.nodes = [stretch(root) for root in self.roots]
         self.calls = [calls_in(nodes) for nodes in self.nodes]
         calls = self.calls[FOLLOWER] + self.calls[LEADER]
         made = {version.dtype for call in calls for version in call.outputs if not call.quantizes}
@@ -41,8 +41,12 @@ class Rounding:
         self._longest = max([1, *(version.size for call in calls for version in call.reads)])
         self._plain: dict[int, Any] = {}
 
+    def is_in_one_type(self) -> bool:
+        own, theirs = ([each.outputs[0].dtype for each in calls] for calls in self.calls)
+        return own == theirs
+
     def floor(self, value: Any) -> float:
-        """A few rounding errors of the largest element, and what another order of summation does."""
+        """A few rounding errors of the largest element, and those of summing in another order."""
         if not tensors.is_float(value.dtype):
             return 0.0
         terms = self._longest / max(value.shape[0], 1) if value.ndim else self._longest
@@ -99,32 +103,8 @@ class Rounding:
         return self._replay(role, compute)
 
     def _replay(self, role: int, compute: replay.Compute[Any]) -> Any:
-        ((flat,),) = replay.replay([[self._roots[role]]], compute)
+        ((flat,),) = replay.replay([[self.roots[role]]], compute)
         if flat is None:
             return None
         value = tensors.view(flat, self._pair.ref(role))
         return value if role == FOLLOWER else self._pair.fit(value, self._pair.value(FOLLOWER))
-
-    def wrong_calls(self, role: int) -> list[tuple[Call, oracles.Examined]]:
-        """Makes the stretch's calls again as they were, and has each examined."""
-        wrong = []
-
-        def compute(node: Node, operands: dict[Version, Any]) -> list[Any]:
-            call = node.call
-            if call is None:
-                assert node.version is not None and node.version.held is not None
-                return [node.version.held.flat]
-
-            def examining(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-                result, examined = oracles.examine(op, args, kwargs, lambda: op(*args, **kwargs))
-                if examined.finding is not None:
-                    wrong.append((call, examined))
-                return result
-
-            return evaluate.in_own_types(call, operands, examining)
-
-        try:
-            self._replay(role, compute)
-        except evaluate.Unreplayable:  # The real values are still held to their bound.
-            return wrong
-        return wrong

@@ -10,16 +10,16 @@ import numpy as np
 
 from qparity._arrays import FLOAT32_EPSILON, Array
 from qparity._aten import tensors
-from qparity._calls.names import Names
 from qparity._calls.pairs import Pair
-from qparity._calls.trace import Point, Run
 from qparity._frameworks.side import Side
 from qparity._keys import ROOT
 from qparity._lockstep.audit import SideRun
 from qparity._lockstep.noise import ABSENT, Row
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._lockstep.trace import Trace
+from qparity._names import Names
 from qparity._native import Entry, Phase
+from qparity._trace import Point, Run
 
 
 class _Arrays(MutableMapping[str, Array]):
@@ -74,11 +74,7 @@ def trace_of(role: int, run: Run, names: Names, turned: set[str]) -> tuple[Trace
         values.makers[key] = array
         if point.phase != Phase.END:
             trace.entries[key] = names.entry(key, point)
-        if (
-            point.at_border
-            and point.own is not None
-            and point.own.shape == point.ref.geometry.shape
-        ):
+        if point.at_border and point.own is not None:
             adopted.makers[key] = functools.partial(_adopted, point)
         if tensors.epsilon_of(point.ref.dtype) > FLOAT32_EPSILON:
             trace.coarse.add(key)
@@ -101,6 +97,7 @@ def row_of(pair: Pair, bound: Any = None) -> Row:
     values = pair.values() if pair.fits else (pair.value(FOLLOWER), pair.value(LEADER))
     own, theirs = (ABSENT if each is None else tensors.to_array(each) for each in values)
     row = Row(pair.entry, (own, own if pair.same else theirs))
+    row.narrow_types = tuple(None if each is None else tensors.narrow_type(each) for each in values)
     if bound is not None:
         row.bound = np.asarray(bound) if isinstance(bound, float) else tensors.to_array(bound)
     return row

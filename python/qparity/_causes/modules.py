@@ -39,7 +39,12 @@ def hooks(case: Case) -> Cause | None:
     own, other = (_hooks_of(each, case.layer) for each in case.side_runs)
     if [when for _, when in own] == [when for _, when in other]:
         return None
-    if not case.vanishes(lambda: [each.side.drop_forward_hooks() for each in case.side_runs]):
+
+    def drop_hooks() -> None:
+        for each in case.side_runs:
+            each.side.drop_forward_hooks()
+
+    if not case.vanishes(drop_hooks):
         return None
     if moved := _moved_hook(case):
         return moved

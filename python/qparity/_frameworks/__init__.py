@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from typing import Any
 
 from qparity._frameworks.side import Side
+from qparity._native import Error
+
+_OLDEST_TORCH = (2, 7)
 
 
 def side_for(model: Any, name: str) -> Side:
     torch, paddle = sys.modules.get("torch"), sys.modules.get("paddle")
     if torch and isinstance(model, (torch.nn.Module, torch.export.ExportedProgram)):
+        if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _OLDEST_TORCH:
+            oldest = ".".join(map(str, _OLDEST_TORCH))
+            raise Error(f"qparity needs PyTorch {oldest} or later, and this is {torch.__version__}")
         from qparity._frameworks.torch_compiled import torch_side
 
         return torch_side(model, name)

@@ -59,10 +59,12 @@ class _Call:
         return self.stock.kind, self.stock.settings, self.training, self.tensors
 
 
-def _call_of(side_run: SideRun, layer: str, number: int = 1) -> _Call | None:
+def _call_of(side_run: SideRun, layer: str, number: int = 1, whole: bool = True) -> _Call | None:
     module, trace = side_run.module(layer), side_run.trace
     stock = None if module is None else side_run.side.stock(module)
     if stock is None or side_run.calls(layer) < number or side_run.has_half_state(layer):
+        return None
+    if not (whole or stock.state):
         return None
     x, y = trace.input_key(layer, number), f"{layer}/{numbered('output', number)}"
     if not trace.coarse.isdisjoint([x, y]):
@@ -88,17 +90,35 @@ def _call_of(side_run: SideRun, layer: str, number: int = 1) -> _Call | None:
     known = {name: each for name, each in tensors.items() if each is not None}
     if len(known) < len(tensors) or any(each.dtype == np.float64 for each in known.values()):
         return None
-    dy, dx = trace.used(f"{y}.grad"), trace.values.get(f"{x}.grad")
-    if dy is not None and dx is not None and stock.same_gradient and not unframed:
-        known |= {"output.grad": dy, "input.grad": dx}
+    if whole and stock.same_gradient and not unframed:
+        dy, dx = trace.used(f"{y}.grad"), trace.values.get(f"{x}.grad")
+        if dy is not None and dx is not None:
+            known |= {"output.grad": dy, "input.grad": dx}
     if side_run.role == LEADER and layer in side_run.pairing.transposed_calls:
         known = {name: each.T if each.ndim == 2 else each for name, each in known.items()}
+    if not whole and known["input"].size:
+        known |= _at_the_extremes(known["input"], known["output"], stock)
     # The frameworks agree with the referee on finite numbers only.
     if not np.isfinite(known["input"]).all():
         return None
     if not _native.referee_knows(stock.kind, stock.settings, known["input"].shape):
         return None
     return _Call(stock, training, {name: floats(each) for name, each in known.items()}, keys)
+
+
+def _at_the_extremes(x: Array, y: Array, stock: Stock) -> dict[str, Array]:
+    """The two elements of each channel that its state depends on."""
+    axis = int(stock.settings["axis"]) if stock.settings.get("per_channel") else None
+    x, y = (
+        each.reshape(1, -1) if axis is None else each.swapaxes(0, axis).reshape(x.shape[axis], -1)
+        for each in (x, y)
+    )
+    ends = np.stack([x.argmin(1), x.argmax(1)], 1)
+    shape = (1,) * (axis or 0) + ends.shape
+    return {
+        name: np.take_along_axis(each, ends, 1).reshape(shape)
+        for name, each in (("input", x), ("output", y))
+    }
 
 
 def _referee(calls: list[_Call | None], names: list[str], layer: str) -> _native.Finding | None:
@@ -114,12 +134,15 @@ def _referee(calls: list[_Call | None], names: list[str], layer: str) -> _native
 def audit(
     side_runs: list[SideRun], audited: set[str], doubt: Doubt, whole: bool = True
 ) -> Iterator[_native.Finding]:
-    """Finds what no comparison can: a fault that both sides share. Adds layers to `audited`."""
+    """Finds what no comparison can: a fault that both sides share. Adds layers to `audited`.
+    Unless `whole`, only scales and states are checked, which is far cheaper."""
     names = [side_run.side.name for side_run in side_runs]
     counts = side_runs[0].trace.calls
     for layer, number in [(path, i + 1) for path in counts for i in range(counts[path])]:
         # A compiler may use another formula, which is right but not the referee's to the bit.
-        calls = [_call_of(each, layer, number) if each.side.eager else None for each in side_runs]
+        calls = [
+            _call_of(each, layer, number, whole) if each.side.eager else None for each in side_runs
+        ]
         calls = [call if call and call.stock.unmodified else None for call in calls]
         if not any(calls):
             continue

@@ -74,7 +74,7 @@ class Journal:
         for row in {row.entry.key: row for row in rows}.values():
             for side, array in enumerate(row.values):
                 if array is not ABSENT:
-                    tensors[side].append(stored(row.entry.key, array))
+                    tensors[side].append(stored(row.entry.key, array, row.narrow_types[side]))
             tensors[0] += stored_bound(row, whole)
         for writer, own in zip(self._opened(), tensors, strict=True):
             writer.append(step, training, own)

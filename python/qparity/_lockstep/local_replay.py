@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from qparity._arrays import Array, same
@@ -52,7 +52,7 @@ class LocalReplay:
         values = self._run([path for path in units if units[path]], shake, wanted)
         return {key: values[key] for key in wanted & values.keys()}
 
-    def _run(self, paths: list[str], shake: Shake | None, wanted: set[str]) -> dict[str, Array]:
+    def _run(self, paths: list[str], shake: Shake | None, wanted: set[str]) -> Mapping[str, Array]:
         player, side = self._player, self._player.side
         tap, modules = self._make_tap(shake=shake, wanted=wanted), side.modules()
         # A module may not be callable on its own; the whole step is run again for it.

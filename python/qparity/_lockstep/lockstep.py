@@ -56,8 +56,8 @@ class Lockstep:
             leader = self._sides[LEADER]
             unsteady = "" if "cpu" in leader.device() else " (or its kernels vary from run to run)"
             self.verdict.note(
-                f"taps changed the {leader.name}'s result in {counted(count, 'step')}{unsteady}, so "
-                "it was also judged untapped, against the noise that each step's near-ties allow"
+                f"taps changed the {leader.name}'s result in {counted(count, 'step')}{unsteady}, "
+                "so it was also judged untapped, against the noise that each step's near-ties allow"
             )
         if not finished or not self.verdict.steps:
             return

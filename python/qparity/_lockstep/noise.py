@@ -11,7 +11,7 @@ import dataclasses
 import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,7 @@ _SMALLEST_FLOAT32 = 2.0**-149
 ABSENT: Array = np.zeros(0, np.float32)
 
 # Gives the follower's values under a shake, for those of the keys that it can.
-Rerun = Callable[[Shake, list[str]], dict[str, Array]]
+Rerun = Callable[[Shake, list[str]], Mapping[str, Array]]
 
 
 @dataclasses.dataclass
@@ -55,6 +55,8 @@ class Row:
     entry: Entry
     values: tuple[Array, Array]
     bound: Array | None = None
+    # Each side's type, where NumPy lacks it.
+    narrow_types: tuple[str | None, ...] = (None, None)
 
     def __post_init__(self) -> None:
         if self.values[1] is not ABSENT:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -110,7 +110,7 @@ class Replay:
             if key in own.values
         ]
 
-    def _rerun(self, shake: Shake, keys: list[str]) -> dict[str, Array]:
+    def _rerun(self, shake: Shake, keys: list[str]) -> Mapping[str, Array]:
         side, tap = self._side, self._tap(shake, keys)
         assert self._start is not None
         self._start.restore()

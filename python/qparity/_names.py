@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from qparity._calls.trace import OPTIMIZER, Point, Run
 from qparity._keys import LOSS, ROOT, layer_of, name_of, parent_of
 from qparity._lockstep.pairing import LEADER, Pairing
 from qparity._native import Entry
+from qparity._trace import OPTIMIZER, Point, Run
 
 
 class Names:

@@ -1,0 +1,85 @@
+"""Did each side compute its own program correctly? The calls whose oracles say no, as findings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from qparity import _native
+from qparity._aten import evaluate, oracles
+from qparity._aten.ops import facts_of
+from qparity._calls import replay
+from qparity._calls.difference import SIDES, Blame, Difference
+from qparity._calls.graph import Node
+from qparity._calls.pairs import Pair
+from qparity._calls.rounding import Rounding
+from qparity._lockstep.pairing import FOLLOWER, LEADER
+from qparity._names import Names
+from qparity._native import Entry, Phase
+from qparity._trace import OPTIMIZER, Call, Run, Version
+
+
+class WrongCalls:
+    def __init__(
+        self, runs: list[Run], pairs: list[Pair], names: Names, real: Callable[[Pair], Rounding]
+    ) -> None:
+        self._pairs, self._names, self._real = pairs, names, real
+        self._waiting = [list(run.wrong) for run in runs]
+        self._wrong = {call for run in runs for call, _ in run.wrong}
+        self._examined_again: set[Call] = set()
+
+    def lead_to(self, pair: Pair) -> bool:
+        return bool(self._wrong) and not all(map(self._wrong.isdisjoint, self._real(pair).calls))
+
+    def examine_again(self, pair: Pair) -> None:
+        """For a step that was not examined as it ran: makes the calls that lead to a pair again."""
+        real = self._real(pair)
+        for role in (FOLLOWER, LEADER):
+            if not self._examined_again.issuperset(real.calls[role]):
+                self._examined_again.update(real.calls[role])
+                next(replay.replay([[real.roots[role]]], self._examining))
+                self._waiting[role].sort(key=lambda each: each[0].time)
+
+    def _examining(self, node: Node, operands: dict[Version, Any]) -> list[Any]:
+        call = node.call
+        if call is None:
+            assert node.version is not None and node.version.held is not None
+            return [node.version.held.flat]
+
+        def examine(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            result, examined = oracles.examine(op, args, kwargs, lambda: op(*args, **kwargs))
+            if examined.finding is not None and call not in self._wrong:
+                self._wrong.add(call)
+                self._waiting[node.role].append((call, examined.finding))
+            return result
+
+        return evaluate.in_own_types(call, operands, examine)
+
+    def up_to(self, pair: Pair | None) -> Iterator[Difference]:
+        """Those that were made before the pair's tensors, or all that are left."""
+        for role in (LEADER, FOLLOWER):
+            ref = None if pair is None else pair.refs[role]
+            last = -1 if ref is None or ref.version.call is None else ref.version.call.time
+            waiting = self._waiting[role]
+            while waiting and (pair is None or waiting[0][0].time <= last):
+                yield self._difference(role, *waiting.pop(0))
+
+    def _difference(self, role: int, call: Call, finding: _native.Finding) -> Difference:
+        layer = self._names.layer(role, call.place.layer)
+        finding.against_oracle(role)
+        finding.side = SIDES[role]
+        finding.side_reason = "its result is not what its own operands give in float64"
+        finding.explanation = finding.explanation or "no hypothesis explains the numbers"
+        for index, (twin, _) in enumerate(self._waiting[1 - role]):
+            alike = (twin.op, twin.place.phase) == (call.op, call.place.phase)
+            if alike and self._names.layer(1 - role, twin.place.layer) == layer:
+                del self._waiting[1 - role][index]
+                finding.side = "both"
+                finding.side_reason = "neither result is what its own operands give in float64"
+                break
+        if layer == OPTIMIZER:
+            ends = (each for each in self._pairs if each.fits and each.entry.phase == Phase.END)
+            moved = (each for each in ends if call in self._real(each).calls[role])
+            layer = next((each.entry.layer for each in moved), layer)
+        entry = Entry(f"{layer}/{facts_of(call.op).short}", layer, call.place.phase)
+        return Difference(entry, finding, Blame.of(role, call), inputs={call})
