@@ -1,6 +1,12 @@
 #include "scenario/toml.h"
 
+// toml++ asserts what a header such as [.a] breaks, though it goes on to report the mistake. With
+// NDEBUG it would have the compiler assume that instead.
+#pragma push_macro("NDEBUG")
+#undef NDEBUG
+#define TOML_ASSERT(condition) static_assert(true)
 #include <toml++/toml.h>
+#pragma pop_macro("NDEBUG")
 
 #include <algorithm>
 #include <sstream>
