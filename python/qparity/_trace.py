@@ -51,6 +51,8 @@ class Version:
     # Whether a call has read or replaced it, and whether a point has been taken of it.
     touched: bool = False
     observed: bool = False
+    # For one that is given in the middle of a step: what it stands for.
+    previous: Version | None = None
     # For random numbers: the op and its settings.
     draw: tuple[Any, ...] = ()
 

@@ -52,6 +52,11 @@ def _tensors_of(value: Any, name: str = "output") -> Iterator[tuple[str, Any]]:
             yield from _tensors_of(getattr(value, field.name), f"{name}.{field.name}")
 
 
+def _if_changed(used: list[Any], gradients: Any) -> Any:
+    """What a hook returns. Autograd checks that, and cannot for every kind of tensor."""
+    return None if all(map(operator.is_, used, gradients)) else tuple(used)
+
+
 class Borders:
     def __init__(
         self,
@@ -224,7 +229,7 @@ class Borders:
             for index, path, name, caller in outputs:
                 name = numbered(f"{name}.grad", passes)
                 used[index] = self._take_gradient(path, name, used[index], caller)
-            return tuple(used)
+            return _if_changed(used, gradients)
 
         return hook
 
@@ -258,7 +263,7 @@ class Borders:
             used = list(gradients)
             shown = numbered(f"{name}.grad", passes)
             used[index] = self._take_gradient(path, shown, used[index], None)
-            return tuple(used)
+            return _if_changed(used, gradients)
 
         return hook
 

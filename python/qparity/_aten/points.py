@@ -83,7 +83,8 @@ class Points:
             if value is not None:
                 self.storages.protect(tensor)
         for tensor in {self.storages.address(each): each for _, each, _ in taken}.values():
-            self.storages.restart(tensor, Origin.GIVEN)
+            previous = self.storages.version_of(tensor)
+            self.storages.restart(tensor, Origin.GIVEN).version.previous = previous
         for point, tensor, value in taken:
             if value is not None and not tensors.repeats_elements(tensor):
                 self.storages.overwrite(tensor, value)

@@ -204,7 +204,7 @@ class Blamer:
         """Where the other side has another formula, and so no constant to compare with."""
         for role in (LEADER, FOLLOWER):
             calls = calls_in(self._lone[role])
-            for y, call in {n: call for call in calls[::-1] for n in call.numbers()}.items():
+            for y, call in {n: each for each in calls[::-1] for n in each.numbers()}.items():
                 rounder = {float(f"{y:.{digits}g}") for digits in (1, 2, 3)} - {y}
                 for x in sorted(each for each in rounder if math.isclose(each, y, rel_tol=0.1)):
                     text = f"the sides agree if {SIDES[role]} has {x:g} in place of {y:.9g}"

@@ -155,6 +155,10 @@ class Graph:
         pairs = self._pairs.get(version, ())
         if any(pair.point.given and pair.ref(role).covers() for pair in pairs):
             return node, 0
+        # A side cannot start afresh alone, from a rounded value that the other does not have.
+        if version.previous is not None and not any(pair.point.given for pair in pairs):
+            self._read(role, version.previous)
+            return self._values[version.previous][-1][1]
         assert version.held is not None
         flat = version.held.flat
         if not tensors.is_dense(flat):
