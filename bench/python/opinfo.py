@@ -32,6 +32,8 @@ _QUOTIENT = ("[nan,", "the vector code gives NaN where the quotient overflows fl
 FAULTS = {
     "fmod": _QUOTIENT,
     "remainder": _QUOTIENT,
+    "soft_margin_loss": ("[inf,", "it stores an exponential, which overflows float16"),
+    "soft_margin_loss_backward": ("[nan,", "it stores an exponential, which overflows float16"),
     "linalg_matrix_exp": ("float16[", "it accepts half types, and gives arbitrary numbers"),
 }
 

@@ -59,7 +59,7 @@ def _scores(call: Call, query: Near, key: Near, mask: Near | None) -> Near:
     return scores if mask is None else (scores + mask).where(mask.value != -np.inf, -np.inf)
 
 
-def _weights(call: Call, scores: Near, shift: Any) -> Near:
+def _weights(call: Call, scores: Near, shift: Near) -> Near:
     weights = (scores - shift).exp().where(scores.value != -np.inf, 0)
     # For half types it is faster still.
     loss = 2.0**-11 if call.in_half else _EXP * torch.finfo(accumulator(call.narrowest)).eps
@@ -88,7 +88,7 @@ def _forward(call: Call) -> Examined | None:
         scores = _scores(call, query, key, mask)
         top = peak(scores, _LAST)
         # A row that sees no key gives 0.
-        seeing = top != -np.inf
+        seeing = top.value != -np.inf
         weights, total = shares(_weights(call, scores, top), _LAST)
         output = _product(call, weights, value, roundings=1)
         return output.where(seeing, 0), (total.log() + top).where(seeing, 0)

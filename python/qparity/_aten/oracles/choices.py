@@ -88,6 +88,15 @@ def _max_pool(call: Call) -> Examined | None:
     return pointed if pointed.finding else maxima
 
 
+def _fractional_max_pool(call: Call) -> Examined | None:
+    """A half type places the windows too coarsely to be redone, which leaves the indices free."""
+    if not call.in_half or not call.result.numel():
+        return None
+    x, chosen, given = values(call["self"]), values(call.results[1]), values(call.result)
+    planes = (*x.shape[: -3 if "3d" in call.name else -2], -1)
+    return _pointed_at(x.reshape(planes), chosen.reshape(planes), -1, given.reshape(planes))
+
+
 def _extreme(call: Call) -> Examined | None:
     """`max` and `min` name three ops each."""
     if "other" in call.arguments:
@@ -110,4 +119,5 @@ ORACLES: dict[str, Oracle] = {
     **dict.fromkeys(("max", "min"), _extreme),
     **dict.fromkeys(("median", "nanmedian"), _median),
     **dict.fromkeys(_POOLS.split(), _max_pool),
+    **dict.fromkeys(("fractional_max_pool2d", "fractional_max_pool3d"), _fractional_max_pool),
 }

@@ -92,7 +92,7 @@ class _Convolution:
     @property
     def adds_in_half(self) -> bool:
         """PyTorch's own kernels add up the samples, and the window's places, in the result."""
-        return self.call.in_half and not self.backend.startswith("Mkldnn")
+        return self.call.in_half and (self.call.on_cuda or self.backend.startswith("Slow"))
 
     def judge(self, product: Product, parts: int) -> Examined:
         """`parts` is how many partial sums such a kernel adds."""

@@ -18,14 +18,16 @@ _STORE = frozenset(
 # Of the pointwise ops and those with a formula, the ones that may round after every operation.
 _ROUND_INSIDE = frozenset(
     """
-    xlogy special_xlog1py special_entr logit logit_backward mvlgamma polygamma special_i0e
+    logit logit_backward mvlgamma special_i0e
     _fused_adagrad
     """.split()
 )
+# These only multiply what they have rounded, so each rounding moves the result by a share of it.
+ROUNDED_FACTORS = {"xlogy": 1, "special_xlog1py": 1, "special_entr": 1, "polygamma": 2}
 # Of all other ops, those that are known not to.
 _ROUND_ONCE = frozenset(
     """
-    cumsum cumprod logcumsumexp nansum avg_pool2d _adaptive_avg_pool2d logspace bucketize
+    cumsum cumprod logcumsumexp avg_pool2d _adaptive_avg_pool2d bucketize
     searchsorted isin glu hardswish hardswish_backward hardsigmoid_backward elu_backward
     mish_backward softplus_backward log_sigmoid_forward log_sigmoid_backward _prelu_kernel
     _prelu_kernel_backward rrelu_with_noise_backward smooth_l1_loss_backward
@@ -53,9 +55,7 @@ def inner_type(call: Call, known: bool = True) -> Any:
     says that the op has a formula, which would show where the kernel does."""
     if not call.in_half:
         return None
-    if call.get("rounding_mode"):
-        once = False
-    elif call.on_cuda:
+    if call.on_cuda:
         once = call.name in _ROUND_ONCE_ON_CUDA
     elif known or torch.Tag.pointwise in call.op.tags:
         once = call.name not in _ROUND_INSIDE

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from qparity._aten.oracles import rerun
-from qparity._aten.oracles.arrays import is_common, stored, values
+from qparity._aten.oracles.arrays import HALVES, is_common, stored, values
 from qparity._aten.oracles.call import Call
 from qparity._aten.oracles.formula import hold
 from qparity._aten.oracles.judging import Examined, Oracle, judge
@@ -91,6 +91,16 @@ def _item(call: Call) -> Examined:
     return judge(np.asarray(call.result), values(call["self"]).ravel()[0], 0.0, "exact")
 
 
+def _arange(call: Call) -> Examined | None:
+    if call.result.dtype not in HALVES:
+        return None
+    step = call.get("step", 1)
+    value = call.get("start", 0) + step * np.arange(call.result.numel())
+    # The vector loop adds to a first value that it has rounded.
+    first = np.abs(value) + np.minimum(np.arange(value.size), 31) * abs(step)
+    return judge(call.result, value, first * (torch.finfo(call.result.dtype).eps / 2))
+
+
 def _cat(call: Call) -> Any:
     # An empty tensor of one dimension may stand beside any others.
     parts = [values(each) for each in call["tensors"] if each.shape != (0,)]
@@ -131,6 +141,7 @@ ORACLES: dict[str, Oracle] = {
     "fill": _filled(lambda call: call["value"]),
     "scalar_tensor": _filled(lambda call: call["s"]),
     "_local_scalar_dense": _item,
+    "arange": _arange,
     "cat": _moved(_cat),
     "embedding": _moved(lambda call: np.take(values(call["weight"]), values(call["indices"]), 0)),
     "index_select": _moved(_index_select),

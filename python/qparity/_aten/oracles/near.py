@@ -108,10 +108,10 @@ class Near:
         return self.arithmetic.result(self.value * other.value, error)
 
     def __radd__(self, other: Any) -> Near:
-        return self + other
+        return self.like(other) + self
 
     def __rmul__(self, other: Any) -> Near:
-        return self * other
+        return self.like(other) * self
 
     def __truediv__(self, other: Any) -> Near:
         other = self.like(other)

@@ -203,8 +203,29 @@ def hold_pointwise(call: Call, formula: Formula, operands: list[Any]) -> Examine
     return hold(call, formula, arrays, [actual], axes, arithmetic, _readings(operands, common))
 
 
+def _whole_quotient(call: Call) -> Examined | None:
+    if not call.result.is_floating_point():
+        return None
+    whole = np.trunc if call.get("rounding_mode") == "trunc" else np.floor
+
+    def formula(a: Near, b: Near) -> Near:
+        # The kernel works in the tensors' own type, and may subtract the remainder first.
+        quotient = a.value / b.value
+        reach = np.abs(quotient) * (2 * torch.finfo(call.narrowest).eps)
+        error = whole(quotient + reach) - whole(quotient - reach)
+        size = np.abs(quotient)
+        limits = torch.finfo(call.narrowest)
+        sure = (size < limits.max / 2) & np.isfinite(b.value) & (np.abs(a.value) < limits.max / 2)
+        error = np.where(size < limits.tiny, a.value != 0, error)
+        return Near(whole(quotient), np.where(sure, error, np.inf), a.arithmetic)
+
+    return hold_pointwise(call, formula, [call["self"], call["other"]])
+
+
 def _arithmetic(call: Call) -> Examined | None:
-    if call.get("rounding_mode") or not call.result.is_floating_point():
+    if call.get("rounding_mode"):
+        return _whole_quotient(call)
+    if not call.result.is_floating_point():
         return None
     return hold_pointwise(call, ARITHMETIC[call.name], list(call.arguments.values()))
 
@@ -245,5 +266,6 @@ def dropout_given_its_mask(call: Call) -> Examined | None:
 ORACLES: dict[str, Oracle] = {
     **dict.fromkeys(ARITHMETIC, _arithmetic),
     **dict.fromkeys(SELECTIONS, _selection),
+    "floor_divide": _whole_quotient,
     "nan_to_num": _nan_to_num,
 }

@@ -168,7 +168,9 @@ def _learnable_backward(call: Call) -> Examined | None:
 
 def _observed_range(call: Call, rows: Any) -> Iterator[Examined]:
     def formula(old: Near, seen: Near) -> Near:
-        return (old + call["averaging_const"] * (seen - old)).where(np.isfinite(old.value), seen)
+        return (old + (seen - old) * float(call["averaging_const"])).where(
+            np.isfinite(old.value), seen
+        )
 
     observing = values(call["observer_on"]).any()
     for name, pick in (("running_min", np.min), ("running_max", np.max)):

@@ -37,12 +37,27 @@ def _reduce(call: Call, formula: Callable[[Near, Axes], Any]) -> Examined | None
     return hold(call, lambda x: formula(x, axes), [x], results, free, readings=[None, *cast])
 
 
-def _sum(call: Call) -> Examined | None:
-    # The CPU's kernel splits a long sum to one value among its threads, and stores their parts.
+def _is_split(call: Call) -> bool:
+    """The CPU's kernel splits a long sum to one value among its threads, and stores their parts."""
     long = call.result.numel() == 1 and call["self"].numel() >= 1 << 15
-    if long and torch.get_num_threads() > 1 and not call.on_cuda:
+    return bool(long and torch.get_num_threads() > 1 and not call.on_cuda)
+
+
+def _sum(call: Call) -> Examined | None:
+    if _is_split(call):
         return _reduce(call, lambda x, axes: x.sum_in(call.result.dtype, axes, 1))
     return _reduce(call, Near.sum)
+
+
+def _nansum(call: Call) -> Examined | None:
+    def formula(x: Near, axes: Axes) -> Near:
+        # Over several axes the CPU's kernel adds row after row to the result.
+        rows = x.count(axes) // min(x.value.shape[axis] for axis in axes) if len(axes) > 1 else 0
+        return x.where(~np.isnan(x.value), 0).sum_in(
+            call.result.dtype, axes, rows + _is_split(call)
+        )
+
+    return _reduce(call, formula)
 
 
 def _moments(call: Call) -> Examined | None:
@@ -83,6 +98,7 @@ def _extremes(*picks: Any) -> Oracle:
 
 ORACLES: dict[str, Oracle] = {
     "sum": _sum,
+    "nansum": _nansum,
     "mean": lambda call: _reduce(call, Near.mean),
     **dict.fromkeys(("var", "std", "var_mean", "std_mean"), _moments),
     **dict.fromkeys(("norm", "linalg_vector_norm"), _norm),

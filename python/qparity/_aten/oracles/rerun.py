@@ -14,7 +14,7 @@ from qparity._aten.oracles import causes
 from qparity._aten.oracles.arrays import as_tensor, rounded, stored, values
 from qparity._aten.oracles.call import Call, leaves, map_tensors, signature
 from qparity._aten.oracles.formula import accumulator
-from qparity._aten.oracles.inner_rounding import inner_type
+from qparity._aten.oracles.inner_rounding import ROUNDED_FACTORS, inner_type
 from qparity._aten.oracles.judging import Examined, all_of, any_of, forgiving, judge
 from qparity._aten.oracles.precision import loss_inside
 from qparity._aten.widen import wide_type
@@ -184,7 +184,13 @@ def _bound(call: Call, actual: Any, value: Any, sensitivity: Any, unit: float) -
     single = torch.finfo(accumulator(call.narrowest))
     # An op that gives few values from many may sum them one by one.
     terms = max((each.numel() for each in call.operands), default=0) / max(value.size, 1)
+    inner = inner_type(call, known=False)
     bound = sensitivity + size * (_OWN * unit + terms * single.eps / 4) + single.tiny
+    if inner:
+        bound = bound + size.max(initial=0) * max(terms - 1, 0) * unit
+    elif call.in_half and call.name in ROUNDED_FACTORS:
+        half = torch.finfo(call.narrowest)
+        bound = bound + (size + half.tiny) * (ROUNDED_FACTORS[call.name] * half.eps / 2)
     # Its formula may cancel where the function itself is harmless.
     bound = bound + _LARGEST * unit * size.max(initial=0)
     largest = max((_largest(each) for each in call.operands), default=0)
@@ -192,8 +198,11 @@ def _bound(call: Call, actual: Any, value: Any, sensitivity: Any, unit: float) -
         # The weights are differences of coordinates, which are rounded.
         extent = max(max(each.shape[2:], default=1) for each in call.tensors)
         bound = bound + 2 * extent * single.eps * largest * max(terms, 1)
-    inner = inner_type(call, known=False)
-    if max(largest, size.max(initial=0)) > math.sqrt((torch.finfo(inner) if inner else single).max):
+    if max(largest, size.max(initial=0)) > math.sqrt(
+        torch.finfo(
+            call.narrowest if inner or call.name in ROUNDED_FACTORS else accumulator(call.narrowest)
+        ).max
+    ):
         # A square or the like on the way overflows, which ends in an infinity, NaN or 0.
         return np.where(np.isfinite(actual) & (actual != 0), bound, np.inf)
     return bound

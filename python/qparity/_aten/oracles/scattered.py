@@ -6,6 +6,7 @@ The kernels add one term after another, so the bound is the worst case: a roundi
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -74,6 +75,15 @@ def _by_the_op(call: Call, roundings: Any = None) -> Examined | None:
     return examined
 
 
+def _windows(size: int, count: int, backward: bool) -> Any:
+    """Along one axis of an adaptive pool, how many terms each element of the result has."""
+    at, places = np.arange(count), np.arange(size)
+    starts, ends = at * size // count, -(-(at + 1) * size // count)
+    if not backward:
+        return ends - starts
+    return np.searchsorted(starts, places, "right") - np.searchsorted(ends, places, "right")
+
+
 def _average(call: Call) -> Examined | None:
     rank = 3 if "3d" in call.name else 2
     backward = call.name.endswith("backward")
@@ -81,11 +91,18 @@ def _average(call: Call) -> Examined | None:
         window = (list(call["kernel_size"]) * rank)[:rank]
         stride = (list(call["stride"] or window) * rank)[:rank]
         counts = [-(-w // s) for w, s in zip(window, stride, strict=True)] if backward else window
-    else:
-        sizes = zip(call.operands[0].shape[-rank:], call.result.shape[-rank:], strict=True)
-        counts = [-(-read // max(written, 1)) + 1 for read, written in sizes]
-    # The adaptive kernels divide by one side of the window after the other.
-    return _by_the_op(call, math.prod(counts) + (0 if "kernel_size" in call.arguments else rank))
+        return _by_the_op(call, math.prod(counts))
+    pooled = call["grad_output"] if backward else call.result
+    sizes = zip(call["self"].shape[-rank:], pooled.shape[-rank:], strict=True)
+    terms = functools.reduce(np.multiply.outer, (_windows(*each, backward) for each in sizes))
+    # The kernels divide by one side of the window after the other.
+    return _by_the_op(call, terms + rank - 1 - (terms == 1))
+
+
+def _scatter_reduce(call: Call) -> Examined | None:
+    if call["reduce"] in ("amax", "amin"):
+        return rerun.exactly(call)
+    return _by_the_op(call) if call["reduce"] == "sum" else None
 
 
 def _gathered(terms: Any, places: Any, shape: Any) -> tuple[Any, Any, Any]:
@@ -165,6 +182,7 @@ ORACLES: dict[str, Oracle] = {
     **dict.fromkeys(_SUMS, _by_the_op),
     **dict.fromkeys(_AVERAGES, _average),
     **dict.fromkeys(_PUTS, _put),
+    **dict.fromkeys(("scatter_reduce", "index_reduce"), _scatter_reduce),
     "embedding_dense_backward": _embedding_backward,
     "max_pool2d_with_indices_backward": _max_pool_backward,
 }

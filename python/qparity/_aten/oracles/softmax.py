@@ -18,8 +18,8 @@ Axes = tuple[int, ...]
 _NONE, _MEAN = 0, 1
 
 
-def peak(x: Near, axes: Axes) -> Any:
-    return x.value.max(axes, keepdims=True)
+def peak(x: Near, axes: Axes) -> Near:
+    return x.like(x.value.max(axes, keepdims=True))
 
 
 def shares(weights: Near, axes: Axes) -> tuple[Near, Near]:
@@ -43,7 +43,7 @@ def _softmax(x: Near, axes: Axes) -> Near:
 
 
 def _safe_softmax(x: Near, axes: Axes) -> Near:
-    return _softmax(x, axes).where(peak(x, axes) != -np.inf, 0)
+    return _softmax(x, axes).where(peak(x, axes).value != -np.inf, 0)
 
 
 def _log_softmax(x: Near, axes: Axes) -> Near:

@@ -30,7 +30,7 @@ _OPAQUE = """
 # What they compute depends on the type.
 _OF_THE_TYPE = " nextafter"
 # In a half type they work out places and bins so coarsely that the operands do not decide them.
-_COARSE = re.compile("grid_sampler|histc|histogram|fractional_max_pool.d$")
+_COARSE = re.compile("grid_sampler|histc|histogram")
 _NAMES = frozenset((_UNINITIALISED + _OF_STORAGE + _NOT_UNIQUE + _OPAQUE + _OF_THE_TYPE).split())
 # The other results are bases, pivots or workspaces.
 _DETERMINED = {
