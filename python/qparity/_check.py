@@ -86,7 +86,7 @@ def check(
             "step= and keep_going= need two eager PyTorch models; for any other pair pass loss="
         )
     # Only on the CPU is it known that every kernel stays within its oracle's bound.
-    by_calls &= step is not None or keep_going or all(each.device() == "cpu" for each in sides)
+    by_calls &= step is not None or keep_going or all(map(_is_on_cpu, sides))
     if sides[0].is_tensor(batches) or sides[1].is_tensor(batches):
         raise TypeError("batches is a tensor; pass a list of (input, target) pairs")
     rules = make_rules(tolerance, accept)
@@ -131,6 +131,10 @@ def check(
     if folder is not None:
         _folder.write_verdict(folder, result)
     return result
+
+
+def _is_on_cpu(side: Side) -> bool:
+    return side.device() == "cpu"
 
 
 def make_rules(

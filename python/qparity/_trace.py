@@ -96,6 +96,12 @@ class Place(NamedTuple):
     line: Line | None
 
 
+def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple([_mapped(change, each) for each in value])
+    return change(value)
+
+
 @dataclasses.dataclass(eq=False, slots=True)
 class Call:
     op: Any
@@ -123,11 +129,8 @@ class Call:
 
     def mapped(self, change: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments, with each tensor, number and other leaf changed."""
-
-        def walk(value: Any) -> Any:
-            return tuple(map(walk, value)) if type(value) is tuple else change(value)
-
-        return walk(self.args), {name: walk(each) for name, each in self.kwargs.items()}
+        kwargs = {name: _mapped(change, each) for name, each in self.kwargs.items()}
+        return _mapped(change, self.args), kwargs
 
     def leaves(self) -> Iterator[Any]:
         waiting = [*reversed(self.kwargs.values()), *reversed(self.args)]
@@ -208,3 +211,14 @@ class Run:
     error_op: str = ""
     # Why the recording stopped early, if that was down to us.
     failure: str = ""
+    # By a storage's address: what is held as the storage itself, and must be copied before a write.
+    live: dict[int, Held] = dataclasses.field(default_factory=dict)
+    held: list[Held] = dataclasses.field(default_factory=list)
+
+    def release(self) -> None:
+        """Calls and versions refer to each other, and would keep their tensors until collected."""
+        for each in self.held:
+            each.flat = None
+        for point in self.points:
+            point.own = None
+        self.arguments.clear()

@@ -263,6 +263,16 @@ def test_a_home_made_quantizer_gets_a_stock_ones_causes(rounded, op, cause, dtyp
     assert (*found(result), result.first.op) == (0, AT, cause, op)
 
 
+def test_ties_are_probed_in_a_half_type():
+    def half_up(self, x, scale):
+        return (self.position(x, scale) + 0.5).floor().clamp(-self.levels, self.levels)
+
+    reference, candidate = (each.bfloat16() for each in twins())
+    override(candidate.get_submodule(AT), rounded=half_up)
+    result = check(reference, candidate, [(x.bfloat16(), y) for x, y in batches(1)])
+    assert (*found(result), result.first.op) == (0, AT, "tie-rounding", "aten.floor")
+
+
 def test_an_attribute_or_hook_that_changes_nothing_is_no_cause():
     reference, candidate = blocks(torch.tanh, lambda h: h.sin())
     reference.label, candidate.label = "old", "new"

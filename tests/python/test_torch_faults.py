@@ -33,6 +33,8 @@ from models import (
 from torch import nn
 from torch.ao import quantization as ao
 
+pytestmark = pytest.mark.usefixtures("either_judge")
+
 
 def planted(quantizer, plant, side="candidate", **options):
     """The sides also add up in different orders, as two real implementations would."""

@@ -27,6 +27,7 @@ from torch.ao import quantization as ao
 from torch.ao.quantization.quantize_fx import prepare_qat_fx
 from torch.utils.checkpoint import checkpoint
 
+pytestmark = pytest.mark.usefixtures("either_judge")
 FORWARD_ONLY = {"optimizer": None, "before_step": None}
 
 
@@ -138,8 +139,8 @@ def test_autocast_around_the_check():
     torch.testing.assert_close(last.seen, plain.state_dict(), rtol=0, atol=0)
 
 
-def test_tf32_is_allowed_for_only_where_the_settings_declare_it(monkeypatch):
-    """The candidate cuts its operands to TF32 by hand, as a GPU would."""
+def test_tf32_is_allowed_for_only_where_the_settings_declare_it(monkeypatch, either_judge):
+    """The candidate cuts its operands to TF32 by hand, as a GPU would. In calls, that shows."""
 
     def cut(x):
         return x + ((x.detach().view(torch.int32) & -(2**13)).view(torch.float32) - x.detach())
@@ -161,6 +162,9 @@ def test_tf32_is_allowed_for_only_where_the_settings_declare_it(monkeypatch):
         lambda model, device: {"convolution": 2**-10} if type(model.conv) is Coarse else {},
     )
     result = run()
+    if either_judge == "calls":
+        assert result.first.layer == "conv"
+        return
     result.assert_agree()
     assert "candidate may compute convolutions in TF32" in result.notes[0]
     assert run(error=1.0002).first.layer == "fc1"

@@ -144,7 +144,7 @@ def test_packed_words_are_compared_to_the_last_bit(place, dtype):
 
 
 @pytest.mark.parametrize("alias", [lambda x: (x, x), lambda x: (x[:, :6], x[:, 4:])])
-def test_inputs_that_alias_each_other(alias):
+def test_inputs_that_alias_each_other(alias, either_judge):
     class Careful(nn.Module):
         def forward(self, a, b):
             return 2 * a + b
@@ -177,6 +177,22 @@ def test_state_that_comes_to_alias_other_state(copies):
         model.register_buffer("last", torch.zeros(()))
     result = check(*models, DATA)
     assert result if copies else result.first.step == 1
+
+
+def test_a_workspace_that_both_sides_write_to():
+    workspace = torch.empty(8, 10)
+
+    def run(factor):
+        def into_workspace(self, h):
+            workspace.copy_(h).numpy()[...] *= self.factor
+            return workspace
+
+        models = glued(into_workspace)
+        models[0].factor, models[1].factor = 1, factor
+        return qparity.check(*models, DATA)
+
+    run(1).assert_agree()
+    assert found(run(1.001))[:2] == (0, "")
 
 
 def test_a_buffer_that_differs_matters_once_it_is_read():

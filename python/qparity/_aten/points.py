@@ -24,9 +24,8 @@ from qparity._trace import Leak, Origin, Place, Point, Ref, Run
 class Points:
     """All its methods expect to run unseen by the recorder."""
 
-    storages: Storages
-
-    def __init__(self, run: Run, names: Names, leader: Run | None) -> None:
+    def __init__(self, run: Run, storages: Storages, names: Names, leader: Run | None) -> None:
+        self._storages = storages
         self._run = run
         self._names = names
         self._theirs = names.by_key(LEADER, leader) if leader else {}
@@ -47,8 +46,8 @@ class Points:
 
     def take(self, point: Point, tensor: Any) -> Any:
         """Gives the candidate's value, if that is another."""
-        ref = point.ref = self.storages.ref(tensor)
-        self.storages.hold(tensor, ref.version)
+        ref = point.ref = self._storages.ref(tensor)
+        self._storages.hold(tensor, ref.version)
         theirs = self.counterpart(point)
         value = None
         if theirs is not None and theirs.ref is not None:
@@ -60,7 +59,7 @@ class Points:
                 point.same, value = True, None
                 alike = ref.geometry == theirs.ref.geometry and not transposed
                 if alike and ref.covers() and theirs.ref.covers() and theirs.ref.version.held:
-                    self.storages.share(tensor, ref.version, theirs.ref.version.held)
+                    self._storages.share(tensor, ref.version, theirs.ref.version.held)
         return value
 
     def adopt(self, point: Point, tensor: Any) -> Any:
@@ -73,7 +72,7 @@ class Points:
         if value is None or not first or version.call is None or tensors.repeats_elements(tensor):
             return value
         point.own = tensor.detach().clone()
-        self.storages.overwrite(tensor, value)
+        self._storages.overwrite(tensor, value)
         return None
 
     def restart(self, taken: list[tuple[Point, Any, Any]]) -> None:
@@ -81,21 +80,21 @@ class Points:
         Their points have been taken."""
         for _, tensor, value in taken:
             if value is not None:
-                self.storages.protect(tensor)
-        for tensor in {self.storages.address(each): each for _, each, _ in taken}.values():
-            previous = self.storages.version_of(tensor)
-            self.storages.restart(tensor, Origin.GIVEN).version.previous = previous
+                self._storages.protect(tensor)
+        for tensor in {self._storages.address(each): each for _, each, _ in taken}.values():
+            previous = self._storages.version_of(tensor)
+            self._storages.restart(tensor, Origin.GIVEN).version.previous = previous
         for point, tensor, value in taken:
             if value is not None and not tensors.repeats_elements(tensor):
-                self.storages.overwrite(tensor, value)
+                self._storages.overwrite(tensor, value)
             given = self.new(point.owner, point.name + "@given", point.phase, given=True)
-            given.ref = self.storages.ref(tensor)
+            given.ref = self._storages.ref(tensor)
             given.ref.version.observed = True
 
     def leaks(self, tensor: Any, place: Place) -> None:
         if not tensors.is_dense(tensor):
             return
-        ref = self.storages.ref(tensor)
+        ref = self._storages.ref(tensor)
         ref.version.touched = True
         if tensor.numel() == 1 and (
             not tensor.is_floating_point() or tensors.is_whole(tensor.double())
@@ -134,7 +133,7 @@ class Points:
                 identity += (self._counts[identity],)
             point = self.new("(random)", f"/{hash(identity)}", Phase.FORWARD, given=True)
             if (value := self.take(point, tensor)) is not None:
-                self.storages.overwrite(tensor, value)
+                self._storages.overwrite(tensor, value)
             ref.version.observed = True
             if generator is None:
                 if (theirs := self.counterpart(point)) is not None:

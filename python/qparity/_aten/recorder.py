@@ -12,8 +12,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from qparity._aten import ops, oracles
-from qparity._aten.declared import declared_loss
 from qparity._aten.ops import Facts, tensors_in
+from qparity._aten.oracles.precision import declared_loss
 from qparity._aten.places import Places
 from qparity._aten.storages import Storages
 from qparity._aten.tensors import is_dense, is_wrapper, unseen
@@ -54,11 +54,17 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         return True
 
     def __init__(
-        self, run: Run, places: Places, listener: Listener, tally: Tally, known: set[Any] | None
+        self,
+        run: Run,
+        places: Places,
+        storages: Storages,
+        listener: Listener,
+        tally: Tally,
+        known: set[Any] | None,
     ) -> None:
         """Every call is examined, or with `known` only those of a kind that is not in it yet."""
         super().__init__()
-        self.storages = Storages()
+        self._storages = storages
         self.kinds: set[Any] = set()
         self._run = run
         self._places = places
@@ -116,10 +122,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if facts.is_view and all(map(is_dense, tensors_in(args))) and "nested" not in facts.short:
             if facts.short.startswith("resize"):
                 with unseen():
-                    self.storages.protect(args[0])
+                    self._storages.protect(args[0])
             elif facts.short == "lift_fresh" and args[0].untyped_storage().resizable():
                 with unseen():
-                    self.storages.restart(args[0], Origin.GIVEN)
+                    self._storages.restart(args[0], Origin.GIVEN)
             run()
             return
         named = facts.named(args, kwargs)
@@ -129,7 +135,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 self._listener.leaks(args[0], place)
             call, refs = self._begin(op, facts, args, kwargs, named, place)
             for tensor in targets:
-                self.storages.protect(tensor)
+                self._storages.protect(tensor)
             drawn = None
             if facts.draws(named):
                 device = named.get("device") or getattr(args[0], "device", "cpu")
@@ -153,7 +159,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if not made:
             return
         call.device = made[0][0].device
-        call.operand_loss = declared_loss(facts.short, made[0][0])
+        call.operand_loss = declared_loss(facts.short, made[0][1].dtype, call.device)
         self._run.calls.append(call)
         self._run.work += sum(version.size for version in call.outputs)
         if examined is not None:
@@ -183,10 +189,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             read = name not in facts.ignores
             if counted and value.dtype == torch.bool and name in ("indices", "mask"):
                 # The shapes that follow fit this very mask.
-                self.storages.ref(value).version.touched = True
-                ref = self.storages.restart(value.clone(), Origin.OUTSIDE)
+                self._storages.ref(value).version.touched = True
+                ref = self._storages.restart(value.clone(), Origin.OUTSIDE)
             else:
-                ref = refs.get(id(value)) or self.storages.ref(value, read)
+                ref = refs.get(id(value)) or self._storages.ref(value, read)
             refs[id(value)] = ref
             written = name in facts.writes
             ref.version.touched |= read or written
@@ -203,7 +209,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self, call: Call, refs: dict[int, Ref], targets: list[Any], result: Any
     ) -> list[tuple[Any, Ref]]:
         """Gives each tensor that the call made or changed."""
-        storages = self.storages
+        storages = self._storages
         versions: dict[int, Version] = {}
         made = []
 
@@ -234,7 +240,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         # Numbers that are drawn around a tensor, as by bernoulli(p), are more than noise.
         noise = drawn is not None and len(made) == 1 and not call.reads
         for tensor, _ in made:
-            ref = self.storages.restart(tensor, Origin.DRAWN if noise else Origin.OUTSIDE)
+            ref = self._storages.restart(tensor, Origin.DRAWN if noise else Origin.OUTSIDE)
             if drawn is not None:
                 ref.version.draw = call.name, *call.numbers()
                 if noise:

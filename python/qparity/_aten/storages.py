@@ -8,16 +8,18 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from qparity._aten.ops import facts_of
 from qparity._aten.tensors import geometry_of, is_dense, row_of, same_bits
-from qparity._trace import Call, Held, Origin, Ref, Version
+from qparity._trace import Call, Held, Origin, Ref, Run, Version
 
 
 class Storages:
-    def __init__(self) -> None:
+    def __init__(self, run: Run, earlier: Run | None) -> None:
+        self._held = run.held
         self._versions: dict[int, Version] = {}
         # While these live, no other storage or tensor gets the address.
         self._pins: dict[int, Any] = {}
-        # What is held as the storage itself, and must be copied before that changes.
-        self._live: dict[int, Held] = {}
+        self._live = run.live
+        # The sides may write to one tensor, such as a global workspace.
+        self._theirs = earlier.live if earlier else {}
         # Those that NumPy can write to behind our back.
         self._exposed: set[int] = set()
 
@@ -76,28 +78,37 @@ class Storages:
         if version.held is not None:
             return
         if not is_dense(tensor):
-            version.held = Held(tensor.detach().clone())
+            version.held = self._keep(tensor.detach().clone())
             return
         address, flat = self.address(tensor), row_of(tensor, version.dtype)
         if address in self._exposed:
-            version.held = Held(flat.clone())
+            version.held = self._keep(flat.clone())
             return
         live = self._live.get(address)
         if live is None or live.flat.dtype != flat.dtype or live.flat.shape != flat.shape:
-            self.protect(tensor)
-            live = self._live[address] = Held(flat)
+            if live is not None:
+                self.protect(tensor)
+            live = self._live[address] = self._keep(flat)
         version.held = live
+
+    def _keep(self, flat: Any) -> Held:
+        self._held.append(Held(flat))
+        return self._held[-1]
 
     def share(self, tensor: Any, version: Version, held: Held) -> None:
         """Holds the other side's equal content, and not one more copy of it."""
         if not version.observed and (version.call is not None or not version.touched):
-            self._live.pop(self.address(tensor), None)
+            own = self._live.pop(self.address(tensor), None)
+            if own is not None and self.address(tensor) not in self._theirs:
+                own.flat = held.flat
             version.held = held
 
     def protect(self, tensor: Any) -> None:
         """Before it is written to."""
-        if (held := self._live.pop(self.address(tensor), None)) is not None:
-            held.flat = held.flat.clone()
+        address = self.address(tensor)
+        for live in (self._live, self._theirs):
+            if (held := live.pop(address, None)) is not None:
+                held.flat = held.flat.clone()
 
     def expose(self, tensor: Any) -> None:
         version = self.ref(tensor).version

@@ -156,7 +156,7 @@ def upper_quartile(tensor: Any) -> float:
     flat = tensor.reshape(-1)
     # An odd stride, which fits no usual axis.
     sample = flat[:: (flat.numel() // _SAMPLE) | 1]
-    return float(sample.quantile(0.75)) if sample.numel() else 0.0
+    return float(sample.nan_to_num(0, 0).quantile(0.75)) if sample.numel() else 0.0
 
 
 def is_whole(tensor: Any) -> bool:

@@ -15,6 +15,7 @@ from qparity._aten.borders import Borders
 from qparity._aten.places import Places, in_backward
 from qparity._aten.points import Points
 from qparity._aten.recorder import Recorder, Tally
+from qparity._aten.storages import Storages
 from qparity._aten.tensors import unseen
 from qparity._frameworks.side import Side
 from qparity._keys import LOSS, ROOT, layer_of, map_inputs, numbered
@@ -59,9 +60,9 @@ class Watcher:
         self._starts: dict[str, Point] = {}
         self._gradient_rounds = 0
         self._places = Places({id(each): layer_of(key) for key, each in self._tensors.items()})
-        self._points = Points(self.run, names, leader)
-        self.recorder = Recorder(self.run, self._places, self._points, tally, known)
-        self._storages = self._points.storages = self.recorder.storages
+        self._storages = Storages(self.run, leader)
+        self._points = Points(self.run, self._storages, names, leader)
+        self.recorder = Recorder(self.run, self._places, self._storages, self._points, tally, known)
         turned = {id(t) for key, t in self._tensors.items() if names.pairing.is_transposed(key)}
         self._borders = Borders(
             side, self.run, self._points, self._places, self._guard, turned, lockstep
@@ -113,7 +114,7 @@ class Watcher:
     def keep_state(self) -> None:
         """Before the state is changed by other means than calls."""
         with unseen():
-            for tensor in plain_state(self._side).values():
+            for tensor in [*plain_state(self._side).values(), *self._constants()]:
                 self._storages.protect(tensor)
 
     # What the dispatcher does not see
@@ -203,17 +204,20 @@ class Watcher:
                     if isinstance(slot, torch.Tensor):
                         yield from ((key, f".{name}{at}", t) for at, t in tensors.parts(slot))
 
-    def _take_start(self, batch: Any) -> None:
-        state = [each for each in self._state() if tensors.is_dense(each[2])]
-        given = [part for each in batch for _, part in tensors.parts(each)]
-        given = [each for each in given if tensors.is_dense(each)]
-        constants = [
+    def _constants(self) -> list[Any]:
+        """The tensors that modules hold as plain attributes."""
+        return [
             each
             for module in self._side.modules().values()
             for each in vars(module).values()
             if type(each) is torch.Tensor and tensors.is_dense(each)
         ]
-        for tensor in given + [tensor for _, _, tensor in state] + constants:
+
+    def _take_start(self, batch: Any) -> None:
+        state = [each for each in self._state() if tensors.is_dense(each[2])]
+        given = [part for each in batch for _, part in tensors.parts(each)]
+        given = [each for each in given if tensors.is_dense(each)]
+        for tensor in given + [tensor for _, _, tensor in state] + self._constants():
             if self._storages.version_of(tensor) is None:
                 self._storages.restart(tensor, Origin.GIVEN)
         for key, slot, tensor in state:

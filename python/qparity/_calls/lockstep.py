@@ -83,7 +83,7 @@ class CallLockstep:
 
     def _step(self, batch: Any) -> bool:
         """False once the verdict is settled."""
-        verdict, findings = self.verdict, self._findings
+        verdict = self.verdict
         starts = self._prepare()
         training = bool(self._sides[FOLLOWER].root.training)
         examined = (
@@ -93,16 +93,23 @@ class CallLockstep:
             or self._memory.wary
         )
         runs = self._run_both(starts, batch, training, examined)
+        try:
+            return self._judge(runs, batch, Mode(training, examined, self._lockstep))
+        finally:
+            for run in runs:
+                run.release()
+
+    def _judge(self, runs: list[Run], batch: Any, mode: Mode) -> bool:
+        verdict, findings, training = self.verdict, self._findings, mode.training
         if (error := runs[FOLLOWER].error) is not None:
             raise error
         if reason := runs[LEADER].failure or runs[FOLLOWER].failure:
             verdict.reason = reason
             return False
-        self._examined_steps += examined
+        self._examined_steps += mode.examined
         self._work = max(run.work for run in runs)
         findings.begin_step(training)
         count = len(findings.all)
-        mode = Mode(training, examined, self._lockstep)
         try:
             review = Review(self._steppers, runs, self._known_names(), self._memory, mode)
             review.settle(findings, self.seen, functools.partial(self._vanishes, batch))

@@ -66,7 +66,8 @@ def _equal_within(value: Any) -> Any:
     if not tensors.is_float(value.dtype):
         return 0.0
     sizes = tensors.numbers(value).abs()
-    return sizes.add_(tensors.upper_quartile(sizes.nan_to_num(0, 0))).mul_(_EQUAL)
+    usual = tensors.upper_quartile(sizes) + 2.0**-8 * tensors.largest(sizes)
+    return sizes.add_(usual).mul_(_EQUAL)
 
 
 class Meaning:

@@ -14,6 +14,7 @@ import paddle
 from qparity._arrays import Array
 from qparity._frameworks import paddle_saving
 from qparity._frameworks.side import Listener, Saved, Side, Stock
+from qparity._keys import map_outputs
 
 _EPSILONS = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
 _MOVING = ("state", "accum", "scale")
@@ -205,10 +206,15 @@ class PaddleSide(Side):
             else:
                 self.from_array(array).astype(tensor.dtype)._share_buffer_to(tensor)
 
-    def copy_of_input(self, tensor: Any) -> Any:
-        copy = tensor.detach().clone()
-        copy.stop_gradient = tensor.stop_gradient
-        return copy
+    def copy_of_inputs(self, batch: Any) -> Any:
+        def copied(_: str, value: Any) -> Any:
+            if not self.is_tensor(value):
+                return value
+            copy = value.detach().clone()
+            copy.stop_gradient = value.stop_gradient
+            return copy
+
+        return map_outputs(copied, dict(batch) if isinstance(batch, dict) else batch)
 
     def cast(self, tensor: Any, like: Any) -> Any:
         return tensor.astype(like.dtype)

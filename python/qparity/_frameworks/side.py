@@ -205,6 +205,10 @@ class Side(abc.ABC):
         """For "convolution" and "matmul", the kernels' error if it exceeds their type's."""
         return {}
 
+    def in_float32(self, module: Any) -> contextlib.AbstractContextManager[Any]:
+        """Widens the state of a module in a half type, for a side that shows its calls."""
+        return contextlib.nullcontext()
+
     def shaking(self, shake: Shake) -> contextlib.AbstractContextManager[Any]:
         """Moves the operands of sums of products."""
         return contextlib.nullcontext()
@@ -295,18 +299,17 @@ class Side(abc.ABC):
         def convert(_: str, value: Any) -> Any:
             if isinstance(value, np.ndarray):
                 value = self.from_array(value)
-            elif self.is_tensor(value):
-                value = self.copy_of_input(value)
-            elif source.is_tensor(value):
+            elif not self.is_tensor(value):
+                if not source.is_tensor(value):
+                    return value
                 value = self.from_array(source.to_array(value))
-            else:
-                return value
             return self.cast(value, like) if like is not None and self.epsilon(value) else value
 
-        return map_outputs(convert, dict(batch) if isinstance(batch, dict) else batch)
+        return map_outputs(convert, self.copy_of_inputs(batch))
 
     @abc.abstractmethod
-    def copy_of_input(self, tensor: Any) -> Any: ...
+    def copy_of_inputs(self, batch: Any) -> Any:
+        """With copies of its containers, and of the tensors that are this framework's."""
 
     @abc.abstractmethod
     def cast(self, tensor: Any, like: Any) -> Any: ...

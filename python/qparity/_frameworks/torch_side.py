@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from qparity._arrays import Array
+from qparity._arrays import FLOAT32_EPSILON, Array
+from qparity._aten import batches
 from qparity._frameworks import torch_products, torch_saving, torch_stock
 from qparity._frameworks.side import Saved, Side, Stock
 from qparity._shake import Shake
@@ -217,8 +218,20 @@ class TorchSide(Side):
     def write_back(self, original: Any, changed: Any) -> None:
         (original.data if original.is_leaf and original.requires_grad else original).copy_(changed)
 
-    def copy_of_input(self, tensor: Any) -> Any:
-        return tensor.detach().to(self._device, copy=True).requires_grad_(tensor.requires_grad)
+    def copy_of_inputs(self, batch: Any) -> Any:
+        return batches.copied(batch, self._device, None, set(), arrays=True)
+
+    @contextlib.contextmanager
+    def in_float32(self, module: Any) -> Iterator[None]:
+        state = [*module.parameters(), *module.buffers()]
+        halves = [(each, each.data) for each in state if self.epsilon(each) > FLOAT32_EPSILON]
+        try:
+            for tensor, data in halves:
+                tensor.data = data.float()
+            yield
+        finally:
+            for tensor, data in halves:
+                tensor.data = data
 
     def cast(self, tensor: Any, like: Any) -> Any:
         return tensor.to(like.dtype)

@@ -5,6 +5,7 @@ A quantizer is any module that answers a ramp with evenly spaced levels.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
@@ -176,13 +177,19 @@ class Prober:
             x, y = trace.used(trace.input_key(layer)), trace.values.get(key)
             if x is None or y is None or x.shape != y.shape or same(x, y) or not largest(x):
                 continue
-            if not all(
-                _can_run_alone(each, layer) and not each.has_half_state(layer) for each in side_runs
-            ):
+            if not all(_can_run_alone(each, layer) for each in side_runs):
+                continue
+            half = any(each.has_half_state(layer) for each in side_runs)
+            if half and not all(each.side.shows_calls for each in side_runs):
                 continue
             self._settings[layer] = settings
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), contextlib.ExitStack() as stack:
+                # A half type has too few digits for a ramp.
+                for each in side_runs if half else ():
+                    stack.enter_context(each.side.in_float32(each.module(layer)))
                 found, failure = self._probe(side_runs, layer, x, y)
+            # It may well refuse the other type.
+            failure = None if half else failure
             yield from found
             if failure is not None and not any(is_within(each, layer) for each in failed):
                 failed.append(layer)
