@@ -59,7 +59,8 @@ class Case:
             yield
 
     def check(self, models: list[Any], batches: Any) -> None:
-        qparity.check(*models, batches, loss=self.loss, optimizer=self.optimizer).assert_agree()
+        own, theirs = models
+        qparity.check(own, theirs, batches, loss=self.loss, optimizer=self.optimizer).assert_agree()
 
 
 def ratios(case: Case) -> tuple[float, float]:

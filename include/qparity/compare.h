@@ -121,7 +121,9 @@ struct Worth {
   std::map<std::string, int64_t> calls;
   // The ops of those.
   std::set<std::string> without_oracle;
-  // The smallest relative error that would have shown in the call where that is largest.
+  // The smallest relative error that would have shown: in half of the calls, and in the call where
+  // it is largest.
+  double median_error = 0;
   double smallest_error = 0;
   std::string layer;
   std::string op;

@@ -56,7 +56,7 @@ void BindCalls(nb::module_& m) {
       .def_ro("op", &CallSite::op)
       .def_ro("source", &CallSite::source);
   nb::class_<Worth>(m, "Worth")
-      .def(nb::init<int64_t, std::map<std::string, int64_t>, std::set<std::string>, double,
+      .def(nb::init<int64_t, std::map<std::string, int64_t>, std::set<std::string>, double, double,
                     std::string, std::string>());
   BindJudge<float, double>(m);
   BindJudge<double, double>(m);

@@ -188,6 +188,8 @@ def _summary(
         "eval steps": seen.steps_by_mode[False] > 0,
     }
     gaps = [name for name, done in tested.items() if not done]
+    if seen.lone_tensors_outside:
+        gaps.append("some tensors outside the models that the steps change")
     if seen.never_called:
         gaps.append(f"{some(sorted(seen.never_called))} (never called)")
     lines = [*lockstep.lines(), ("covered", ", ".join(covered))]

@@ -57,6 +57,7 @@ class Worth:
         examined_steps: int,
         calls: Mapping[str, int],
         without_oracle: set[str],
+        median_error: float,
         smallest_error: float,
         layer: str,
         op: str,

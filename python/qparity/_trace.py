@@ -16,10 +16,15 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from qparity import _native
+from qparity._keys import LOSS, ROOT, is_within, parent_of
 from qparity._lockstep.trace import StockCall
 from qparity._native import Phase
 
 OPTIMIZER = "(optimizer)"
+# The name of a point at which values leave the tensors for Python.
+ITEM = "item"
+# The owner of what a step changes outside the model, such as a moving average of its weights.
+ELSEWHERE = "(elsewhere)"
 
 
 class Origin(enum.Enum):
@@ -27,7 +32,11 @@ class Origin(enum.Enum):
 
     # State, a batch, a constant, or a gradient as the optimizer finds it.
     GIVEN = enum.auto()
+    # The state of a module that is no part of the model.
+    FOREIGN = enum.auto()
     DRAWN = enum.auto()
+    # A mask or a count as it really was, since the shapes of later calls fit no other.
+    FROZEN = enum.auto()
     # Whatever else turns up: it may be the work of NumPy or of an extension.
     OUTSIDE = enum.auto()
 
@@ -51,7 +60,7 @@ class Version:
     # Whether a call has read or replaced it, and whether a point has been taken of it.
     touched: bool = False
     observed: bool = False
-    # For one that is given in the middle of a step: what it stands for.
+    # For one that is frozen, or given in the middle of a step: what it stands for.
     previous: Version | None = None
     # For random numbers: the op and its settings.
     draw: tuple[Any, ...] = ()
@@ -94,6 +103,11 @@ class Place(NamedTuple):
     layer: str
     phase: Phase
     line: Line | None
+
+
+def is_short(number: float) -> bool:
+    """Whether somebody typed it, as opposed to its being some result's digits."""
+    return not math.isfinite(number) or float(f"{number:.6g}") == number or number % 2**-8 == 0
 
 
 def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
@@ -184,7 +198,14 @@ class Leak:
 
     place: Place
     time: int
-    point: Point | None
+    point: Point
+
+    def may_reach(self, layer: str, time: int) -> bool:
+        source = self.place.layer
+        if self.time > time or source == layer or LOSS in (source, layer):
+            return self.time <= time and source == layer
+        siblings = parent_of(source) == parent_of(layer) != ROOT
+        return siblings or is_within(layer, source) or is_within(source, layer)
 
 
 @dataclasses.dataclass
@@ -205,6 +226,10 @@ class Run:
     # The modules that a checkpoint ran again.
     recomputed: set[str] = dataclasses.field(default_factory=set)
     updates: int = 0
+    # By address: each generator of the user's that it drew from, and its state before that.
+    generators: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
+    # The points at which it went on from a copy, since the tensor itself could not take the value.
+    copies: list[Point] = dataclasses.field(default_factory=list)
     # What the user's code raised, and where.
     error: Exception | None = None
     error_place: Place | None = None

@@ -399,6 +399,13 @@ def test_data_that_tells_two_programs_apart_between_two_examined_steps(large):
     assert found(check(*models, data, before_step=None))[:2] == (3, "")
 
 
+def test_a_limit_that_only_a_later_step_reaches(large):
+    data = flat(torch.bfloat16, 5)
+    data[3] = 30 * data[3][0], data[3][1]
+    models = blocks(lambda h: h.clamp(max=4), lambda h: h.clamp(max=4.03), torch.bfloat16)
+    assert found(check(*models, data, before_step=None))[:2] == (3, "")
+
+
 def test_a_kernel_that_goes_wrong_between_two_examined_steps(large):
     reference, candidate = blocks()
     with WrongKernel("aten.addmm", 1e-3, [candidate], [reference], after=3):

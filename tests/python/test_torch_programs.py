@@ -1,6 +1,7 @@
 """Programs that are unusual, each beside the fault that their oddity must not hide."""
 
 import copy
+import types
 
 import numpy as np
 import pytest
@@ -313,3 +314,173 @@ def test_a_recurrent_layer():
     check(reference, copy.deepcopy(candidate).double(), DATA, **options).assert_agree()
     candidate.weight_hh_l0.register_hook(lambda gradient: gradient * 1.001)
     assert check(reference, candidate, DATA, **options).first.tensor == "(model)/weight_hh_l0.grad"
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        h = self[0](x)
+        return self[2](self[1](h) + h)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_a_module_that_overwrites_what_a_residual_still_needs(dtype):
+    def run(inplace):
+        models = twins(Residual, nn.Linear(10, 10), nn.ReLU(inplace=True), nn.Linear(10, 10))
+        models[1][1].inplace = inplace
+        return check(models[0], models[1].to(dtype), DATA)
+
+    run(True).assert_agree()
+    assert found(run(False))[:2] == (0, "")
+
+
+HALF_DATA = [(x.bfloat16(), target) for x, target in DATA]
+
+
+def in_bfloat16(own, theirs, **options):
+    return check(*(each.bfloat16() for each in glued(own, theirs)), HALF_DATA, **options)
+
+
+@pytest.mark.parametrize(
+    "constant",
+    [
+        lambda h, value: h.new_tensor(value),
+        lambda h, value: torch.from_numpy(np.full(10, value, np.float32)).to(h.dtype),
+    ],
+)
+def test_a_constant_tensor_that_is_one_rounding_off(constant):
+    def scaling(value):
+        return lambda self, h: h * constant(h, value)
+
+    in_bfloat16(scaling(0.7), scaling(0.7)).assert_agree()
+    assert found(in_bfloat16(scaling(0.7), scaling(0.704)))[:2] == (0, "")
+
+
+def test_a_number_and_the_tensor_that_rounds_it():
+    def by_tensor(value):
+        return lambda self, h: h * h.new_tensor(value)
+
+    assert "measured noise" in str(in_bfloat16(lambda self, h: h * 0.7, by_tensor(0.7)))
+    assert found(in_bfloat16(lambda self, h: h * 0.7, by_tensor(0.72)))[:2] == (0, "")
+
+
+def test_the_weights_of_a_loss():
+    weights = [torch.linspace(1, 2, 10).bfloat16() for _ in range(2)]
+    weights[1][DATA[0][1][0]] *= 1.02
+    losses = tuple(map(nn.CrossEntropyLoss, weights))
+    assert found(in_bfloat16(Glued.glue, Glued.glue, loss=losses))[:2] == (0, "(loss)")
+
+
+def test_a_learning_rate_that_is_a_tensor():
+    def adam(lr):
+        return lambda parameters: torch.optim.Adam(parameters, torch.tensor(lr))
+
+    in_bfloat16(Glued.glue, Glued.glue, optimizer=adam(0.01)).assert_agree()
+    result = in_bfloat16(Glued.glue, Glued.glue, optimizer=(adam(0.01), adam(0.01001)))
+    assert result.first.cause == "optimizer-setting"
+
+
+@pytest.mark.parametrize("seeds", [(1, 2), (None, 1)])
+def test_a_shared_generator_that_is_seeded_otherwise(seeds):
+    def noisy(seed):
+        def glue(self, h):
+            generator = SHARED if seed is None else SHARED.manual_seed(seed)
+            return h + torch.randn(h.shape, generator=generator)
+
+        return glue
+
+    assert found(check(*glued(*map(noisy, seeds)), DATA))[1] == ""
+
+
+@pytest.mark.parametrize(
+    "rounding",
+    [
+        lambda self, h: h.bfloat16().T.contiguous().T.float(),
+        lambda self, h: torch.empty_like(h, dtype=torch.bfloat16).copy_(h).float(),
+        lambda self, h: h.half().clamp(-99, 99).float(),
+    ],
+)
+def test_other_ways_down_and_back(rounding):
+    assert found(check(*glued(Glued.glue, rounding), DATA))[:2] == (0, "")
+
+
+def test_a_mask_that_picks_examples_hides_nothing():
+    def ignoring(y, target):
+        return F.cross_entropy(y, target, ignore_index=3)
+
+    def picking(factor):
+        return lambda y, target: factor * F.cross_entropy(y[target != 3], target[target != 3])
+
+    in_bfloat16(Glued.glue, Glued.glue, loss=(ignoring, picking(1))).assert_agree()
+    assert not in_bfloat16(Glued.glue, Glued.glue, loss=(ignoring, picking(1.001)))
+
+
+def test_a_near_tie_in_a_mask_that_decides_a_shape():
+    def halving(limit):
+        def glue(self, h):
+            h = 3 * h
+            h[h > limit] = h[h > limit] / 2
+            return h
+
+        return glue
+
+    def run(limit):
+        reference, candidate = glued(halving(0.3), halving(limit))
+        return check(reference, candidate.bfloat16(), batches(3, shape=(512, 10)))
+
+    run(0.3).assert_agree()
+    assert found(run(0.31))[:2] == (0, "")
+
+
+def test_a_number_that_is_only_logged_hides_nothing():
+    def logging(factor):
+        return lambda self, h: (h.abs().max().item(), h * (factor * 3**-0.5))[1]
+
+    in_bfloat16(lambda self, h: h * 3**-0.5, logging(1)).assert_agree()
+    assert found(in_bfloat16(lambda self, h: h * 3**-0.5, logging(1.001)))[:2] == (0, "")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_each_types_lowest_number_is_the_same_mask(dtype):
+    def masking(self, h):
+        mask = torch.eye(8, 10, dtype=h.dtype) * torch.finfo(h.dtype).min
+        return (h + self.same(mask)).softmax(1)
+
+    reference, candidate = glued(masking)
+    reference.same, candidate.same = nn.Identity(), nn.Identity()
+    check(reference, candidate.to(dtype), DATA).assert_agree()
+
+
+def test_a_row_that_is_masked_throughout():
+    hidden = torch.zeros(8, 10).index_fill(0, torch.tensor([0]), 1) > 0
+
+    def adding(self, h):
+        return (h + hidden * torch.finfo(h.dtype).min).softmax(1)
+
+    def zeroing(self, h):
+        return h.softmax(1).masked_fill(hidden, 0)
+
+    assert found(check(*glued(adding, zeroing), DATA))[:2] == (0, "")
+
+
+def test_modules_that_turn_out_not_to_correspond():
+    def in_halves(self, h):
+        h = torch.cat([self.act(h[:4]), self.act(h[4:])]) + self.act(2 * h)
+        return h / h.abs().max().item()
+
+    def at_once(self, h):
+        h = self.act(2 * h) + self.act(h)
+        return h / h.abs().max().item()
+
+    models = glued(at_once, in_halves)
+    for model in models:
+        model.act = nn.Tanh()
+    check(*models, DATA).assert_agree()
+
+
+def test_a_batch_that_is_an_object():
+    def step(model, optimizer, batch):
+        return model(batch.x.mul_(2)).sum()
+
+    batch = types.SimpleNamespace(x=DATA[0][0].clone())
+    qparity.check(*twins(Glued), [batch], step=step).assert_agree()
+    assert torch.equal(batch.x, DATA[0][0])

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from faults import AT, override, with_gradient
 from models import HomeMade, Net, batches, check, found, sgd, twins
 from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from wrong_kernels import WrongKernel, line_of
 
 import qparity
@@ -168,6 +169,51 @@ def test_a_wrong_kernel_in_a_step():
     with WrongKernel("aten.linalg_vector_norm", 1e-4, [candidate], [reference]):
         first = qparity.check(reference, candidate, DATA, step=whole_batch, optimizer=sgd).first
     assert (first.side, first.source) == ("candidate", line_of(whole_batch, "clip_grad_norm_"))
+
+
+def test_an_average_of_the_weights_that_the_step_keeps():
+    def run(decay):
+        def averaging(model, decay):
+            average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(decay))
+
+            def step(model, optimizer, batch):
+                loss = whole_batch(model, optimizer, batch)
+                average.update_parameters(model)
+                return loss
+
+            return step
+
+        models = mlps()
+        steps = averaging(models[0], 0.9), averaging(models[1], decay)
+        return qparity.check(*models, DATA, step=steps, optimizer=sgd)
+
+    run(0.9).assert_agree()
+    assert run(0.91).first.source == line_of(run, "update_parameters")
+
+
+def test_gradients_that_change_after_the_backward_pass():
+    def step(model, optimizer, batch):
+        model.zero_grad()
+        F.cross_entropy(model(batch[0]), batch[1]).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), model.limit)
+
+    def run(limit):
+        models = mlps()
+        models[0].limit, models[1].limit = 0.1, limit
+        return qparity.check(*models, DATA, step=step)
+
+    run(0.1).assert_agree()
+    assert run(0.1001).first.source == line_of(step, "clip_grad_norm_")
+
+
+def test_two_steps_that_return_little_of_what_the_model_does():
+    def accuracy():
+        return lambda model, _, batch: (model(batch[0]).argmax(1) == batch[1]).float().mean()
+
+    reference, candidate = mlps()
+    qparity.check(reference, candidate, DATA, step=(accuracy(), accuracy())).assert_agree()
+    candidate[2].register_forward_hook(lambda module, args, y: 2 * y)
+    assert found(qparity.check(reference, candidate, DATA, step=(accuracy(), accuracy())))[1] == "2"
 
 
 def test_a_step_that_does_nothing_is_inconclusive():

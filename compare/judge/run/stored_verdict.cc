@@ -74,6 +74,7 @@ RuleUse RuleUseOf(const Json& json) {
 
 Worth WorthOf(const Json& json) {
   Worth worth{.examined_steps = WholeFromJson(json.at("examined_steps")),
+              .median_error = NumberIn(json.at("median_error")),
               .smallest_error = NumberIn(json.at("smallest_error")),
               .layer = Text(json.at("layer")),
               .op = Text(json.at("op"))};

@@ -109,6 +109,7 @@ std::string VerdictJson(const Verdict& verdict, const JsonFigures& figures,
     json["worth"] = {{"examined_steps", worth->examined_steps},
                      {"calls", worth->calls},
                      {"without_oracle", worth->without_oracle},
+                     {"median_error", Number(worth->median_error)},
                      {"smallest_error", Number(worth->smallest_error)},
                      {"layer", worth->layer},
                      {"op", worth->op}};

@@ -116,10 +116,10 @@ void AddWorth(const Worth& worth, LabelledLines& lines) {
     lines.emplace_back("", "no oracle knows " + absl::StrJoin(worth.without_oracle, ", "));
   }
   if (worth.op.empty()) return;
-  lines.emplace_back("finest",
-                     absl::StrFormat("a kernel that is off by %.2g of its result would have shown; "
-                                     "the hardest to see is %s in %s",
-                                     worth.smallest_error, worth.op, worth.layer));
+  lines.emplace_back(
+      "finest", absl::StrFormat("a relative error of %.2g would have shown in half of them, "
+                                "and one of %.2g in the least telling: %s in %s",
+                                worth.median_error, worth.smallest_error, worth.op, worth.layer));
 }
 
 void AddFinding(const Verdict& verdict, const Finding& finding, LabelledLines& lines) {

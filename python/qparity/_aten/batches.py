@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from qparity._aten import tensors
+from qparity._aten.ops import tensors_in
 
 
 def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
@@ -26,6 +27,11 @@ def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
         record = copy.copy(value)
         for field in dataclasses.fields(value):
             object.__setattr__(record, field.name, _mapped(change, getattr(value, field.name)))
+        return record
+    held = {} if callable(value) or torch.is_tensor(value) else getattr(value, "__dict__", {})
+    if names := [name for name, each in held.items() if tensors_in(each)]:
+        record = copy.copy(value)
+        vars(record).update({name: _mapped(change, held[name]) for name in names})
         return record
     return change(value)
 

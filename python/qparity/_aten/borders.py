@@ -69,7 +69,7 @@ class Borders:
         compared: bool,
     ) -> None:
         """`transposed` has the ids of the weights that the other side has the other way round.
-        Unless the borders are `compared`, modules are only counted."""
+        Unless the borders are `compared`, only the model's own is taken."""
         self._side = side
         self._run = run
         self._points = points
@@ -116,6 +116,8 @@ class Borders:
 
     def _enter(self, visit: _Visit, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not self._compared:
+            if visit.path == ROOT:
+                self._take_all(visit, "input", {**dict(enumerate(args)), **kwargs})
             return args, kwargs
         seen: dict[int, Any] = {}
 
@@ -145,6 +147,8 @@ class Borders:
 
     def _leave(self, visit: _Visit, module: Any, output: Any) -> Any:
         if not self._compared:
+            if visit.path == ROOT:
+                self._take_all(visit, "output", output)
             return output
         if (call := self._run.stock_calls.get((visit.path, visit.number))) is not None:
             with unseen():
@@ -162,6 +166,10 @@ class Borders:
             self._watch_inputs(visit, made)
         return map_fields(replaced.get, output) if replaced else output
 
+    def _take_all(self, visit: _Visit, name: str, value: Any) -> None:
+        for each, tensor in _tensors_of(value, name) if visit.number == 1 else ():
+            self._take(ROOT, each, tensor, Phase.FORWARD, None)
+
     def _stock_state(self, module: Any, stock: Stock, suffix: str) -> dict[str, Any]:
         return {
             name + suffix: self._side.to_array(tensor)
@@ -176,13 +184,16 @@ class Borders:
         for suffix, part in tensors.parts(tensor):
             dense = part if tensors.is_dense(part) else tensors.densified(part)
             point = self._points.new(path, name + suffix, phase, at_border=True, author=author)
-            point.required = path == ROOT and phase == Phase.FORWARD and "output" in name
+            returned = path == ROOT and phase == Phase.FORWARD and name.startswith("output")
+            point.required = returned and self._compared
             with unseen():
-                value = self._points.adopt(point, dense)
-            if value is not None and dense is tensor:
+                value = (self._points.adopt if self._compared else self._points.take)(point, dense)
+            if value is not None and dense is tensor and self._compared:
                 tensor = tensor.clone()
                 with unseen():
                     self._points.adopt(point, tensor)
+                if phase == Phase.FORWARD:
+                    self._run.copies.append(point)
         return tensor
 
     def take_results(self, owner: str, value: Any, number: int = 1) -> list[Point]:

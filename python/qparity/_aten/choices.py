@@ -45,6 +45,11 @@ def is_rounding(name: str) -> bool:
     return short.removesuffix("_") in ROUNDINGS or "fake_quant" in short or "_fq_" in short
 
 
+def has_limits(name: str) -> bool:
+    short = name.removeprefix("aten.").removesuffix("_")
+    return short in _EDGES or short.startswith(("clamp", "hardtanh", "threshold"))
+
+
 def _on_grid(x: Any) -> Any:
     return torch.where(x.abs() < 2.0**20, (x * _GRID).round_() / _GRID, x)
 

@@ -16,6 +16,9 @@ from qparity._trace import Call, Ref, Version
 Apply = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 # What PyTorch raises for operands that an op does not take.
 _REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
+_CASTS = ("aten._to_copy", "aten.copy_")
+# They round nothing.
+_MOVES = (*_CASTS, "aten.clone", "aten.cat", "aten.clamp", "aten.clamp_", "aten.where")
 
 
 class Unreplayable(Exception):
@@ -37,30 +40,35 @@ def is_move(call: Call) -> bool:
 
 
 def mark_quantizing_casts(calls: list[Call]) -> None:
-    """A cast down and straight back up is a quantizer, unless the layer works in that type."""
+    """A cast down and back up is a quantizer, unless arithmetic works in that type."""
     readers: dict[Version, list[Call]] = {}
     working = set()
     for call in calls:
         for version in call.reads:
             readers.setdefault(version, []).append(call)
-        if call.name != "aten._to_copy":
-            working |= {(call.place.layer, version.dtype) for version in call.outputs}
+        if call.reads and call.name not in _MOVES:
+            made = [version.dtype for version in call.outputs]
+            working |= {(layer, dtype) for dtype in made for layer in (call.place.layer, None)}
     for call in calls:
-        if call.name != "aten._to_copy" or not call.made or not call.reads:
+        source = call.args[call.name == "aten.copy_"] if call.name in _CASTS else None
+        if not isinstance(source, Ref) or not source.dtype.is_floating_point or not call.outputs:
             continue
-        given, made = call.args[0].dtype, call.outputs[0]
-        if tensors.epsilon_of(made.dtype) <= tensors.epsilon_of(given) or made.observed:
+        narrow = call.outputs[0].dtype
+        if tensors.epsilon_of(narrow) <= tensors.epsilon_of(source.dtype):
             continue
+        ends, waiting = [], [call.outputs[0]]
+        while waiting:
+            for reader in readers.get(waiting.pop(), ()):
+                if reader.name in _MOVES and reader.outputs[0].dtype == narrow:
+                    waiting += reader.outputs
+                elif reader.place.phase == call.place.phase:
+                    ends.append(reader)
+        # Where other layers work in the type, it has to come back within this one.
+        here = all(each.place.layer == call.place.layer for each in ends)
         call.quantizes = (
-            given.is_floating_point
-            and (call.place.layer, made.dtype) not in working
-            and made in readers
-            and all(
-                each.name == call.name
-                and each.place[:2] == call.place[:2]
-                and each.outputs[0].dtype.is_floating_point
-                for each in readers[made]
-            )
+            bool(ends)
+            and all(each.name in _CASTS for each in ends)
+            and (call.place.layer if here else None, narrow) not in working
         )
 
 

@@ -14,7 +14,7 @@ _OVERWRITING = {"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"}
 # They take only the shape and the type of their first operand.
 _SHAPED_LIKE = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 _UNDECLARED_WRITES = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
-# The shapes of later calls depend on these results, or on these ops' masks.
+# The shapes of later calls depend on these ops' first operands, or on their masks.
 _COUNTING = {"nonzero", "_unique2", "unique_dim", "unique_consecutive", "bincount"}
 _COUNTING |= {"repeat_interleave"}
 _MASKED = {"index", "masked_select", "masked_scatter", "masked_scatter_"}
@@ -34,9 +34,8 @@ class Facts:
     is_composite: bool
     is_empty: bool
     may_draw: bool
-    # A second run would give other results, or would wait for other processes.
-    unrepeatable: bool
-    counts_masks: bool
+    # A second run would wait for other processes.
+    is_collective: bool
     # The arguments that it changes, and those whose values it does not look at.
     writes: tuple[str, ...]
     ignores: tuple[str, ...]
@@ -48,6 +47,15 @@ class Facts:
         if self.short in _UNDECLARED_WRITES and named["training"]:
             return (*self.writes, "running_mean", "running_var")
         return self.writes
+
+    def counted(self, named: dict[str, Any]) -> list[Any]:
+        """The operands whose values decide a shape."""
+        if self.short in _COUNTING:
+            return tensors_in(named[self.arguments[0]])
+        if self.short not in _MASKED or getattr(named.get("values"), "ndim", 1) == 0:
+            return []
+        masks = tensors_in(named.get("indices") or named.get("mask"))
+        return [each for each in masks if each.dtype == torch.bool]
 
     def draws(self, named: dict[str, Any]) -> bool:
         switches = ("dropout_p", "dropout", "train", "training")
@@ -77,8 +85,7 @@ def facts_of(op: Any) -> Facts:
         and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU),
         is_empty=short in _EMPTY,
         may_draw=may_draw,
-        unrepeatable=short in _COUNTING or "c10d" in name,
-        counts_masks=short in _MASKED,
+        is_collective="c10d" in name,
         writes=writes,
         ignores=ignores,
     )

@@ -12,19 +12,21 @@ from typing import Any
 
 import torch
 
+from qparity._arrays import FLOAT32_EPSILON
 from qparity._aten import tensors
 from qparity._aten.storages import Storages
 from qparity._keys import numbered
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._names import Names
 from qparity._native import Phase
-from qparity._trace import Leak, Origin, Place, Point, Ref, Run
+from qparity._trace import ITEM, OPTIMIZER, Leak, Origin, Place, Point, Ref, Run, Version
 
 
 class Points:
     """All its methods expect to run unseen by the recorder."""
 
     def __init__(self, run: Run, storages: Storages, names: Names, leader: Run | None) -> None:
+        self._points_of: dict[Version, list[Point]] = {}
         self._storages = storages
         self._run = run
         self._names = names
@@ -52,7 +54,8 @@ class Points:
         value = None
         if theirs is not None and theirs.ref is not None:
             transposed = self._names.is_transposed(point, self._run)
-            value = tensors.fitted(tensors.real_value(theirs), tuple(tensor.shape), transposed)
+            mixed = theirs.ref.dtype != ref.dtype
+            value = tensors.fitted(tensors.real_value(theirs), tensor, transposed, mixed)
             if value is None or tensors.is_float(value.dtype) != tensors.is_float(tensor.dtype):
                 value = None
             elif tensors.same_bits(tensor, value):
@@ -63,16 +66,24 @@ class Points:
         return value
 
     def adopt(self, point: Point, tensor: Any) -> Any:
-        """Gives the value to go on from if it cannot be written into the tensor, since that has
-        another name already."""
+        """Writes the candidate's value into the tensor, which so keeps its aliases. Gives the value
+        instead if it is quite another, and the tensor is state or has another name already."""
         value = self.take(point, tensor)
         assert point.ref is not None
         version = point.ref.version
-        first, version.observed = not version.observed, True
-        if value is None or not first or version.call is None or tensors.repeats_elements(tensor):
+        named, version.observed = version.observed or version.call is None, True
+        earlier = self._points_of.setdefault(version, [])
+        earlier.append(point)
+        if value is None:
+            return None
+        if tensors.same_bits(tensor, value.to(tensor.dtype)):
+            return None
+        if tensors.repeats_elements(tensor) or (named and not _is_close(tensor, value)):
             return value
-        point.own = tensor.detach().clone()
-        self._storages.overwrite(tensor, value)
+        if version.call is not None:
+            for each in earlier:
+                each.own = tensors.real_value(each).clone()
+            self._storages.overwrite(tensor, value)
         return None
 
     def restart(self, taken: list[tuple[Point, Any, Any]]) -> None:
@@ -96,51 +107,66 @@ class Points:
             return
         ref = self._storages.ref(tensor)
         ref.version.touched = True
-        if tensor.numel() == 1 and (
-            not tensor.is_floating_point() or tensors.is_whole(tensor.double())
-        ):
+        # A flag or a count is the same in a replay, and so is an optimizer's setting.
+        if tensor.numel() == 1 and not tensor.is_floating_point():
             return
-        self._counts[place.layer] += 1
-        name = numbered("item", self._counts[place.layer])
-        point = self.new(place.layer, name, place.phase, at_border=True)
+        if place.layer == OPTIMIZER and _is_of_scalars(ref.version):
+            return
+        point = self._adopt_if_close(ITEM, tensor, place)
         self._run.leaks.append(Leak(place, len(self._run.calls), point))
-        value = self.take(point, tensor)
-        if self._theirs and not point.same:
-            # The two may be quite different things, unless they are within rounding of each other.
-            close = value is not None and tensors.is_float(tensor.dtype)
-            if close:
-                epsilon = max(map(tensors.epsilon_of, (tensor.dtype, value.dtype)))
-                bound = min(2**10 * epsilon, max(4 * epsilon, 2**-13))
-                bound *= tensors.largest(tensors.numbers(value))
-                close = tensors.mismatch(tensor, value, bound) is None
-            if not close or self.adopt(point, tensor) is not None:
-                self._run.points.remove(point)
         if tensor.numel() == 1:
             self.items[float(tensor)] = ref
+
+    def counts(self, tensor: Any, place: Place) -> None:
+        self._adopt_if_close("mask", tensor, place)
+
+    def _adopt_if_close(self, name: str, tensor: Any, place: Place) -> Point:
+        """These are paired by their order alone, and so may be quite different things."""
+        self._counts[place.layer, name] += 1
+        name = numbered(name, self._counts[place.layer, name])
+        point = self.new(place.layer, name, place.phase, at_border=True)
+        value = self.take(point, tensor)
+        if self._theirs and not point.same:
+            self._run.points.pop()
+            if value is not None and _is_close(tensor, value) and self.adopt(point, tensor) is None:
+                self._run.points.append(point)
+        return point
 
     def drawing(self, generator: Any, device: Any) -> Callable[[Any, Ref], None]:
         """From one state of a generator, another type or layout gets other numbers. So the
         reference takes the candidate's."""
         source = generator or _default_generator(device)
-        state = hash(tensors.to_array(source.get_state()).tobytes())
+        state = source.get_state()
+        if generator is not None:
+            self._run.generators.setdefault(generator._cdata, (generator, state))
 
         def drawn(tensor: Any, ref: Ref) -> None:
-            identity: Any = (ref.version.draw, tuple(tensor.shape), state)
-            if generator is not None:
-                # One generator may serve both sides, one after the other.
-                identity = (ref.version.draw, tuple(tensor.shape), generator._cdata)
-                self._counts[identity] += 1
-                identity += (self._counts[identity],)
+            identity = ref.version.draw, tuple(tensor.shape), tensors.to_array(state).tobytes()
             point = self.new("(random)", f"/{hash(identity)}", Phase.FORWARD, given=True)
             if (value := self.take(point, tensor)) is not None:
                 self._storages.overwrite(tensor, value)
             ref.version.observed = True
-            if generator is None:
-                if (theirs := self.counterpart(point)) is not None:
-                    source.set_state(theirs.generator_state)
-                point.generator_state = source.get_state()
+            if (theirs := self.counterpart(point)) is not None:
+                source.set_state(theirs.generator_state)
+            point.generator_state = source.get_state()
 
         return drawn
+
+
+def _is_of_scalars(version: Version) -> bool:
+    call = version.call
+    if call is None or version.size > 1:
+        return version.size == 1
+    return call.place.layer == OPTIMIZER and all(map(_is_of_scalars, call.reads))
+
+
+def _is_close(own: Any, theirs: Any) -> bool:
+    """Within a few roundings; or for a mask or indices, equal but for some near-ties."""
+    if not tensors.is_float(own.dtype):
+        return bool(8 * int((own != theirs).sum()) <= own.numel())
+    epsilon = max(tensors.epsilon_of(each.dtype) for each in (own, theirs))
+    relative = 2 * epsilon if epsilon > FLOAT32_EPSILON else 16 * epsilon
+    return tensors.mismatch(own, theirs, relative * tensors.largest(tensors.numbers(own))) is None
 
 
 def _default_generator(device: Any) -> Any:

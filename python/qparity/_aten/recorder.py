@@ -5,12 +5,14 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
+import statistics
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from qparity import _native
 from qparity._aten import ops, oracles
 from qparity._aten.ops import Facts, tensors_in
 from qparity._aten.oracles.precision import declared_loss
@@ -24,6 +26,9 @@ class Listener(Protocol):
     def leaks(self, tensor: Any, place: Place) -> None:
         """Just before Python gets its values."""
 
+    def counts(self, tensor: Any, place: Place) -> None:
+        """Just before its values decide a shape."""
+
     def drawing(self, generator: Any, device: Any) -> Callable[[Any, Ref], None]:
         """Just before random numbers are drawn. What it gives is told each tensor of them."""
 
@@ -36,13 +41,21 @@ class Tally:
     without_oracle: set[str] = dataclasses.field(default_factory=set)
     # The largest of the smallest errors that would have shown, with its layer and op.
     hardest: tuple[float, str, str] = (0.0, "", "")
+    # How many calls had each smallest error, to two digits.
+    errors: collections.Counter[float] = dataclasses.field(default_factory=collections.Counter)
 
     def add(self, call: Call, examined: oracles.Examined) -> None:
         self.by_oracle[examined.oracle] += 1
         if examined.oracle == "none":
             self.without_oracle.add(call.name)
-        elif self.hardest[0] < examined.smallest_error < math.inf:
-            self.hardest = examined.smallest_error, call.place.layer, call.name
+        elif examined.smallest_error < math.inf:
+            self.errors[float(f"{examined.smallest_error:.2g}")] += 1
+            if self.hardest[0] < examined.smallest_error:
+                self.hardest = examined.smallest_error, call.place.layer, call.name
+
+    def worth(self, steps: int) -> _native.Worth:
+        usual = statistics.median_high(self.errors.elements()) if self.errors else 0.0
+        return _native.Worth(steps, self.by_oracle, self.without_oracle, usual, *self.hardest)
 
 
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
@@ -123,9 +136,15 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             if facts.short.startswith("resize"):
                 with unseen():
                     self._storages.protect(args[0])
-            elif facts.short == "lift_fresh" and args[0].untyped_storage().resizable():
+            elif facts.short == "lift_fresh":
+                # It is a constant, unless Python has had a tensor's values to make it from.
+                time = len(self._run.calls)
+                computed = any(each.may_reach(place.layer, time) for each in self._run.leaks)
                 with unseen():
-                    self._storages.restart(args[0], Origin.GIVEN)
+                    if self._storages.version_of(args[0]) is None:
+                        self._storages.restart(
+                            args[0], Origin.OUTSIDE if computed else Origin.GIVEN
+                        )
             run()
             return
         named = facts.named(args, kwargs)
@@ -136,6 +155,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             call, refs = self._begin(op, facts, args, kwargs, named, place)
             for tensor in targets:
                 self._storages.protect(tensor)
+                origin = refs[id(tensor)].version.origin
+                if origin in (Origin.OUTSIDE, Origin.FOREIGN) and is_dense(tensor):
+                    self._storages.changed.append((tensor, refs[id(tensor)]))
             drawn = None
             if facts.draws(named):
                 device = named.get("device") or getattr(args[0], "device", "cpu")
@@ -154,7 +176,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
         with unseen():
             made = self._finish(call, refs, targets, result)
-            if drawn is not None or facts.unrepeatable:
+            if drawn is not None or facts.is_collective:
                 self._take_as_it_came(call, made, drawn)
         if not made:
             return
@@ -179,7 +201,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         """Gives the call without its results, and its operands by their ids."""
         refs: dict[int, Ref] = {}
         reads: dict[Version, None] = {}
-        counted = facts.counts_masks and getattr(named.get("values"), "ndim", 1) > 0
+        for tensor in filter(is_dense, facts.counted(named)):
+            self._listener.counts(tensor, place)
+            refs[id(tensor)] = self._storages.frozen(tensor)
 
         def convert(value: Any, name: str) -> Any:
             if isinstance(value, (list, tuple)):
@@ -187,13 +211,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             if not isinstance(value, torch.Tensor):
                 return value
             read = name not in facts.ignores
-            if counted and value.dtype == torch.bool and name in ("indices", "mask"):
-                # The shapes that follow fit this very mask.
-                self._storages.ref(value).version.touched = True
-                ref = self._storages.restart(value.clone(), Origin.OUTSIDE)
-            else:
-                ref = refs.get(id(value)) or self._storages.ref(value, read)
-            refs[id(value)] = ref
+            ref = refs[id(value)] = refs.get(id(value)) or self._storages.ref(value, read)
             written = name in facts.writes
             ref.version.touched |= read or written
             if read or ref.geometry is None or (written and not ref.covers()):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch.multiprocessing.reductions import StorageWeakRef
+import torch
 
 from qparity._aten.ops import facts_of
 from qparity._aten.tensors import geometry_of, is_dense, row_of, same_bits
@@ -17,19 +17,29 @@ class Storages:
         self._versions: dict[int, Version] = {}
         # While these live, no other storage or tensor gets the address.
         self._pins: dict[int, Any] = {}
+        self._weak_references: dict[int, int] = {}
         self._live = run.live
         # The sides may write to one tensor, such as a global workspace.
         self._theirs = earlier.live if earlier else {}
         # Those that NumPy can write to behind our back.
         self._exposed: set[int] = set()
+        # The tensors from outside the model that calls have changed, each as it was before.
+        self.changed: list[tuple[Any, Ref]] = []
+
+    def close(self) -> None:
+        while self._weak_references:
+            torch.UntypedStorage._free_weak_ref(self._weak_references.popitem()[1])
+        self._pins.clear()
+        self.changed.clear()
 
     def address(self, tensor: Any) -> int:
         if not is_dense(tensor):
             self._pins[tensor._cdata] = tensor
             return int(tensor._cdata)
         storage = tensor.untyped_storage()
-        if (address := storage._cdata) not in self._pins:
-            self._pins[address] = StorageWeakRef(storage)
+        if (address := storage._cdata) not in self._weak_references:
+            # Not a StorageWeakRef, whose finalizer may swallow a Ctrl-C.
+            self._weak_references[address] = storage._weak_ref()
             if not storage.resizable():
                 self._exposed.add(address)
         return int(address)
@@ -73,6 +83,15 @@ class Storages:
         ref.version.origin = origin
         self.hold(tensor, ref.version)
         return ref
+
+    def frozen(self, tensor: Any) -> Ref:
+        ref = self.ref(tensor)
+        version = ref.version
+        self.hold(tensor, version)
+        version.touched = True
+        frozen = Version(version.dtype, version.size, None, Origin.FROZEN, version.held)
+        frozen.previous = version
+        return Ref(frozen, ref.dtype, ref.geometry)
 
     def hold(self, tensor: Any, version: Version) -> None:
         if version.held is not None:

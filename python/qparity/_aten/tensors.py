@@ -17,6 +17,7 @@ from qparity._trace import Geometry, Point, Ref
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Larger numbers stand for infinity in masks, and say nothing of a tensor's size.
 _HUGE = 1e30
+_LOWEST_HALF = -65504.0
 _SAMPLE = 1 << 15
 
 
@@ -95,14 +96,25 @@ def real_value(point: Point) -> Any:
     return view(point.ref.version.held.flat, point.ref)
 
 
-def fitted(tensor: Any, shape: tuple[int, ...], transposed: bool) -> Any:
-    """One side's tensor in the other's shape, or None. Axes of length 1 are a matter of taste."""
-    if transposed and tensor.ndim == 2:
-        tensor = tensor.T
-    if tensor.shape == shape:
-        return tensor
-    fits = [n for n in tensor.shape if n != 1] == [n for n in shape if n != 1]
-    return tensor.reshape(shape) if fits else None
+def fitted(theirs: Any, own: Any, transposed: bool, mixed: bool) -> Any:
+    """One side's tensor in the other's shape, or None. Axes of length 1 are a matter of taste.
+    Between `mixed` types, each type's lowest number stands for the same infinity."""
+    if transposed and theirs.ndim == 2:
+        theirs = theirs.T
+    if theirs.shape != own.shape:
+        if [n for n in theirs.shape if n != 1] != [n for n in own.shape if n != 1]:
+            return None
+        theirs = theirs.reshape(own.shape)
+    if mixed and own.numel() and min(epsilon_of(own.dtype), epsilon_of(theirs.dtype)):
+        if not (own.is_complex() or theirs.is_complex()) and own.min() <= _LOWEST_HALF:
+            return torch.where(is_mask(own) & is_mask(theirs), own, theirs.to(own.device))
+    return theirs
+
+
+def is_mask(tensor: Any) -> Any:
+    """Which elements stand for minus infinity."""
+    wide = tensor.double()
+    return ((wide <= -_HUGE) | (wide == _LOWEST_HALF)) & wide.isfinite()
 
 
 def repeats_elements(tensor: Any) -> bool:

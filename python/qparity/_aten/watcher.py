@@ -15,22 +15,13 @@ from qparity._aten.borders import Borders
 from qparity._aten.places import Places, in_backward
 from qparity._aten.points import Points
 from qparity._aten.recorder import Recorder, Tally
+from qparity._aten.state import StatePoints, date
 from qparity._aten.storages import Storages
 from qparity._aten.tensors import unseen
 from qparity._frameworks.side import Side
-from qparity._keys import LOSS, ROOT, layer_of, map_inputs, numbered
+from qparity._keys import LOSS, layer_of
 from qparity._names import Names
-from qparity._native import Phase
-from qparity._trace import OPTIMIZER, Origin, Point, Run
-
-
-def plain_state(side: Side) -> dict[str, Any]:
-    """Parameters and buffers, with a subclass as the tensors that it wraps."""
-    return {
-        key + suffix: part
-        for key, tensor in side.tensors().items()
-        for suffix, part in tensors.parts(tensor)
-    }
+from qparity._trace import OPTIMIZER, Run
 
 
 class Watcher:
@@ -55,15 +46,13 @@ class Watcher:
         self._side = side
         self._stepped = stepped
         self._lockstep = lockstep
-        self._tensors = side.tensors()
-        self._inputs: dict[str, Any] = {}
-        self._starts: dict[str, Point] = {}
-        self._gradient_rounds = 0
-        self._places = Places({id(each): layer_of(key) for key, each in self._tensors.items()})
+        state = side.tensors()
+        self._places = Places({id(each): layer_of(key) for key, each in state.items()})
         self._storages = Storages(self.run, leader)
         self._points = Points(self.run, self._storages, names, leader)
+        self.state = StatePoints(side, stepped, self._storages, self._points)
         self.recorder = Recorder(self.run, self._places, self._storages, self._points, tally, known)
-        turned = {id(t) for key, t in self._tensors.items() if names.pairing.is_transposed(key)}
+        turned = {id(t) for key, t in state.items() if names.pairing.is_transposed(key)}
         self._borders = Borders(
             side, self.run, self._points, self._places, self._guard, turned, lockstep
         )
@@ -76,33 +65,27 @@ class Watcher:
             self.recorder.fail(what, error)
 
     @contextlib.contextmanager
-    def watching(self, batch: Any) -> Iterator[None]:
-        """An exception of the user's code ends up in the run."""
-        with self._guard("the state"), unseen():
-            self._take_start(batch)
+    def watching(self, batch: list[Any], whole_step: bool) -> Iterator[None]:
+        """An exception of the user's code ends up in the run. In a `whole_step` of the user's,
+        gradients may change after the backward pass."""
+        with self._guard("the state"):
+            self.state.take_start(batch)
         try:
             with self._patched(), self.recorder:
                 yield
-                if not self._gradient_rounds and not self._has_trained():
+                # A step that updates leaves its gradients in any state.
+                if whole_step and not self.run.updates and not self.state.has_trained():
                     self.take_gradients()
                 with self._guard("the state"):
-                    self._take_end()
+                    self.state.take_end()
             self.run.error = None
         except Exception as error:
             self._note(error)
         finally:
             self._borders.close()
 
-    def _has_trained(self) -> bool:
-        """A step that updates by hand leaves its gradients in any state."""
-        with unseen():
-            return any(
-                tensor.requires_grad
-                and start.ref is not None
-                and start.ref.version is not self._storages.version_of(tensor)
-                for key, tensor in self._tensors.items()
-                if (start := self._starts.get(key)) is not None
-            )
+    def close(self) -> None:
+        self._storages.close()
 
     def _note(self, error: Exception) -> None:
         run = self.run
@@ -110,12 +93,6 @@ class Watcher:
             run.error, run.error_place, run.error_op = error, self._places.now(), ""
         if not run.error_op:
             run.error_place = self._places.of_error(error, run.error_place)
-
-    def keep_state(self) -> None:
-        """Before the state is changed by other means than calls."""
-        with unseen():
-            for tensor in [*plain_state(self._side).values(), *self._constants()]:
-                self._storages.protect(tensor)
 
     # What the dispatcher does not see
 
@@ -125,7 +102,11 @@ class Watcher:
         call, backward = torch.nn.Module._call_impl, torch.autograd.backward
 
         def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or (path := paths.get(id(module))) is None:
+            if torch.compiler.is_compiling():
+                return call(module, *args, **kwargs)
+            if (path := paths.get(id(module))) is None:
+                if self._is_recording():
+                    self.state.take_constants(module)
                 return call(module, *args, **kwargs)
             return self._borders.call(path, module, call, args, kwargs)
 
@@ -170,7 +151,7 @@ class Watcher:
         scaled = getattr(optimizer, "grad_scale", None) is not None
         if not (self._lockstep or self.run.updates or scaled or in_backward()):
             self.take_gradients()
-        self._gradient_rounds = max(self._gradient_rounds, 1)
+        self.state.take_settings(optimizer)
         self.run.updates += 1
         self._places.enter(OPTIMIZER)
 
@@ -192,101 +173,10 @@ class Watcher:
         finally:
             self._places.leave()
 
-    # Points that are no borders
-
-    def _state(self) -> Iterator[tuple[str, str, Any]]:
-        """The key of a parameter or buffer, a suffix for an optimizer's slot, and the tensor."""
-        for key, tensor in plain_state(self._side).items():
-            yield key, "", tensor
-        for optimizer in self._stepped:
-            for key, tensor in self._tensors.items():
-                for name, slot in optimizer.state.get(tensor, {}).items():
-                    if isinstance(slot, torch.Tensor):
-                        yield from ((key, f".{name}{at}", t) for at, t in tensors.parts(slot))
-
-    def _constants(self) -> list[Any]:
-        """The tensors that modules hold as plain attributes."""
-        return [
-            each
-            for module in self._side.modules().values()
-            for each in vars(module).values()
-            if type(each) is torch.Tensor and tensors.is_dense(each)
-        ]
-
-    def _take_start(self, batch: Any) -> None:
-        state = [each for each in self._state() if tensors.is_dense(each[2])]
-        given = [part for each in batch for _, part in tensors.parts(each)]
-        given = [each for each in given if tensors.is_dense(each)]
-        for tensor in given + [tensor for _, _, tensor in state] + self._constants():
-            if self._storages.version_of(tensor) is None:
-                self._storages.restart(tensor, Origin.GIVEN)
-        for key, slot, tensor in state:
-            point = self._points.new(key, f"{slot}@before", Phase.START, given=True)
-            self._points.take(point, tensor)
-            self._starts[key + slot] = point
-        for index, tensor in enumerate(given):
-            self._points.take(
-                self._points.new("(batch)", f"/{index}", Phase.FORWARD, given=True), tensor
-            )
-        for point in self.run.points:
-            assert point.ref is not None
-            point.ref.version.observed = True
-
-    def name_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Of the model. Their gradients are then compared."""
-        map_inputs(self._inputs.setdefault, args, kwargs)
-
     def take_loss(self, loss: Any, number: int = 1) -> None:
         for point in self._borders.take_results(LOSS, loss, number):
-            self._date(point)
-
-    def _date(self, point: Point) -> None:
-        """Causes come before effects, so a point goes by when its value was made."""
-        if point.ref is not None and point.ref.version.call is not None:
-            point.time = point.ref.version.call.time + 0.5
+            date(point)
 
     def take_gradients(self) -> None:
-        self._gradient_rounds += 1
-        suffix = numbered(".grad", self._gradient_rounds)
-        inputs = {f"{ROOT}/{name}": each for name, each in self._inputs.items()}
-        taken = []
         with self._guard("a parameter's gradient"):
-            for key, tensor in (self._tensors | inputs).items():
-                if not torch.is_tensor(tensor) or not tensor.is_leaf:
-                    continue
-                if tensor.grad is None:
-                    self._points.new(key, suffix, Phase.BACKWARD, required=True)
-                    continue
-                for at, part in tensors.parts(tensor.grad):
-                    dense = part if tensors.is_dense(part) else tensors.densified(part)
-                    point = self._points.new(key, suffix + at, Phase.BACKWARD, required=not at)
-                    with unseen():
-                        value = self._points.take(point, dense)
-                    self._date(point)
-                    if dense is part:
-                        taken.append((point, part, value))
-            with unseen():
-                self._points.restart(taken)
-
-    def _take_end(self) -> None:
-        self._tensors = self._side.tensors()
-        taken = []
-        for key, slot, tensor in self._state():
-            dense = tensor if tensors.is_dense(tensor) else tensors.densified(tensor)
-            point = self._points.new(key, f"{slot}@after", Phase.END)
-            with unseen():
-                value = self._points.take(point, dense)
-            start, theirs = self._starts.get(key + slot), self._points.counterpart(point)
-            assert point.ref is not None
-            point.idle = (
-                start is not None
-                and start.ref is not None
-                and start.ref.version is point.ref.version
-                and not point.ref.version.touched
-            )
-            # State that nothing reads stays as it is, until something does.
-            if value is not None and dense is tensor and theirs is not None:
-                if not (point.idle and theirs.idle):
-                    taken.append((point, tensor, value))
-        with unseen():
-            self._points.restart(taken)
+            self.state.take_gradients()

@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 
-from qparity._aten import evaluate, tensors
+from qparity._aten import choices, evaluate, tensors
 from qparity._aten.widen import wide_type
 from qparity._calls.pairs import Pair
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._native import Phase
-from qparity._trace import Call, Ref, Run, Version
+from qparity._trace import Call, Origin, Ref, Run, Version
 
 _serial = itertools.count()
 
@@ -92,6 +92,7 @@ class Graph:
         self._pairs: dict[Version, list[Pair]] = {}
         self._borders: dict[Pair, Value] = {}
         self._signatures: dict[Node, int] = {}
+        self._limits: dict[Node, frozenset[float]] = {}
         fitting = [pair for pair in pairs if pair.fits]
         for pair in fitting:
             self.roots[pair] = []
@@ -120,6 +121,21 @@ class Graph:
                 # A tensor that only one side has may hold anything.
                 known[node] = hash((*operands,)) if operands else node.order
         return hash((pair.key, *(known.get(node, 0) for node, _ in self.roots[pair])))
+
+    def limits(self, value: Value) -> frozenset[float]:
+        """The numbers other than 0 that a stretch clamps to or compares with."""
+        known = self._limits
+        for node in ancestors([value], lambda node: node.shared or node in known):
+            own = node.call.numbers() if node.call and choices.has_limits(node.call.name) else ()
+            inherited = (known.get(each, ()) for each, _ in node.operands.values())
+            known[node] = frozenset(filter(None, own)).union(*inherited)
+        return known.get(value[0], frozenset())
+
+    def before(self, role: int, version: Version) -> Value:
+        """What the calls make of the version that this one stands for."""
+        assert version.previous is not None
+        self._read(role, version.previous)
+        return self._values[version.previous][-1][1]
 
     def unshared(self) -> list[Node]:
         roots = [value for values in self.roots.values() for value in values]
@@ -156,9 +172,9 @@ class Graph:
         if any(pair.point.given and pair.ref(role).covers() for pair in pairs):
             return node, 0
         # A side cannot start afresh alone, from a rounded value that the other does not have.
-        if version.previous is not None and not any(pair.point.given for pair in pairs):
-            self._read(role, version.previous)
-            return self._values[version.previous][-1][1]
+        restarted = version.previous is not None and version.origin == Origin.GIVEN
+        if restarted and not any(pair.point.given for pair in pairs):
+            return self.before(role, version)
         assert version.held is not None
         flat = version.held.flat
         if not tensors.is_dense(flat):
@@ -182,7 +198,9 @@ class Graph:
             self.roots[pair].insert(0, value if again else made)
             if role == LEADER:
                 if not done:
-                    value = Node(role, operands={version: made}, version=version, shared=True), 0
+                    # Indices go on as they really were, since the shapes of later calls fit those.
+                    operands = {version: made} if tensors.is_float(version.dtype) else {}
+                    value = Node(role, operands=operands, version=version, shared=True), 0
                 self._borders[pair] = value
             elif _same_place(pair) and (ref.covers() or self.is_identical(pair)):
                 value = self._borders[pair]

@@ -48,6 +48,8 @@ class Memory:
     opaque: dict[str, str] = dataclasses.field(default_factory=dict)
     # Whether the last step had a difference that the cheap comparison could not excuse.
     wary: bool = False
+    # What the last step has left to the next.
+    postponed: str = ""
 
 
 @dataclasses.dataclass
@@ -85,7 +87,7 @@ class StepJudge:
         tolerances = {pair: rules.tolerance(pair.entry) for pair in pairs}
         made = [p for p in pairs if p.fits and not (p.point.given or p.idle or tolerances[p])]
         suspects = set() if self._mode.examined else set(filter(self._is_suspect, made))
-        memory.wary = bool(suspects)
+        memory.wary, memory.postponed = bool(suspects), ""
         signatures = {pair: graph.signature(pair) for pair in made if not graph.is_identical(pair)}
         asked = [
             pair
@@ -111,7 +113,7 @@ class StepJudge:
                 found = self._judge(pair, gap, rules)
                 if pair in signatures:
                     memory.replayed.add(pair.entry.layer)
-                    if gap is None:
+                    if gap is None and not self._has_other_limits(pair):
                         memory.equal.add(signatures[pair])
             if not pair.same:
                 memory.differing.add(pair.key)
@@ -128,7 +130,11 @@ class StepJudge:
     def _judge(self, pair: Pair, gap: Gap | None, rules: Rules) -> Difference | None:
         why, key = "", pair.entry.key
         if gap is not None:
-            if opacity.draws_differently([stretch(root) for root in self._graph.roots[pair]]):
+            # On a CPU the same step gets the same numbers.
+            alike = (
+                self._mode.lockstep and pair.value(FOLLOWER).is_cpu and pair.value(LEADER).is_cpu
+            )
+            if not alike and opacity.draws_differently(self._graph, pair):
                 rules.cannot_compare(
                     pair.entry,
                     f"{key} differs, but it depends on random numbers that the sides draw in "
@@ -137,6 +143,12 @@ class StepJudge:
                 return None
             if not (why := self._why_opaque(pair, gap)):
                 return self._other_meaning(pair, gap)
+            if self._mode.misled:
+                self._memory.postponed = (
+                    f"{key} could not be judged in the step that showed which modules correspond; "
+                    "give one more batch"
+                )
+                return None
             self._memory.opaque.setdefault(pair.entry.layer, why)
         if pair in self._excused or self._within_last_digits(pair) or self._wrong.lead_to(pair):
             return None
@@ -155,13 +167,16 @@ class StepJudge:
             finding = tensors.mismatch(*pair.values(), 1e300)
         return None if finding is None else self._other_values(pair, finding, gap)
 
+    def _has_other_limits(self, pair: Pair) -> bool:
+        """Such stretches may be equal on one step's data, and not on the next's."""
+        own, theirs = (self._graph.limits(root) for root in self._graph.roots[pair])
+        return own != theirs
+
     def _why_opaque(self, pair: Pair, gap: Gap) -> str:
-        stretches = [stretch(root) for root in self._graph.roots[pair]]
-        adopted = {id(point) for each in self._pairs for point in each.points}
-        if why := opacity.why_opaque(stretches, self._runs, adopted):
+        if why := opacity.why_opaque(self._graph, pair, self._runs, self._names):
             return why
         if gap.finding is None:
-            return "a call cannot be made again, or rounded constants set off flips"
+            return "a call cannot be made again, or only one side has a constant that was rounded"
         if self._mode.lockstep and not self._wrong.lead_to(pair):
             if not all(map(self._real(pair).is_faithful, _ROLES)):
                 return "the calls do not account for the values"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterable
@@ -9,12 +10,13 @@ from typing import Any
 
 from qparity import _native
 from qparity._aten.recorder import Tally
-from qparity._aten.watcher import Watcher, plain_state
+from qparity._aten.state import plain_state
+from qparity._aten.watcher import Watcher
 from qparity._calls import worth
 from qparity._calls.findings import Findings
 from qparity._calls.judge import Memory, Mode
 from qparity._calls.review import Review
-from qparity._calls.stepper import Start, Stepper
+from qparity._calls.stepper import Generators, Start, Stepper
 from qparity._lockstep.coverage import Seen
 from qparity._lockstep.doubts import no_gradients, shared_modules
 from qparity._lockstep.journal import Journal
@@ -48,6 +50,7 @@ class CallLockstep:
         self.seen = Seen()
         self._memory = Memory()
         self._tally = Tally()
+        self._generators = Generators()
         self._kinds: list[set[Any]] = [set(), set()]
         self._examined_steps = 0
         self._work = 0
@@ -66,17 +69,15 @@ class CallLockstep:
         verdict, seen = self.verdict, self.seen
         shared = shared_modules(self._sides)
         finished = all(map(self._step, batches))
-        tally = self._tally
-        verdict.worth = _native.Worth(
-            self._examined_steps, tally.by_oracle, tally.without_oracle, *tally.hardest
-        )
+        verdict.worth = self._tally.worth(self._examined_steps)
         if verdict.first is not None:
             verdict.steps_after = verdict.steps - verdict.first.step - 1
         if finished and verdict.steps:
             untrained = ""
             if must_train and not seen.gradients_compared:
                 untrained = no_gradients(self._sides[LEADER], seen.steps_by_mode[True])
-            verdict.reason = shared or seen.blanks.reason() or self._findings.doubt or untrained
+            doubt = self._findings.doubt or self._memory.postponed
+            verdict.reason = shared or seen.blanks.reason() or doubt or untrained
 
     def lines(self) -> list[tuple[str, str]]:
         return worth.lines_on_meaning(self._memory)
@@ -92,9 +93,10 @@ class CallLockstep:
             or self._work < SMALL_STEP
             or self._memory.wary
         )
-        runs = self._run_both(starts, batch, training, examined)
+        mode = Mode(training, examined, self._lockstep)
+        runs = self._run_both(starts, batch, mode)
         try:
-            return self._judge(runs, batch, Mode(training, examined, self._lockstep))
+            return self._judge(runs, batch, mode)
         finally:
             for run in runs:
                 run.release()
@@ -146,9 +148,7 @@ class CallLockstep:
             starts.append(Start(side, entangled))
         return starts
 
-    def _run_both(
-        self, starts: list[Start], batch: Any, training: bool, examined: bool
-    ) -> list[Run]:
+    def _run_both(self, starts: list[Start], batch: Any, mode: Mode) -> list[Run]:
         states = [plain_state(side) for side in self._sides]
         if self._names is None or self.pairing.keys != [set(state) for state in states]:
             arrays = [
@@ -158,25 +158,29 @@ class CallLockstep:
             self._names = Names(Pairing(self._sides, arrays))
         types = [{t.dtype for t in state.values() if t.is_floating_point()} for state in states]
         cast = len(types[0]) == len(types[1]) == 1 and types[0] != types[1]
-        runs: list[Run] = []
-        for role in (LEADER, FOLLOWER):
-            stepper, kinds = self._steppers[role], self._kinds[role]
-            starts[role].restore()
-            watcher = Watcher(
-                stepper.side,
-                self._names,
-                runs[0] if runs else None,
-                stepper.stepped,
-                self._tally,
-                None if examined else kinds,
-                self._lockstep,
-            )
-            stepper.run(watcher, batch, training, cast)
-            kinds |= watcher.recorder.kinds
-            if starts[role].entangled:
-                watcher.keep_state()
-            runs.insert(0, watcher.run)
-        return runs
+        self._generators.begin_step()
+        theirs = self._run(LEADER, starts[LEADER], None, batch, mode, cast)
+        self._generators.rewind(theirs)
+        own = self._run(FOLLOWER, starts[FOLLOWER], theirs, batch, mode, cast)
+        self._generators.end_step(own)
+        return [own, theirs]
+
+    def _run(
+        self, role: int, start: Start, leader: Run | None, batch: Any, mode: Mode, cast: bool
+    ) -> Run:
+        stepper, kinds = self._steppers[role], self._kinds[role]
+        known = None if mode.examined else kinds
+        names = self._known_names()
+        start.restore()
+        watcher = Watcher(
+            stepper.side, names, leader, stepper.stepped, self._tally, known, self._lockstep
+        )
+        with contextlib.closing(watcher):
+            stepper.run(watcher, batch, mode.training, cast)
+            if start.entangled:
+                watcher.state.keep()
+        kinds |= watcher.recorder.kinds
+        return watcher.run
 
     def _vanishes(self, batch: Any, key: str, change: Callable[[], object]) -> bool:
         return self._differs(batch, key, None) and not self._differs(batch, key, change)
@@ -194,10 +198,10 @@ class CallLockstep:
                 steppers = [Stepper(each.side, each.loss, None, None) for each in self._steppers]
                 again = CallLockstep(steppers, _native.Rules())
                 training = bool(self._sides[FOLLOWER].root.training)
-                runs = again._run_both(again._prepare(), batch, training, False)
+                mode = Mode(training, examined=False, lockstep=True)
+                runs = again._run_both(again._prepare(), batch, mode)
                 if any(run.error or run.failure for run in runs):
                     return change is not None
-                mode = Mode(training, examined=False, lockstep=True)
                 return Review(steppers, runs, again._known_names(), Memory(), mode).differs_at(key)
         finally:
             start.restore()

@@ -7,7 +7,6 @@ that was rounded to float32, so a pair may differ by as much as rounding those a
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,17 +17,16 @@ from qparity import _native
 from qparity._arrays import FLOAT32_EPSILON
 from qparity._aten import tensors
 from qparity._calls import replay
-from qparity._calls.graph import Graph, Node, calls_in
+from qparity._calls.graph import Graph, Node
 from qparity._calls.pairs import Pair
 from qparity._lockstep.pairing import FOLLOWER, LEADER
-from qparity._trace import Call, Origin, Version
+from qparity._trace import ITEM, Call, Origin, Version, is_short
 
 _FLOAT64_NOISE = 2.0**-48
 _EQUAL = 2.0**-36
 _MARGIN = 8
 # Two of them are opposite, so that one crosses any tie that is near enough.
 _SHADOWS = ((0, 1), (0, -1), (1, 1))
-_LARGEST = {float(torch.finfo(each).max): each for each in (torch.float16, torch.bfloat16)}
 
 
 @dataclasses.dataclass
@@ -41,15 +39,8 @@ class Gap:
     bound: Any = 0.0
 
 
-def is_short(number: float) -> bool:
-    """Whether somebody typed it, as opposed to its being some result's digits."""
-    return not math.isfinite(number) or float(f"{number:.6g}") == number or number % 2**-8 == 0
-
-
 def _rounding_of(number: float) -> float:
     """The relative error that a constant may have, by its digits."""
-    if (dtype := _LARGEST.get(abs(number))) is not None:
-        return tensors.epsilon_of(dtype)
     if is_short(number):
         return 0.0
     with np.errstate(over="ignore"):
@@ -57,17 +48,54 @@ def _rounding_of(number: float) -> float:
     return FLOAT32_EPSILON if single or float(f"{number:.12g}") == number else 0.0
 
 
+def _lone_roundings(nodes: list[Node]) -> list[dict[float, float]]:
+    """For each side, the rounding errors of the numbers that the other lacks."""
+    numbers: list[set[float]] = [set(), set()]
+    for node in nodes:
+        numbers[node.role].update(node.call.numbers() if node.call else ())
+    return [
+        {each: _rounding_of(each) for each in own - other if isinstance(each, float)}
+        for own, other in (numbers, numbers[::-1])
+    ]
+
+
+def _slack_of_tensors(nodes: list[Node]) -> dict[Node, float]:
+    """How far to move each tensor that only one side has."""
+    ops: dict[str, list[list[Any]]] = {}
+    readers: dict[Node, str] = {}
+    for node in nodes:
+        if node.call is not None:
+            ops.setdefault(node.call.place.layer, [[], []])[node.role].append(node.call.op)
+            readers |= {operand: node.call.place.layer for operand, _ in node.operands.values()}
+    leaves = {node: node.version for node in nodes if node.version is not None and node in readers}
+    kinds = {(node.role, readers[node], v.dtype, v.size) for node, v in leaves.items()}
+    slack = {}
+    for node, version in leaves.items():
+        epsilon, layer = tensors.epsilon_of(version.dtype), readers[node]
+        own, theirs = ops[layer]
+        if version.origin in (Origin.DRAWN, Origin.FROZEN):
+            continue
+        if own == theirs and (1 - node.role, layer, version.dtype, version.size) in kinds:
+            # The other side has its like in the same place, which was rounded in the same way.
+            epsilon = min(epsilon, FLOAT32_EPSILON)
+        # State may have been computed, as by folding. A constant was rounded once.
+        once = epsilon > FLOAT32_EPSILON and not version.observed
+        slack[node] = epsilon * (1.5 / _MARGIN if once else 1)
+    return slack
+
+
 def views(pair: Pair, flats: list[Any]) -> tuple[Any, Any]:
     own, theirs = (tensors.view(flats[role], pair.ref(role)) for role in (FOLLOWER, LEADER))
     return own, pair.fit(theirs, own)
 
 
-def _equal_within(value: Any) -> Any:
+def _equal_within(pair: Pair, value: Any) -> Any:
     if not tensors.is_float(value.dtype):
         return 0.0
     sizes = tensors.numbers(value).abs()
     usual = tensors.upper_quartile(sizes) + 2.0**-8 * tensors.largest(sizes)
-    return sizes.add_(usual).mul_(_EQUAL)
+    # One side may add an epsilon before item(), and the other after it.
+    return sizes.add_(usual).mul_(2.0**-19 if pair.point.name.startswith(ITEM) else _EQUAL)
 
 
 class Meaning:
@@ -87,28 +115,14 @@ class Meaning:
         return next(gap for each, gap in self._gaps if each is pair)
 
     def _second_look(self) -> Iterator[tuple[Pair, Gap | None]]:
-        self._roundings = self._lone_roundings()
-        self._coarsest = max([0.0, *(size for each in self._roundings for size in each.values())])
+        nodes = self._graph.unshared()
+        self._roundings = _lone_roundings(nodes)
+        self._slack = _slack_of_tensors(nodes)
+        sizes = [size for each in self._roundings for size in each.values()]
+        self._coarsest = max([0.0, *sizes, *self._slack.values()])
         groups = [self._graph.roots[pair] for pair in self._unequal]
         for pair, rows in zip(self._unequal, replay.replay(groups, self._shadowed), strict=True):
             yield pair, self._judge(pair, rows)
-
-    def _lone_roundings(self) -> list[dict[float, float]]:
-        """For each side, the rounding errors of the constants that the other lacks."""
-        nodes = self._graph.unshared()
-        numbers = [
-            {
-                number
-                for call in calls_in(node for node in nodes if node.role == role)
-                for number in call.numbers()
-            }
-            for role in (FOLLOWER, LEADER)
-        ]
-        found = []
-        for own, other in (numbers, numbers[::-1]):
-            sizes = {each: _rounding_of(each) for each in own - other if isinstance(each, float)}
-            found.append({number: size for number, size in sizes.items() if size})
-        return found
 
     def _shadowed(self, node: Node, operands: dict[Version, list[Any]]) -> list[list[Any]]:
         """Each value is the plain one, and unless it is shared one more for each shadow."""
@@ -116,13 +130,10 @@ class Meaning:
         results = [plain]
         for index, (seed, sign) in enumerate(() if node.shared else _SHADOWS, 1):
             if node.version is not None:
-                size = (
-                    2
-                    * tensors.epsilon_of(node.version.dtype)
-                    * (node.version.origin != Origin.DRAWN)
+                size = self._slack.get(node, 0.0)
+                results.append(
+                    [self._noise.shaken(plain[0], sign * size, seed, node.order, full=True)]
                 )
-                self._coarsest = max(self._coarsest, size)
-                results.append([self._noise.shaken(plain[0], sign * size, seed, node.order)])
                 continue
             shaken = {
                 key: self._noise.shaken(
@@ -152,17 +163,20 @@ class Meaning:
             for plain, shadow in zip(values, shadows, strict=True):
                 torch.maximum(spread, tensors.gap(plain, shadow), out=spread)
         usual = tensors.upper_quartile(spread)
-        bound = _equal_within(values[FOLLOWER]) + _MARGIN * spread.clamp_(min=usual)
+        bound = _equal_within(pair, values[FOLLOWER]) + _MARGIN * spread.clamp_(min=usual)
         if (finding := tensors.mismatch(*values, bound)) is not None:
             return Gap(finding, values, bound)
         # Flips that spread through a long stretch would excuse anything.
         size = tensors.largest(tensors.numbers(values[FOLLOWER]))
         spreading = usual > 2**10 * self._coarsest * size
-        return Gap() if spreading and tensors.largest(tensors.gap(*values)) > 2.0**-40 else None
+        gap = tensors.largest(tensors.gap(*values))
+        # And a constant in a half type makes the bound no tighter than measured noise.
+        coarse = self._coarsest > FLOAT32_EPSILON and gap > 2**10 * FLOAT32_EPSILON * size
+        return Gap() if (spreading or coarse) and gap > 2.0**-40 else None
 
 
 def _is_equal(pair: Pair, flats: list[Any]) -> bool:
     if any(each is None for each in flats):
         return False
     own, theirs = views(pair, flats)
-    return tensors.mismatch(own, theirs, _equal_within(own)) is None
+    return tensors.mismatch(own, theirs, _equal_within(pair, own)) is None

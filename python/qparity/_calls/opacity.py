@@ -2,53 +2,82 @@
 
 from __future__ import annotations
 
-from qparity._calls.graph import Node, calls_in
-from qparity._calls.meaning import is_short
-from qparity._keys import LOSS, ROOT, is_within, parent_of
-from qparity._trace import Leak, Origin, Run
+from typing import Any
+
+import torch
+
+from qparity._calls import replay
+from qparity._calls.graph import Graph, Node, calls_in, stretch
+from qparity._calls.pairs import Pair
+from qparity._names import Names
+from qparity._trace import Leak, Origin, Run, Version, is_short
 
 
-def why_opaque(stretches: list[list[Node]], runs: list[Run], adopted: set[int]) -> str:
-    """Empty if it is not. `adopted` has the ids of the points whose numbers both sides got."""
+def why_opaque(graph: Graph, pair: Pair, runs: list[Run], names: Names) -> str:
+    """Empty if it is not."""
+    # Python got the same numbers on both sides where both have the point.
+    keys = [names.by_key(role, run) for role, run in enumerate(runs)]
+    adopted = {id(each[key]) for key in keys[0].keys() & keys[1].keys() for each in keys}
+    stretches = [stretch(root) for root in graph.roots[pair]]
     calls = [calls_in(nodes) for nodes in stretches]
+    leaks = [
+        [
+            leak
+            for leak in run.leaks
+            if id(leak.point) not in adopted
+            if any(leak.may_reach(call.place.layer, call.time) for call in own)
+        ]
+        for run, own in zip(runs, calls, strict=True)
+    ]
+    # Where one side has fixed numbers in the same ops, the other's cannot have to do with its data.
+    same_ops = [call.op for call in calls[0]] == [call.op for call in calls[1]]
+    if _at_other_rates(stretches):
+        return ""
     for role, nodes in enumerate(stretches):
-        if any(node.version and node.version.origin == Origin.OUTSIDE for node in nodes):
+        if _leaves(nodes, Origin.OUTSIDE):
             return "a tensor comes from outside PyTorch's calls, as from NumPy or an extension"
-        others = calls[1 - role]
         for call in calls[role]:
-            if call.opaque and all(call.op != each.op for each in others):
+            if call.opaque and all(call.op != each.op for each in calls[1 - role]):
                 return f"{call.name} cannot be run in float64"
-        leaks = [each for each in runs[role].leaks if id(each.point) not in adopted]
-        theirs = {number for call in others for number in call.numbers()} if leaks else set()
-        for node in nodes if leaks else ():
-            if node.call is None or not any(_may_reach(each, node) for each in leaks):
-                continue
-            constant = any(each.version and not each.shared for each, _ in node.operands.values())
-            if constant or not all(map(is_short, set(node.call.numbers()) - theirs)):
+        if leaks[role] and (leaks[1 - role] or not same_ops):
+            theirs = {number for call in calls[1 - role] for number in call.numbers()}
+            if any(_takes_a_result(node, leaks[role], theirs) for node in nodes):
                 return "Python computes a number from a tensor's values, as with item()"
+    if not all(_still_holds(graph, role, nodes) for role, nodes in enumerate(stretches)):
+        return "a mask decides a shape, and falls otherwise in float64"
     return ""
 
 
-def _may_reach(leak: Leak, node: Node) -> bool:
-    assert node.call is not None
-    source, user = leak.place.layer, node.call.place.layer
-    if leak.time > node.call.time or source == user:
-        return leak.time <= node.call.time
-    if LOSS in (source, user):
+def _leaves(nodes: list[Node], origin: Origin) -> list[Version]:
+    return [node.version for node in nodes if node.version and node.version.origin == origin]
+
+
+def _takes_a_result(node: Node, leaks: list[Leak], theirs: set[float]) -> bool:
+    call = node.call
+    if call is None or not any(each.may_reach(call.place.layer, call.time) for each in leaks):
         return False
-    siblings = parent_of(source) == parent_of(user) != ROOT
-    return siblings or is_within(user, source) or is_within(source, user)
+    return not all(map(is_short, set(call.numbers()) - theirs))
 
 
-def draws_differently(stretches: list[list[Node]]) -> bool:
-    """Whether both sides draw random numbers, and not merely at another rate."""
-    own, theirs = (
-        {
-            each.version.draw
-            for each in nodes
-            if each.version and each.version.origin == Origin.DRAWN
-        }
-        for nodes in stretches
+def _still_holds(graph: Graph, role: int, nodes: list[Node]) -> bool:
+    frozen = _leaves(nodes, Origin.FROZEN)
+    values = replay.replay([[graph.before(role, each)] for each in frozen], replay.in_float64)
+    return all(
+        flat is not None and each.held and torch.equal(flat, each.held.flat.to(flat.dtype))
+        for each, (flat,) in zip(frozen, values, strict=True)
     )
-    same_ops = {draw[0] for draw in own} == {draw[0] for draw in theirs}
-    return bool(own and theirs) and (own == theirs or not same_ops)
+
+
+def _draws(stretches: list[list[Node]]) -> list[set[tuple[Any, ...]]]:
+    return [{n.version.draw for n in nodes if n.version and n.version.draw} for nodes in stretches]
+
+
+def _at_other_rates(stretches: list[list[Node]]) -> bool:
+    own, theirs = _draws(stretches)
+    return own != theirs and {draw[0] for draw in own} == {draw[0] for draw in theirs}
+
+
+def draws_differently(graph: Graph, pair: Pair) -> bool:
+    """Whether both sides draw random numbers of their own, and not merely at another rate."""
+    stretches = [stretch(root) for root in graph.roots[pair]]
+    return all(_draws(stretches)) and not _at_other_rates(stretches)

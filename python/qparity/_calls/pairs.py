@@ -10,7 +10,7 @@ from qparity._keys import ROOT, layer_of, parent_of
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._names import Names
 from qparity._native import Entry, Phase
-from qparity._trace import Point, Ref, Run
+from qparity._trace import ITEM, Origin, Point, Ref, Run, is_short
 
 
 @dataclasses.dataclass(eq=False)
@@ -51,12 +51,15 @@ class Pair:
         return own, self.fit(self.value(LEADER), own)
 
     def fit(self, theirs: Any, own: Any) -> Any:
-        return tensors.fitted(theirs, tuple(own.shape), self.transposed)
+        mixed = self.ref(FOLLOWER).dtype != self.ref(LEADER).dtype
+        return tensors.fitted(theirs, own, self.transposed, mixed)
 
 
-def pairs_of(runs: list[Run], names: Names, statistics: set[str]) -> list[Pair]:
+def pairs_of(runs: list[Run], names: Names, statistics: set[str], lockstep: bool) -> list[Pair]:
     """`statistics` are the keys of the state that forward passes move, and not the optimizer."""
     points = [names.by_key(role, run) for role, run in enumerate(runs)]
+    if not lockstep and not _called_alike(runs, points):
+        points = [{k: p for k, p in each.items() if not _is_the_models(p)} for each in points]
     whole = not any(run.error for run in runs)
     timed = []
     for key, point in points[FOLLOWER].items():
@@ -67,7 +70,7 @@ def pairs_of(runs: list[Run], names: Names, statistics: set[str]) -> list[Pair]:
             continue
         transposed = names.is_transposed(point, runs[FOLLOWER])
         pair = Pair(key, names.entry(key, point), (point, theirs), transposed)
-        if point.at_border and not point.required and not _correspond(pair):
+        if point.at_border and not point.required and not _correspond(pair, runs, lockstep):
             continue
         if not point.at_border and theirs is None:
             continue
@@ -84,12 +87,40 @@ def pairs_of(runs: list[Run], names: Names, statistics: set[str]) -> list[Pair]:
     return [pair for _, pair in sorted(timed, key=lambda each: each[0])]
 
 
-def _correspond(pair: Pair) -> bool:
-    """Two modules may take a mask in different forms, and are still held to one output."""
-    kinds = {tensors.is_float(pair.ref(role).dtype) for role in (FOLLOWER, LEADER)}
-    if pair.point.name.startswith("output") and pair.point.phase == Phase.FORWARD:
+def _is_the_models(point: Point) -> bool:
+    return point.at_border and point.owner == ROOT
+
+
+def _called_alike(runs: list[Run], points: list[dict[str, Point]]) -> bool:
+    """For two step functions: whether each calls the model once, and with the same tensors."""
+    own, theirs = (
+        {key: p for key, p in each.items() if _is_the_models(p) and p.name.startswith("input")}
+        for each in points
+    )
+    once = all(run.counts.get(ROOT) == 1 for run in runs)
+    return once and own.keys() == theirs.keys() and all(each.same for each in own.values())
+
+
+def _correspond(pair: Pair, runs: list[Run], lockstep: bool) -> bool:
+    point = pair.point
+    if lockstep and point.name.startswith("output") and point.phase == Phase.FORWARD:
         return True
+    # Two modules may take a mask in different forms, and are still held to one output.
+    kinds = {tensors.is_float(pair.ref(role).dtype) for role in (FOLLOWER, LEADER)}
+    if point.name.startswith(ITEM) and not _is_used(point, runs[FOLLOWER]):
+        return False
     return pair.fits and len(kinds) == 1
+
+
+def _is_used(point: Point, run: Run) -> bool:
+    """Whether a number that Python got may have come back, and was not just logged."""
+    (leak,) = [each for each in run.leaks if each.point is point]
+    return any(
+        not all(map(is_short, call.numbers()))
+        or any(version.origin == Origin.OUTSIDE for version in call.reads)
+        for call in run.calls[leak.time :]
+        if leak.may_reach(call.place.layer, call.time)
+    )
 
 
 def _when_observed(layer: str, run: Run) -> tuple[float, int]:

@@ -71,7 +71,7 @@ def _patched(node: Node, operands: dict[Version, Any]) -> Any:
         flat = value.new_empty(own.version.size, dtype=wide_type(own.dtype))
     target = tensors.view(flat, own)
     if not tensors.repeats_elements(target):
-        target.copy_(node.patch.fit(value, target))
+        target.copy_(tensors.fitted(value, target, node.patch.transposed, mixed=False))
     return flat
 
 
@@ -87,17 +87,20 @@ class Noise:
         number = float(self._numbers[hash(seed) % _PERIOD])
         return 1 + size * (number + (1 if number > 0 else -1))
 
-    def shaken(self, flat: Any, size: float, *seed: int) -> Any:
-        """Each element moves by up to `size`, and the other way if that is negative. Levels,
-        counts and masks stay, as arithmetic on whole numbers is exact."""
+    def shaken(self, flat: Any, size: float, *seed: int, full: bool = False) -> Any:
+        """Each element moves by up to `size`, or by `full` that, and the other way if it is
+        negative. Levels, counts and masks stay, as arithmetic on them is exact."""
         if flat is None or not tensors.is_float(flat.dtype) or not tensors.is_dense(flat):
             return flat
         if not flat.is_complex() and tensors.is_whole(flat):
             return flat
         start = hash(seed) % _PERIOD
-        factors = 1 + size * self._numbers[start : start + min(_PERIOD, len(flat))].to(flat.device)
+        numbers = self._numbers[start : start + min(_PERIOD, len(flat))].to(flat.device)
+        factors = 1 + size * (numbers.sign() if full else numbers)
         shaken, whole = torch.empty_like(flat), len(flat) - len(flat) % _PERIOD
         if whole:
             torch.mul(flat[:whole].view(-1, _PERIOD), factors, out=shaken[:whole].view(-1, _PERIOD))
         torch.mul(flat[whole:], factors[: len(flat) - whole], out=shaken[whole:])
+        if not flat.is_complex() and flat.min() < -(2.0**100):
+            return torch.where(tensors.is_mask(flat), flat, shaken)
         return shaken

@@ -46,7 +46,7 @@ class Review:
                 [rows.trace_of(role, runs[role], names, set())[0] for role in _ROLES]
             ):
                 mode.misled = True
-            self.pairs = pairs_of(runs, names, self._statistics())
+            self.pairs = pairs_of(runs, names, self._statistics(), mode.lockstep)
             self._judge = StepJudge(runs, self.pairs, names, memory, mode)
         self.side_runs = rows.side_runs(self._sides, runs, names, self.pairs)
         # The user's own step may change a quantizer's state between its calls.

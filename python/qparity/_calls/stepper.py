@@ -12,10 +12,12 @@ import numpy as np
 import torch
 
 from qparity._aten import batches
-from qparity._aten.watcher import Watcher, plain_state
+from qparity._aten.state import plain_state
+from qparity._aten.watcher import Watcher
 from qparity._frameworks.side import Side
 from qparity._lockstep.player import split_batch
 from qparity._lockstep.snapshot import Snapshot
+from qparity._trace import Run
 
 
 class Start:
@@ -38,6 +40,28 @@ class Start:
             self._snapshot.restore()
         for tensor, gradient in self._gradients:
             tensor.grad = None if gradient is None else gradient.clone()
+
+
+class Generators:
+    """One of the user's may serve both sides, and then has to give each the same numbers."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, Any] = {}
+        self._starts: dict[int, Any] = {}
+        self._ends: dict[int, Any] = {}
+
+    def begin_step(self) -> None:
+        self._starts = {address: each.get_state() for address, each in self._known.items()}
+
+    def rewind(self, first: Run) -> None:
+        self._known = {address: each for address, (each, _) in first.generators.items()}
+        self._ends = {address: each.get_state() for address, each in self._known.items()}
+        for address, (generator, state) in first.generators.items():
+            generator.set_state(self._starts.get(address, state))
+
+    def end_step(self, second: Run) -> None:
+        for address in self._known.keys() - second.generators.keys():
+            self._known[address].set_state(self._ends[address])
 
 
 class Stepper:
@@ -69,13 +93,15 @@ class Stepper:
         dtype = next((each.dtype for each in state if each.is_floating_point()), None)
         own = {side.memory(each) for each in state}
         batch = batches.copied(batch, side.device(), dtype if cast else None, own, not self.step)
+        given = batches.tensors_of(batch)
         if self.step is not None:
-            with side.running(True), watcher.watching(batches.tensors_of(batch)):
+            watcher.state.name_inputs(tuple(given), {})
+            with side.running(True), watcher.watching(given, whole_step=True):
                 watcher.take_loss(self.step(side.model, self.optimizer, batch))
             return
         parts = split_batch(batch, side.root.forward)
         training = training and self.loss is not None
-        watcher.name_inputs(parts.args, parts.kwargs)
+        watcher.state.name_inputs(parts.args, parts.kwargs)
         numbers = itertools.count(1)
 
         def passes() -> Any:
@@ -89,13 +115,15 @@ class Stepper:
             watcher.take_loss(loss, next(numbers))
             if training and loss.requires_grad:
                 side.backward([loss])
+            elif training:
+                watcher.take_gradients()
             return loss
 
         def closure() -> Any:
             with watcher.outside_the_optimizer():
                 return passes()
 
-        with side.running(training), watcher.watching(batches.tensors_of(batch)):
+        with side.running(training), watcher.watching(given, whole_step=False):
             if not training or self.optimizer is None:
                 passes()
             elif _needs_closure(self.optimizer):

@@ -13,7 +13,7 @@ from qparity._lockstep.coverage import Seen, some
 from qparity._lockstep.doubts import lone_state
 from qparity._lockstep.pairing import FOLLOWER
 from qparity._native import Phase
-from qparity._trace import Run
+from qparity._trace import ELSEWHERE, Run
 
 
 def take_stock(review: Review, runs: list[Run], findings: Findings, seen: Seen) -> None:
@@ -35,6 +35,14 @@ def take_stock(review: Review, runs: list[Run], findings: Findings, seen: Seen) 
         seen.gradients_compared = any(tensors.numbers(each).any() for each in gradients)
         # A step that updates by hand shows its gradients in the weights alone.
         seen.gradients_compared |= not gradients and _has_trained(own, run)
+    copies = {point.ref.version: point for point in run.copies if point.ref is not None}
+    for before, _ in (each for call in run.calls for each in call.written) if copies else ():
+        if (point := copies.get(before.version)) is not None:
+            key = f"{point.owner}/{point.name}"
+            findings.cannot_test(key, f"the reference went on from a copy of {key}, and changed it")
+    paired = {id(point) for pair in review.pairs for point in pair.points}
+    outside = (point for each in runs for point in each.points if point.owner == ELSEWHERE)
+    seen.lone_tensors_outside |= any(id(point) not in paired for point in outside)
     for side_run, each in zip(review.side_runs, runs, strict=True):
         _doubt_lone_state(side_run, each, findings)
 
@@ -83,4 +91,4 @@ def lines_on_meaning(memory: Memory) -> list[tuple[str, str]]:
     for why in dict.fromkeys(memory.opaque.values()):
         layers = some([layer for layer, each in memory.opaque.items() if each == why])
         lines.append(("opaque", f"{layers}: held only to measured noise, since {why}"))
-    return lines or [("meaning", "the sides make the same calls")]
+    return lines or [("meaning", "the sides make the same calls, if perhaps in other types")]

@@ -19,6 +19,7 @@ class Seen:
     never_called: set[str] | None = None
     steps_by_mode: dict[bool, int] = dataclasses.field(default_factory=lambda: {True: 0, False: 0})
     gradients_compared: bool = False
+    lone_tensors_outside: bool = False
 
 
 def counted(count: int, noun: str) -> str:

@@ -146,7 +146,7 @@ def _may_quantize(x: Array, y: Array) -> bool:
     lanes += [(x.take(0, axis), y.take(0, axis)) for axis in range(x.ndim) if x.ndim > 1]
     for given, made in lanes:
         ordered = made.ravel()[np.argsort(given, axis=None)]
-        if ordered.size >= 4 and (ordered[1:] >= ordered[:-1]).all():
+        if ordered.size >= 4 and (ordered[1:] >= ordered[:-1]).all() and ordered[0] < ordered[-1]:
             return True
     return False
 

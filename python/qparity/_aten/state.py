@@ -1,0 +1,175 @@
+"""Takes the points of all that outlives a pass: state, gradients and the optimizer's slots."""
+
+from __future__ import annotations
+
+import collections
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from qparity._aten import tensors
+from qparity._aten.points import Points
+from qparity._aten.storages import Storages
+from qparity._aten.tensors import unseen
+from qparity._frameworks.side import Side
+from qparity._keys import ROOT, map_inputs, numbered
+from qparity._native import Phase
+from qparity._trace import ELSEWHERE, Origin, Point
+
+
+def plain_state(side: Side) -> dict[str, Any]:
+    """Parameters and buffers, with a subclass as the tensors that it wraps."""
+    return {
+        key + suffix: part
+        for key, tensor in side.tensors().items()
+        for suffix, part in tensors.parts(tensor)
+    }
+
+
+def date(point: Point) -> None:
+    """Causes come before effects, so a point goes by when its value was made."""
+    if point.ref is not None and point.ref.version.call is not None:
+        point.time = point.ref.version.call.time + 0.5
+
+
+def _dense(tensor: Any) -> Any:
+    return tensor if tensors.is_dense(tensor) else tensors.densified(tensor)
+
+
+class StatePoints:
+    def __init__(self, side: Side, stepped: list[Any], storages: Storages, points: Points) -> None:
+        """`stepped` has the side's optimizers."""
+        self._side, self._stepped = side, stepped
+        self._storages, self._points = storages, points
+        self._inputs: dict[str, Any] = {}
+        self._starts: dict[str, Point] = {}
+        self._rounds = 0
+
+    def _state(self) -> Iterator[tuple[str, str, Any]]:
+        """The key of a parameter or buffer, a suffix for an optimizer's slot, and the tensor."""
+        for key, tensor in plain_state(self._side).items():
+            yield key, "", tensor
+        for optimizer in self._stepped:
+            for key, tensor in self._side.tensors().items():
+                for name, slot in optimizer.state.get(tensor, {}).items():
+                    if isinstance(slot, torch.Tensor):
+                        yield from ((key, f".{name}{at}", t) for at, t in tensors.parts(slot))
+
+    def _attributes(self) -> list[Any]:
+        return [each for module in self._side.modules().values() for each in vars(module).values()]
+
+    def _take_as_given(self, values: list[Any], origin: Origin = Origin.GIVEN) -> None:
+        for each in values:
+            plain = isinstance(each, torch.Tensor) and not tensors.is_wrapper(type(each))
+            if plain and tensors.is_dense(each) and self._storages.version_of(each) is None:
+                self._storages.restart(each, origin)
+
+    def take_start(self, batch: list[Any]) -> None:
+        with unseen():
+            state = [each for each in self._state() if tensors.is_dense(each[2])]
+            given = [part for each in batch for _, part in tensors.parts(each)]
+            given = [each for each in given if tensors.is_dense(each)]
+            self._take_as_given(given + [tensor for _, _, tensor in state] + self._attributes())
+            taken = []
+            for key, slot, tensor in state:
+                point = self._points.new(key, f"{slot}@before", Phase.START, given=True)
+                self._starts[key + slot] = point
+                taken.append((point, tensor))
+            for index, tensor in enumerate(given):
+                taken.append(
+                    (self._points.new("(batch)", f"/{index}", Phase.FORWARD, given=True), tensor)
+                )
+            for point, tensor in taken:
+                self._points.take(point, tensor)
+                self._storages.ref(tensor).version.observed = True
+
+    def take_settings(self, optimizer: Any) -> None:
+        """A learning rate may be a tensor."""
+        with unseen():
+            self._take_as_given(
+                [each for group in optimizer.param_groups for each in group.values()]
+            )
+
+    def take_constants(self, module: Any) -> None:
+        """Of a module that is no part of the model, such as a loss with weights or a teacher."""
+        with unseen():
+            self._take_as_given([*module.parameters(False), *module.buffers(False)], Origin.FOREIGN)
+
+    def name_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Their gradients are then compared."""
+        map_inputs(self._inputs.setdefault, args, kwargs)
+
+    def keep(self) -> None:
+        """Before the state is changed by other means than calls."""
+        with unseen():
+            for each in [*plain_state(self._side).values(), *self._attributes()]:
+                if isinstance(each, torch.Tensor) and not tensors.is_wrapper(type(each)):
+                    self._storages.protect(each)
+
+    def has_trained(self) -> bool:
+        with unseen():
+            return any(
+                start.ref.version is not self._storages.version_of(tensor)
+                for key, tensor in self._side.tensors().items()
+                if tensor.requires_grad and (start := self._starts.get(key)) and start.ref
+            )
+
+    def take_gradients(self) -> None:
+        self._rounds += 1
+        suffix = numbered(".grad", self._rounds)
+        inputs = {f"{ROOT}/{name}": each for name, each in self._inputs.items()}
+        taken = []
+        for key, tensor in (self._side.tensors() | inputs).items():
+            if not torch.is_tensor(tensor) or not tensor.is_leaf:
+                continue
+            if tensor.grad is None:
+                self._points.new(key, suffix, Phase.BACKWARD, required=True)
+                continue
+            for at, part in tensors.parts(tensor.grad):
+                dense = _dense(part)
+                point = self._points.new(key, suffix + at, Phase.BACKWARD, required=not at)
+                with unseen():
+                    value = self._points.take(point, dense)
+                date(point)
+                if dense is part:
+                    taken.append((point, part, value))
+        with unseen():
+            self._points.restart(taken)
+
+    def take_end(self) -> None:
+        taken, state = [], list(self._state())
+        for key, slot, tensor in state:
+            dense = _dense(tensor)
+            point = self._points.new(key, f"{slot}@after", Phase.END)
+            with unseen():
+                value = self._points.take(point, dense)
+            start, theirs = self._starts.get(key + slot), self._points.counterpart(point)
+            if start is not None and start.ref is not None and point.ref is not None:
+                version = point.ref.version
+                point.idle = version is start.ref.version and not version.touched
+            # State that nothing reads stays as it is, until something does.
+            if value is not None and dense is tensor and theirs is not None:
+                if not (point.idle and theirs.idle):
+                    taken.append((point, tensor, value))
+        with unseen():
+            self._take_others([tensor for _, _, tensor in state])
+            self._points.restart(taken)
+
+    def _take_others(self, state: list[Any]) -> None:
+        """What the step has changed outside the model has no name, and goes by what it held."""
+        gradients = [each.grad for each in self._side.tensors().values() if each.is_leaf]
+        known = [each for each in state + gradients if each is not None]
+        addresses = {self._storages.address(p) for each in known for _, p in tensors.parts(each)}
+        counts: collections.Counter[int] = collections.Counter()
+        for tensor, before in self._storages.changed:
+            assert before.version.held is not None
+            flat = tensors.numbers(before.version.held.flat)
+            # All counters and sums start alike.
+            telling = tensor.requires_grad or (flat.numel() > 1 and flat.min() != flat.max())
+            if telling and self._storages.address(tensor) not in addresses:
+                mark = zlib.crc32(tensors.to_array(flat))
+                counts[mark] += 1
+                name = numbered(f"/{mark:08x}", counts[mark]) + "@after"
+                self._points.take(self._points.new(ELSEWHERE, name, Phase.END), tensor)
