@@ -11,6 +11,8 @@ from faults import override
 from models import batches, check, found, sgd, twins
 from torch import nn
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
+from transformers import MixtralConfig, MixtralForCausalLM
+from wrong_kernels import WrongKernel
 
 import qparity
 
@@ -484,3 +486,82 @@ def test_a_batch_that_is_an_object():
     batch = types.SimpleNamespace(x=DATA[0][0].clone())
     qparity.check(*twins(Glued), [batch], step=step).assert_agree()
     assert torch.equal(batch.x, DATA[0][0])
+
+
+class Router(nn.Module):
+    """It returns a tensor that it has already gone on from."""
+
+    factor = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(10, 10))
+
+    def forward(self, x):
+        logits = x @ self.weight
+        return logits, logits.float().softmax(-1) * self.factor
+
+
+def test_an_output_that_another_output_was_made_from():
+    def run(factor):
+        models = glued(lambda self, h: self.router(h)[1].to(h.dtype))
+        models[0].router = Router()
+        models[1].router = copy.deepcopy(models[0].router)
+        models[1].router.factor = factor
+        return check(models[0], models[1].bfloat16(), DATA, optimizer=None)
+
+    run(1).assert_agree()
+    assert found(run(1 + 1e-5))[:2] == (0, "router")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_experts_in_a_loop_against_one_grouped_product(dtype):
+    def mixtral(experts):
+        sizes = {"hidden_size": 32, "intermediate_size": 32, "num_local_experts": 4}
+        heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+        config = MixtralConfig(vocab_size=16, num_hidden_layers=1, **sizes, **heads)
+        config.use_cache, config._experts_implementation = False, experts
+        torch.manual_seed(0)
+        return MixtralForCausalLM(config).to(dtype)
+
+    def run(models):
+        tokens = torch.randint(16, (2, 8), generator=torch.Generator().manual_seed(0))
+        return qparity.check(*models, [(tokens, None)], loss=lambda y, _: y.logits.square().sum())
+
+    models = mixtral("eager"), mixtral("grouped_mm")
+    result = run(models)
+    result.assert_agree()
+    assert "measured noise" not in str(result) and "no oracle" not in str(result)
+    with WrongKernel("aten._grouped_mm", 1e-3, models[1:], models[:1]):
+        first = run(models).first
+    assert (first.op, first.side) == ("aten._grouped_mm", "candidate")
+
+
+class Positions(nn.Module):
+    factor = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rates", torch.rand(10))
+        self.norm = nn.LayerNorm(10)
+
+    def forward(self, h):
+        return (self.rates.float() * 7).cos() * self.factor
+
+
+class WideResidual(Positions):
+    def forward(self, h):
+        return h * self.factor + self.norm(h.to(self.rates.dtype))
+
+
+@pytest.mark.parametrize("part", [Positions, WideResidual])
+def test_float32_code_that_reads_what_only_one_side_has_rounded(part):
+    def run(factor):
+        models = glued(lambda self, h: h + self.part(h.float().tanh()).to(h.dtype))
+        models[0].part = part()
+        models[1].part = copy.deepcopy(models[0].part)
+        models[1].part.factor = factor
+        return check(models[0], models[1].bfloat16(), DATA, optimizer=None)
+
+    run(1).assert_agree()
+    assert found(run(1 + 1e-5))[:2] == (0, "part")

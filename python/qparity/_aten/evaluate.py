@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from qparity._aten import choices, tensors
+from qparity._aten import choices, grouped, tensors
 from qparity._aten.ops import facts_of, results_in
 from qparity._aten.widen import wide_type
 from qparity._trace import Call, Ref, Version
@@ -103,7 +103,9 @@ def _plainly(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _widely(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The kernels that work with a gradient scaler take its tensors in float32 only."""
+    if facts_of(op).short == "_grouped_mm":
+        return grouped.multiply(facts_of(op).named(args, kwargs))
+    # The kernels that work with a gradient scaler take its tensors in float32 only.
     if facts_of(op).short == "_amp_foreach_non_finite_check_and_unscale_":
         gradients, found_infinity, inverse_scale = args
         for each in gradients:

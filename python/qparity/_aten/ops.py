@@ -11,6 +11,8 @@ import torch
 _EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty"}
 _EMPTY |= {"new_empty_strided"}
 _OVERWRITING = {"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"}
+# They replace some elements of their first operand, which may so be an empty tensor.
+_FILLING = {"index_put", "_index_put_impl", "index_copy", "scatter"}
 # They take only the shape and the type of their first operand.
 _SHAPED_LIKE = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 _UNDECLARED_WRITES = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
@@ -33,6 +35,7 @@ class Facts:
     # It reaches us whole only in inference mode.
     is_composite: bool
     is_empty: bool
+    fills: bool
     may_draw: bool
     # A second run would wait for other processes.
     is_collective: bool
@@ -84,6 +87,7 @@ def facts_of(op: Any) -> Facts:
         and op.has_kernel_for_dispatch_key(_COMPOSITE)
         and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU),
         is_empty=short in _EMPTY,
+        fills=short.removesuffix("_") in _FILLING,
         may_draw=may_draw,
         is_collective="c10d" in name,
         writes=writes,

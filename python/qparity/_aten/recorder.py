@@ -211,7 +211,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             if not isinstance(value, torch.Tensor):
                 return value
             read = name not in facts.ignores
-            ref = refs[id(value)] = refs.get(id(value)) or self._storages.ref(value, read)
+            needed = read and not (facts.fills and name == "self")
+            ref = refs[id(value)] = refs.get(id(value)) or self._storages.ref(value, needed)
             written = name in facts.writes
             ref.version.touched |= read or written
             if read or ref.geometry is None or (written and not ref.covers()):

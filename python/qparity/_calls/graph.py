@@ -62,23 +62,29 @@ def calls_in(nodes: Iterable[Node]) -> list[Call]:
     return [node.call for node in nodes if node.call is not None]
 
 
-def real_stretch(role: int, ref: Ref, anchors: set[Version]) -> Value:
-    """One side's own calls, from the nearest versions whose real content is known."""
+def real_stretch(role: int, ref: Ref, anchors: dict[Version, float]) -> Value:
+    """One side's own calls, from the nearest versions whose real content is known. `anchors` says
+    from when on: a call that read a version before it was adopted got another content."""
+
+    def is_known(version: Version, reader: Call) -> bool:
+        return version.call is None or anchors.get(version, math.inf) < reader.time
+
+    leaves: dict[Version, Value] = {}
+    made: dict[Version, Value] = {}
     calls: dict[int, Call] = {}
-    values: dict[Version, Value] = {}
-    waiting = [ref.version]
+    waiting = [ref.version.call]
     while waiting:
-        version = waiting.pop()
-        if version.call is None or (version in anchors and version is not ref.version):
-            values.setdefault(version, (Node(role, version=version), 0))
-        elif version.call.time not in calls:
-            calls[version.call.time] = version.call
-            waiting += version.call.reads
+        if (call := waiting.pop()) is not None and call.time not in calls:
+            calls[call.time] = call
+            waiting += [each.call for each in call.reads if not is_known(each, call)]
     for _, call in sorted(calls.items()):
-        node = Node(role, call, {version: values[version] for version in call.reads})
-        for index, version in enumerate(call.outputs):
-            values.setdefault(version, (node, index))
-    return values[ref.version]
+        for version in call.reads:
+            if is_known(version, call) and version not in leaves:
+                leaves[version] = Node(role, version=version), 0
+        operands = {each: (leaves if is_known(each, call) else made)[each] for each in call.reads}
+        node = Node(role, call, operands)
+        made |= {version: (node, index) for index, version in enumerate(call.outputs)}
+    return made.get(ref.version) or (Node(role, version=ref.version), 0)
 
 
 class Graph:

@@ -16,7 +16,7 @@ from qparity._calls.blame import Blamer
 from qparity._calls.difference import SIDES, Blame, Difference
 from qparity._calls.graph import Graph, calls_in, stretch
 from qparity._calls.meaning import Gap, Meaning
-from qparity._calls.pairs import Pair
+from qparity._calls.pairs import Anchors, Pair
 from qparity._calls.replay import Noise
 from qparity._calls.rounding import Rounding
 from qparity._calls.wrong_calls import WrongCalls
@@ -72,7 +72,7 @@ class StepJudge:
         self._runs, self._pairs, self._names = runs, pairs, names
         self._memory, self._mode = memory, mode
         self._graph = Graph(runs, pairs)
-        self._anchors = {pair.ref(role).version for pair in pairs if pair.fits for role in _ROLES}
+        self._anchors = Anchors(pairs)
         self._wrong = WrongCalls(runs, pairs, names, self._real)
         self._latest: tuple[Pair, Rounding] | None = None
         # How far the real values of each pair that differs were allowed to.

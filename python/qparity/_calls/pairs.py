@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import Any
 
 from qparity._aten import tensors
@@ -10,7 +11,7 @@ from qparity._keys import ROOT, layer_of, parent_of
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._names import Names
 from qparity._native import Entry, Phase
-from qparity._trace import ITEM, Origin, Point, Ref, Run, is_short
+from qparity._trace import ITEM, Origin, Point, Ref, Run, Version, is_short
 
 
 @dataclasses.dataclass(eq=False)
@@ -85,6 +86,33 @@ def pairs_of(runs: list[Run], names: Names, statistics: set[str], lockstep: bool
             time = runs[FOLLOWER].exits.get(point.owner, len(runs[FOLLOWER].calls)) + 0.25
             timed.append(((time, 0), Pair(key, names.entry(key, point), (None, point))))
     return [pair for _, pair in sorted(timed, key=lambda each: each[0])]
+
+
+class Anchors:
+    """The versions whose real content is held, since they are part of a pair."""
+
+    def __init__(self, pairs: list[Pair]) -> None:
+        # From when on calls have read that content, and not the one that it replaced.
+        self.since: dict[Version, float] = {}
+        self._mixed: dict[Version, list[Pair]] = {}
+        for pair in (each for each in pairs if each.fits):
+            adopted = pair.point.at_border and not pair.same
+            for role in (FOLLOWER, LEADER):
+                version, time = pair.ref(role).version, pair.time(role) if adopted else -math.inf
+                self.since[version] = max(time, self.since.get(version, time))
+            if pair.ref(FOLLOWER).dtype != pair.ref(LEADER).dtype:
+                self._mixed.setdefault(pair.ref(FOLLOWER).version, []).append(pair)
+
+    def rounded_types(self, leaves: set[Version]) -> set[Any]:
+        """Of the inputs that one side has rounded and the other has not: state, and a tensor that
+        was adopted in one place and is read in another."""
+        return {
+            pair.ref(role).dtype
+            for version in leaves
+            for pair in self._mixed.get(version, ())
+            if not pair.point.at_border or pair.ref(LEADER).version not in leaves
+            for role in (FOLLOWER, LEADER)
+        }
 
 
 def _is_the_models(point: Point) -> bool:

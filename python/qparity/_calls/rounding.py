@@ -16,7 +16,7 @@ from qparity._arrays import FLOAT32_EPSILON
 from qparity._aten import tensors
 from qparity._calls import replay
 from qparity._calls.graph import Node, calls_in, real_stretch, stretch
-from qparity._calls.pairs import Pair
+from qparity._calls.pairs import Anchors, Pair
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._trace import Version
 
@@ -26,15 +26,16 @@ GENEROUS = (1, 2, 4, 8, 8, 8, 8, 8)
 
 
 class Rounding:
-    def __init__(self, pair: Pair, anchors: set[Version], noise: replay.Noise) -> None:
+    def __init__(self, pair: Pair, anchors: Anchors, noise: replay.Noise) -> None:
         self._pair = pair
         self._noise = noise
-        self.roots = [real_stretch(role, pair.ref(role), anchors) for role in (FOLLOWER, LEADER)]
+        self.roots = [real_stretch(r, pair.ref(r), anchors.since) for r in (FOLLOWER, LEADER)]
         self.nodes = [stretch(root) for root in self.roots]
         self.calls = [calls_in(nodes) for nodes in self.nodes]
         calls = self.calls[FOLLOWER] + self.calls[LEADER]
         made = {version.dtype for call in calls for version in call.outputs if not call.quantizes}
         made |= {pair.ref(role).dtype for role in (FOLLOWER, LEADER)}
+        made |= anchors.rounded_types({n.version for side in self.nodes for n in side if n.version})
         losses = (call.operand_loss for call in calls)
         self.epsilon = max(FLOAT32_EPSILON, *map(tensors.epsilon_of, made), *losses)
         self._half = self.epsilon > FLOAT32_EPSILON

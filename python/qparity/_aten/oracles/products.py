@@ -10,14 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from qparity._aten import grouped
 from qparity._aten.oracles import causes, summation
 from qparity._aten.oracles.arrays import as_tensor, numbers, rounded, stored, values
-from qparity._aten.oracles.call import Call
+from qparity._aten.oracles.call import Call, before
 from qparity._aten.oracles.formula import accumulator, blocks, least, part_of
 from qparity._aten.oracles.judging import (
     NOTHING_TO_SCALE,
     Examined,
     Oracle,
+    all_of,
     any_of,
     forgiving,
     judge,
@@ -277,6 +279,15 @@ def _matrix_product(call: Call) -> Examined | None:
     return any_of(attempt(*each) for each in dict.fromkeys([factors, narrow]))
 
 
+def _grouped_product(call: Call) -> Examined | None:
+    parts = []
+    for left, right, result in grouped.products(call.arguments, call.result):
+        part = before(torch.ops.aten.mm.default, (left, right), {})
+        part.results = [result]
+        parts.append(_matrix_product(part))
+    return all_of(filter(None, parts))
+
+
 ORACLES: dict[str, Oracle] = dict.fromkeys(
     "mm bmm mv dot vdot addmm baddbmm addbmm addmv addr".split(), _matrix_product
-)
+) | {"_grouped_mm": _grouped_product}
