@@ -551,7 +551,7 @@ class Positions(nn.Module):
 
 class WideResidual(Positions):
     def forward(self, h):
-        return h * self.factor + self.norm(h.to(self.rates.dtype))
+        return self.norm(h.to(self.rates.dtype)) + h * self.factor
 
 
 @pytest.mark.parametrize("part", [Positions, WideResidual])

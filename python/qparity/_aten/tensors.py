@@ -181,6 +181,15 @@ def gap(a: Any, b: Any) -> Any:
     return (numbers(a) - numbers(b)).abs_().nan_to_num_(0, 0)
 
 
+def is_nearer(a: Any, b: Any, share: float) -> bool:
+    """A quick screen: whether no gap exceeds that share of a's largest element. Tensors that are
+    not finite fail it, and so do those of two types."""
+    if a.dtype != b.dtype or a.dtype not in (torch.float32, torch.float64) or not a.numel():
+        return False
+    low, high = torch.aminmax(a - b.to(a.device))
+    return bool(torch.maximum(-low, high) <= share * largest(a))
+
+
 def to_array(tensor: Any) -> Array:
     """It may be the tensor's own memory. Types that NumPy lacks become float32."""
     if tensor.is_complex():

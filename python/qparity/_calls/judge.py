@@ -207,8 +207,8 @@ class StepJudge:
         own, theirs = pair.values()
         epsilon = max(tensors.epsilon_of(each.dtype) for each in (own, theirs))
         relative = 2 * epsilon if epsilon > FLOAT32_EPSILON else 16 * epsilon
-        self._bounds[pair] = relative * tensors.largest(tensors.numbers(own))
-        return tensors.mismatch(own, theirs, self._bounds[pair]) is None
+        bound = self._bounds[pair] = relative * tensors.largest(tensors.numbers(own))
+        return tensors.is_nearer(own, theirs, relative) or not tensors.mismatch(own, theirs, bound)
 
     def _real_mismatch(
         self, pair: Pair, sizes: tuple[int, ...], roles: tuple[int, ...]

@@ -24,6 +24,8 @@ from qparity._trace import ITEM, Call, Origin, Version, is_short
 
 _FLOAT64_NOISE = 2.0**-48
 _EQUAL = 2.0**-36
+# An element counts as no smaller than this share of the largest.
+_LEAST = 2.0**-8
 _MARGIN = 8
 # Two of them are opposite, so that one crosses any tie that is near enough.
 _SHADOWS = ((0, 1), (0, -1), (1, 1))
@@ -93,7 +95,7 @@ def _equal_within(pair: Pair, value: Any) -> Any:
     if not tensors.is_float(value.dtype):
         return 0.0
     sizes = tensors.numbers(value).abs()
-    usual = tensors.upper_quartile(sizes) + 2.0**-8 * tensors.largest(sizes)
+    usual = tensors.upper_quartile(sizes) + _LEAST * tensors.largest(sizes)
     # One side may add an epsilon before item(), and the other after it.
     return sizes.add_(usual).mul_(2.0**-19 if pair.point.name.startswith(ITEM) else _EQUAL)
 
@@ -179,4 +181,7 @@ def _is_equal(pair: Pair, flats: list[Any]) -> bool:
     if any(each is None for each in flats):
         return False
     own, theirs = views(pair, flats)
+    # No element's bound is less than this, which is quicker to find than theirs.
+    if own.is_floating_point() and tensors.is_nearer(own, theirs, _EQUAL * _LEAST):
+        return True
     return tensors.mismatch(own, theirs, _equal_within(pair, own)) is None
