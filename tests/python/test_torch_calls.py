@@ -2,6 +2,8 @@
 
 import copy
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -357,6 +359,20 @@ def test_the_dumps_hold_the_finding_and_each_tensors_own_type(tmp_path, command)
     assert first == json.loads((tmp_path / "verdict.json").read_text())["first"]
     assert first["code"] in str(result)
     assert qparity.open(tmp_path / "candidate.h5").dtype("fc/output") == "bfloat16"
+    # bfloat16 rounds this fault away, so the dumps hold what the replay made of it too.
+    own, theirs = (qparity.open(tmp_path / f"{each}.h5") for each in ("reference", "candidate"))
+    key = first["tensor"]
+    np.testing.assert_array_equal(own[key], theirs[key])
+    np.testing.assert_allclose(theirs[key + ".float64"], own[key + ".float64"] * 1.001, 1e-12)
+    debugger = [sys.executable, "-m", "qparity", "debug", tmp_path]
+    said = subprocess.run(debugger, input="why\n", text=True, capture_output=True, check=True)
+    assert "is the first tensor of this step to diverge" in said.stdout
+
+
+def test_diff_accepts_what_the_check_accepted(tmp_path):
+    models = blocks(torch.tanh, lambda h: h.tanh() * 1.01)
+    check(*models, flat(), out=tmp_path, accept={"*": "meant"}).assert_agree()
+    qparity.diff(tmp_path / "reference.h5", tmp_path / "candidate.h5").assert_agree()
 
 
 def test_agree_says_what_it_is_worth():

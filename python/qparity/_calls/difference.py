@@ -37,6 +37,8 @@ class Difference:
     pair: Pair | None = None
     # The calls and versions that lead to it.
     inputs: set[Any] = dataclasses.field(default_factory=set)
+    # If only the replay shows it: both sides' values there, and their bound.
+    replayed: tuple[Any, Any, Any] | None = None
 
     def __post_init__(self) -> None:
         self.finding.layer, self.finding.phase = self.entry.layer, self.entry.phase

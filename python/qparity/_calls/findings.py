@@ -55,7 +55,8 @@ class Findings:
             self._off |= causes
         return bool(known)
 
-    def add(self, found: Difference) -> None:
+    def add(self, found: Difference) -> bool:
+        """False if a rule accepts it."""
         finding = found.finding
         finding.place(self.verdict.steps, self._training)
         own, theirs = found.blame.calls
@@ -67,11 +68,12 @@ class Findings:
             finding.other_call = own.site()
         if self.verdict.accept(self.rules, found.entry, finding):
             self.verdict.compared -= 1
-            return
+            return False
         self.all.append(finding)
         self.verdict.first, self.verdict.later = self.all[0], self.all[1:]
         self._off |= _causes_of(found)
         self._places |= _places_of(found)
+        return True
 
 
 def _causes_of(found: Difference) -> set[Any]:

@@ -245,15 +245,17 @@ class StepJudge:
         bound = self._bounds[pair] = real.floor(values[0])
         # The real values, where they show it, are the ones that the user knows.
         finding = tensors.mismatch(*values, bound) if self._is_comparable(pair) else None
+        replayed = None
         if finding is None:
-            finding = gap.finding
+            finding, replayed = gap.finding, (*gap.values, gap.bound)
             size = tensors.largest(tensors.gap(*gap.values))
             size /= max(*(tensors.largest(tensors.numbers(each)) for each in gap.values), 1e-300)
             finding.scale = (
                 f"replayed in float64, where they differ by {size:.2g} of the largest element; one "
                 f"rounding in the working type is up to {real.epsilon / 2:.2g}"
             )
-        return self._blamed(pair, finding, Blamer(self._graph, pair, gap).blame())
+        found = self._blamed(pair, finding, Blamer(self._graph, pair, gap).blame())
+        return dataclasses.replace(found, replayed=replayed)
 
     def _other_values(self, pair: Pair, finding: _native.Finding, gap: Gap | None) -> Difference:
         if gap is not None and gap.finding is not None:

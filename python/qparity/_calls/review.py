@@ -41,6 +41,7 @@ class Review:
         self._sides = [each.side for each in steppers]
         self._runs, self._names, self._mode = runs, names, mode
         self._probe_rows: list[Row] = []
+        self._replay_rows: dict[Pair, list[Row]] = {}
         with in_float64():
             while mode.lockstep and names.pairing.revise(
                 [rows.trace_of(role, runs[role], names, set())[0] for role in _ROLES]
@@ -83,7 +84,8 @@ class Review:
             if not findings.follows(found):
                 if found.pair is not None:
                     self._explain(found, found.pair, findings, vanishes)
-                findings.add(found)
+                if findings.add(found) and found.pair and found.replayed:
+                    self._replay_rows[found.pair] = [rows.replayed(found.pair, *found.replayed)]
             if findings.settled:
                 break
         findings.verdict.compared += self._judge.compared
@@ -189,7 +191,10 @@ class Review:
             return whole if found else phase == Phase.OBSERVE or gradient or pair.key == LOSS_KEY
 
         with in_float64():
-            kept = [rows.row_of(p, self._judge.bound(p)) for p in self.pairs if is_kept(p)]
+            kept = []
+            for pair in filter(is_kept, self.pairs):
+                kept += self._replay_rows.get(pair, [])
+                kept.append(rows.row_of(pair, self._judge.bound(pair)))
         if not whole:
             return kept
         inputs = rows.inputs_of(found[0].layer, self.side_runs[FOLLOWER].trace)

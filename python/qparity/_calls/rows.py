@@ -103,6 +103,13 @@ def row_of(pair: Pair, bound: Any = None) -> Row:
     return row
 
 
+def replayed(pair: Pair, own: Any, theirs: Any, bound: Any) -> Row:
+    """What the float64 replay made of a pair, under a key beside its own."""
+    name, at, moment = pair.entry.key.partition("@")
+    entry = Entry(f"{name}.float64{at}{moment}", pair.entry.layer, pair.entry.phase)
+    return Row(entry, (tensors.to_array(own), tensors.to_array(theirs)), tensors.to_array(bound))
+
+
 def inputs_of(layer: str, trace: Trace) -> list[Row]:
     """What the layer was handed, under its own name, for whoever looks at the dump."""
     return [
