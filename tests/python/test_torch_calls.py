@@ -265,6 +265,55 @@ def test_a_home_made_quantizer_gets_a_stock_ones_causes(rounded, op, cause, dtyp
     assert (*found(result), result.first.op) == (0, AT, cause, op)
 
 
+CLAMPS = {
+    "where": lambda h: torch.where((high := torch.where(h > 1, 1.0, h)) < -1, -1.0, high),
+    "clamp": lambda h: h.clamp(-1, 1),
+    "hardtanh": F.hardtanh,
+    "mask": lambda h: h.detach().clamp(-1, 1) + (h - h.detach()) * (h.abs() < 1).to(h.dtype),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("clamp", CLAMPS)
+def test_a_clamp_that_stops_the_gradient_against_one_that_passes_it(clamp, dtype):
+    def passing(h):
+        return h + (h.clamp(-1, 1) - h).detach()
+
+    result = check(*blocks(passing, CLAMPS[clamp], dtype), flat(dtype))
+    assert found(result) == (0, "", "gradient-clipped")
+    result = check(*blocks(CLAMPS[clamp], passing, dtype), flat(dtype))
+    assert found(result) == (0, "", "gradient-not-clipped")
+
+
+class Observer(nn.Module):
+    def __init__(self, rate):
+        super().__init__()
+        self.rate = rate
+        self.register_buffer("top", torch.tensor(3.0))
+
+    def forward(self, h):
+        self.top.lerp_(h.detach().max(), self.rate)
+        return h / self.top
+
+
+def test_a_rate_too_slow_to_move_a_half_type():
+    models = blocks(Observer(0.1).bfloat16(), Observer(1e-4).bfloat16(), torch.bfloat16)
+    assert found(check(*models, flat(torch.bfloat16))) == (0, "glue", "moving-rate")
+
+
+def test_a_constant_that_a_module_hands_out_before_any_call():
+    class Constant(Observer):
+        def forward(self):
+            return self.top
+
+    models = blocks()
+    for model, bits in zip(models, (8, 7), strict=True):
+        model.bits = Constant(0)
+        model.bits.top.fill_(bits)
+        model.register_forward_pre_hook(lambda self, inputs: self.bits() * inputs[0])
+    assert found(check(*models, flat())) == (0, "bits", "start-values")
+
+
 def test_ties_are_probed_in_a_half_type():
     def half_up(self, x, scale):
         return (self.position(x, scale) + 0.5).floor().clamp(-self.levels, self.levels)

@@ -27,13 +27,14 @@ from qparity._trace import Call, Ref, Version
 
 _MOST_TRIALS = 12
 _CLAMPS = ("aten.clamp", "aten.hardtanh", "aten.minimum", "aten.maximum")
+_MASKING = ("aten.where", "aten.mul", "aten.masked_fill")
+_MASK_LOGIC = ("aten.logical_", "aten.bitwise_", "aten._to_copy")
 
 
 @dataclasses.dataclass
 class _Trial:
     role: int
-    # None leaves a call out: its result is its first operand.
-    changes: dict[Node, Call | None]
+    changes: dict[Node, Call]
     blame: Blame
 
 
@@ -74,6 +75,30 @@ def _cause_of_constant(call: Call) -> str:
     return "optimizer-setting" if call.place.phase == Phase.OPTIMIZER else "attribute-changed"
 
 
+def _is_range(value: Any) -> bool:
+    """Whether it is a mask that comparisons have made."""
+    call = value.version.call if isinstance(value, Ref) else None
+    if call is None or not call.name.startswith(_MASK_LOGIC):
+        return call is not None and value.dtype == torch.bool and choices.has_limits(call.name)
+    return all(_is_range(each) for each in call.leaves() if isinstance(each, Ref))
+
+
+def _masked_gradient(call: Call) -> Ref | None:
+    """The operand of a backward call that keeps it within a range."""
+    if call.place.phase != Phase.BACKWARD or call.written:
+        return None
+    others = [each for each in call.args if isinstance(each, Ref) and not _is_range(each)]
+    masks = call.name in _MASKING and any(map(_is_range, call.args))
+    if not others or not (masks or call.name == "aten.hardtanh_backward"):
+        return None
+    return max(others, key=lambda each: each.version.size)
+
+
+def _passing(call: Call, operand: Any) -> Call:
+    op = torch.ops.aten.alias.default if call.written else torch.ops.aten.clone.default
+    return dataclasses.replace(call, op=op, args=(operand,), kwargs={})
+
+
 class Blamer:
     def __init__(self, graph: Graph, pair: Pair, gap: Gap) -> None:
         self._pair, self._gap = pair, gap
@@ -97,6 +122,7 @@ class Blamer:
             self._all_constants(),
             self._one_constant(),
             self._roundings(),
+            self._gradient_masks(),
             self._extra_calls(),
             self._rounder_constants(),
         )
@@ -144,14 +170,7 @@ class Blamer:
 
     def _mends(self, trial: _Trial) -> bool:
         def compute(node: Node, operands: dict[Version, Any]) -> list[Any]:
-            if node not in trial.changes:
-                return replay.in_float64(node, operands)
-            if (call := trial.changes[node]) is None:
-                assert node.call is not None
-                call = dataclasses.replace(node.call, args=node.call.args[:1], kwargs={})
-                call.op = (
-                    torch.ops.aten.alias.default if call.written else torch.ops.aten.clone.default
-                )
+            call = trial.changes.get(node, node.call)
             return replay.in_float64(dataclasses.replace(node, call=call), operands)
 
         ((flat,),) = replay.replay([[self._roots[trial.role]]], compute, self._known)
@@ -168,7 +187,7 @@ class Blamer:
     def _all_constants(self) -> Iterator[_Trial]:
         """The same ops on both sides, some of them with other constants."""
         own, theirs = ([node for node in nodes if node.call] for nodes in self._nodes)
-        changes: dict[Node, Call | None] = {}
+        changes: dict[Node, Call] = {}
         differing = []
         for a, b in zip(own, theirs, strict=True) if len(own) == len(theirs) else ():
             assert a.call is not None and b.call is not None
@@ -212,7 +231,7 @@ class Blamer:
                     blame.cause, blame.explanation = _cause_of_constant(call), text
                     yield _Trial(role, self._replacing(role, y, x), blame)
 
-    def _replacing(self, role: int, old: float, new: float) -> dict[Node, Call | None]:
+    def _replacing(self, role: int, old: float, new: float) -> dict[Node, Call]:
         return {
             node: _with_numbers(node.call, (new if n == old else n for n in node.call.numbers()))
             for node in self._nodes[role]
@@ -246,6 +265,22 @@ class Blamer:
             changed = dataclasses.replace(b.call, op=op)
             yield _Trial(LEADER, {b: changed}, Blame([a.call, b.call], "rounding-mode", text))
 
+    def _gradient_masks(self) -> Iterator[_Trial]:
+        """One side lets the gradient through where the other keeps it within a range."""
+        for role, cause in ((LEADER, "gradient-clipped"), (FOLLOWER, "gradient-not-clipped")):
+            changes: dict[Node, Call] = {
+                node: _passing(node.call, gradient)
+                for node in self._lone[role]
+                if node.call is not None and (gradient := _masked_gradient(node.call))
+            }
+            if changes:
+                text = (
+                    f"{SIDES[role]} stops the gradient outside a range; {SIDES[1 - role]} does not"
+                )
+                blame = Blame.of(role, next(iter(changes)).call)
+                blame.cause, blame.explanation = cause, text
+                yield _Trial(role, changes, blame)
+
     def _extra_calls(self) -> Iterator[_Trial]:
         # In turns, so that a long list of one side's does not use up the trials.
         for nodes in itertools.zip_longest(*map(self._removable, (LEADER, FOLLOWER))):
@@ -256,9 +291,8 @@ class Blamer:
                 calls[1 - node.role] = (
                     self._suspects[1 - node.role] and calls[1 - node.role] or None
                 )
-                yield _Trial(
-                    node.role, {node: None}, Blame(calls, *self._extra(node.role, node.call))
-                )
+                blame = Blame(calls, *self._extra(node.role, node.call))
+                yield _Trial(node.role, {node: _passing(node.call, node.call.args[0])}, blame)
 
     def _removable(self, role: int) -> list[Node]:
         theirs = {number for call in calls_in(self._nodes[1 - role]) for number in call.numbers()}

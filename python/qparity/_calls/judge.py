@@ -112,7 +112,8 @@ class StepJudge:
                 gap = meaning.gap(pair)
                 found = self._judge(pair, gap, rules)
                 if pair in signatures:
-                    memory.replayed.add(pair.entry.layer)
+                    if any(pair.ref(role).version.call for role in _ROLES):
+                        memory.replayed.add(pair.entry.layer)
                     if gap is None and not self._has_other_limits(pair):
                         memory.equal.add(signatures[pair])
             if not pair.same:
@@ -246,7 +247,7 @@ class StepJudge:
         # The real values, where they show it, are the ones that the user knows.
         finding = tensors.mismatch(*values, bound) if self._is_comparable(pair) else None
         replayed = None
-        if finding is None:
+        if finding is None or 8 * finding.differing < gap.finding.differing:
             finding, replayed = gap.finding, (*gap.values, gap.bound)
             size = tensors.largest(tensors.gap(*gap.values))
             size /= max(*(tensors.largest(tensors.numbers(each)) for each in gap.values), 1e-300)

@@ -85,7 +85,8 @@ def pairs_of(runs: list[Run], names: Names, statistics: set[str], lockstep: bool
         if point.required and point.at_border and whole and key not in points[FOLLOWER]:
             time = runs[FOLLOWER].exits.get(point.owner, len(runs[FOLLOWER].calls)) + 0.25
             timed.append(((time, 0), Pair(key, names.entry(key, point), (None, point))))
-    return [pair for _, pair in sorted(timed, key=lambda each: each[0])]
+    timed.sort(key=lambda each: (each[1].entry.phase != Phase.START, each[0]))
+    return [pair for _, pair in timed]
 
 
 class Anchors:

@@ -74,6 +74,9 @@ def mode(case: Case) -> Cause | None:
     # A layer that both sides keep frozen is in eval mode, whatever the step's.
     training = case.training and any(getattr(each, "training", True) for each in case.modules)
     x = case.trace.used(f"{case.layer}/input")
+    # A slow rate may not move a half type.
+    if any(isinstance(each, float) for each, _ in case.constants):
+        return None
     if case.phase == Phase.OBSERVE:
         moved = [_has_moved(each, case.layer) for each in case.side_runs]
         still = moved.index(False) if moved[0] != moved[1] else None
