@@ -42,7 +42,8 @@ def _on_cpu(kind: str) -> str | None:
         return None
     matmul = _declared(torch.backends.mkldnn, "matmul")
     if matmul is None:
-        return {"medium": "bf16", "high": "tf32"}.get(torch.get_float32_matmul_precision())
+        medium = kind == "matmul" and torch.get_float32_matmul_precision() == "medium"
+        return "bf16" if medium else None
     declared = matmul if kind == "matmul" else _declared(torch.backends.mkldnn, kind)
     # A CPU without the instructions stays with float32.
     if declared == "tf32" and not getattr(torch.cpu, "_is_amx_fp16_supported", lambda: True)():
