@@ -67,11 +67,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["resnet18", "llama"])
     parser.add_argument("--width", type=int, default=64, help="of ResNet-18's first stage")
+    parser.add_argument("--types", default="float32,bfloat16")
     arguments = parser.parse_args()
     print("| Model | Type | Calls | Changed | Found | Right op, line and side | Wrong cause |")
     print("|---|---|---|---|---|---|---|")
     for name in arguments.models:
-        for dtype in ERRORS:
+        for dtype in (getattr(torch, each) for each in arguments.types.split(",")):
             print(measure(name, dtype, arguments.width), flush=True)
 
 

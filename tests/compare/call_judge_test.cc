@@ -27,6 +27,20 @@ TEST(JudgeCall, TakesTheNearestNumberOfTheTypeAndNoOther) {
   EXPECT_TRUE(Passes(kNext, 1 + 0.49 * 0x1p-7, 0.02 * 0x1p-7));
 }
 
+TEST(JudgeCall, AnExactTieGoesToTheEvenNumber) {
+  // Whole blocks take another path.
+  for (const size_t count : {1, 256}) {
+    const auto passes = [&](float actual, double expected, double bound) {
+      return !Judged(std::vector(count, actual), std::vector(count, expected), {bound}).mismatch;
+    };
+    EXPECT_TRUE(passes(256, 257, 0));
+    EXPECT_FALSE(passes(258, 257, 0));
+    EXPECT_TRUE(passes(-260, -259, 0));
+    EXPECT_FALSE(passes(-258, -259, 0));
+    EXPECT_TRUE(passes(258, 257, 1e-9));
+  }
+}
+
 TEST(JudgeCall, NumbersAreDenserBelowAPowerOfTwo) {
   EXPECT_TRUE(Passes(1, 1 - 0.49 * 0x1p-8, 0));
   EXPECT_FALSE(Passes(1, 1 - 0.51 * 0x1p-8, 0));

@@ -255,6 +255,16 @@ def test_a_cast_that_truncates():
     assert giving(cut, aten._to_copy.default, x, dtype=torch.bfloat16).finding
 
 
+def test_a_kernel_that_rounds_ties_away_from_zero():
+    a, b = torch.randn(2, 300).bfloat16()
+    for op in (aten.add.Tensor, aten.sub.Tensor):
+        exact = op(a.float(), b.float())
+        away = ((exact.view(torch.int32) + 32768) & -65536).view(torch.float32).bfloat16()
+        assert sound(op, a, b).finding is None
+        assert giving(away, op, a, b).finding
+        assert giving(away, aten._to_copy.default, exact, dtype=torch.bfloat16).finding
+
+
 def test_any_index_of_an_equal_value_is_right():
     x, at = torch.tensor([3.0, 1.0, 3.0, 2.0]), torch.tensor
     assert giving(at(2), aten.argmax.default, x).finding is None

@@ -29,6 +29,11 @@ bool MayRoundTo(double actual, double expected, double bound, const FloatType& t
   return std::isinf(actual) && overflows && std::signbit(actual) == std::signbit(expected);
 }
 
+// An exact value between two numbers goes to the even one.
+bool IsOddTie(double actual, double gap, double allowed, const FloatType& type) {
+  return gap == allowed && std::fmod(actual, 4 * type.HalfSpacing(actual)) != 0;
+}
+
 constexpr size_t kBlock = 128;
 
 // Whether all elements of a block pass and none would lower `smallest_error` by a thousandth of it.
@@ -50,6 +55,7 @@ template <typename T>
     const double rounding = type.HalfSpacing(std::min(size, std::abs(value)));
     notable += !(std::abs(value - exact[i]) - bound[i] <= rounding);
     notable += edge < lower * size;
+    notable += (bound[i] == 0) & (value != exact[i]) & (std::abs(value) != edge - half);
   }
   return notable == 0;
 }
@@ -93,7 +99,8 @@ CallJudgement JudgeFloats(std::span<const T> actual, const FloatType& type,
     const bool inwards = std::abs(exact) < size;
     const double allowed = bound + type.HalfSpacing(inwards ? size * (1 - type.epsilon / 2) : size);
     const double gap = std::abs(value - exact);
-    if (std::isfinite(gap) ? gap > allowed || std::isnan(bound)
+    const bool odd = bound == 0 && IsOddTie(value, gap, allowed, type);
+    if (std::isfinite(gap) ? gap > allowed || odd || std::isnan(bound)
                            : !MayRoundTo(value, exact, bound, type)) {
       CountElement(judgement.mismatch, worst, gap - allowed,
                    {1, static_cast<int64_t>(i), {value, exact}, allowed});

@@ -37,7 +37,8 @@ struct CallJudgement {
 };
 
 // Each element of `actual` must be a rounding to `type` of some value within the bound. A bound
-// from the type's own epsilon would be blind, since half types accumulate in float32.
+// from the type's own epsilon would be blind, since half types accumulate in float32. With a bound
+// of 0, a tie must go to the even number.
 CallJudgement JudgeCall(std::span<const float> actual, const FloatType& type,
                         const Expectation& expected);
 CallJudgement JudgeCall(std::span<const double> actual, const FloatType& type,

@@ -227,7 +227,19 @@ def _arithmetic(call: Call) -> Examined | None:
         return _whole_quotient(call)
     if not call.result.is_floating_point():
         return None
-    return hold_pointwise(call, ARITHMETIC[call.name], list(call.arguments.values()))
+    formula = ARITHMETIC[call.name]
+    if call.name in ("add", "sub", "mul") and call.in_half and call.get("alpha", 1) == 1:
+        if all(getattr(call[name], "dtype", None) == call.narrowest for name in ("self", "other")):
+            formula = functools.partial(_exact_in_float32, formula)
+    return hold_pointwise(call, formula, list(call.arguments.values()))
+
+
+def _exact_in_float32(formula: Formula, *operands: Near) -> Near:
+    """One operation on two half numbers is mostly exact, and often lands on a tie."""
+    near: Near = formula(*operands)
+    fits = near.value == near.value.astype(np.float32)
+    fits &= np.abs(near.value) > 2.0**-100
+    return Near(near.value, np.where(fits, 0, near.bound), near.arithmetic)
 
 
 def _selection(call: Call) -> Examined | None:
