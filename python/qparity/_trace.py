@@ -228,6 +228,11 @@ class Run:
     updates: int = 0
     # By address: each generator of the user's that it drew from, and its state before that.
     generators: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
+    # Each state that a draw left the default generator in, with the draw; and those at the end.
+    draws: dict[bytes, Call] = dataclasses.field(default_factory=dict)
+    random_state: list[bytes] = dataclasses.field(default_factory=list)
+    # By a storage's address: each tensor outside the model that it may change, as it found it.
+    changed: dict[int, tuple[Any, Version]] = dataclasses.field(default_factory=dict)
     # The points at which it went on from a copy, since the tensor itself could not take the value.
     copies: list[Point] = dataclasses.field(default_factory=list)
     # What the user's code raised, and where.
@@ -247,3 +252,4 @@ class Run:
         for point in self.points:
             point.own = None
         self.arguments.clear()
+        self.changed.clear()

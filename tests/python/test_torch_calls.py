@@ -464,6 +464,29 @@ def test_data_that_tells_two_programs_apart_between_two_examined_steps(large):
     assert found(check(*models, data, before_step=None))[:2] == (3, "")
 
 
+@pytest.mark.parametrize("harmless", [False, True])
+def test_a_part_that_a_warm_up_switches_on_between_two_examined_steps(large, harmless):
+    class Blend(nn.Module):
+        def __init__(self, levels, rewritten):
+            super().__init__()
+            self.levels, self.rewritten = levels, rewritten
+            self.register_buffer("share", torch.zeros((), dtype=torch.bfloat16))
+
+        def forward(self, h):
+            error = ((h * self.levels).round() / self.levels - h).detach()
+            return (h / 3 * 3 if self.rewritten else h) + self.share * error
+
+    def run(levels):
+        models = blocks(Blend(64, False), Blend(levels, harmless), torch.bfloat16)
+        data = flat(torch.bfloat16, 6)
+        return check(
+            *models, data, before_step=lambda model, step: model.glue.share.fill_(step > 2)
+        )
+
+    run(64).assert_agree()
+    assert found(run(32))[:2] == (3, "glue")
+
+
 def test_a_limit_that_only_a_later_step_reaches(large):
     data = flat(torch.bfloat16, 5)
     data[3] = 30 * data[3][0], data[3][1]

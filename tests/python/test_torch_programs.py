@@ -1,6 +1,9 @@
 """Programs that are unusual, each beside the fault that their oddity must not hide."""
 
+import collections
 import copy
+import functools
+import random
 import types
 
 import numpy as np
@@ -10,6 +13,8 @@ import torch.nn.functional as F
 from faults import override
 from models import batches, check, found, sgd, twins
 from torch import nn
+from torch.ao import quantization as ao
+from torch.utils.checkpoint import checkpoint
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 from transformers import MixtralConfig, MixtralForCausalLM
 from wrong_kernels import WrongKernel
@@ -565,3 +570,147 @@ def test_float32_code_that_reads_what_only_one_side_has_rounded(part):
 
     run(1).assert_agree()
     assert found(run(1 + 1e-5))[:2] == (0, "part")
+
+
+def test_integers_that_python_takes_from_a_tensor():
+    def glue(most):
+        def mixed(self, h):
+            bits = torch.where(torch.arange(10) < most, 8, 2).tolist()
+            return torch.stack([h[:, i] / each for i, each in enumerate(bits)], 1)
+
+        return mixed
+
+    check(*glued(glue(4)), DATA).assert_agree()
+    assert found(check(*glued(glue(4), glue(5)), DATA))[:2] == (0, "")
+
+
+def dropped(self, h):
+    return F.dropout(h)
+
+
+def forked(self, h):
+    with torch.random.fork_rng():
+        return F.dropout(h)
+
+
+def reseeded(self, h):
+    h = F.dropout(h)
+    torch.manual_seed(0)
+    return h
+
+
+@pytest.mark.parametrize("stuck", [forked, reseeded])
+def test_a_side_that_would_draw_the_same_numbers_in_every_step(stuck):
+    check(*glued(stuck), DATA).assert_agree()
+    check(
+        *glued(dropped, lambda self, h: checkpoint(F.dropout, h, use_reentrant=False)), DATA
+    ).assert_agree()
+    for models in (glued(dropped, stuck), glued(stuck, dropped)):
+        assert check(*models, DATA).first.tensor == "(model)/random_state"
+
+
+@pytest.mark.parametrize("make", [random.Random, np.random.default_rng, np.random.RandomState])
+def test_a_generator_of_pythons_or_numpys_that_both_sides_share(make):
+    shared, drawn = make(0), []
+
+    def glue(self, h):
+        drawn.append(float(shared.random()))
+        return h * drawn[-1]
+
+    check(*glued(glue), DATA).assert_agree()
+    fresh = make(0)
+    assert drawn[::2] == drawn[1::2] == [fresh.random() for _ in DATA]
+    both_ways(glue)
+
+
+def test_the_same_noise_in_other_units():
+    def run(width):
+        def own(self, h):
+            return h + (torch.rand_like(h) - 0.5) * 0.1
+
+        return check(
+            *glued(own, lambda _, h: h + torch.empty_like(h).uniform_(-width, width)), DATA
+        )
+
+    run(0.05).assert_agree()
+    assert found(run(0.05001))[:2] == (0, "")
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize("lr", [1e-5, 3.75e-5])
+def test_weight_decay_that_moves_a_weight_by_one_rounding(lr, foreach):
+    def adamw(decay, foreach):
+        return lambda p: torch.optim.AdamW(p, lr, weight_decay=decay, foreach=foreach)
+
+    def run(decay):
+        return check(*twins(Glued), DATA, optimizer=(adamw(0.01, False), adamw(decay, foreach)))
+
+    run(0.01).assert_agree()
+    assert run(0).first.cause == run(0.02).first.cause == "optimizer-setting"
+
+
+@pytest.mark.parametrize("place", ["state", "attribute"])
+def test_an_optimizer_that_keeps_its_state_in_its_own_way(place):
+    class Momentum(torch.optim.Optimizer):
+        def __init__(self, parameters, rate):
+            super().__init__(parameters, {})
+            self.rate = rate
+            self.kept = self.state if place == "state" else collections.defaultdict(dict)
+
+        @torch.no_grad()
+        def step(self):
+            for p in (p for p in self.param_groups[0]["params"] if p.grad is not None):
+                update = self.kept[p].get("pair", (0, None))[0] + p.grad.float()
+                p.sub_(0.003 * update)
+                self.kept[p]["pair"] = update * self.rate, None
+
+    def run(rate):
+        optimizers = tuple(functools.partial(Momentum, rate=each) for each in (0.9, rate))
+        return in_bfloat16(Glued.glue, Glued.glue, optimizer=optimizers)
+
+    assert "measured noise" not in str(result := run(0.9)) and result
+    assert run(0.8).verdict == "diverge"
+
+
+def test_rounding_by_a_magic_number():
+    def magic(self, h):
+        return h + ((h * 8 + 12582912.0 - 12582912.0) / 8 - h).detach()
+
+    check(
+        *glued(lambda self, h: h + ((h * 8).round() / 8 - h).detach(), magic), DATA
+    ).assert_agree()
+    assert found(check(*glued(Glued.glue, magic), DATA))[:2] == (0, "")
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_the_fused_quantizer_against_the_plain_one_while_and_after_it_observes(per_channel):
+    def run(rate):
+        models = glued(lambda self, h: self.quant(h))
+        observer = ao.MovingAveragePerChannelMinMaxObserver if per_channel else None
+        options = {"observer": observer or ao.MovingAverageMinMaxObserver}
+        models[0].quant = ao.FakeQuantize(**options)
+        models[1].quant = ao.FusedMovingAvgObsFakeQuantize(**options, averaging_constant=rate)
+
+        def freeze(model, step):
+            model.quant.enable_observer(step < 2)
+
+        return check(*models, DATA, before_step=freeze)
+
+    assert "measured noise" not in str(result := run(0.01)) and result, result
+    assert found(run(0.0101))[0] == 1
+
+
+def test_a_slow_average_is_not_updated_twice():
+    class Average(nn.Module):
+        def __init__(self, rate):
+            super().__init__()
+            self.rate = rate
+            self.register_buffer("top", torch.ones(()))
+
+        def forward(self, h):
+            self.top.mul_(self.rate).add_(h.detach().abs().max() * (1 - self.rate))
+            return h
+
+    models = glued(lambda self, h: self.average(h))
+    models[0].average, models[1].average = Average(0.99999), Average(0.999999)
+    assert found(check(*models, DATA)) == (0, "average", "moving-rate")

@@ -1,6 +1,7 @@
 """The user's own training step, candidates that raise, and every finding of a run."""
 
 import dataclasses
+import types
 
 import pytest
 import torch
@@ -189,6 +190,64 @@ def test_an_average_of_the_weights_that_the_step_keeps():
 
     run(0.9).assert_agree()
     assert run(0.91).first.source == line_of(run, "update_parameters")
+
+
+def test_an_average_that_one_side_does_not_update():
+    def run(count):
+        def make(count):
+            return lambda p: (sgd(p), [each.detach().clone() for each in p], count)
+
+        def step(model, kept, batch):
+            loss = whole_batch(model, kept[0], batch)
+            for average, parameter in zip(kept[1][: kept[2]], model.parameters(), strict=False):
+                average.lerp_(parameter.detach(), 0.1)
+            return loss
+
+        return qparity.check(*mlps(), DATA, step=step, optimizer=(make(4), make(count)))
+
+    run(4).assert_agree()
+    assert run(3).first.source == line_of(run, "lerp_")
+
+
+def test_a_teacher_whose_observer_both_sides_move():
+    def run(observes):
+        teacher = nn.Sequential(nn.Linear(12, 10), torch.ao.quantization.FakeQuantize())
+
+        def distil(observes):
+            def step(model, optimizer, batch):
+                teacher[1].enable_observer(observes)
+                optimizer.zero_grad()
+                loss = F.mse_loss(model(batch[0]), teacher(batch[0]).detach())
+                loss.backward()
+                optimizer.step()
+                return loss
+
+            return step
+
+        return qparity.check(*mlps(), DATA, step=(distil(True), distil(observes)), optimizer=sgd)
+
+    run(True).assert_agree()
+    assert run(False).verdict == "diverge"
+
+
+def test_a_head_in_the_loss_that_both_sides_train():
+    head = nn.Linear(10, 10)
+    options = {
+        "loss": lambda y, target: F.cross_entropy(head(y), target),
+        "optimizer": lambda parameters: sgd([*parameters, *head.parameters()]),
+    }
+    check(*mlps(), DATA, **options).assert_agree()
+    reference, candidate = mlps()
+    candidate[2].register_forward_hook(lambda _, x, y: y * 1.00001)
+    assert found(check(reference, candidate, DATA, **options))[:2] == (0, "2")
+
+
+def test_a_forgotten_zero_grad():
+    def forgetful(model, optimizer, batch):
+        return whole_batch(model, types.SimpleNamespace(zero_grad=int, step=optimizer.step), batch)
+
+    result = qparity.check(*mlps(), DATA, step=(whole_batch, forgetful), optimizer=sgd)
+    assert result.first.step == 1 and result.first.tensor.endswith(".grad")
 
 
 def test_gradients_that_change_after_the_backward_pass():

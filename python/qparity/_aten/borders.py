@@ -6,7 +6,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from qparity._aten.places import Places, in_backward, next_node_number
 from qparity._aten.points import Points
 from qparity._aten.tensors import unseen
 from qparity._frameworks.side import Side, Stock
-from qparity._keys import ROOT, escaped, map_fields, map_inputs, numbered
+from qparity._keys import ROOT, map_fields, map_inputs, numbered
 from qparity._lockstep.trace import StockCall
 from qparity._native import Phase
 from qparity._outputs import leaves
@@ -38,18 +38,6 @@ class _Visit:
 
 def _edge_of(tensor: Any) -> Any:
     return id(tensor) if tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)
-
-
-def _tensors_of(value: Any, name: str = "output") -> Iterator[tuple[str, Any]]:
-    """Those that map_fields reaches, which rebuilds what it walks."""
-    if isinstance(value, torch.Tensor):
-        yield name, value
-    elif isinstance(value, (tuple, list, dict)):
-        for part, each in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _tensors_of(each, f"{name}.{escaped(part)}")
-    elif name == "output" and dataclasses.is_dataclass(value) and not isinstance(value, type):
-        for field in dataclasses.fields(value):
-            yield from _tensors_of(getattr(value, field.name), f"{name}.{field.name}")
 
 
 def _if_changed(used: list[Any], gradients: Any) -> Any:
@@ -154,7 +142,7 @@ class Borders:
             with unseen():
                 call.state |= self._stock_state(module, call.stock, "")
         made, replaced = [], {}
-        for name, tensor in _tensors_of(output):
+        for name, tensor in tensors.by_name(output):
             shown = numbered(name, visit.number)
             used = self._take(visit.path, shown, tensor, Phase.FORWARD, None)
             if used is not tensor:
@@ -167,7 +155,7 @@ class Borders:
         return map_fields(replaced.get, output) if replaced else output
 
     def _take_all(self, visit: _Visit, name: str, value: Any) -> None:
-        for each, tensor in _tensors_of(value, name) if visit.number == 1 else ():
+        for each, tensor in tensors.by_name(value, name) if visit.number == 1 else ():
             self._take(ROOT, each, tensor, Phase.FORWARD, None)
 
     def _stock_state(self, module: Any, stock: Stock, suffix: str) -> dict[str, Any]:

@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 
+from qparity._aten.levels import fake_quantize, observe_and_quantize, on_grid
 from qparity._aten.ops import facts_of
 from qparity._aten.tensors import is_dense, is_float, largest
 
-# Absolute, so that adding a half or a zero point before rounding changes nothing.
-_GRID = 2.0**30
 ROUNDINGS = ("round", "floor", "ceil", "trunc")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 # Ops that compare `self` with these arguments or numbers.
@@ -50,10 +49,6 @@ def has_limits(name: str) -> bool:
     return short in _EDGES or short.startswith(("clamp", "hardtanh", "threshold"))
 
 
-def _on_grid(x: Any) -> Any:
-    return torch.where(x.abs() < 2.0**20, (x * _GRID).round_() / _GRID, x)
-
-
 def _on_edge(x: Any, edge: Any) -> Any:
     if torch.broadcast_shapes(x.shape, getattr(edge, "shape", ())) != x.shape:
         x = x + torch.zeros_like(edge)
@@ -66,21 +61,6 @@ def _tilted(x: Any, axes: list[int], sign: int) -> Any:
     shape = [x.shape[axis] if axis in axes else 1 for axis in range(x.ndim)]
     ramp = torch.linspace(0, sign * 2.0**-28 * largest(x), math.prod(shape), device=x.device)
     return x - ramp.view(shape)
-
-
-def _fake_quantize(x: Any, named: dict[str, Any]) -> tuple[Any, Any]:
-    scale, zero = named["scale"], named["zero_point"]
-    if not named.get("fake_quant_enabled", 1):
-        return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    if torch.is_tensor(scale):
-        shape = [-1 if axis == named.get("axis", -1) else 1 for axis in range(x.ndim)]
-        scale, zero = scale.view(shape), zero.view(shape)
-    if torch.is_tensor(zero) and zero.is_floating_point():
-        level = _on_grid(x / scale + zero).round_()
-    else:
-        level = _on_grid(x / scale).round_() + zero
-    clamped = level.clamp(named["quant_min"], named["quant_max"])
-    return (clamped - zero) * scale, clamped == level
 
 
 def _select(name: str, named: dict[str, Any], again: Any) -> Any:
@@ -104,7 +84,7 @@ def steadily(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     facts = facts_of(op)
     name, named = facts.short.removesuffix("_"), facts.named(args, kwargs)
     if name == "copy" and not is_float(args[0].dtype) and args[0].dtype != torch.bool:
-        return op(args[0], _on_grid(args[1]) if args[1].is_floating_point() else args[1])
+        return op(args[0], on_grid(args[1]) if args[1].is_floating_point() else args[1])
     x: Any = named.get("self")
     if not torch.is_tensor(x) or not is_dense(x) or not x.is_floating_point() or not x.numel():
         return op(*args, **kwargs)
@@ -117,17 +97,19 @@ def steadily(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
     to_integers = name == "_to_copy" and named["dtype"] not in (None, torch.bool)
     if name in (*ROUNDINGS, "frac") or (to_integers and not is_float(named["dtype"])):
-        return again(_on_grid(x))
+        return again(on_grid(x))
     if name in _EDGES:
         moved = x
         for edge in _EDGES[name]:
             moved = _on_edge(moved, named[edge] if isinstance(edge, str) else edge)
         return again(moved)
+    if name == "_fused_moving_avg_obs_fq_helper":
+        return observe_and_quantize(op, x, named)
     if not facts.writes:
         if name in _FAKE_QUANTIZERS:
-            return _fake_quantize(x, named)
+            return fake_quantize(x, named)
         if name == "floor_divide" or (name == "div" and named.get("rounding_mode")):
-            return getattr(_on_grid(x / args[1]), named.get("rounding_mode", "floor"))()
+            return getattr(on_grid(x / args[1]), named.get("rounding_mode", "floor"))()
         if name in _POOLED_AXES or (name in _SELECTIONS and "dim" in named and x.ndim):
             return _select(name, named, again)
     return op(*args, **kwargs)

@@ -19,6 +19,8 @@ _REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
 _CASTS = ("aten._to_copy", "aten.copy_")
 # They round nothing.
 _MOVES = (*_CASTS, "aten.clone", "aten.cat", "aten.clamp", "aten.clamp_", "aten.where")
+# Adding one of these in float32 is a way to round to integers.
+_MAGIC = frozenset({2.0**23, 1.5 * 2.0**23})
 
 
 class Unreplayable(Exception):
@@ -50,6 +52,8 @@ def mark_quantizing_casts(calls: list[Call]) -> None:
             made = [version.dtype for version in call.outputs]
             working |= {(layer, dtype) for dtype in made for layer in (call.place.layer, None)}
     for call in calls:
+        if call.name in ("aten.add", "aten.add_") and not _MAGIC.isdisjoint(call.numbers()):
+            call.quantizes = call.outputs[0].dtype == torch.float32
         source = call.args[call.name == "aten.copy_"] if call.name in _CASTS else None
         if not isinstance(source, Ref) or not source.dtype.is_floating_point or not call.outputs:
             continue

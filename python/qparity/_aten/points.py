@@ -19,7 +19,10 @@ from qparity._keys import numbered
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._names import Names
 from qparity._native import Phase
-from qparity._trace import ITEM, OPTIMIZER, Leak, Origin, Place, Point, Ref, Run, Version
+from qparity._trace import ITEM, OPTIMIZER, Call, Leak, Origin, Place, Point, Ref, Run, Version
+
+# Is told a call that has drawn random numbers, and those of its results that are nothing but noise.
+Drawn = Callable[[Call, list[tuple[Any, Ref]]], None]
 
 
 class Points:
@@ -132,7 +135,7 @@ class Points:
                 self._run.points.append(point)
         return point
 
-    def drawing(self, generator: Any, device: Any) -> Callable[[Any, Ref], None]:
+    def drawing(self, generator: Any, device: Any) -> Drawn:
         """From one state of a generator, another type or layout gets other numbers. So the
         reference takes the candidate's."""
         source = generator or _default_generator(device)
@@ -140,7 +143,7 @@ class Points:
         if generator is not None:
             self._run.generators.setdefault(generator._cdata, (generator, state))
 
-        def drawn(tensor: Any, ref: Ref) -> None:
+        def share(tensor: Any, ref: Ref) -> None:
             identity = ref.version.draw, tuple(tensor.shape), tensors.to_array(state).tobytes()
             point = self.new("(random)", f"/{hash(identity)}", Phase.FORWARD, given=True)
             if (value := self.take(point, tensor)) is not None:
@@ -149,6 +152,12 @@ class Points:
             if (theirs := self.counterpart(point)) is not None:
                 source.set_state(theirs.generator_state)
             point.generator_state = source.get_state()
+
+        def drawn(call: Call, noise: list[tuple[Any, Ref]]) -> None:
+            for each in noise:
+                share(*each)
+            if generator is None:
+                self._run.draws[tensors.to_array(source.get_state()).tobytes()] = call
 
         return drawn
 

@@ -17,6 +17,7 @@ from qparity._aten import ops, oracles
 from qparity._aten.ops import Facts, tensors_in
 from qparity._aten.oracles.precision import declared_loss
 from qparity._aten.places import Places
+from qparity._aten.points import Drawn
 from qparity._aten.storages import Storages
 from qparity._aten.tensors import is_dense, is_wrapper, unseen
 from qparity._trace import Call, Origin, Place, Ref, Run, Version
@@ -29,8 +30,8 @@ class Listener(Protocol):
     def counts(self, tensor: Any, place: Place) -> None:
         """Just before its values decide a shape."""
 
-    def drawing(self, generator: Any, device: Any) -> Callable[[Any, Ref], None]:
-        """Just before random numbers are drawn. What it gives is told each tensor of them."""
+    def drawing(self, generator: Any, device: Any) -> Drawn:
+        """Just before random numbers are drawn."""
 
 
 @dataclasses.dataclass
@@ -155,9 +156,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             call, refs = self._begin(op, facts, args, kwargs, named, place)
             for tensor in targets:
                 self._storages.protect(tensor)
-                origin = refs[id(tensor)].version.origin
-                if origin in (Origin.OUTSIDE, Origin.FOREIGN) and is_dense(tensor):
-                    self._storages.changed.append((tensor, refs[id(tensor)]))
+                version = refs[id(tensor)].version
+                if version.origin in (Origin.OUTSIDE, Origin.FOREIGN) and is_dense(tensor):
+                    self._storages.follow(tensor, version)
             drawn = None
             if facts.draws(named):
                 device = named.get("device") or getattr(args[0], "device", "cpu")
@@ -253,14 +254,14 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         return made
 
     def _take_as_it_came(
-        self, call: Call, made: list[tuple[Any, Ref]], drawn: Callable[[Any, Ref], None] | None
+        self, call: Call, made: list[tuple[Any, Ref]], drawn: Drawn | None
     ) -> None:
         call.made, call.written, call.outputs = [], [], []
         # Numbers that are drawn around a tensor, as by bernoulli(p), are more than noise.
         noise = drawn is not None and len(made) == 1 and not call.reads
-        for tensor, _ in made:
-            ref = self._storages.restart(tensor, Origin.DRAWN if noise else Origin.OUTSIDE)
-            if drawn is not None:
+        origin = Origin.DRAWN if noise else Origin.OUTSIDE
+        taken = [(tensor, self._storages.restart(tensor, origin)) for tensor, _ in made]
+        if drawn is not None:
+            for _, ref in taken:
                 ref.version.draw = call.name, *call.numbers()
-                if noise:
-                    drawn(tensor, ref)
+            drawn(call, taken if noise else [])

@@ -16,7 +16,8 @@ from qparity._aten.tensors import unseen
 from qparity._frameworks.side import Side
 from qparity._keys import ROOT, map_inputs, numbered
 from qparity._native import Phase
-from qparity._trace import ELSEWHERE, Origin, Point
+from qparity._reach import reachable
+from qparity._trace import ELSEWHERE, Origin, Point, Run
 
 
 def plain_state(side: Side) -> dict[str, Any]:
@@ -39,9 +40,11 @@ def _dense(tensor: Any) -> Any:
 
 
 class StatePoints:
-    def __init__(self, side: Side, stepped: list[Any], storages: Storages, points: Points) -> None:
+    def __init__(
+        self, side: Side, stepped: list[Any], run: Run, storages: Storages, points: Points
+    ) -> None:
         """`stepped` has the side's optimizers."""
-        self._side, self._stepped = side, stepped
+        self._side, self._stepped, self._run = side, stepped, run
         self._storages, self._points = storages, points
         self._inputs: dict[str, Any] = {}
         self._starts: dict[str, Point] = {}
@@ -53,20 +56,24 @@ class StatePoints:
             yield key, "", tensor
         for optimizer in self._stepped:
             for key, tensor in self._side.tensors().items():
-                for name, slot in optimizer.state.get(tensor, {}).items():
-                    if isinstance(slot, torch.Tensor):
-                        yield from ((key, f".{name}{at}", t) for at, t in tensors.parts(slot))
+                for name, slot in tensors.by_name(optimizer.state.get(tensor, {}), ""):
+                    yield from ((key, name + at, t) for at, t in tensors.parts(slot))
 
     def _attributes(self) -> list[Any]:
         return [each for module in self._side.modules().values() for each in vars(module).values()]
 
-    def _take_as_given(self, values: list[Any], origin: Origin = Origin.GIVEN) -> None:
+    def _take_as_given(self, values: list[Any], origin: Origin = Origin.GIVEN) -> list[Any]:
+        """Gives those that are new."""
+        new = []
         for each in values:
             plain = isinstance(each, torch.Tensor) and not tensors.is_wrapper(type(each))
             if plain and tensors.is_dense(each) and self._storages.version_of(each) is None:
                 self._storages.restart(each, origin)
+                new.append(each)
+        return new
 
-    def take_start(self, batch: list[Any]) -> None:
+    def take_start(self, batch: list[Any], optimizer: Any) -> None:
+        """`optimizer` is whatever the user has made, with whatever it keeps."""
         with unseen():
             state = [each for each in self._state() if tensors.is_dense(each[2])]
             given = [part for each in batch for _, part in tensors.parts(each)]
@@ -84,6 +91,17 @@ class StatePoints:
             for point, tensor in taken:
                 self._points.take(point, tensor)
                 self._storages.ref(tensor).version.observed = True
+            self._take_left_over(optimizer)
+
+    def _take_left_over(self, optimizer: Any) -> None:
+        """What earlier steps have computed, and no name is known for."""
+        gradients = [each.grad for each in self._side.tensors().values() if each.is_leaf]
+        for tensor in self._take_as_given(gradients):
+            self._storages.ref(tensor).version.observed = True
+        for tensor in self._take_as_given(reachable([optimizer], torch.Tensor)):
+            version = self._storages.ref(tensor).version
+            version.observed = True
+            self._storages.follow(tensor, version)
 
     def take_settings(self, optimizer: Any) -> None:
         """A learning rate may be a tensor."""
@@ -163,9 +181,9 @@ class StatePoints:
         known = [each for each in state + gradients if each is not None]
         addresses = {self._storages.address(p) for each in known for _, p in tensors.parts(each)}
         counts: collections.Counter[int] = collections.Counter()
-        for tensor, before in self._storages.changed:
-            assert before.version.held is not None
-            flat = tensors.numbers(before.version.held.flat)
+        for tensor, before in list(self._run.changed.values()):
+            assert before.held is not None
+            flat = tensors.numbers(before.held.flat)
             # All counters and sums start alike.
             telling = tensor.requires_grad or (flat.numel() > 1 and flat.min() != flat.max())
             if telling and self._storages.address(tensor) not in addresses:

@@ -23,14 +23,13 @@ class Storages:
         self._theirs = earlier.live if earlier else {}
         # Those that NumPy can write to behind our back.
         self._exposed: set[int] = set()
-        # The tensors from outside the model that calls have changed, each as it was before.
-        self.changed: list[tuple[Any, Ref]] = []
+        self._changed = run.changed
+        self._changed_by_them = earlier.changed if earlier else {}
 
     def close(self) -> None:
         while self._weak_references:
             torch.UntypedStorage._free_weak_ref(self._weak_references.popitem()[1])
         self._pins.clear()
-        self.changed.clear()
 
     def address(self, tensor: Any) -> int:
         if not is_dense(tensor):
@@ -79,10 +78,29 @@ class Storages:
 
     def restart(self, tensor: Any, origin: Origin) -> Ref:
         """To a version that stands as it is, whatever led to it."""
+        rewound = self._rewind(tensor)
         ref = self.advance(tensor, None)
         ref.version.origin = origin
         self.hold(tensor, ref.version)
+        if rewound:
+            self.follow(tensor, ref.version)
         return ref
+
+    def follow(self, tensor: Any, before: Version) -> None:
+        """For a tensor outside the model that is to be compared at the end of the step."""
+        self._changed.setdefault(self.address(tensor), (tensor, before))
+
+    def _rewind(self, tensor: Any) -> bool:
+        """What both sides use, such as a teacher's observer, must not keep the other's change."""
+        address = self.address(tensor)
+        if address in self._versions or address not in self._changed_by_them:
+            return False
+        before = self._changed_by_them[address][1]
+        if before.held is None or (row := row_of(tensor, before.dtype)).shape != (before.size,):
+            return False
+        self.protect(tensor)
+        row.copy_(before.held.flat)
+        return True
 
     def frozen(self, tensor: Any) -> Ref:
         ref = self.ref(tensor)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from qparity import _native
 from qparity._arrays import FLOAT32_EPSILON, Array
 from qparity._aten.widen import wide_type
+from qparity._keys import escaped
 from qparity._trace import Geometry, Point, Ref
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -50,6 +52,18 @@ def parts(tensor: Any) -> Iterator[tuple[str, Any]]:
     for name in flatten()[0] if flatten else list(vars(tensor)):
         if isinstance(inner := getattr(tensor, name), torch.Tensor):
             yield from ((f".{name}{suffix}", each) for suffix, each in parts(inner))
+
+
+def by_name(value: Any, name: str = "output") -> Iterator[tuple[str, Any]]:
+    """The tensors that map_fields reaches, which rebuilds what it walks."""
+    if isinstance(value, torch.Tensor):
+        yield name, value
+    elif isinstance(value, (tuple, list, dict)):
+        for part, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from by_name(each, f"{name}.{escaped(part)}")
+    elif name == "output" and dataclasses.is_dataclass(value) and not isinstance(value, type):
+        for field in dataclasses.fields(value):
+            yield from by_name(getattr(value, field.name), f"{name}.{field.name}")
 
 
 def densified(tensor: Any) -> Any:

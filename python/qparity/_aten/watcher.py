@@ -50,7 +50,7 @@ class Watcher:
         self._places = Places({id(each): layer_of(key) for key, each in state.items()})
         self._storages = Storages(self.run, leader)
         self._points = Points(self.run, self._storages, names, leader)
-        self.state = StatePoints(side, stepped, self._storages, self._points)
+        self.state = StatePoints(side, stepped, self.run, self._storages, self._points)
         self.recorder = Recorder(self.run, self._places, self._storages, self._points, tally, known)
         turned = {id(t) for key, t in state.items() if names.pairing.is_transposed(key)}
         self._borders = Borders(
@@ -65,11 +65,11 @@ class Watcher:
             self.recorder.fail(what, error)
 
     @contextlib.contextmanager
-    def watching(self, batch: list[Any], whole_step: bool) -> Iterator[None]:
+    def watching(self, batch: list[Any], optimizer: Any, whole_step: bool) -> Iterator[None]:
         """An exception of the user's code ends up in the run. In a `whole_step` of the user's,
         gradients may change after the backward pass."""
         with self._guard("the state"):
-            self.state.take_start(batch)
+            self.state.take_start(batch, optimizer)
         try:
             with self._patched(), self.recorder:
                 yield

@@ -320,7 +320,8 @@ class Blamer:
             factor = call.numbers()[0] ** (1 if short == "mul" else -1)
             if call.place.phase == Phase.BACKWARD:
                 return "gradient-scaled", f"{name}'s gradient is {factor:.9g} times {other}'s"
-            return "operand-scaled", f"{name} multiplies by {factor:.9g}, and {other} does not"
+            cause = "optimizer-setting" if call.place.phase == Phase.OPTIMIZER else "operand-scaled"
+            return cause, f"{name} multiplies by {factor:.9g}, and {other} does not"
         if call.name.startswith(_CLAMPS) and call.place.phase == Phase.BACKWARD:
             cause = "gradient-clipped" if role == LEADER else "gradient-not-clipped"
             return cause, f"{name} clamps the gradient, and {other} does not"

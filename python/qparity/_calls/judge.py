@@ -39,8 +39,9 @@ class Memory:
     """What the steps so far have shown."""
 
     noise: Noise = dataclasses.field(default_factory=Noise)
-    # The signatures of the stretches that were shown to be the same function.
-    equal: set[int] = dataclasses.field(default_factory=set)
+    # The signatures of the stretches that were shown to be the same function, and how far apart
+    # their real values were then. A part that was switched off has not been tried.
+    equal: dict[int, float] = dataclasses.field(default_factory=dict)
     # The keys of the pairs whose bits have differed.
     differing: set[str] = dataclasses.field(default_factory=set)
     # The layers whose stretches differ in their calls, and why those that are opaque are so.
@@ -89,12 +90,14 @@ class StepJudge:
         suspects = set() if self._mode.examined else set(filter(self._is_suspect, made))
         memory.wary, memory.postponed = bool(suspects), ""
         signatures = {pair: graph.signature(pair) for pair in made if not graph.is_identical(pair)}
-        asked = [
-            pair
+        asked = {
+            pair: distance
             for pair, signature in signatures.items()
-            if self._mode.examined or pair in suspects or signature not in memory.equal
-        ]
-        meaning = Meaning(graph, asked, memory.noise)
+            if (distance := pair.distance()) > 2 * memory.equal.get(signature, -1)
+            or self._mode.examined
+            or pair in suspects
+        }
+        meaning = Meaning(graph, list(asked), memory.noise)
         for pair in pairs:
             if pair in suspects:
                 self._wrong.examine_again(pair)
@@ -114,8 +117,9 @@ class StepJudge:
                 if pair in signatures:
                     if any(pair.ref(role).version.call for role in _ROLES):
                         memory.replayed.add(pair.entry.layer)
-                    if gap is None and not self._has_other_limits(pair):
-                        memory.equal.add(signatures[pair])
+                    if gap is None and pair in asked and not self._has_other_limits(pair):
+                        known = memory.equal.get(signatures[pair], 0)
+                        memory.equal[signatures[pair]] = max(known, asked[pair])
             if not pair.same:
                 memory.differing.add(pair.key)
             if found is not None:

@@ -14,9 +14,10 @@ from qparity._aten.state import plain_state
 from qparity._aten.watcher import Watcher
 from qparity._calls import worth
 from qparity._calls.findings import Findings
+from qparity._calls.generators import Generators
 from qparity._calls.judge import Memory, Mode
 from qparity._calls.review import Review
-from qparity._calls.stepper import Generators, Start, Stepper
+from qparity._calls.stepper import Start, Stepper
 from qparity._lockstep.coverage import Seen
 from qparity._lockstep.doubts import no_gradients, shared_modules
 from qparity._lockstep.journal import Journal
@@ -50,7 +51,7 @@ class CallLockstep:
         self.seen = Seen()
         self._memory = Memory()
         self._tally = Tally()
-        self._generators = Generators()
+        self._generators = Generators(steppers)
         self._kinds: list[set[Any]] = [set(), set()]
         self._examined_steps = 0
         self._work = 0
@@ -180,6 +181,7 @@ class CallLockstep:
             if start.entangled:
                 watcher.state.keep()
         kinds |= watcher.recorder.kinds
+        watcher.run.random_state = [each.numpy().tobytes() for each in stepper.side.random_state()]
         return watcher.run
 
     def _vanishes(self, batch: Any, key: str, change: Callable[[], object]) -> bool:

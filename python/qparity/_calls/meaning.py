@@ -47,7 +47,9 @@ def _rounding_of(number: float) -> float:
         return 0.0
     with np.errstate(over="ignore"):
         single = float(np.float32(number)) == number
-    return FLOAT32_EPSILON if single or float(f"{number:.12g}") == number else 0.0
+    # Such as weight decay's 1 - lr * decay, which says all that it has to say in its last digits.
+    typed = float(f"{number:.12g}") == number and abs(number - 1) > 2.0**-10
+    return FLOAT32_EPSILON if single or typed else 0.0
 
 
 def _lone_roundings(nodes: list[Node]) -> list[dict[float, float]]:
@@ -71,11 +73,13 @@ def _slack_of_tensors(nodes: list[Node]) -> dict[Node, float]:
             readers |= {operand: node.call.place.layer for operand, _ in node.operands.values()}
     leaves = {node: node.version for node in nodes if node.version is not None and node in readers}
     kinds = {(node.role, readers[node], v.dtype, v.size) for node, v in leaves.items()}
+    draws = {node.role for node, version in leaves.items() if version.origin == Origin.DRAWN}
     slack = {}
     for node, version in leaves.items():
         epsilon, layer = tensors.epsilon_of(version.dtype), readers[node]
         own, theirs = ops[layer]
-        if version.origin in (Origin.DRAWN, Origin.FROZEN):
+        # Both sides may have drawn the same noise, in other units.
+        if version.origin == Origin.FROZEN or (version.origin == Origin.DRAWN and len(draws) < 2):
             continue
         if own == theirs and (1 - node.role, layer, version.dtype, version.size) in kinds:
             # The other side has its like in the same place, which was rounded in the same way.

@@ -51,6 +51,13 @@ class Pair:
         own = self.value(FOLLOWER)
         return own, self.fit(self.value(LEADER), own)
 
+    def distance(self) -> float:
+        """Between the real values, relative to their norm. In float32 only whether there is any."""
+        if self.same or not any(self.ref(role).dtype.itemsize == 2 for role in (FOLLOWER, LEADER)):
+            return float(not self.same)
+        own, theirs = (each.float() for each in self.values())
+        return float(((own - theirs.to(own.device)).norm() / own.norm()).nan_to_num(1, 1))
+
     def fit(self, theirs: Any, own: Any) -> Any:
         mixed = self.ref(FOLLOWER).dtype != self.ref(LEADER).dtype
         return tensors.fitted(theirs, own, self.transposed, mixed)
@@ -136,7 +143,8 @@ def _correspond(pair: Pair, runs: list[Run], lockstep: bool) -> bool:
         return True
     # Two modules may take a mask in different forms, and are still held to one output.
     kinds = {tensors.is_float(pair.ref(role).dtype) for role in (FOLLOWER, LEADER)}
-    if point.name.startswith(ITEM) and not _is_used(point, runs[FOLLOWER]):
+    # No call shows what became of an integer, such as a size.
+    if point.name.startswith(ITEM) and kinds == {True} and not _is_used(point, runs[FOLLOWER]):
         return False
     return pair.fits and len(kinds) == 1
 

@@ -96,7 +96,9 @@ class Review:
         if self._runs[LEADER].error is not None:
             findings.verdict.compared += 1
             yield self._raised()
-        elif self._mode.lockstep:
+            return
+        yield from self._other_random_state()
+        if self._mode.lockstep:
             doubt = findings.cannot_test
             for finding in audit(self.side_runs, seen.audited, doubt, self._mode.examined):
                 findings.verdict.compared += 1
@@ -114,6 +116,22 @@ class Review:
         call = Call(None, run.error_op, (), {}, run.error_place, len(run.calls), [])
         entry = Entry(f"{layer}/error", layer, run.error_place.phase)
         return Difference(entry, finding, Blame.of(LEADER, call))
+
+    def _other_random_state(self) -> Iterator[Difference]:
+        """Each step starts both sides from one state, and so would hide a side that resets it."""
+        own, theirs = self._runs
+        if own.draws and own.draws.keys() == theirs.draws.keys():
+            if any(map(bytes.__ne__, own.random_state, theirs.random_state)):
+                calls: list[Call | None] = [[*run.draws.values()][-1] for run in self._runs]
+                place = [*own.draws.values()][-1].place
+                finding = _native.Finding("the sides leave the generator in different states")
+                finding.side_reason = "each side computes its own calls correctly, but they differ"
+                finding.explanation = (
+                    "they drew the same numbers, and one then seeded or restored it, as fork_rng "
+                    "does; so the next step would draw different ones"
+                )
+                entry = Entry(f"{place.layer}/random_state", place.layer, place.phase)
+                yield Difference(entry, finding, Blame(calls))
 
     def _last_calls(self, layer: str, wanted: Callable[[str], bool]) -> Blame:
         def last(role: int) -> Call | None:

@@ -17,7 +17,6 @@ from qparity._aten.watcher import Watcher
 from qparity._frameworks.side import Side
 from qparity._lockstep.player import split_batch
 from qparity._lockstep.snapshot import Snapshot
-from qparity._trace import Run
 
 
 class Start:
@@ -42,28 +41,6 @@ class Start:
             tensor.grad = None if gradient is None else gradient.clone()
 
 
-class Generators:
-    """One of the user's may serve both sides, and then has to give each the same numbers."""
-
-    def __init__(self) -> None:
-        self._known: dict[int, Any] = {}
-        self._starts: dict[int, Any] = {}
-        self._ends: dict[int, Any] = {}
-
-    def begin_step(self) -> None:
-        self._starts = {address: each.get_state() for address, each in self._known.items()}
-
-    def rewind(self, first: Run) -> None:
-        self._known = {address: each for address, (each, _) in first.generators.items()}
-        self._ends = {address: each.get_state() for address, each in self._known.items()}
-        for address, (generator, state) in first.generators.items():
-            generator.set_state(self._starts.get(address, state))
-
-    def end_step(self, second: Run) -> None:
-        for address in self._known.keys() - second.generators.keys():
-            self._known[address].set_state(self._ends[address])
-
-
 class Stepper:
     def __init__(
         self,
@@ -82,7 +59,9 @@ class Stepper:
         self.clear_gradients()
 
     def clear_gradients(self) -> None:
-        for tensor in self.side.tensors().values():
+        groups = getattr(self.optimizer, "param_groups", ())
+        trained = [tensor for group in groups for tensor in group["params"]]
+        for tensor in (*self.side.tensors().values(), *trained):
             if tensor.requires_grad and tensor.is_leaf:
                 tensor.grad = None
 
@@ -96,7 +75,7 @@ class Stepper:
         given = batches.tensors_of(batch)
         if self.step is not None:
             watcher.state.name_inputs(tuple(given), {})
-            with side.running(True), watcher.watching(given, whole_step=True):
+            with side.running(True), watcher.watching(given, self.optimizer, whole_step=True):
                 watcher.take_loss(self.step(side.model, self.optimizer, batch))
             return
         parts = split_batch(batch, side.root.forward)
@@ -123,7 +102,7 @@ class Stepper:
             with watcher.outside_the_optimizer():
                 return passes()
 
-        with side.running(training), watcher.watching(given, whole_step=False):
+        with side.running(training), watcher.watching(given, self.optimizer, whole_step=False):
             if not training or self.optimizer is None:
                 passes()
             elif _needs_closure(self.optimizer):

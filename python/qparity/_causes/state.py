@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -128,7 +127,9 @@ def moving_rate(case: Case) -> Cause | None:
         fits += [(new - m) / old for m in (1.0, seen[0]) if old != 0]
         for m, side in itertools.product((1.0, seen[0]), (0, 1)) if old != 0 else ():
             rate = (new[1 - side] - m) / old
-            if 0 < rate < 1 and math.isclose(new[side], rate * new[1 - side] + m, rel_tol=1e-6):
+            # It has to explain the gap: any rate fits a state that hardly moves.
+            reach = min(1e-6 * abs(new[side]), 1e-2 * abs(new[0] - new[1]))
+            if 0 < rate < 1 and abs(rate * new[1 - side] + m - new[side]) < reach:
                 return _updated_twice(case, side)
         for rates in fits:
             plain = np.round(rates, 4)
