@@ -32,7 +32,7 @@ class Origin(enum.Enum):
 
     # State, a batch, a constant, or a gradient as the optimizer finds it.
     GIVEN = enum.auto()
-    # The state of a module that is no part of the model.
+    # A tensor in a closure, or the state of a module that is no part of the model.
     FOREIGN = enum.auto()
     DRAWN = enum.auto()
     # A mask or a count as it really was, since the shapes of later calls fit no other.

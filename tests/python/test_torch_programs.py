@@ -714,3 +714,12 @@ def test_a_slow_average_is_not_updated_twice():
     models = glued(lambda self, h: self.average(h))
     models[0].average, models[1].average = Average(0.99999), Average(0.999999)
     assert found(check(*models, DATA)) == (0, "average", "moving-rate")
+
+
+def test_a_tensor_in_a_closure():
+    def scaled(scale):
+        return lambda self, h: (h.float() * scale).to(h.dtype)
+
+    scale = torch.linspace(0.5, 1.5, 10)
+    in_bfloat16(scaled(scale), scaled(scale.clone())).assert_agree()
+    assert found(in_bfloat16(scaled(scale), scaled(scale * 1.001)))[:2] == (0, "")

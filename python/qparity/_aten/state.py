@@ -103,6 +103,13 @@ class StatePoints:
             version.observed = True
             self._storages.follow(tensor, version)
 
+    def know(self, constants: list[Any]) -> None:
+        """Most are never used, and so are not taken before they are."""
+        with unseen():
+            for each in constants:
+                if not tensors.is_wrapper(type(each)) and tensors.is_dense(each):
+                    self._storages.constants.add(self._storages.address(each))
+
     def take_settings(self, optimizer: Any) -> None:
         """A learning rate may be a tensor."""
         with unseen():

@@ -23,6 +23,8 @@ class Storages:
         self._theirs = earlier.live if earlier else {}
         # Those that NumPy can write to behind our back.
         self._exposed: set[int] = set()
+        # Those that were there before the step, outside the model.
+        self.constants: set[int] = set()
         self._changed = run.changed
         self._changed_by_them = earlier.changed if earlier else {}
 
@@ -50,6 +52,8 @@ class Storages:
         """Without `read`, its values do not matter."""
         address = self.address(tensor)
         version = self._versions.get(address)
+        if version is None and address in self.constants and address not in self._exposed:
+            return self.restart(tensor, Origin.FOREIGN)
         if version is None or not self._is_current(version, address, tensor, read):
             return self.restart(tensor, Origin.OUTSIDE)
         return Ref(version, tensor.dtype, geometry_of(tensor) if is_dense(tensor) else None)

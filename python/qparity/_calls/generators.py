@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from qparity._calls.stepper import Stepper
-from qparity._reach import reachable
 from qparity._trace import Run
 
 _UNSEEN = random.Random, np.random.RandomState, np.random.Generator
@@ -33,11 +32,7 @@ def _set_state(generator: Any, state: Any) -> None:
 
 
 def _unseen_by_calls(stepper: Stepper) -> dict[int, Any]:
-    roots = [stepper.step, stepper.loss]
-    modules = stepper.side.modules().values()
-    for owner in (*modules, *{kind for module in modules for kind in type(module).__mro__}):
-        roots += vars(owner).values()
-    found = reachable(roots, _UNSEEN, through_code=True)
+    found = stepper.within_reach(_UNSEEN)
     return {id(each): each for each in found if not isinstance(each, random.SystemRandom)}
 
 

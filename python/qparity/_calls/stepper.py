@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
 import random
@@ -17,6 +18,7 @@ from qparity._aten.watcher import Watcher
 from qparity._frameworks.side import Side
 from qparity._lockstep.player import split_batch
 from qparity._lockstep.snapshot import Snapshot
+from qparity._reach import reachable
 
 
 class Start:
@@ -58,6 +60,18 @@ class Stepper:
         self.stepped: list[Any] = []
         self.clear_gradients()
 
+    def within_reach(self, kinds: Any) -> list[Any]:
+        """The objects of these kinds that the side's code can get at."""
+        roots, modules = [self.step, self.loss], self.side.modules().values()
+        for owner in (*modules, *{kind for module in modules for kind in type(module).__mro__}):
+            roots += vars(owner).values()
+        return reachable(roots, kinds, through_code=True)
+
+    @functools.cached_property
+    def _constants(self) -> list[Any]:
+        """Tensors from before the first step, as in a closure. No call has to account for them."""
+        return self.within_reach(torch.Tensor)
+
     def clear_gradients(self) -> None:
         groups = getattr(self.optimizer, "param_groups", ())
         trained = [tensor for group in groups for tensor in group["params"]]
@@ -73,6 +87,7 @@ class Stepper:
         own = {side.memory(each) for each in state}
         batch = batches.copied(batch, side.device(), dtype if cast else None, own, not self.step)
         given = batches.tensors_of(batch)
+        watcher.state.know(self._constants)
         if self.step is not None:
             watcher.state.name_inputs(tuple(given), {})
             with side.running(True), watcher.watching(given, self.optimizer, whole_step=True):
