@@ -173,6 +173,8 @@ def with_buffer(models, *values):
 
 def test_a_check_sees_the_last_bit_of_a_packed_word(tmp_path):
     models = with_buffer(twins(), torch.tensor([WORD]), torch.tensor([WORD - 1]))
+    for model in models:
+        model.register_forward_hook(lambda self, _, y: y * (self.extra > 0))
     assert qparity.check(*models, batches(1), out=tmp_path).first.tensor == "(model)/extra"
     assert qparity.open(tmp_path / "reference.h5")["(model)/extra@before"].tolist() == [[WORD]]
 
