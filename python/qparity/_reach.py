@@ -6,12 +6,12 @@ import contextlib
 import functools
 import types
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-_DEPTH = 5
+_DEPTH = 7
 _LIBRARIES = ("torch", "numpy", "logging", "qparity")
-_OPAQUE = (bool, int, float, str, bytes, type(None), type, types.ModuleType)
+_OPAQUE = (bool, int, float, str, bytes, type(None), types.ModuleType)
 
 
 def reachable(roots: Iterable[Any], kinds: Any, through_code: bool = False) -> list[Any]:
@@ -27,7 +27,7 @@ def reachable(roots: Iterable[Any], kinds: Any, through_code: bool = False) -> l
             seen.add(id(value))
             if isinstance(value, kinds):
                 found.append(value)
-            elif isinstance(value, types.FunctionType):
+            elif isinstance(value, (type, types.FunctionType)):
                 deeper += _used_by(value) if through_code else ()
             else:
                 deeper += _parts(value)
@@ -42,17 +42,47 @@ def _parts(value: Any) -> Iterable[Any]:
         return value
     if isinstance(value, types.MethodType):
         return value.__self__, value.__func__
+    if isinstance(value, (staticmethod, classmethod)):
+        return [value.__func__]
     if isinstance(value, functools.partial):
         return value.func, *value.args, *value.keywords.values()
     return getattr(value, "__dict__", {}).values()
 
 
-def _used_by(function: types.FunctionType) -> list[Any]:
-    if str(function.__module__).partition(".")[0] in _LIBRARIES:
+def _is_the_users(code: Any) -> bool:
+    return str(code.__module__).partition(".")[0] not in _LIBRARIES
+
+
+def _used_by(code: type | types.FunctionType) -> list[Any]:
+    if not _is_the_users(code):
         return []
-    used = [function.__globals__.get(name) for name in function.__code__.co_names]
+    if isinstance(code, type):
+        return list(vars(code).values())
+    used = [code.__globals__.get(name) for name in code.__code__.co_names]
+    return [*used, *(value for _, value in _cells(code)), *(code.__defaults__ or ())]
+
+
+def _cells(function: types.FunctionType) -> Iterator[tuple[types.CellType, Any]]:
     for cell in function.__closure__ or ():
         # A variable that has no value yet.
         with contextlib.suppress(ValueError):
-            used.append(cell.cell_contents)
-    return [*used, *(function.__defaults__ or ())]
+            yield cell, cell.cell_contents
+
+
+def roots_of(modules: Iterable[Any]) -> list[Any]:
+    """Their attributes and their methods."""
+    modules = list(modules)
+    kinds = {kind for module in modules for kind in type(module).__mro__ if _is_the_users(kind)}
+    return [each for owner in (*modules, *kinds) for each in vars(owner).values()]
+
+
+def closures_of(modules: Iterable[Any]) -> list[tuple[types.CellType, Any]]:
+    """The variables of the functions around their methods and hooks, each with its value."""
+    hooks = (each.values() if isinstance(each, dict) else [each] for each in roots_of(modules))
+    functions = (
+        each.__func__ if isinstance(each, types.MethodType) else each
+        for group in hooks
+        for each in group
+    )
+    own = (f for f in functions if isinstance(f, types.FunctionType) and _is_the_users(f))
+    return [each for function in own for each in _cells(function)]

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from qparity._frameworks.side import Saved, Side
+from qparity._reach import closures_of
 
 _ATOMS = (bool, int, float, complex, str, bytes, type(None), np.generic)
 _CODE = (type, types.ModuleType, types.FunctionType)
@@ -46,6 +47,21 @@ def restoring(sides: list[Side]) -> Iterator[None]:
                 pending.pop()
         if errors:
             raise errors[0]
+
+
+@contextlib.contextmanager
+def restoring_closures(side: Side, modules: Iterable[Any]) -> Iterator[None]:
+    """For what the modules' own functions keep in variables around them."""
+    cells = closures_of(modules)
+    values = [value for _, value in cells]
+    steps = save([side], values, skip=lambda value: hasattr(type(value), "named_parameters"))
+    try:
+        yield
+    finally:
+        for cell, value in cells:
+            cell.cell_contents = value
+        for step in reversed(steps):
+            step()
 
 
 def save(

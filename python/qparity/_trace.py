@@ -209,6 +209,18 @@ class Leak:
 
 
 @dataclasses.dataclass
+class Outside:
+    """A storage that a step found outside the model."""
+
+    storage: Any
+    found: Version
+    # One of its tensors, if the step writes to it or the optimizer keeps it.
+    tensor: Any = None
+    # Whether the step left it with another content.
+    moved: bool = False
+
+
+@dataclasses.dataclass
 class Run:
     calls: list[Call] = dataclasses.field(default_factory=list)
     points: list[Point] = dataclasses.field(default_factory=list)
@@ -228,11 +240,13 @@ class Run:
     updates: int = 0
     # By address: each generator of the user's that it drew from, and its state before that.
     generators: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
-    # Each state that a draw left the default generator in, with the draw; and those at the end.
+    # Each state that a draw left one of PyTorch's generators in, with the draw.
     draws: dict[bytes, Call] = dataclasses.field(default_factory=dict)
-    random_state: list[bytes] = dataclasses.field(default_factory=list)
-    # By a storage's address: each tensor outside the model that it may change, as it found it.
-    changed: dict[int, tuple[Any, Version]] = dataclasses.field(default_factory=dict)
+    # The last state of each generator that it used.
+    generator_ends: dict[int, bytes] = dataclasses.field(default_factory=dict)
+    # By address: the storages outside the model that it used, and all that its calls wrote.
+    outside: dict[int, Outside] = dataclasses.field(default_factory=dict)
+    written: set[int] = dataclasses.field(default_factory=set)
     # The points at which it went on from a copy, since the tensor itself could not take the value.
     copies: list[Point] = dataclasses.field(default_factory=list)
     # What the user's code raised, and where.
@@ -252,4 +266,4 @@ class Run:
         for point in self.points:
             point.own = None
         self.arguments.clear()
-        self.changed.clear()
+        self.outside.clear()

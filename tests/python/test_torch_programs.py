@@ -723,3 +723,77 @@ def test_a_tensor_in_a_closure():
     scale = torch.linspace(0.5, 1.5, 10)
     in_bfloat16(scaled(scale), scaled(scale.clone())).assert_agree()
     assert found(in_bfloat16(scaled(scale), scaled(scale * 1.001)))[:2] == (0, "")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("low", [-1e4, -1e9, None])
+def test_a_finite_mask_at_a_border_hides_nothing(low, dtype):
+    hidden = torch.ones(8, 10).triu(1).bool()
+
+    def run(factor):
+        def scores(self, h):
+            return self.softmax(h * 0.25 + hidden * h.new_tensor(low or torch.finfo(dtype).min))
+
+        def rewritten(self, h):
+            mask = hidden * h.new_tensor(low or torch.finfo(dtype).min)
+            return self.softmax(mask + h / 3 * (0.75 * factor))
+
+        models = glued(scores, rewritten)
+        for model in models:
+            model.to(dtype).softmax = nn.Softmax(-1)
+        return check(*models, [(x.to(dtype), y) for x, y in DATA], loss=None, optimizer=None)
+
+    run(1).assert_agree()
+    assert found(run(1.00001 if dtype == torch.float32 else 1.001))[:2] == (0, "")
+
+
+@pytest.mark.parametrize("library", [np.random, random])
+def test_a_side_that_seeds_a_global_generator(library):
+    def noisy(self, h):
+        return h * float(library.random())
+
+    def seeding(self, h):
+        h = noisy(self, h)
+        library.seed(0)
+        return h
+
+    assert check(*glued(noisy, seeding), DATA).first.tensor == "(model)/random_state"
+
+
+def test_generators_in_before_step_and_in_an_autograd_function():
+    own, noise = random.Random(0), np.random.default_rng(0)
+
+    class Noisy(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, h):
+            return h * float(noise.random())
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient
+
+    def before_step(model, step):
+        model.share = own.random()
+
+    both_ways(lambda self, h: Noisy.apply(h) * self.share, before_step=before_step)
+
+
+def test_probes_leave_a_closure_as_it_was():
+    def quantizer():
+        top, calls = torch.ones(()), 0
+
+        class Quantizer(nn.Module):
+            def forward(self, h):
+                nonlocal calls
+                calls += 1
+                level = (h / top * 7).round().clamp(-7, 7) * top / 7
+                top.lerp_(h.detach().abs().max(), 0.1)
+                return h + (level - h).detach()
+
+        return Quantizer(), lambda: calls
+
+    models = glued(lambda self, h: self.quant(h))
+    (models[0].quant, count), (models[1].quant, _) = quantizer(), quantizer()
+    result = check(*models, DATA)
+    assert result and "1 quantizer probed" in str(result), result
+    assert count() == len(DATA)

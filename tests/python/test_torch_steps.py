@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from faults import AT, override, with_gradient
 from models import HomeMade, Net, batches, check, found, sgd, twins
 from torch import nn
+from torch.ao import quantization as ao
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from wrong_kernels import WrongKernel, line_of
 
@@ -209,37 +210,62 @@ def test_an_average_that_one_side_does_not_update():
     assert run(3).first.source == line_of(run, "lerp_")
 
 
-def test_a_teacher_whose_observer_both_sides_move():
-    def run(observes):
-        teacher = nn.Sequential(nn.Linear(12, 10), torch.ao.quantization.FakeQuantize())
+def distilling(teacher, update=lambda model: None):
+    def step(model, optimizer, batch):
+        optimizer.zero_grad()
+        loss = F.mse_loss(model(batch[0]), teacher(batch[0]).detach())
+        loss.backward()
+        optimizer.step()
+        with torch.no_grad():
+            update(model)
+        return loss
 
-        def distil(observes):
-            def step(model, optimizer, batch):
-                teacher[1].enable_observer(observes)
-                optimizer.zero_grad()
-                loss = F.mse_loss(model(batch[0]), teacher(batch[0]).detach())
-                loss.backward()
-                optimizer.step()
-                return loss
-
-            return step
-
-        return qparity.check(*mlps(), DATA, step=(distil(True), distil(observes)), optimizer=sgd)
-
-    run(True).assert_agree()
-    assert run(False).verdict == "diverge"
+    return step
 
 
-def test_a_head_in_the_loss_that_both_sides_train():
-    head = nn.Linear(10, 10)
-    options = {
-        "loss": lambda y, target: F.cross_entropy(head(y), target),
-        "optimizer": lambda parameters: sgd([*parameters, *head.parameters()]),
-    }
-    check(*mlps(), DATA, **options).assert_agree()
-    reference, candidate = mlps()
-    candidate[2].register_forward_hook(lambda _, x, y: y * 1.00001)
-    assert found(check(reference, candidate, DATA, **options))[:2] == (0, "2")
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_a_teacher_whose_observer_both_sides_move(per_channel):
+    def teacher():
+        torch.manual_seed(1)
+        observer = ao.MovingAveragePerChannelMinMaxObserver if per_channel else ao.MinMaxObserver
+        return nn.Sequential(nn.Linear(12, 10), ao.FakeQuantize(observer))
+
+    shared, plain = teacher(), teacher()
+    result = qparity.check(*mlps(), DATA, step=distilling(shared), optimizer=sgd)
+    assert result.verdict == "inconclusive" and "give each side its own" in result.reason
+    # It is left as two plain runs would leave it.
+    for x, _ in DATA:
+        plain(x), plain(x)
+    torch.testing.assert_close(shared.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    steps = distilling(teacher()), distilling(teacher())
+    qparity.check(*mlps(), DATA, step=steps, optimizer=sgd).assert_agree()
+
+
+@pytest.mark.parametrize("updating", [(0,), (1,), (0, 1)])
+def test_a_mean_teacher_that_both_sides_share_cannot_pass(updating):
+    teacher = mlps()[0]
+
+    def update(model):
+        for average, parameter in zip(teacher.parameters(), model.parameters(), strict=True):
+            average.lerp_(parameter + 1, 0.1)
+
+    steps = [distilling(teacher, update) if i in updating else distilling(teacher) for i in (0, 1)]
+    result = qparity.check(*mlps(), DATA, step=tuple(steps), optimizer=sgd)
+    assert result.verdict == "inconclusive" and "give each side its own" in result.reason
+
+
+def test_a_shared_log_a_cache_and_a_lazy_teacher_are_no_obstacle():
+    log, table, lazy, calls = torch.zeros(6), torch.zeros(10), nn.LazyLinear(10), []
+
+    def teacher(x):
+        if not calls:
+            table.copy_(torch.arange(10))
+        log[len(calls)] = 1
+        calls.append(lazy(x))
+        return table.expand(len(x), 10)
+
+    qparity.check(*mlps(), DATA, step=distilling(teacher), optimizer=sgd).assert_agree()
+    assert log.all() and table.any()
 
 
 def test_a_forgotten_zero_grad():

@@ -156,8 +156,7 @@ class Points:
         def drawn(call: Call, noise: list[tuple[Any, Ref]]) -> None:
             for each in noise:
                 share(*each)
-            if generator is None:
-                self._run.draws[tensors.to_array(source.get_state()).tobytes()] = call
+            self._run.draws[tensors.to_array(source.get_state()).tobytes()] = call
 
         return drawn
 
@@ -175,7 +174,7 @@ def _is_close(own: Any, theirs: Any) -> bool:
         return bool(8 * int((own != theirs).sum()) <= own.numel())
     epsilon = max(tensors.epsilon_of(each.dtype) for each in (own, theirs))
     relative = 2 * epsilon if epsilon > FLOAT32_EPSILON else 16 * epsilon
-    return tensors.mismatch(own, theirs, relative * tensors.largest(tensors.numbers(own))) is None
+    return tensors.mismatch(own, theirs, relative * tensors.size_of(own)) is None
 
 
 def _default_generator(device: Any) -> Any:

@@ -156,9 +156,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             call, refs = self._begin(op, facts, args, kwargs, named, place)
             for tensor in targets:
                 self._storages.protect(tensor)
-                version = refs[id(tensor)].version
-                if version.origin in (Origin.OUTSIDE, Origin.FOREIGN) and is_dense(tensor):
-                    self._storages.follow(tensor, version)
+                self._storages.follow(tensor)
             drawn = None
             if facts.draws(named):
                 device = named.get("device") or getattr(args[0], "device", "cpu")

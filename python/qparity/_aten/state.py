@@ -39,6 +39,12 @@ def _dense(tensor: Any) -> Any:
     return tensor if tensors.is_dense(tensor) else tensors.densified(tensor)
 
 
+def _is_plain(value: Any) -> bool:
+    if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
+        return False
+    return not tensors.is_wrapper(type(value)) and tensors.is_dense(value)
+
+
 class StatePoints:
     def __init__(
         self, side: Side, stepped: list[Any], run: Run, storages: Storages, points: Points
@@ -65,9 +71,8 @@ class StatePoints:
     def _take_as_given(self, values: list[Any], origin: Origin = Origin.GIVEN) -> list[Any]:
         """Gives those that are new."""
         new = []
-        for each in values:
-            plain = isinstance(each, torch.Tensor) and not tensors.is_wrapper(type(each))
-            if plain and tensors.is_dense(each) and self._storages.version_of(each) is None:
+        for each in filter(_is_plain, values):
+            if self._storages.version_of(each) is None:
                 self._storages.restart(each, origin)
                 new.append(each)
         return new
@@ -96,19 +101,17 @@ class StatePoints:
     def _take_left_over(self, optimizer: Any) -> None:
         """What earlier steps have computed, and no name is known for."""
         gradients = [each.grad for each in self._side.tensors().values() if each.is_leaf]
-        for tensor in self._take_as_given(gradients):
+        kept = reachable([optimizer], torch.Tensor)
+        for tensor in self._take_as_given(gradients) + self._take_as_given(kept, Origin.FOREIGN):
             self._storages.ref(tensor).version.observed = True
-        for tensor in self._take_as_given(reachable([optimizer], torch.Tensor)):
-            version = self._storages.ref(tensor).version
-            version.observed = True
-            self._storages.follow(tensor, version)
+            self._storages.follow(tensor)
 
     def know(self, constants: list[Any]) -> None:
         """Most are never used, and so are not taken before they are."""
         with unseen():
-            for each in constants:
-                if not tensors.is_wrapper(type(each)) and tensors.is_dense(each):
-                    self._storages.constants.add(self._storages.address(each))
+            self._storages.constants.update(
+                map(self._storages.address, filter(_is_plain, constants))
+            )
 
     def take_settings(self, optimizer: Any) -> None:
         """A learning rate may be a tensor."""
@@ -188,13 +191,19 @@ class StatePoints:
         known = [each for each in state + gradients if each is not None]
         addresses = {self._storages.address(p) for each in known for _, p in tensors.parts(each)}
         counts: collections.Counter[int] = collections.Counter()
-        for tensor, before in list(self._run.changed.values()):
-            assert before.held is not None
-            flat = tensors.numbers(before.held.flat)
+        self._run.written = self._storages.written()
+        for address, each in list(self._run.outside.items()):
+            if each.tensor is None or address in addresses:
+                continue
+            assert each.found.held is not None
+            before = each.found.held.flat
+            row = torch.empty_like(before[:0]).set_(each.storage)
+            each.moved = row.shape != before.shape or not tensors.same_bits(row, before)
+            flat = tensors.numbers(before)
             # All counters and sums start alike.
-            telling = tensor.requires_grad or (flat.numel() > 1 and flat.min() != flat.max())
-            if telling and self._storages.address(tensor) not in addresses:
+            if each.tensor.requires_grad or (flat.numel() > 1 and flat.min() != flat.max()):
                 mark = zlib.crc32(tensors.to_array(flat))
                 counts[mark] += 1
                 name = numbered(f"/{mark:08x}", counts[mark]) + "@after"
-                self._points.take(self._points.new(ELSEWHERE, name, Phase.END), tensor)
+                point = self._points.new(ELSEWHERE, name, Phase.END)
+                self._points.take(point, each.tensor if each.tensor.numel() == len(row) else row)

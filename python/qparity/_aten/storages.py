@@ -8,7 +8,7 @@ import torch
 
 from qparity._aten.ops import facts_of
 from qparity._aten.tensors import geometry_of, is_dense, row_of, same_bits
-from qparity._trace import Call, Held, Origin, Ref, Run, Version
+from qparity._trace import Call, Held, Origin, Outside, Ref, Run, Version
 
 
 class Storages:
@@ -25,8 +25,7 @@ class Storages:
         self._exposed: set[int] = set()
         # Those that were there before the step, outside the model.
         self.constants: set[int] = set()
-        self._changed = run.changed
-        self._changed_by_them = earlier.changed if earlier else {}
+        self._outside = run.outside
 
     def close(self) -> None:
         while self._weak_references:
@@ -82,29 +81,22 @@ class Storages:
 
     def restart(self, tensor: Any, origin: Origin) -> Ref:
         """To a version that stands as it is, whatever led to it."""
-        rewound = self._rewind(tensor)
+        new = self.version_of(tensor) is None
         ref = self.advance(tensor, None)
         ref.version.origin = origin
         self.hold(tensor, ref.version)
-        if rewound:
-            self.follow(tensor, ref.version)
+        if new and origin in (Origin.OUTSIDE, Origin.FOREIGN) and is_dense(tensor):
+            self._outside[self.address(tensor)] = Outside(tensor.untyped_storage(), ref.version)
         return ref
 
-    def follow(self, tensor: Any, before: Version) -> None:
-        """For a tensor outside the model that is to be compared at the end of the step."""
-        self._changed.setdefault(self.address(tensor), (tensor, before))
+    def written(self) -> set[int]:
+        """The addresses of the storages that calls have made or changed."""
+        return {address for address, version in self._versions.items() if version.call is not None}
 
-    def _rewind(self, tensor: Any) -> bool:
-        """What both sides use, such as a teacher's observer, must not keep the other's change."""
-        address = self.address(tensor)
-        if address in self._versions or address not in self._changed_by_them:
-            return False
-        before = self._changed_by_them[address][1]
-        if before.held is None or (row := row_of(tensor, before.dtype)).shape != (before.size,):
-            return False
-        self.protect(tensor)
-        row.copy_(before.held.flat)
-        return True
+    def follow(self, tensor: Any) -> None:
+        """If it lies outside the model, it is to be compared at the end of the step."""
+        if (outside := self._outside.get(self.address(tensor))) is not None:
+            outside.tensor = tensor
 
     def frozen(self, tensor: Any) -> Ref:
         ref = self.ref(tensor)

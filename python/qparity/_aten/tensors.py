@@ -20,6 +20,8 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Larger numbers stand for infinity in masks, and say nothing of a tensor's size.
 _HUGE = 1e30
 _LOWEST_HALF = -65504.0
+# BERT's is -10000.
+_HIGHEST_MASK = -9000
 _SAMPLE = 1 << 15
 
 
@@ -167,19 +169,39 @@ def numbers(tensor: Any) -> Any:
     return tensor.to(torch.float64)
 
 
+def _unmasked(tensor: Any) -> Any:
+    """The elements that are no mask such as -1e9, far below all the others. None for all."""
+    if not tensor.numel() or not (low := float(tensor.min())) < _HIGHEST_MASK:
+        return None
+    kept = tensor > _HIGHEST_MASK
+    return kept if kept.any() and 64 * float(tensor[kept].abs().max()) < -low else None
+
+
 def largest(tensor: Any) -> float:
     """The largest magnitude, but for what stands for infinity."""
     if not tensor.numel():
         return 0.0
-    low, high = torch.aminmax(tensor)
-    if (top := max(-float(low), float(high))) < _HUGE:
+    low, high = map(float, torch.aminmax(tensor))
+    if low < _HIGHEST_MASK and (kept := _unmasked(tensor)) is not None:
+        return largest(tensor[kept])
+    if (top := max(-low, high)) < _HUGE:
         return top
     sizes = tensor.abs()
     return float(torch.where(sizes < _HUGE, sizes, 0).max())
 
 
-def upper_quartile(tensor: Any) -> float:
-    flat = tensor.reshape(-1)
+def size_of(tensor: Any, least: float = 0.0) -> Any:
+    """What its rounding errors are relative to: its largest magnitude, and at a mask that mask."""
+    wide = numbers(tensor)
+    size = max(largest(wide), least)
+    if _unmasked(wide) is None:
+        return size
+    return wide.abs().nan_to_num_(0, 0).clamp_(min=size)
+
+
+def upper_quartile(sizes: Any, of: Any) -> float:
+    """Among the elements at which the tensor `of` holds no mask."""
+    flat = sizes.reshape(-1) if (kept := _unmasked(numbers(of))) is None else sizes[kept]
     # An odd stride, which fits no usual axis.
     sample = flat[:: (flat.numel() // _SAMPLE) | 1]
     return float(sample.nan_to_num(0, 0).quantile(0.75)) if sample.numel() else 0.0

@@ -106,7 +106,8 @@ class Watcher:
                 return call(module, *args, **kwargs)
             if (path := paths.get(id(module))) is None:
                 if self._is_recording():
-                    self.state.take_constants(module)
+                    with self._guard("a module outside the model"):
+                        self.state.take_constants(module)
                 return call(module, *args, **kwargs)
             return self._borders.call(path, module, call, args, kwargs)
 

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 
 from qparity._calls.stepper import Stepper
+from qparity._frameworks.side import Side
+from qparity._reach import reachable
 from qparity._trace import Run
 
 _UNSEEN = random.Random, np.random.RandomState, np.random.Generator
@@ -31,21 +36,42 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def _unseen_by_calls(stepper: Stepper) -> dict[int, Any]:
-    found = stepper.within_reach(_UNSEEN)
+def _by_address(found: list[Any]) -> dict[int, Any]:
     return {id(each): each for each in found if not isinstance(each, random.SystemRandom)}
 
 
 class Generators:
-    def __init__(self, steppers: list[Stepper]) -> None:
+    def __init__(self, steppers: list[Stepper], before_step: Any) -> None:
         # PyTorch's show in the calls. Those of Python and NumPy have to be looked for.
         self._known: dict[int, Any] = {}
         self._starts: dict[int, Any] = {}
         self._ends: dict[int, Any] = {}
-        own, theirs = map(_unseen_by_calls, steppers)
+        own, theirs = (_by_address(each.within_reach(_UNSEEN)) for each in steppers)
+        self._before = _by_address(reachable([before_step], _UNSEEN, through_code=True)).values()
         self._shared = [each for address, each in own.items() if address in theirs]
         self._shared_starts: list[Any] = []
         self._shared_ends: list[Any] = []
+
+    def alike_for(self, sides: list[Side]) -> Iterator[Side]:
+        """Gives each side with before_step's generators as they were for the first."""
+        states = list(map(_state, self._before))
+        for side in sides:
+            for generator, state in zip(self._before, states, strict=True):
+                _set_state(generator, state)
+            yield side
+
+    @contextlib.contextmanager
+    def noting_ends(self, run: Run) -> Iterator[None]:
+        def states() -> list[bytes]:
+            found = random.getstate(), np.random.get_state(), *map(_state, self._shared)
+            return list(map(pickle.dumps, found))
+
+        starts = states()
+        yield
+        run.generator_ends = {at: end for at, end in enumerate(states()) if end != starts[at]}
+        used = [each for each, _ in run.generators.values()]
+        for each in used + [torch.default_generator] * bool(run.draws):
+            run.generator_ends[each._cdata] = each.get_state().numpy().tobytes()
 
     def begin_step(self) -> None:
         self._starts = {address: each.get_state() for address, each in self._known.items()}

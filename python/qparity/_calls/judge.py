@@ -212,7 +212,7 @@ class StepJudge:
         own, theirs = pair.values()
         epsilon = max(tensors.epsilon_of(each.dtype) for each in (own, theirs))
         relative = 2 * epsilon if epsilon > FLOAT32_EPSILON else 16 * epsilon
-        bound = self._bounds[pair] = relative * tensors.largest(tensors.numbers(own))
+        bound = self._bounds[pair] = relative * tensors.size_of(own)
         return tensors.is_nearer(own, theirs, relative) or not tensors.mismatch(own, theirs, bound)
 
     def _real_mismatch(

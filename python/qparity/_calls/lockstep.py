@@ -51,7 +51,7 @@ class CallLockstep:
         self.seen = Seen()
         self._memory = Memory()
         self._tally = Tally()
-        self._generators = Generators(steppers)
+        self._generators = Generators(steppers, before_step)
         self._kinds: list[set[Any]] = [set(), set()]
         self._examined_steps = 0
         self._work = 0
@@ -142,7 +142,7 @@ class CallLockstep:
         entangled = not own.isdisjoint(theirs)
         origin = Start(self._sides[FOLLOWER], entangled and self._before_step is not None)
         starts = []
-        for side in self._sides:
+        for side in self._generators.alike_for(self._sides):
             origin.restore()
             if self._before_step is not None:
                 side.prepare(self._before_step, self.verdict.steps)
@@ -160,14 +160,23 @@ class CallLockstep:
         types = [{t.dtype for t in state.values() if t.is_floating_point()} for state in states]
         cast = len(types[0]) == len(types[1]) == 1 and types[0] != types[1]
         self._generators.begin_step()
-        theirs = self._run(LEADER, starts[LEADER], None, batch, mode, cast)
-        self._generators.rewind(theirs)
-        own = self._run(FOLLOWER, starts[FOLLOWER], theirs, batch, mode, cast)
+        # While the candidate's watcher lives, the addresses that it knows stay its own.
+        with contextlib.ExitStack() as watchers:
+            theirs = self._run(LEADER, starts[LEADER], None, batch, mode, cast, watchers)
+            self._generators.rewind(theirs)
+            own = self._run(FOLLOWER, starts[FOLLOWER], theirs, batch, mode, cast, watchers)
         self._generators.end_step(own)
         return [own, theirs]
 
     def _run(
-        self, role: int, start: Start, leader: Run | None, batch: Any, mode: Mode, cast: bool
+        self,
+        role: int,
+        start: Start,
+        leader: Run | None,
+        batch: Any,
+        mode: Mode,
+        cast: bool,
+        watchers: contextlib.ExitStack,
     ) -> Run:
         stepper, kinds = self._steppers[role], self._kinds[role]
         known = None if mode.examined else kinds
@@ -176,12 +185,12 @@ class CallLockstep:
         watcher = Watcher(
             stepper.side, names, leader, stepper.stepped, self._tally, known, self._lockstep
         )
-        with contextlib.closing(watcher):
+        watchers.callback(watcher.close)
+        with self._generators.noting_ends(watcher.run):
             stepper.run(watcher, batch, mode.training, cast)
-            if start.entangled:
-                watcher.state.keep()
+        if start.entangled:
+            watcher.state.keep()
         kinds |= watcher.recorder.kinds
-        watcher.run.random_state = [each.numpy().tobytes() for each in stepper.side.random_state()]
         return watcher.run
 
     def _vanishes(self, batch: Any, key: str, change: Callable[[], object]) -> bool:

@@ -99,7 +99,7 @@ def _equal_within(pair: Pair, value: Any) -> Any:
     if not tensors.is_float(value.dtype):
         return 0.0
     sizes = tensors.numbers(value).abs()
-    usual = tensors.upper_quartile(sizes) + _LEAST * tensors.largest(sizes)
+    usual = tensors.upper_quartile(sizes, value) + _LEAST * tensors.largest(tensors.numbers(value))
     # One side may add an epsilon before item(), and the other after it.
     return sizes.add_(usual).mul_(2.0**-19 if pair.point.name.startswith(ITEM) else _EQUAL)
 
@@ -168,7 +168,7 @@ class Meaning:
             shadows = views(pair, [each[index % len(each)] for each in rows])
             for plain, shadow in zip(values, shadows, strict=True):
                 torch.maximum(spread, tensors.gap(plain, shadow), out=spread)
-        usual = tensors.upper_quartile(spread)
+        usual = tensors.upper_quartile(spread, values[FOLLOWER])
         bound = _equal_within(pair, values[FOLLOWER]) + _MARGIN * spread.clamp_(min=usual)
         if (finding := tensors.mismatch(*values, bound)) is not None:
             return Gap(finding, values, bound)

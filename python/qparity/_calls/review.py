@@ -11,7 +11,7 @@ import torch
 from qparity import _native
 from qparity._aten import choices
 from qparity._aten.widen import in_float64
-from qparity._calls import rows
+from qparity._calls import rows, sharing
 from qparity._calls.difference import SIDES, Blame, Difference
 from qparity._calls.findings import Findings
 from qparity._calls.judge import Memory, Mode, StepJudge
@@ -19,7 +19,7 @@ from qparity._calls.pairs import Pair, pairs_of
 from qparity._calls.stepper import Stepper
 from qparity._causes import explain
 from qparity._causes.case import Case
-from qparity._keys import LOSS_KEY, is_within
+from qparity._keys import LOSS_KEY, ROOT, is_within
 from qparity._lockstep.audit import Doubt, audit
 from qparity._lockstep.coverage import Seen
 from qparity._lockstep.noise import ABSENT, Row
@@ -80,8 +80,18 @@ class Review:
         return any(each.pair is not None and each.pair.key == key for each in found)
 
     def settle(self, findings: Findings, seen: Seen, vanishes: Vanishes) -> None:
+        left = sharing.left_by_the_candidate(self._runs)
+        if entangled := sharing.entangled_call(self._runs, self.pairs, not findings.verdict.steps):
+            layer = self._names.layer(entangled[0], entangled[1].place.layer)
+            site = entangled[1].site()
+            reason = f"{site.op} at {site.source or layer} reads {sharing.ADVICE}"
+            findings.cannot_test(f"{layer}/shared", reason)
         for found in self._all_differences(findings, seen):
-            if not findings.follows(found):
+            if not left.isdisjoint(found.inputs):
+                findings.cannot_compare(
+                    found.entry, f"{found.entry.key} depends on {sharing.ADVICE}"
+                )
+            elif not findings.follows(found):
                 if found.pair is not None:
                     self._explain(found, found.pair, findings, vanishes)
                 if findings.add(found) and found.pair and found.replayed:
@@ -120,18 +130,23 @@ class Review:
     def _other_random_state(self) -> Iterator[Difference]:
         """Each step starts both sides from one state, and so would hide a side that resets it."""
         own, theirs = self._runs
-        if own.draws and own.draws.keys() == theirs.draws.keys():
-            if any(map(bytes.__ne__, own.random_state, theirs.random_state)):
-                calls: list[Call | None] = [[*run.draws.values()][-1] for run in self._runs]
-                place = [*own.draws.values()][-1].place
-                finding = _native.Finding("the sides leave the generator in different states")
-                finding.side_reason = "each side computes its own calls correctly, but they differ"
-                finding.explanation = (
-                    "they drew the same numbers, and one then seeded or restored it, as fork_rng "
-                    "does; so the next step would draw different ones"
-                )
-                entry = Entry(f"{place.layer}/random_state", place.layer, place.phase)
-                yield Difference(entry, finding, Blame(calls))
+        ends = own.generator_ends
+        if all(ends.get(key, end) == end for key, end in theirs.generator_ends.items()):
+            return
+        # Sides that draw in different ways are no more comparable in the next step than in this.
+        if own.draws.keys() - theirs.draws.keys() and theirs.draws.keys() - own.draws.keys():
+            return
+        calls = [next(reversed(run.draws.values()), None) for run in self._runs]
+        layer = self._names.layer(LEADER, calls[LEADER].place.layer) if calls[LEADER] else ROOT
+        finding = _native.Finding("the sides leave a generator in different states")
+        finding.side_reason = "each side computes its own calls correctly, but they differ"
+        finding.explanation = (
+            "one of them draws more, or seeds or restores it, as fork_rng does; so their next "
+            "steps would draw different numbers"
+        )
+        yield Difference(
+            Entry(f"{layer}/random_state", layer, Phase.FORWARD), finding, Blame(calls)
+        )
 
     def _last_calls(self, layer: str, wanted: Callable[[str], bool]) -> Blame:
         def last(role: int) -> Call | None:

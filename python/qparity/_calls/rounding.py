@@ -46,7 +46,7 @@ class Rounding:
         own, theirs = ([each.outputs[0].dtype for each in calls] for calls in self.calls)
         return own == theirs
 
-    def floor(self, value: Any) -> float:
+    def floor(self, value: Any) -> Any:
         """A few rounding errors of the largest element, and those of summing in another order."""
         if not tensors.is_float(value.dtype):
             return 0.0
@@ -54,7 +54,7 @@ class Rounding:
         relative = (2 if self._half else 16) * self.epsilon + FLOAT32_EPSILON * math.sqrt(terms)
         # Small numbers in float16 are evenly spaced.
         least = 2.0**-14 if self.epsilon == 2.0**-10 else 0
-        return relative * max(tensors.largest(tensors.numbers(value)), least)
+        return relative * tensors.size_of(value, least)
 
     def bound(self, sizes: tuple[int, ...], roles: tuple[int, ...]) -> Any:
         """From the noise in those sides' stretches."""
@@ -86,7 +86,7 @@ class Rounding:
                     if (shaken := self._shaken(role, sign * size, seed)) is not None:
                         torch.maximum(spread, tensors.gap(self.exact(role), shaken), out=spread)
             # Where flips reach most elements, which of them a few samples spare is chance.
-            usual = tensors.upper_quartile(spread)
+            usual = tensors.upper_quartile(spread, values[0])
             bound = floor + (2 if self._half else 4) * spread.clamp(min=usual)
         return bound
 

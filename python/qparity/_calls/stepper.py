@@ -18,7 +18,7 @@ from qparity._aten.watcher import Watcher
 from qparity._frameworks.side import Side
 from qparity._lockstep.player import split_batch
 from qparity._lockstep.snapshot import Snapshot
-from qparity._reach import reachable
+from qparity._reach import reachable, roots_of
 
 
 class Start:
@@ -62,9 +62,7 @@ class Stepper:
 
     def within_reach(self, kinds: Any) -> list[Any]:
         """The objects of these kinds that the side's code can get at."""
-        roots, modules = [self.step, self.loss], self.side.modules().values()
-        for owner in (*modules, *{kind for module in modules for kind in type(module).__mro__}):
-            roots += vars(owner).values()
+        roots = [self.step, self.loss, *roots_of(self.side.modules().values())]
         return reachable(roots, kinds, through_code=True)
 
     @functools.cached_property

@@ -20,6 +20,7 @@ from qparity._lockstep.audit import Doubt, SideRun
 from qparity._lockstep.bench import VALUES, Bench, layouts
 from qparity._lockstep.noise import Row
 from qparity._native import Entry, Phase
+from qparity._restore import restoring_closures
 
 _TIE_RULES: dict[str, Callable[[Array], Array]] = {
     "to even": np.rint,
@@ -184,6 +185,9 @@ class Prober:
                 continue
             self._settings[layer] = settings
             with np.errstate(all="ignore"), contextlib.ExitStack() as stack:
+                for each in side_runs:
+                    inner = (m for path, m in each.modules.items() if is_within(path, layer))
+                    stack.enter_context(restoring_closures(each.side, inner))
                 # A half type has too few digits for a ramp.
                 for each in side_runs if half else ():
                     stack.enter_context(each.side.in_float32(each.module(layer)))
