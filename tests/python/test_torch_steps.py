@@ -254,6 +254,11 @@ def test_a_mean_teacher_that_both_sides_share_cannot_pass(updating):
     assert result.verdict == "inconclusive" and "give each side its own" in result.reason
 
 
+def test_a_shared_teacher_whose_batch_norm_trains():
+    teacher = nn.Sequential(nn.Linear(12, 10), nn.BatchNorm1d(10))
+    qparity.check(*mlps(), DATA, step=distilling(teacher), optimizer=sgd).assert_agree()
+
+
 def test_a_shared_log_a_cache_and_a_lazy_teacher_are_no_obstacle():
     log, table, lazy, calls = torch.zeros(6), torch.zeros(10), nn.LazyLinear(10), []
 

@@ -41,8 +41,11 @@ def entangled_call(runs: list[Run], pairs: list[Pair], first_step: bool) -> tupl
         needed = {ref.version for ref in refs if ref is not None}
         for call in reversed(runs[role].calls):
             if not needed.isdisjoint(call.outputs):
-                if not changing.isdisjoint(call.reads):
+                reads = set(call.reads)
+                if "batch_norm" in call.name:
+                    # In training its results do not depend on the running statistics.
+                    reads -= {before.version for before, _ in call.written}
+                if not changing.isdisjoint(reads):
                     return role, call
-                needed.update(call.reads)
-                needed.update(each.previous for each in call.reads if each.previous)
+                needed |= reads | {each.previous for each in reads if each.previous}
     return None
