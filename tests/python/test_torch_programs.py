@@ -1,91 +1,21 @@
 """Programs that are unusual, each beside the fault that their oddity must not hide."""
 
-import collections
 import copy
-import functools
-import random
 import types
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from faults import override
-from models import batches, check, found, sgd, twins
+from glued import DATA, Glued, both_ways, glued, in_bfloat16
+from models import batches, check, found, twins
 from torch import nn
 from torch.ao import quantization as ao
-from torch.utils.checkpoint import checkpoint
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 from transformers import MixtralConfig, MixtralForCausalLM
 from wrong_kernels import WrongKernel
 
 import qparity
-
-DATA = batches(3, shape=(8, 10))
-
-
-class Glued(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.fc, self.head = nn.Linear(10, 10), nn.Linear(10, 10)
-        self.spare = nn.Parameter(torch.ones(10))
-
-    def glue(self, h):
-        return h
-
-    def forward(self, x):
-        return self.head(self.glue(self.fc(x)))
-
-
-def glued(own, theirs=None):
-    models = twins(Glued)
-    for model, glue in zip(models, (own, theirs or own), strict=True):
-        override(model, glue=glue)
-    return models
-
-
-def both_ways(glue, error=1e-5, data=DATA, prepare=lambda model: None, **options):
-    def run(factor):
-        models = glued(glue, lambda self, h: glue(self, h) * factor)
-        for model in models:
-            prepare(model)
-        return check(*models, data, **options)
-
-    run(1).assert_agree()
-    assert found(run(1 + error))[:2] == (0, "")
-
-
-def rate(lr):
-    return lambda parameters: torch.optim.SGD(parameters, lr)
-
-
-@pytest.mark.parametrize("swap", [False, True])
-@pytest.mark.parametrize("optimizer", [sgd, None])
-def test_no_gradient_against_zeros(optimizer, swap):
-    models = glued(lambda self, h: h, lambda self, h: h + 0 * self.spare)[:: -1 if swap else 1]
-    result = check(*models, DATA, optimizer=optimizer)
-    assert result.first.tensor == "(model)/spare.grad"
-    assert "has no gradient where the other has zeros" in result.first.explanation
-
-
-SHARED = torch.Generator()
-
-
-@pytest.mark.parametrize(
-    "noise",
-    [
-        lambda self, h: torch.randn(h.shape, generator=self.random),
-        lambda self, h: torch.randn(h.shape, generator=SHARED),
-        lambda self, h: torch.from_numpy(np.random.randn(*h.shape)).float(),
-        lambda self, h: torch.tensor(self.numpy.random(h.shape), dtype=h.dtype),
-        lambda self, h: torch.bernoulli(h.detach().sigmoid()),
-    ],
-)
-def test_random_numbers_widen_nothing(noise):
-    def prepare(model):
-        model.random, model.numpy = torch.Generator().manual_seed(3), np.random.default_rng(3)
-
-    both_ways(lambda self, h: h + noise(self, h), prepare=prepare)
 
 
 def test_one_float8_tensor_widens_nothing():
@@ -93,14 +23,6 @@ def test_one_float8_tensor_widens_nothing():
         model.register_buffer("table", torch.ones(10).to(torch.float8_e5m2))
 
     both_ways(lambda self, h: h + self.table.float(), prepare=prepare)
-
-
-def test_an_unused_bfloat16_buffer_widens_nothing():
-    models = twins(Glued)
-    for model in models:
-        model.register_buffer("unused", torch.ones(3, dtype=torch.bfloat16))
-    result = check(*models, DATA, optimizer=(rate(0.1), rate(0.100001)))
-    assert (result.first.cause, result.first.op) == ("optimizer-setting", "aten.add_")
 
 
 @pytest.mark.parametrize("precision", ["medium", "high"])
@@ -253,52 +175,6 @@ def test_a_transformer_encoder_with_a_padding_mask(training):
     assert found(qparity.check(reference, candidate, data))[1].startswith("layers.1")
 
 
-@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adagrad])
-@pytest.mark.parametrize("sparse", [(True, True), (False, True)])
-def test_sparse_gradients(sparse, optimizer):
-    def run(factor):
-        models = twins(lambda: nn.Sequential(nn.Embedding(10, 10), nn.Linear(10, 10)))
-        for model, each in zip(models, sparse, strict=True):
-            model[0].sparse = each
-        models[1][0].weight.register_hook(lambda gradient: gradient * factor)
-        return check(*models, [(y.flip(0), y) for _, y in DATA], optimizer=optimizer)
-
-    run(1).assert_agree()
-    assert run(1.0001).first.tensor == "0/weight.grad"
-
-
-def test_lbfgs():
-    def lbfgs(lr):
-        return lambda parameters: torch.optim.LBFGS(parameters, lr, max_iter=3)
-
-    models = glued(lambda self, h: h.tanh(), lambda self, h: 2 * torch.sigmoid(2 * h) - 1)
-    check(*models, DATA, optimizer=lbfgs(0.5)).assert_agree()
-    assert check(*models, DATA, optimizer=(lbfgs(0.5), lbfgs(0.501))).verdict == "diverge"
-
-
-def test_an_optimizer_that_draws_noise():
-    def noisy(size):
-        class Langevin(torch.optim.SGD):
-            def step(self):
-                super().step()
-                for parameter in self.param_groups[0]["params"]:
-                    parameter.data.add_(torch.randn_like(parameter), alpha=size)
-
-        return Langevin
-
-    check(*twins(Glued), DATA, optimizer=noisy(0.01)).assert_agree()
-    result = check(*twins(Glued), DATA, optimizer=(noisy(0.01), noisy(0.010001)))
-    assert result.first.cause == "optimizer-setting"
-
-
-def test_a_before_step_that_draws_random_numbers():
-    def before_step(model, step):
-        model.gain = np.random.rand() + torch.rand(()).item()
-        model.fc.bias.data.normal_()
-
-    both_ways(lambda self, h: F.dropout(h) * self.gain, before_step=before_step)
-
-
 @pytest.mark.parametrize(
     "glue",
     [
@@ -340,13 +216,6 @@ def test_a_module_that_overwrites_what_a_residual_still_needs(dtype):
     assert found(run(False))[:2] == (0, "")
 
 
-HALF_DATA = [(x.bfloat16(), target) for x, target in DATA]
-
-
-def in_bfloat16(own, theirs, **options):
-    return check(*(each.bfloat16() for each in glued(own, theirs)), HALF_DATA, **options)
-
-
 @pytest.mark.parametrize(
     "constant",
     [
@@ -375,27 +244,6 @@ def test_the_weights_of_a_loss():
     weights[1][DATA[0][1][0]] *= 1.02
     losses = tuple(map(nn.CrossEntropyLoss, weights))
     assert found(in_bfloat16(Glued.glue, Glued.glue, loss=losses))[:2] == (0, "(loss)")
-
-
-def test_a_learning_rate_that_is_a_tensor():
-    def adam(lr):
-        return lambda parameters: torch.optim.Adam(parameters, torch.tensor(lr))
-
-    in_bfloat16(Glued.glue, Glued.glue, optimizer=adam(0.01)).assert_agree()
-    result = in_bfloat16(Glued.glue, Glued.glue, optimizer=(adam(0.01), adam(0.01001)))
-    assert result.first.cause == "optimizer-setting"
-
-
-@pytest.mark.parametrize("seeds", [(1, 2), (None, 1)])
-def test_a_shared_generator_that_is_seeded_otherwise(seeds):
-    def noisy(seed):
-        def glue(self, h):
-            generator = SHARED if seed is None else SHARED.manual_seed(seed)
-            return h + torch.randn(h.shape, generator=generator)
-
-        return glue
-
-    assert found(check(*glued(*map(noisy, seeds)), DATA))[1] == ""
 
 
 @pytest.mark.parametrize(
@@ -584,94 +432,6 @@ def test_integers_that_python_takes_from_a_tensor():
     assert found(check(*glued(glue(4), glue(5)), DATA))[:2] == (0, "")
 
 
-def dropped(self, h):
-    return F.dropout(h)
-
-
-def forked(self, h):
-    with torch.random.fork_rng():
-        return F.dropout(h)
-
-
-def reseeded(self, h):
-    h = F.dropout(h)
-    torch.manual_seed(0)
-    return h
-
-
-@pytest.mark.parametrize("stuck", [forked, reseeded])
-def test_a_side_that_would_draw_the_same_numbers_in_every_step(stuck):
-    check(*glued(stuck), DATA).assert_agree()
-    check(
-        *glued(dropped, lambda self, h: checkpoint(F.dropout, h, use_reentrant=False)), DATA
-    ).assert_agree()
-    for models in (glued(dropped, stuck), glued(stuck, dropped)):
-        assert check(*models, DATA).first.tensor == "(model)/random_state"
-
-
-@pytest.mark.parametrize("make", [random.Random, np.random.default_rng, np.random.RandomState])
-def test_a_generator_of_pythons_or_numpys_that_both_sides_share(make):
-    shared, drawn = make(0), []
-
-    def glue(self, h):
-        drawn.append(float(shared.random()))
-        return h * drawn[-1]
-
-    check(*glued(glue), DATA).assert_agree()
-    fresh = make(0)
-    assert drawn[::2] == drawn[1::2] == [fresh.random() for _ in DATA]
-    both_ways(glue)
-
-
-def test_the_same_noise_in_other_units():
-    def run(width):
-        def own(self, h):
-            return h + (torch.rand_like(h) - 0.5) * 0.1
-
-        return check(
-            *glued(own, lambda _, h: h + torch.empty_like(h).uniform_(-width, width)), DATA
-        )
-
-    run(0.05).assert_agree()
-    assert found(run(0.05001))[:2] == (0, "")
-
-
-@pytest.mark.parametrize("foreach", [False, True])
-@pytest.mark.parametrize("lr", [1e-5, 3.75e-5])
-def test_weight_decay_that_moves_a_weight_by_one_rounding(lr, foreach):
-    def adamw(decay, foreach):
-        return lambda p: torch.optim.AdamW(p, lr, weight_decay=decay, foreach=foreach)
-
-    def run(decay):
-        return check(*twins(Glued), DATA, optimizer=(adamw(0.01, False), adamw(decay, foreach)))
-
-    run(0.01).assert_agree()
-    assert run(0).first.cause == run(0.02).first.cause == "optimizer-setting"
-
-
-@pytest.mark.parametrize("place", ["state", "attribute"])
-def test_an_optimizer_that_keeps_its_state_in_its_own_way(place):
-    class Momentum(torch.optim.Optimizer):
-        def __init__(self, parameters, rate):
-            super().__init__(parameters, {})
-            self.rate = rate
-            self.kept = self.state if place == "state" else collections.defaultdict(dict)
-
-        @torch.no_grad()
-        def step(self):
-            for p in (p for p in self.param_groups[0]["params"] if p.grad is not None):
-                update = self.kept[p].get("pair", (0, None))[0] + p.grad.float()
-                p.sub_(0.003 * update)
-                self.kept[p]["pair"] = update * self.rate, None
-
-    def run(rate):
-        optimizers = tuple(functools.partial(Momentum, rate=each) for each in (0.9, rate))
-        return in_bfloat16(Glued.glue, Glued.glue, optimizer=optimizers)
-
-    assert "measured noise" not in str(result := run(0.9)) and result
-    assert run(0.8).verdict == "diverge"
-
-
 def test_rounding_by_a_magic_number():
     def magic(self, h):
         return h + ((h * 8 + 12582912.0 - 12582912.0) / 8 - h).detach()
@@ -745,37 +505,6 @@ def test_a_finite_mask_at_a_border_hides_nothing(low, dtype):
 
     run(1).assert_agree()
     assert found(run(1.00001 if dtype == torch.float32 else 1.001))[:2] == (0, "")
-
-
-@pytest.mark.parametrize("library", [np.random, random])
-def test_a_side_that_seeds_a_global_generator(library):
-    def noisy(self, h):
-        return h * float(library.random())
-
-    def seeding(self, h):
-        h = noisy(self, h)
-        library.seed(0)
-        return h
-
-    assert check(*glued(noisy, seeding), DATA).first.tensor == "(model)/random_state"
-
-
-def test_generators_in_before_step_and_in_an_autograd_function():
-    own, noise = random.Random(0), np.random.default_rng(0)
-
-    class Noisy(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, h):
-            return h * float(noise.random())
-
-        @staticmethod
-        def backward(ctx, gradient):
-            return gradient
-
-    def before_step(model, step):
-        model.share = own.random()
-
-    both_ways(lambda self, h: Noisy.apply(h) * self.share, before_step=before_step)
 
 
 def test_probes_leave_a_closure_as_it_was():

@@ -137,7 +137,8 @@ class Review:
         if own.draws.keys() - theirs.draws.keys() and theirs.draws.keys() - own.draws.keys():
             return
         calls = [next(reversed(run.draws.values()), None) for run in self._runs]
-        layer = self._names.layer(LEADER, calls[LEADER].place.layer) if calls[LEADER] else ROOT
+        last = calls[LEADER]
+        layer = self._names.layer(LEADER, last.place.layer) if last else ROOT
         finding = _native.Finding("the sides leave a generator in different states")
         finding.side_reason = "each side computes its own calls correctly, but they differ"
         finding.explanation = (
