@@ -95,10 +95,6 @@ def check(name: str, convert: Callable[[Any], Any], model: Any, batches: list[Ba
 
 ROWS: dict[str, Callable[[Any, list[Batch]], str]] = {
     "recorder": record,
-    "copy": functools.partial(check, "an eager copy", lambda model: model),
-    "channels-last": functools.partial(
-        check, "other kernels (channels last)", lambda m: m.to(memory_format=torch.channels_last)
-    ),
     "inductor": functools.partial(check, "inductor", torch.compile),
 }
 
@@ -109,7 +105,7 @@ def main() -> None:
         "--rows",
         nargs="+",
         choices=ROWS,
-        default=["recorder", "copy"],
+        default=["recorder"],
         help="inductor first compiles for minutes (default: %(default)s)",
     )
     parser.add_argument("--batch", type=int, default=8)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from timing import BUILD, ROOT
 
-PARTS = ["quantizers", "training", "dumps", "python_package", "scale"]
+PARTS = ["quantizers", "training", "dumps", "python_package", "calls", "scale"]
 PROGRAMS = ["qparity", "quantizer_bench", "training_bench", "dump_speed"]
 
 
