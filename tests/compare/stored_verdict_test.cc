@@ -77,7 +77,13 @@ TEST(StoredVerdict, KeepsCallsLaterFindingsAndWorth) {
                     .layer = "fc",
                     .tensor = "fc/output",
                     .detail = "it raised"}};
-  verdict.worth = {1, {{"formula", 7}, {"none", 1}}, {"mine.op"}, 0x1p-10, "norm", "aten.rsqrt"};
+  verdict.worth = {.examined_steps = 1,
+                   .calls = {{"formula", 7}, {"none", 1}},
+                   .without_oracle = {"mine.op"},
+                   .median_error = 0x1p-20,
+                   .smallest_error = 0x1p-10,
+                   .layer = "norm",
+                   .op = "aten.rsqrt"};
   verdict.Conclude();
 
   const Verdict read = Must(ReadStoredVerdict(StoredVerdictText(verdict), {}));
