@@ -24,7 +24,8 @@ import torch
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qparity._aten.oracles import Examined, examine
+from qparity._aten.oracles import examine
+from qparity._calls.tally import Examined
 
 ERROR = 0.01
 _QUOTIENT = ("[nan,", "the vector code gives NaN where the quotient overflows float32")

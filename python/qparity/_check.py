@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from qparity import _folder, _native
+from qparity._calls.lockstep import CallLockstep
+from qparity._calls.stepper import Stepper
 from qparity._dump import PathLike
 from qparity._frameworks import side_for
 from qparity._frameworks.side import Side
@@ -20,9 +22,6 @@ from qparity._lockstep.narrow import narrow_down
 from qparity._lockstep.player import Player
 from qparity._restore import restoring
 from qparity._result import Result
-
-if TYPE_CHECKING:
-    from qparity._calls.lockstep import CallLockstep
 
 T = TypeVar("T")
 Loss = Callable[[Any, Any], Any]
@@ -103,11 +102,10 @@ def check(
         journal = None if folder is None else Journal(folder, sides[order], rules)
         lockstep: Lockstep | CallLockstep
         if by_calls:
-            from qparity._calls.lockstep import CallLockstep
-            from qparity._calls.stepper import Stepper
+            from qparity._aten.stepper import TorchStepper
 
-            steppers = [
-                Stepper(*each) for each in zip(sides, losses, optimizers, steps, strict=True)
+            steppers: list[Stepper] = [
+                TorchStepper(*each) for each in zip(sides, losses, optimizers, steps, strict=True)
             ]
             lockstep = CallLockstep(steppers, rules, before_step, journal, keep_going)
         else:

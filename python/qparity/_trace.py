@@ -2,6 +2,9 @@
 
 Calls read and write versions of storages. So a view is no call, only another way to address a
 version, and aliasing and writes in place need no rules of their own.
+
+A version's content is a row: a contiguous array with one axis, in float32 for any narrower float.
+That of a sparse or nested tensor is an object that only its dialect understands.
 """
 
 from __future__ import annotations
@@ -12,13 +15,17 @@ import linecache
 import math
 import os
 import types
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from qparity import _native
+from qparity._arrays import Array
 from qparity._keys import LOSS, ROOT, is_within, parent_of
 from qparity._lockstep.trace import StockCall
 from qparity._native import Phase
+from qparity._types import DType
 
 OPTIMIZER = "(optimizer)"
 # The name of a point at which values leave the tensors for Python.
@@ -43,16 +50,28 @@ class Origin(enum.Enum):
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Held:
-    """A storage's real content, as one row. It is the storage itself until that is written to."""
+    """A storage's real content, as one row. It is the storage itself until that is written to.
+    A front end that keeps its own tensors here, and in `Point.own`, overrides the methods."""
 
     flat: Any
+
+    def row(self) -> Any:
+        return self.flat
+
+    def read(self, ref: Ref) -> Array:
+        return ref.view(self.flat)
+
+    def array_of(self, content: Any) -> Array:
+        """For `flat`, a slice of it, or a point's `own`. What is sparse becomes dense."""
+        return np.asarray(content)
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Version:
     """A storage between two writes. A sparse or nested tensor counts as a storage of its own."""
 
-    dtype: Any
+    dtype: DType
+    # 0 if it is sparse or nested.
     size: int
     call: Call | None = None
     origin: Origin | None = None
@@ -64,6 +83,7 @@ class Version:
     previous: Version | None = None
     # For random numbers: the op and its settings.
     draw: tuple[Any, ...] = ()
+    device: str = "cpu"
 
 
 class Geometry(NamedTuple):
@@ -78,8 +98,23 @@ class Ref:
     """A tensor at one moment. One that is not dense has no geometry."""
 
     version: Version
-    dtype: Any
+    dtype: DType
     geometry: Geometry | None
+    # If its type is not its version's: turns a row of that type into one of this, bit for bit.
+    reinterpret: Callable[[Array, DType, DType], Array] | None = None
+
+    def view(self, row: Array) -> Array:
+        """The tensor that it makes of a row of its version."""
+        if self.geometry is None:
+            return row
+        if self.reinterpret is not None:
+            row = self.reinterpret(row, self.version.dtype, self.dtype)
+        shape, stride, offset, conjugate = self.geometry
+        if 0 in shape:
+            return np.empty(shape, row.dtype)
+        strides = [step * row.itemsize for step in stride]
+        array: Array = np.ndarray(shape, row.dtype, row.data, offset * row.itemsize, strides)
+        return np.asarray(array.conj()) if conjugate else array
 
     def covers(self) -> bool:
         """Whether it is all of its version, each element once."""
@@ -116,12 +151,76 @@ def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
     return change(value)
 
 
+class Unreplayable(Exception):
+    """A call cannot be made again."""
+
+
+class Dialect(Protocol):
+    """All that the judge knows of a framework's ops. No method writes to a row that it is given."""
+
+    def in_float64(self, call: Call, rows: Mapping[Version, Any]) -> list[Any]:
+        """From a row for each of `call.reads`, gives one for each of `call.outputs`, with floats
+        in float64. Sets `call.opaque` if it had to work in another type, or raises Unreplayable."""
+
+    def examine(
+        self, call: Call, rows: Mapping[Version, Any]
+    ) -> tuple[list[Any], _native.Finding | None]:
+        """The same in the call's own types, with what its oracle finds."""
+
+    def is_move(self, call: Call) -> bool:
+        """Whether its one output is its one read, to the place of each element, once widened."""
+
+    def mark_quantizing_casts(self, calls: list[Call]) -> None:
+        """Sets `quantizes` among all the calls of a run."""
+
+    def short_name(self, call: Call) -> str:
+        """Such as "floor"."""
+
+    def argument_name(self, call: Call, number: float) -> str:
+        """Of the argument that is this number. Empty if the name says nothing, as "other"."""
+
+    def sets_levels(self, argument: str) -> bool:
+        """Whether an argument of this name sets a quantizer's range of levels."""
+
+    def rounds(self, call: Call) -> bool:
+        """To integers, or as a quantizer."""
+
+    def rounding_mode(self, call: Call) -> str:
+        """One of "round", "floor", "ceil" and "trunc" if that is all it does, or else empty."""
+
+    def with_rounding(self, call: Call, mode: str) -> Call:
+        """For a call that has a rounding mode."""
+
+    def clamps(self, call: Call) -> bool: ...
+
+    def has_limits(self, call: Call) -> bool:
+        """Whether it clamps to its numbers, or compares with them."""
+
+    def adds(self, call: Call) -> bool:
+        """Whether it is the op by which a backward pass sums a tensor's gradients."""
+
+    def factor(self, call: Call) -> float | None:
+        """If it only multiplies or divides by a constant."""
+
+    def masked_gradient(self, call: Call) -> Ref | None:
+        """For a backward call that keeps a gradient within a range: that operand."""
+
+    def passing(self, call: Call, operand: Ref) -> Call:
+        """One with the same reads and outputs, which hands on the operand as it is."""
+
+    def idle_reads(self, call: Call) -> set[Version]:
+        """Those on which no new tensor depends, as batch norm's running statistics in training."""
+
+
 @dataclasses.dataclass(eq=False, slots=True)
 class Call:
+    dialect: Dialect
+    # Hashable, and equal for equal ops.
     op: Any
-    # "aten.floor"
+    # With the framework's prefix, and a "_" at the end if it works in place.
     name: str
-    # With a Ref for each tensor, and a tuple for each list.
+    # With a Ref for each tensor, a tuple for each list, a DType for a type, a Device for a device.
+    # The operand that an op works on comes first.
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     place: Place
@@ -133,7 +232,6 @@ class Call:
     made: list[tuple[int, Ref]] = dataclasses.field(default_factory=list)
     written: list[tuple[Ref, Ref]] = dataclasses.field(default_factory=list)
     outputs: list[Version] = dataclasses.field(default_factory=list)
-    device: Any = "cpu"
     # For a product: the relative error that a setting such as TF32 allows its operands.
     operand_loss: float = 0.0
     # A cast that is meant to lose digits.
@@ -188,8 +286,27 @@ class Point:
     # For the reference: the candidate had the same bits; or else its own, before it adopted them.
     same: bool = False
     own: Any = None
+    # The type of that, if it is not the tensor's: as for a number that item() gave.
+    own_type: DType | None = None
     # For random numbers: as their drawing left it.
     generator_state: Any = None
+
+    def value(self) -> Array:
+        """What the side itself computed."""
+        assert self.ref is not None and self.ref.version.held is not None
+        held = self.ref.version.held
+        return held.read(self.ref) if self.own is None else held.array_of(self.own)
+
+    def shape(self) -> tuple[int, ...]:
+        """Of that value, which may be costly to fetch."""
+        assert self.ref is not None
+        if self.own is None and self.ref.geometry is not None:
+            return self.ref.geometry.shape
+        return self.value().shape if self.own is None else tuple(self.own.shape)
+
+    def dtype(self) -> DType:
+        assert self.ref is not None
+        return self.own_type or self.ref.dtype
 
 
 @dataclasses.dataclass
@@ -238,9 +355,10 @@ class Run:
     # The modules that a checkpoint ran again.
     recomputed: set[str] = dataclasses.field(default_factory=set)
     updates: int = 0
-    # By address: each generator of the user's that it drew from, and its state before that.
+    # By address: each of the framework's generators that the user made and it drew from, and its
+    # state before that. They have get_state() and set_state().
     generators: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
-    # Each state that a draw left one of PyTorch's generators in, with the draw.
+    # Each state that a draw left one of the framework's generators in, with the draw.
     draws: dict[bytes, Call] = dataclasses.field(default_factory=dict)
     # The last state of each generator that it used.
     generator_ends: dict[int, bytes] = dataclasses.field(default_factory=dict)

@@ -209,7 +209,7 @@ class Borders:
             assert point.ref is not None
             ref = self._points.items.get(float(array)) if array.shape == () else None
             if ref is not None:
-                point.ref, point.own = ref, tensor
+                point.ref, point.own, point.own_type = ref, tensor, tensors.type_of(tensor.dtype)
 
     def _watch_output(self, visit: _Visit, name: str, tensor: Any) -> None:
         node = tensor.grad_fn

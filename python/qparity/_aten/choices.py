@@ -39,11 +39,6 @@ _FAKE_QUANTIZERS = (
 )
 
 
-def is_rounding(name: str) -> bool:
-    short = name.removeprefix("aten.")
-    return short.removesuffix("_") in ROUNDINGS or "fake_quant" in short or "_fq_" in short
-
-
 def has_limits(name: str) -> bool:
     short = name.removeprefix("aten.").removesuffix("_")
     return short in _EDGES or short.startswith(("clamp", "hardtanh", "threshold"))

@@ -8,10 +8,13 @@ from typing import Any
 
 import torch
 
+from qparity import _types
 from qparity._aten import choices, grouped, tensors
 from qparity._aten.ops import facts_of, results_in
+from qparity._aten.tensors import torch_type
 from qparity._aten.widen import wide_type
-from qparity._trace import Call, Ref, Version
+from qparity._trace import Call, Ref, Unreplayable, Version
+from qparity._types import Device, DType, epsilon_of
 
 Apply = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 # What PyTorch raises for operands that an op does not take.
@@ -23,10 +26,6 @@ _MOVES = (*_CASTS, "aten.clone", "aten.cat", "aten.clamp", "aten.clamp_", "aten.
 _MAGIC = frozenset({2.0**23, 1.5 * 2.0**23})
 
 
-class Unreplayable(Exception):
-    pass
-
-
 def is_move(call: Call) -> bool:
     """Whether its result is its operand, to the place of each element, once both are widened."""
     if call.name not in ("aten._to_copy", "aten.clone") or call.quantizes or not call.made:
@@ -36,8 +35,8 @@ def is_move(call: Call) -> bool:
         return False
     if not given.covers() or not made.covers():
         return False
-    return bool(given.dtype == made.dtype) or (
-        wide_type(given.dtype) == wide_type(made.dtype) and made.dtype.itemsize > 1
+    return given.dtype == made.dtype or (
+        _types.wide_type(given.dtype) == _types.wide_type(made.dtype) and made.dtype.itemsize > 1
     )
 
 
@@ -53,12 +52,12 @@ def mark_quantizing_casts(calls: list[Call]) -> None:
             working |= {(layer, dtype) for dtype in made for layer in (call.place.layer, None)}
     for call in calls:
         if call.name in ("aten.add", "aten.add_") and not _MAGIC.isdisjoint(call.numbers()):
-            call.quantizes = call.outputs[0].dtype == torch.float32
+            call.quantizes = call.outputs[0].dtype.name == "float32"
         source = call.args[call.name == "aten.copy_"] if call.name in _CASTS else None
         if not isinstance(source, Ref) or not source.dtype.is_floating_point or not call.outputs:
             continue
         narrow = call.outputs[0].dtype
-        if tensors.epsilon_of(narrow) <= tensors.epsilon_of(source.dtype):
+        if epsilon_of(narrow) <= epsilon_of(source.dtype):
             continue
         ends, waiting = [], [call.outputs[0]]
         while waiting:
@@ -125,21 +124,25 @@ def _rounded(call: Call, results: list[Any]) -> list[Any]:
     for index, version in enumerate(call.outputs):
         if call.quantizes or (version.dtype.is_floating_point and version.dtype.itemsize == 1):
             # Through float32, which puts a value that misses a tie by 1e-16 on it.
-            results[index] = results[index].float().to(version.dtype).double()
+            results[index] = results[index].float().to(torch_type(version.dtype)).double()
     return results
 
 
 def _evaluate(
-    call: Call, flats: Mapping[Version, Any], cast: Callable[[Any], Any], apply: Apply
+    call: Call, flats: Mapping[Version, Any], change: Callable[[Any], Any], apply: Apply
 ) -> list[Any]:
+    def cast(dtype: DType) -> Any:
+        return change(torch_type(dtype))
+
     rows = {version: flat.to(cast(version.dtype)) for version, flat in flats.items()}
-    device = next((each.device for each in rows.values()), call.device)
-    types: dict[Version, Any] = {}
+    types: dict[Version, DType] = {}
     resized: dict[int, Any] = {}
 
     def row(version: Version) -> Any:
         if version not in rows:
-            rows[version] = torch.zeros(version.size, dtype=cast(version.dtype), device=device)
+            rows[version] = torch.zeros(
+                version.size, dtype=cast(version.dtype), device=version.device
+            )
         return rows[version]
 
     for before, after in call.written:
@@ -156,7 +159,9 @@ def _evaluate(
             if id(value) in resized:
                 return resized[id(value)]
             return tensors.view(row(value.version), value, types.get(value.version))
-        return cast(value) if isinstance(value, torch.dtype) else value
+        if isinstance(value, Device):
+            return torch.device(value)
+        return cast(value) if isinstance(value, DType) else value
 
     outputs: dict[Version, Any] = {}
     if not facts_of(call.op).is_empty:

@@ -12,14 +12,15 @@ from typing import Any
 
 import torch
 
-from qparity._arrays import FLOAT32_EPSILON
 from qparity._aten import tensors
 from qparity._aten.storages import Storages
+from qparity._calls import arrays
 from qparity._keys import numbered
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._names import Names
 from qparity._native import Phase
 from qparity._trace import ITEM, OPTIMIZER, Call, Leak, Origin, Place, Point, Ref, Run, Version
+from qparity._types import epsilon_of
 
 # Is told a call that has drawn random numbers, and those of its results that are nothing but noise.
 Drawn = Callable[[Call, list[tuple[Any, Ref]]], None]
@@ -172,9 +173,10 @@ def _is_close(own: Any, theirs: Any) -> bool:
     """Within a few roundings; or for a mask or indices, equal but for some near-ties."""
     if not tensors.is_float(own.dtype):
         return bool(8 * int((own != theirs).sum()) <= own.numel())
-    epsilon = max(tensors.epsilon_of(each.dtype) for each in (own, theirs))
-    relative = 2 * epsilon if epsilon > FLOAT32_EPSILON else 16 * epsilon
-    return tensors.mismatch(own, theirs, relative * tensors.size_of(own)) is None
+    epsilon = max(epsilon_of(tensors.type_of(each.dtype)) for each in (own, theirs))
+    a, b = tensors.to_array(own), tensors.to_array(theirs)
+    with arrays.quietly():
+        return arrays.mismatch(a, b, arrays.last_digits(epsilon) * arrays.size_of(a)) is None
 
 
 def _default_generator(device: Any) -> Any:

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import collections
-import dataclasses
-import math
-import statistics
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qparity import _native
 from qparity._aten import ops, oracles
+from qparity._aten.dialect import ATEN
 from qparity._aten.ops import Facts, tensors_in
 from qparity._aten.oracles.precision import declared_loss
 from qparity._aten.places import Places
 from qparity._aten.points import Drawn
 from qparity._aten.storages import Storages
-from qparity._aten.tensors import is_dense, is_wrapper, unseen
+from qparity._aten.tensors import is_dense, is_wrapper, type_of, unseen
+from qparity._calls.tally import Examined, Tally
 from qparity._trace import Call, Origin, Place, Ref, Run, Version
+from qparity._types import Device
 
 
 class Listener(Protocol):
@@ -32,31 +30,6 @@ class Listener(Protocol):
 
     def drawing(self, generator: Any, device: Any) -> Drawn:
         """Just before random numbers are drawn."""
-
-
-@dataclasses.dataclass
-class Tally:
-    """Of the calls that were examined in a check."""
-
-    by_oracle: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-    without_oracle: set[str] = dataclasses.field(default_factory=set)
-    # The largest of the smallest errors that would have shown, with its layer and op.
-    hardest: tuple[float, str, str] = (0.0, "", "")
-    # How many calls had each smallest error, to two digits.
-    errors: collections.Counter[float] = dataclasses.field(default_factory=collections.Counter)
-
-    def add(self, call: Call, examined: oracles.Examined) -> None:
-        self.by_oracle[examined.oracle] += 1
-        if examined.oracle == "none":
-            self.without_oracle.add(call.name)
-        elif examined.smallest_error < math.inf:
-            self.errors[float(f"{examined.smallest_error:.2g}")] += 1
-            if self.hardest[0] < examined.smallest_error:
-                self.hardest = examined.smallest_error, call.place.layer, call.name
-
-    def worth(self, steps: int) -> _native.Worth:
-        usual = statistics.median_high(self.errors.elements()) if self.errors else 0.0
-        return _native.Worth(steps, self.by_oracle, self.without_oracle, usual, *self.hardest)
 
 
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
@@ -171,7 +144,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         elif dense:
             result, examined = oracles.examine(op, args, kwargs, run)
         else:
-            result, examined = run(), oracles.Examined("none")
+            result, examined = run(), Examined("none")
 
         with unseen():
             made = self._finish(call, refs, targets, result)
@@ -179,8 +152,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 self._take_as_it_came(call, made, drawn)
         if not made:
             return
-        call.device = made[0][0].device
-        call.operand_loss = declared_loss(facts.short, made[0][1].dtype, call.device)
+        first = made[0][0]
+        call.operand_loss = declared_loss(facts.short, first.dtype, first.device)
         self._run.calls.append(call)
         self._run.work += sum(version.size for version in call.outputs)
         if examined is not None:
@@ -207,6 +180,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         def convert(value: Any, name: str) -> Any:
             if isinstance(value, (list, tuple)):
                 return tuple([convert(each, name) for each in value])
+            if isinstance(value, torch.dtype):
+                return type_of(value)
+            if isinstance(value, torch.device):
+                return Device(value)
             if not isinstance(value, torch.Tensor):
                 return value
             read = name not in facts.ignores
@@ -221,7 +198,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         positional = tuple(map(convert, args, facts.arguments))
         keywords = {name: convert(each, name) for name, each in kwargs.items()}
         time = len(self._run.calls)
-        return Call(op, facts.name, positional, keywords, place, time, list(reads)), refs
+        return Call(ATEN, op, facts.name, positional, keywords, place, time, list(reads)), refs
 
     def _finish(
         self, call: Call, refs: dict[int, Ref], targets: list[Any], result: Any

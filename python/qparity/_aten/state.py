@@ -13,6 +13,7 @@ from qparity._aten import tensors
 from qparity._aten.points import Points
 from qparity._aten.storages import Storages
 from qparity._aten.tensors import unseen
+from qparity._calls import arrays
 from qparity._frameworks.side import Side
 from qparity._keys import ROOT, map_inputs, numbered
 from qparity._native import Phase
@@ -199,10 +200,11 @@ class StatePoints:
             before = each.found.held.flat
             row = torch.empty_like(before[:0]).set_(each.storage)
             each.moved = row.shape != before.shape or not tensors.same_bits(row, before)
-            flat = tensors.numbers(before)
+            with arrays.quietly():
+                flat = arrays.numbers(tensors.to_array(before))
             # All counters and sums start alike.
-            if each.tensor.requires_grad or (flat.numel() > 1 and flat.min() != flat.max()):
-                mark = zlib.crc32(tensors.to_array(flat))
+            if each.tensor.requires_grad or (flat.size > 1 and flat.min() != flat.max()):
+                mark = zlib.crc32(flat.data)
                 counts[mark] += 1
                 name = numbered(f"/{mark:08x}", counts[mark]) + "@after"
                 point = self._points.new(ELSEWHERE, name, Phase.END)

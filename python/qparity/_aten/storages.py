@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import torch
 
 from qparity._aten.ops import facts_of
-from qparity._aten.tensors import geometry_of, is_dense, row_of, same_bits
+from qparity._aten.tensors import (
+    HeldTensor,
+    geometry_of,
+    is_dense,
+    ref_to,
+    row_of,
+    same_bits,
+    torch_type,
+    type_of,
+)
 from qparity._trace import Call, Held, Origin, Outside, Ref, Run, Version
 
 
@@ -55,7 +65,7 @@ class Storages:
             return self.restart(tensor, Origin.FOREIGN)
         if version is None or not self._is_current(version, address, tensor, read):
             return self.restart(tensor, Origin.OUTSIDE)
-        return Ref(version, tensor.dtype, geometry_of(tensor) if is_dense(tensor) else None)
+        return ref_to(tensor, version)
 
     def _is_current(self, version: Version, address: int, tensor: Any, read: bool) -> bool:
         if not is_dense(tensor):
@@ -64,7 +74,7 @@ class Storages:
             version.touched = True
             return False
         if address in self._exposed and version.held is not None:
-            return same_bits(version.held.flat, row_of(tensor, version.dtype))
+            return same_bits(version.held.flat, row_of(tensor, torch_type(version.dtype)))
         # An extension fills an empty tensor without a call.
         return not (read and version.call is not None and facts_of(version.call.op).is_empty)
 
@@ -73,8 +83,10 @@ class Storages:
         address = self.address(tensor)
         dense = is_dense(tensor)
         size = tensor.untyped_storage().nbytes() // tensor.dtype.itemsize if dense else 0
-        version = self._versions[address] = Version(tensor.dtype, size, call)
-        ref = Ref(version, tensor.dtype, geometry_of(tensor) if dense else None)
+        version = self._versions[address] = Version(type_of(tensor.dtype), size, call)
+        if not tensor.is_cpu:
+            version.device = str(tensor.device)
+        ref = Ref(version, version.dtype, geometry_of(tensor) if dense else None)
         if address in self._exposed:
             self.hold(tensor, version)
         return ref
@@ -104,8 +116,8 @@ class Storages:
         self.hold(tensor, version)
         version.touched = True
         frozen = Version(version.dtype, version.size, None, Origin.FROZEN, version.held)
-        frozen.previous = version
-        return Ref(frozen, ref.dtype, ref.geometry)
+        frozen.previous, frozen.device = version, version.device
+        return dataclasses.replace(ref, version=frozen)
 
     def hold(self, tensor: Any, version: Version) -> None:
         if version.held is not None:
@@ -113,7 +125,7 @@ class Storages:
         if not is_dense(tensor):
             version.held = self._keep(tensor.detach().clone())
             return
-        address, flat = self.address(tensor), row_of(tensor, version.dtype)
+        address, flat = self.address(tensor), row_of(tensor, torch_type(version.dtype))
         if address in self._exposed:
             version.held = self._keep(flat.clone())
             return
@@ -125,7 +137,7 @@ class Storages:
         version.held = live
 
     def _keep(self, flat: Any) -> Held:
-        self._held.append(Held(flat))
+        self._held.append(HeldTensor(flat))
         return self._held[-1]
 
     def share(self, tensor: Any, version: Version, held: Held) -> None:

@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from qparity import _native
-from qparity._arrays import FLOAT32_EPSILON, Array
+from qparity._arrays import Array
 from qparity._aten.widen import wide_type
+from qparity._calls import arrays
 from qparity._keys import escaped
-from qparity._trace import Geometry, Point, Ref
+from qparity._trace import Geometry, Held, Point, Ref, Version
+from qparity._types import DType, declare, epsilon_of
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# Larger numbers stand for infinity in masks, and say nothing of a tensor's size.
-_HUGE = 1e30
-_LOWEST_HALF = -65504.0
-# BERT's is -10000.
-_HIGHEST_MASK = -9000
-_SAMPLE = 1 << 15
 
 
 @contextlib.contextmanager
@@ -75,8 +71,29 @@ def densified(tensor: Any) -> Any:
         return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
 
 
+@functools.cache
+def type_of(dtype: Any) -> DType:
+    numbers: tuple[float, ...] = ()
+    # A type that packs several floats into a byte has none.
+    with contextlib.suppress(NotImplementedError):
+        if is_float(dtype):
+            limits = torch.finfo(dtype)
+            numbers = limits.eps, limits.tiny, limits.max
+    name = str(dtype).removeprefix("torch.")
+    return declare(DType(name, dtype.itemsize, dtype.is_floating_point, dtype.is_complex, *numbers))
+
+
+def torch_type(dtype: DType) -> Any:
+    return getattr(torch, dtype.name)
+
+
 def geometry_of(tensor: Any) -> Geometry:
     return Geometry(tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.is_conj())
+
+
+def ref_to(tensor: Any, version: Version) -> Ref:
+    dtype, geometry = type_of(tensor.dtype), geometry_of(tensor) if is_dense(tensor) else None
+    return Ref(version, dtype, geometry, None if dtype == version.dtype else _reinterpreted_row)
 
 
 def row_of(tensor: Any, dtype: Any) -> Any:
@@ -84,10 +101,11 @@ def row_of(tensor: Any, dtype: Any) -> Any:
     return torch.empty(0, dtype=dtype, device=tensor.device).set_(tensor.untyped_storage())
 
 
-def reinterpreted(flat: Any, dtype: Any, wanted: Any) -> Any:
-    """`flat` stands for a storage of `dtype`, and may have been widened."""
-    if dtype == wanted:
+def reinterpreted(flat: Any, stored: DType, read: DType) -> Any:
+    """`flat` stands for a storage of the type `stored`, and may have been widened."""
+    if stored == read:
         return flat
+    dtype, wanted = torch_type(stored), torch_type(read)
     if flat.dtype == dtype:
         return flat.view(wanted)
     if dtype.is_complex != wanted.is_complex and dtype.to_real() == wanted.to_real():
@@ -95,7 +113,12 @@ def reinterpreted(flat: Any, dtype: Any, wanted: Any) -> Any:
     return flat.to(dtype).view(wanted).to(wide_type(wanted))
 
 
-def view(flat: Any, ref: Ref, dtype: Any = None) -> Any:
+def _reinterpreted_row(row: Array, stored: DType, read: DType) -> Array:
+    with unseen():
+        return to_array(reinterpreted(from_row(row, "cpu"), stored, read))
+
+
+def view(flat: Any, ref: Ref, dtype: DType | None = None) -> Any:
     """The tensor that `ref` makes of its version's content."""
     if ref.geometry is None:
         return flat
@@ -113,24 +136,24 @@ def real_value(point: Point) -> Any:
 
 
 def fitted(theirs: Any, own: Any, transposed: bool, mixed: bool) -> Any:
-    """One side's tensor in the other's shape, or None. Axes of length 1 are a matter of taste.
-    Between `mixed` types, each type's lowest number stands for the same infinity."""
+    """One side's tensor in the other's shape, or None. Between `mixed` types, each type's lowest
+    number stands for the same infinity."""
+    if not arrays.fits(theirs.shape, own.shape, transposed):
+        return None
     if transposed and theirs.ndim == 2:
         theirs = theirs.T
     if theirs.shape != own.shape:
-        if [n for n in theirs.shape if n != 1] != [n for n in own.shape if n != 1]:
-            return None
         theirs = theirs.reshape(own.shape)
-    if mixed and own.numel() and min(epsilon_of(own.dtype), epsilon_of(theirs.dtype)):
-        if not (own.is_complex() or theirs.is_complex()) and own.min() <= _LOWEST_HALF:
-            return torch.where(is_mask(own) & is_mask(theirs), own, theirs.to(own.device))
+    if mixed and own.numel() and all(epsilon_of(type_of(each.dtype)) for each in (own, theirs)):
+        if not (own.is_complex() or theirs.is_complex()) and own.min() <= arrays.LOWEST_HALF:
+            return torch.where(_is_mask(own) & _is_mask(theirs), own, theirs.to(own.device))
     return theirs
 
 
-def is_mask(tensor: Any) -> Any:
+def _is_mask(tensor: Any) -> Any:
     """Which elements stand for minus infinity."""
     wide = tensor.double()
-    return ((wide <= -_HUGE) | (wide == _LOWEST_HALF)) & wide.isfinite()
+    return ((wide <= -arrays.HUGE) | (wide == arrays.LOWEST_HALF)) & wide.isfinite()
 
 
 def repeats_elements(tensor: Any) -> bool:
@@ -155,98 +178,45 @@ def is_float(dtype: Any) -> bool:
     return bool(dtype.is_floating_point or dtype.is_complex)
 
 
-def epsilon_of(dtype: Any) -> float:
-    """Of a type that arithmetic works in. Integers and float8 round on purpose, and have none."""
-    if not is_float(dtype) or dtype.itemsize == 1:
-        return 0.0
-    return max(float(torch.finfo(dtype).eps), FLOAT32_EPSILON)
-
-
-def numbers(tensor: Any) -> Any:
-    """In float64, with a complex number as its two parts."""
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor.resolve_conj())
-    return tensor.to(torch.float64)
-
-
-def _unmasked(tensor: Any) -> Any:
-    """The elements that are no mask such as -1e9, far below all the others. None for all."""
-    if not tensor.numel() or not (low := float(tensor.min())) < _HIGHEST_MASK:
-        return None
-    kept = tensor > _HIGHEST_MASK
-    return kept if kept.any() and 64 * float(tensor[kept].abs().max()) < -low else None
-
-
 def largest(tensor: Any) -> float:
-    """The largest magnitude, but for what stands for infinity."""
-    if not tensor.numel():
-        return 0.0
-    low, high = map(float, torch.aminmax(tensor))
-    if low < _HIGHEST_MASK and (kept := _unmasked(tensor)) is not None:
-        return largest(tensor[kept])
-    if (top := max(-low, high)) < _HUGE:
-        return top
-    sizes = tensor.abs()
-    return float(torch.where(sizes < _HUGE, sizes, 0).max())
-
-
-def size_of(tensor: Any, least: float = 0.0) -> Any:
-    """What its rounding errors are relative to: its largest magnitude, and at a mask that mask."""
-    wide = numbers(tensor)
-    size = max(largest(wide), least)
-    if _unmasked(wide) is None:
-        return size
-    return wide.abs().nan_to_num_(0, 0).clamp_(min=size)
-
-
-def upper_quartile(sizes: Any, of: Any) -> float:
-    """Among the elements at which the tensor `of` holds no mask."""
-    flat = sizes.reshape(-1) if (kept := _unmasked(numbers(of))) is None else sizes[kept]
-    # An odd stride, which fits no usual axis.
-    sample = flat[:: (flat.numel() // _SAMPLE) | 1]
-    return float(sample.nan_to_num(0, 0).quantile(0.75)) if sample.numel() else 0.0
-
-
-def is_whole(tensor: Any) -> bool:
-    head = tensor.reshape(-1)[:64]
-    return bool(torch.equal(head, head.floor()) and torch.equal(tensor, tensor.floor()))
-
-
-def gap(a: Any, b: Any) -> Any:
-    """|a - b|, and 0 where that is not finite."""
-    return (numbers(a) - numbers(b)).abs_().nan_to_num_(0, 0)
-
-
-def is_nearer(a: Any, b: Any, share: float) -> bool:
-    """A quick screen: whether no gap exceeds that share of a's largest element. Tensors that are
-    not finite fail it, and so do those of two types."""
-    if a.dtype != b.dtype or a.dtype not in (torch.float32, torch.float64) or not a.numel():
-        return False
-    low, high = torch.aminmax(a - b.to(a.device))
-    return bool(torch.maximum(-low, high) <= share * largest(a))
+    return arrays.largest(to_array(tensor))
 
 
 def to_array(tensor: Any) -> Array:
-    """It may be the tensor's own memory. Types that NumPy lacks become float32."""
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor.resolve_conj())
-    if tensor.is_floating_point() and tensor.itemsize < 4:
-        tensor = tensor.float()
+    """It may be the tensor's own memory. A float that is narrower becomes float32."""
+    if is_float(tensor.dtype) and tensor.dtype.to_real().itemsize < 4:
+        tensor = tensor.to(torch.complex64 if tensor.is_complex() else torch.float32)
     # Not numpy(), after which a storage refuses to be resized.
-    return np.from_dlpack(tensor.detach().cpu().contiguous())
+    return np.from_dlpack(tensor.detach().cpu().resolve_conj().resolve_neg())
 
 
-def narrow_type(tensor: Any) -> str | None:
-    """The name of a type that to_array does not keep."""
-    narrow = tensor.is_floating_point() and tensor.itemsize < 4
-    return str(tensor.dtype).removeprefix("torch.") if narrow else None
+def to_row(flat: Any) -> Any:
+    """As the judge takes it. What is no row of a storage stays a tensor."""
+    return to_array(flat.contiguous()) if is_dense(flat) and flat.ndim == 1 else flat
 
 
-def mismatch(a: Any, b: Any, bound: Any) -> _native.Finding | None:
-    """The judge's word on two tensors of one shape. `bound` is a number or a tensor."""
-    if is_float(a.dtype) or is_float(b.dtype):
-        a, b = numbers(a), numbers(b)
-    else:
-        a, b = a.to(torch.int64), b.to(torch.int64)
-    bound = torch.as_tensor(bound, dtype=torch.float64).nan_to_num(0, 0)
-    return _native.judge_call(to_array(a), to_array(b), to_array(bound), _native.FloatType())[0]
+def from_row(row: Any, device: str) -> Any:
+    if not arrays.is_dense(row):
+        return row
+    # Older versions of DLPack give read-only arrays, at which PyTorch warns.
+    return torch.from_numpy(row if row.flags.writeable else row.copy()).to(device)
+
+
+class HeldTensor(Held):
+    """It stays in its own type and on its device until the judge looks at it."""
+
+    __slots__ = ()
+
+    def row(self) -> Any:
+        with unseen():
+            return to_row(self.flat)
+
+    def read(self, ref: Ref) -> Array:
+        with unseen():
+            return to_array(view(self.flat, ref))
+
+    def array_of(self, content: Any) -> Array:
+        if isinstance(content, np.ndarray):
+            return content
+        with unseen():
+            return to_array(content if is_dense(content) else densified(content))

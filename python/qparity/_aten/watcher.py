@@ -14,10 +14,11 @@ from qparity._aten import tensors
 from qparity._aten.borders import Borders
 from qparity._aten.places import Places, in_backward
 from qparity._aten.points import Points
-from qparity._aten.recorder import Recorder, Tally
+from qparity._aten.recorder import Recorder
 from qparity._aten.state import StatePoints, date
 from qparity._aten.storages import Storages
 from qparity._aten.tensors import unseen
+from qparity._calls.tally import Tally
 from qparity._frameworks.side import Side
 from qparity._keys import LOSS, layer_of
 from qparity._names import Names

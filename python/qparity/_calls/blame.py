@@ -12,11 +12,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import torch
+import numpy as np
 
-from qparity._aten import choices, tensors
-from qparity._aten.ops import facts_of
-from qparity._calls import replay
+from qparity._calls import arrays, replay
 from qparity._calls.difference import SIDES, Blame
 from qparity._calls.graph import Graph, Node, Value, calls_in, stretch
 from qparity._calls.meaning import Gap
@@ -26,9 +24,6 @@ from qparity._native import Phase
 from qparity._trace import Call, Ref, Version
 
 _MOST_TRIALS = 12
-_CLAMPS = ("aten.clamp", "aten.hardtanh", "aten.minimum", "aten.maximum")
-_MASKING = ("aten.where", "aten.mul", "aten.masked_fill")
-_MASK_LOGIC = ("aten.logical_", "aten.bitwise_", "aten._to_copy")
 
 
 @dataclasses.dataclass
@@ -40,10 +35,14 @@ class _Trial:
 
 def _fingerprint(flat: Any) -> tuple[float, ...] | None:
     """The same for any order of the elements."""
-    if flat is None or not tensors.is_dense(flat):
+    if not arrays.is_dense(flat):
         return None
-    x = tensors.numbers(flat).nan_to_num(0.5, 0, 0).clamp(-1e30, 1e30)
-    return float(x.numel()), float(x.clamp(min=0).sum()), float(x.abs().sum()), float(x.norm())
+    x = arrays.numbers(flat).ravel()
+    if not np.isfinite(x).all():
+        x = np.nan_to_num(x, nan=0.5, posinf=0, neginf=0)
+    x = x.clip(-arrays.HUGE, arrays.HUGE)
+    sums = np.maximum(x, 0).sum(), np.abs(x).sum(), np.sqrt(np.square(x).sum())
+    return float(x.size), *map(float, sums)
 
 
 def _alike(a: tuple[float, ...] | None, b: tuple[float, ...] | None) -> bool:
@@ -63,40 +62,8 @@ def _with_numbers(call: Call, numbers: Iterator[float]) -> Call:
     return dataclasses.replace(call, args=args, kwargs=kwargs)
 
 
-def _argument(call: Call, number: float) -> str:
-    named = facts_of(call.op).named(call.args, call.kwargs)
-    name = next(
-        (name for name, each in named.items() if type(each) is type(number) and each == number), ""
-    )
-    return "" if name in ("other", "self") else name
-
-
 def _cause_of_constant(call: Call) -> str:
     return "optimizer-setting" if call.place.phase == Phase.OPTIMIZER else "attribute-changed"
-
-
-def _is_range(value: Any) -> bool:
-    """Whether it is a mask that comparisons have made."""
-    call = value.version.call if isinstance(value, Ref) else None
-    if call is None or not call.name.startswith(_MASK_LOGIC):
-        return call is not None and value.dtype == torch.bool and choices.has_limits(call.name)
-    return all(_is_range(each) for each in call.leaves() if isinstance(each, Ref))
-
-
-def _masked_gradient(call: Call) -> Ref | None:
-    """The operand of a backward call that keeps it within a range."""
-    if call.place.phase != Phase.BACKWARD or call.written:
-        return None
-    others = [each for each in call.args if isinstance(each, Ref) and not _is_range(each)]
-    masks = call.name in _MASKING and any(map(_is_range, call.args))
-    if not others or not (masks or call.name == "aten.hardtanh_backward"):
-        return None
-    return max(others, key=lambda each: each.version.size)
-
-
-def _passing(call: Call, operand: Any) -> Call:
-    op = torch.ops.aten.alias.default if call.written else torch.ops.aten.clone.default
-    return dataclasses.replace(call, op=op, args=(operand,), kwargs={})
 
 
 class Blamer:
@@ -176,11 +143,11 @@ class Blamer:
         ((flat,),) = replay.replay([[self._roots[trial.role]]], compute, self._known)
         if flat is None:
             return False
-        value = tensors.view(flat, self._pair.ref(trial.role))
+        value = self._pair.ref(trial.role).view(flat)
         other = self._gap.values[1 - trial.role]
         if trial.role == LEADER:
             value = self._pair.fit(value, other)
-        return tensors.mismatch(value, other, self._gap.bound) is None
+        return arrays.mismatch(value, other, self._gap.bound) is None
 
     # What to try
 
@@ -239,39 +206,40 @@ class Blamer:
         }
 
     def _other_constant(self, own: Call, theirs: Call, x: float, y: float) -> Blame:
-        argument = _argument(theirs, y)
+        argument = theirs.dialect.argument_name(theirs, y)
         text = f"{SIDES[LEADER]} has {argument + ' ' if argument else ''}{y:.9g} where "
         text += f"{SIDES[FOLLOWER]} has {x:.9g}"
         cause = _cause_of_constant(theirs)
-        if "quant_m" in argument or (theirs.name.startswith(_CLAMPS) and self._rounds(LEADER)):
+        dialect = theirs.dialect
+        if dialect.sets_levels(argument) or (dialect.clamps(theirs) and self._rounds(LEADER)):
             cause = "level-range"
         return Blame([own, theirs], cause, text, [(x, y)])
 
     def _rounds(self, role: int) -> bool:
         nodes = self._nodes[role]
         makers = [each for node in nodes for each, _ in node.operands.values()]
-        return any(choices.is_rounding(call.name) for call in calls_in(nodes + makers))
+        return any(call.dialect.rounds(call) for call in calls_in(nodes + makers))
 
     def _roundings(self) -> Iterator[_Trial]:
         def roundings(role: int) -> list[Node]:
-            names = [f"aten.{name}{end}" for name in choices.ROUNDINGS for end in ("", "_")]
-            return [n for n in self._suspects[role] if n.call is not None and n.call.name in names]
+            nodes = self._suspects[role]
+            return [n for n in nodes if n.call is not None and n.call.dialect.rounding_mode(n.call)]
 
         for a, b in itertools.product(roundings(FOLLOWER), roundings(LEADER)):
             assert a.call is not None and b.call is not None
-            own, theirs = (each.name[5:].removesuffix("_") for each in (a.call, b.call))
-            op = getattr(torch.ops.aten, own + "_" * bool(b.call.written)).default
+            own, theirs = (each.dialect.rounding_mode(each) for each in (a.call, b.call))
             text = f"{SIDES[LEADER]} takes {theirs} where {SIDES[FOLLOWER]} takes {own}"
-            changed = dataclasses.replace(b.call, op=op)
+            changed = b.call.dialect.with_rounding(b.call, own)
             yield _Trial(LEADER, {b: changed}, Blame([a.call, b.call], "rounding-mode", text))
 
     def _gradient_masks(self) -> Iterator[_Trial]:
         """One side lets the gradient through where the other keeps it within a range."""
         for role, cause in ((LEADER, "gradient-clipped"), (FOLLOWER, "gradient-not-clipped")):
             changes: dict[Node, Call] = {
-                node: _passing(node.call, gradient)
+                node: node.call.dialect.passing(node.call, gradient)
                 for node in self._lone[role]
-                if node.call is not None and (gradient := _masked_gradient(node.call))
+                if node.call is not None and node.call.place.phase == Phase.BACKWARD
+                if (gradient := node.call.dialect.masked_gradient(node.call))
             }
             if changes:
                 text = (
@@ -292,7 +260,8 @@ class Blamer:
                     self._suspects[1 - node.role] and calls[1 - node.role] or None
                 )
                 blame = Blame(calls, *self._extra(node.role, node.call))
-                yield _Trial(node.role, {node: _passing(node.call, node.call.args[0])}, blame)
+                passing = node.call.dialect.passing(node.call, node.call.args[0])
+                yield _Trial(node.role, {node: passing}, blame)
 
     def _removable(self, role: int) -> list[Node]:
         theirs = {number for call in calls_in(self._nodes[1 - role]) for number in call.numbers()}
@@ -315,19 +284,17 @@ class Blamer:
     def _extra(self, role: int, call: Call) -> tuple[str, str]:
         """The cause and the words for a call without which the sides agree."""
         name, other = SIDES[role], SIDES[1 - role]
-        short = call.name.removeprefix("aten.").removesuffix("_")
-        if short in ("mul", "div") and len(call.numbers()) == 1:
-            factor = call.numbers()[0] ** (1 if short == "mul" else -1)
+        if (factor := call.dialect.factor(call)) is not None:
             if call.place.phase == Phase.BACKWARD:
                 return "gradient-scaled", f"{name}'s gradient is {factor:.9g} times {other}'s"
             cause = "optimizer-setting" if call.place.phase == Phase.OPTIMIZER else "operand-scaled"
             return cause, f"{name} multiplies by {factor:.9g}, and {other} does not"
-        if call.name.startswith(_CLAMPS) and call.place.phase == Phase.BACKWARD:
+        if call.dialect.clamps(call) and call.place.phase == Phase.BACKWARD:
             cause = "gradient-clipped" if role == LEADER else "gradient-not-clipped"
             return cause, f"{name} clamps the gradient, and {other} does not"
-        if call.name.startswith(_CLAMPS) and role == FOLLOWER and self._rounds(role):
+        if call.dialect.clamps(call) and role == FOLLOWER and self._rounds(role):
             return "clamp-missing", f"{name} clamps the levels, and {other} does not"
         if call.quantizes:
-            dtype = str(call.outputs[0].dtype).removeprefix("torch.")
+            dtype = call.outputs[0].dtype.name
             return "low-precision", f"{name} rounds to {dtype} and back, and {other} does not"
         return "", f"the sides agree without {name}'s {call.name}"

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import pickle
 import random
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 
-from qparity._calls.stepper import Stepper
-from qparity._frameworks.side import Side
+from qparity._calls.stepper import Stepper, within_reach
 from qparity._reach import reachable
 from qparity._trace import Run
 
@@ -42,36 +39,31 @@ def _by_address(found: list[Any]) -> dict[int, Any]:
 
 class Generators:
     def __init__(self, steppers: list[Stepper], before_step: Any) -> None:
-        # PyTorch's show in the calls. Those of Python and NumPy have to be looked for.
+        # The framework's show in the calls. Those of Python and NumPy have to be looked for.
         self._known: dict[int, Any] = {}
         self._starts: dict[int, Any] = {}
         self._ends: dict[int, Any] = {}
-        own, theirs = (_by_address(each.within_reach(_UNSEEN)) for each in steppers)
+        own, theirs = (_by_address(within_reach(each, _UNSEEN)) for each in steppers)
         self._before = _by_address(reachable([before_step], _UNSEEN, through_code=True)).values()
         self._shared = [each for address, each in own.items() if address in theirs]
         self._shared_starts: list[Any] = []
         self._shared_ends: list[Any] = []
 
-    def alike_for(self, sides: list[Side]) -> Iterator[Side]:
+    def alike_for(self, steppers: list[Stepper]) -> Iterator[Stepper]:
         """Gives each side with before_step's generators as they were for the first."""
         states = list(map(_state, self._before))
-        for side in sides:
+        for stepper in steppers:
             for generator, state in zip(self._before, states, strict=True):
                 _set_state(generator, state)
-            yield side
+            yield stepper
 
-    @contextlib.contextmanager
-    def noting_ends(self, run: Run) -> Iterator[None]:
-        def states() -> list[bytes]:
-            found = random.getstate(), np.random.get_state(), *map(_state, self._shared)
-            return list(map(pickle.dumps, found))
+    def states(self) -> list[bytes]:
+        """Of Python's and NumPy's that both sides can get at."""
+        found = random.getstate(), np.random.get_state(), *map(_state, self._shared)
+        return list(map(pickle.dumps, found))
 
-        starts = states()
-        yield
-        run.generator_ends = {at: end for at, end in enumerate(states()) if end != starts[at]}
-        used = [each for each, _ in run.generators.values()]
-        for each in used + [torch.default_generator] * bool(run.draws):
-            run.generator_ends[each._cdata] = each.get_state().numpy().tobytes()
+    def note_ends(self, run: Run, starts: list[bytes]) -> None:
+        run.generator_ends |= {at: end for at, end in enumerate(self.states()) if end != starts[at]}
 
     def begin_step(self) -> None:
         self._starts = {address: each.get_state() for address, each in self._known.items()}

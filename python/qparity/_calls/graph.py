@@ -12,14 +12,13 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
-
-from qparity._aten import choices, evaluate, tensors
-from qparity._aten.widen import wide_type
+from qparity._arrays import Array
+from qparity._calls import arrays
 from qparity._calls.pairs import Pair
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._native import Phase
 from qparity._trace import Call, Origin, Ref, Run, Version
+from qparity._types import Device, DType, wide_type
 
 _serial = itertools.count()
 
@@ -92,7 +91,7 @@ class Graph:
         # What each side made of each pair's tensor.
         self.roots: dict[Pair, list[Value]] = {}
         self._nodes: dict[Any, Node] = {}
-        self._leaves: dict[Any, list[tuple[Node, Any]]] = {}
+        self._leaves: dict[Any, list[tuple[Node, Callable[[], Array]]]] = {}
         # A version's value from each moment on: as it was made, and then as a pair has left it.
         self._values: dict[Version, list[tuple[float, Value]]] = {}
         self._pairs: dict[Version, list[Pair]] = {}
@@ -105,8 +104,9 @@ class Graph:
             for role in (FOLLOWER, LEADER):
                 self._pairs.setdefault(pair.ref(role).version, []).append(pair)
         for role in (LEADER, FOLLOWER):
-            evaluate.mark_quantizing_casts(runs[role].calls)
-            for call in runs[role].calls:
+            if calls := runs[role].calls:
+                calls[0].dialect.mark_quantizing_casts(calls)
+            for call in calls:
                 if call.outputs:
                     self._add(role, call)
             for pair in fitting:
@@ -132,7 +132,8 @@ class Graph:
         """The numbers other than 0 that a stretch clamps to or compares with."""
         known = self._limits
         for node in ancestors([value], lambda node: node.shared or node in known):
-            own = node.call.numbers() if node.call and choices.has_limits(node.call.name) else ()
+            call = node.call
+            own = call.numbers() if call and call.dialect.has_limits(call) else ()
             inherited = (known.get(each, ()) for each, _ in node.operands.values())
             known[node] = frozenset(filter(None, own)).union(*inherited)
         return known.get(value[0], frozenset())
@@ -162,7 +163,7 @@ class Graph:
 
     def _add(self, role: int, call: Call) -> None:
         operands = {version: self._read(role, version, call) for version in call.reads}
-        if evaluate.is_move(call):
+        if call.dialect.is_move(call):
             self._define(role, call.outputs[0], operands[call.reads[0]])
             return
         key = _key(call, operands.get)
@@ -182,17 +183,15 @@ class Graph:
         if restarted and not any(pair.point.given for pair in pairs):
             return self.before(role, version)
         assert version.held is not None
-        flat = version.held.flat
-        if not tensors.is_dense(flat):
-            flat = tensors.densified(flat).reshape(-1)
-        wide = wide_type(flat.dtype)
-        sample = flat[:: len(flat) // 7 + 1].to(wide)
-        alike = self._leaves.setdefault((wide, len(flat), tensors.to_array(sample).tobytes()), [])
+        held = version.held
+        flat = held.flat if version.size else held.array_of(held.flat).reshape(-1)
+        sample = arrays.widened(held.array_of(flat[:: len(flat) // 7 + 1]))
+        alike = self._leaves.setdefault((sample.dtype, len(flat), sample.tobytes()), [])
         for other, content in alike:
-            if tensors.same_bits(content.to(wide), flat.to(wide)):
+            if _same_once_widened(content(), held.array_of(flat)):
                 other.shared |= other.role != role
                 return other, 0
-        alike.append((node, flat))
+        alike.append((node, lambda: held.array_of(flat)))
         return node, 0
 
     def _define(self, role: int, version: Version, made: Value) -> None:
@@ -205,7 +204,7 @@ class Graph:
             if role == LEADER:
                 if not done:
                     # Indices go on as they really were, since the shapes of later calls fit those.
-                    operands = {version: made} if tensors.is_float(version.dtype) else {}
+                    operands = {version: made} if version.dtype.is_float else {}
                     value = Node(role, operands=operands, version=version, shared=True), 0
                 self._borders[pair] = value
             elif _same_place(pair) and (ref.covers() or self.is_identical(pair)):
@@ -217,6 +216,10 @@ class Graph:
                 value = Node(role, operands=operands, patch=pair, shared=ref.covers()), 0
             done.add((ref.geometry, ref.dtype))
             values.append((pair.time(role), value))
+
+
+def _same_once_widened(a: Array, b: Array) -> bool:
+    return arrays.same_bits(*((a, b) if a.dtype == b.dtype else map(arrays.widened, (a, b))))
 
 
 def _same_place(pair: Pair) -> bool:
@@ -239,9 +242,9 @@ def _key(call: Call, value_of: Callable[[Version], Any]) -> Any:
     def plain(value: Any) -> Any:
         if isinstance(value, Ref):
             return value_of(value.version), value.geometry, _kind(value)
-        if isinstance(value, torch.dtype):
+        if isinstance(value, DType):
             return value if call.quantizes or value.itemsize == 1 else wide_type(value)
-        if isinstance(value, torch.device):
+        if isinstance(value, Device):
             return None
         return value if value.__hash__ is not None else id(value)
 

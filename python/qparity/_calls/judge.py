@@ -6,12 +6,10 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-import torch
+import numpy as np
 
 from qparity import _native
-from qparity._arrays import FLOAT32_EPSILON
-from qparity._aten import choices, tensors
-from qparity._calls import opacity, rounding
+from qparity._calls import arrays, opacity, rounding
 from qparity._calls.blame import Blamer
 from qparity._calls.difference import SIDES, Blame, Difference
 from qparity._calls.graph import Graph, calls_in, stretch
@@ -19,12 +17,14 @@ from qparity._calls.meaning import Gap, Meaning
 from qparity._calls.pairs import Anchors, Pair
 from qparity._calls.replay import Noise
 from qparity._calls.rounding import Rounding
+from qparity._calls.stepper import Mode
 from qparity._calls.wrong_calls import WrongCalls
 from qparity._keys import LOSS
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._names import Names
 from qparity._native import Entry, Phase
 from qparity._trace import OPTIMIZER, Run
+from qparity._types import epsilon_of
 
 _ROLES = FOLLOWER, LEADER
 
@@ -51,19 +51,6 @@ class Memory:
     wary: bool = False
     # What the last step has left to the next.
     postponed: str = ""
-
-
-@dataclasses.dataclass
-class Mode:
-    """How a step was run."""
-
-    training: bool
-    # Whether every call was held to its oracle as it returned.
-    examined: bool
-    # Whether the reference adopted the candidate's values at the modules' borders.
-    lockstep: bool
-    # Whether it has turned out since that some of those borders do not correspond.
-    misled: bool = False
 
 
 class StepJudge:
@@ -136,9 +123,8 @@ class StepJudge:
         why, key = "", pair.entry.key
         if gap is not None:
             # On a CPU the same step gets the same numbers.
-            alike = (
-                self._mode.lockstep and pair.value(FOLLOWER).is_cpu and pair.value(LEADER).is_cpu
-            )
+            on_cpu = all(pair.ref(role).version.device == "cpu" for role in _ROLES)
+            alike = self._mode.lockstep and on_cpu
             if not alike and opacity.draws_differently(self._graph, pair):
                 rules.cannot_compare(
                     pair.entry,
@@ -167,9 +153,9 @@ class StepJudge:
                 reason = f"{key} differs, and cannot be replayed, since {why}; {advice}"
                 rules.cannot_compare(pair.entry, reason)
             self._memory.wary = True
-            self._bounds[pair] = tensors.largest(tensors.gap(*pair.values()))
+            self._bounds[pair] = arrays.largest(arrays.gap(*pair.values()))
             # Flips have spread, but no rounding makes a number of an infinity.
-            finding = tensors.mismatch(*pair.values(), 1e300)
+            finding = arrays.mismatch(*pair.values(), 1e300)
         return None if finding is None else self._other_values(pair, finding, gap)
 
     def _has_other_limits(self, pair: Pair) -> bool:
@@ -210,23 +196,22 @@ class StepJudge:
         if pair.same:
             return True
         own, theirs = pair.values()
-        epsilon = max(tensors.epsilon_of(each.dtype) for each in (own, theirs))
-        relative = 2 * epsilon if epsilon > FLOAT32_EPSILON else 16 * epsilon
-        bound = self._bounds[pair] = relative * tensors.size_of(own)
-        return tensors.is_nearer(own, theirs, relative) or not tensors.mismatch(own, theirs, bound)
+        relative = arrays.last_digits(max(map(epsilon_of, pair.dtypes())))
+        bound = self._bounds[pair] = relative * arrays.size_of(own)
+        return arrays.is_nearer(own, theirs, relative) or not arrays.mismatch(own, theirs, bound)
 
     def _real_mismatch(
         self, pair: Pair, sizes: tuple[int, ...], roles: tuple[int, ...]
     ) -> _native.Finding | None:
         real, values = self._real(pair), pair.values()
         bound = real.bound(sizes, roles)
-        if (finding := tensors.mismatch(*values, bound)) is not None:
+        if (finding := arrays.mismatch(*values, bound)) is not None:
             self._bounds[pair] = bound
             return finding
         self._bounds[pair] = bound if isinstance(bound, float) else float(bound.max())
-        rounds = any(choices.is_rounding(call.name) for calls in real.calls for call in calls)
+        rounds = any(call.dialect.rounds(call) for calls in real.calls for call in calls)
         if rounds and pair.entry.phase == Phase.FORWARD:
-            self.near_ties += int((tensors.gap(*values) > 2 * real.floor(values[0])).sum())
+            self.near_ties += int((arrays.gap(*values) > 2 * real.floor(values[0])).sum())
         return None
 
     def _is_suspect(self, pair: Pair) -> bool:
@@ -249,12 +234,12 @@ class StepJudge:
         real, values = self._real(pair), pair.values()
         bound = self._bounds[pair] = real.floor(values[0])
         # The real values, where they show it, are the ones that the user knows.
-        finding = tensors.mismatch(*values, bound) if self._is_comparable(pair) else None
+        finding = arrays.mismatch(*values, bound) if self._is_comparable(pair) else None
         replayed = None
         if finding is None or 8 * finding.differing < gap.finding.differing:
             finding, replayed = gap.finding, (*gap.values, gap.bound)
-            size = tensors.largest(tensors.gap(*gap.values))
-            size /= max(*(tensors.largest(tensors.numbers(each)) for each in gap.values), 1e-300)
+            size = arrays.largest(arrays.gap(*gap.values))
+            size /= max(*map(arrays.largest, gap.values), 1e-300)
             finding.scale = (
                 f"replayed in float64, where they differ by {size:.2g} of the largest element; one "
                 f"rounding in the working type is up to {real.epsilon / 2:.2g}"
@@ -283,7 +268,7 @@ class StepJudge:
         entry, role = pair.entry, LEADER if blame.calls[LEADER] else FOLLOWER
         # A stretch may run through several layers: without borders, and in the backward pass.
         if (call := blame.calls[role]) is not None and call.place.layer != OPTIMIZER:
-            summing = call.name in ("aten.add", "aten.add_") and call.place.phase == Phase.BACKWARD
+            summing = call.dialect.adds(call) and call.place.phase == Phase.BACKWARD
             if not summing and (entry.phase == Phase.BACKWARD or not self._mode.lockstep):
                 entry = Entry(entry.key, self._names.layer(role, call.place.layer), entry.phase)
         nodes = self._real(pair).nodes if pair.fits else []
@@ -294,12 +279,12 @@ class StepJudge:
 
     def _never_read(self, pair: Pair) -> Difference | None:
         if pair.fits and not pair.same:
-            self._bounds[pair] = tensors.largest(tensors.gap(*pair.values()))
+            self._bounds[pair] = arrays.largest(arrays.gap(*pair.values()))
         return None
 
     def _misfit(self, pair: Pair) -> Difference:
         absent = "missing" if pair.point.at_border else "None"
-        shapes = [absent if (t := pair.value(role)) is None else list(t.shape) for role in _ROLES]
+        shapes = [list(each.shape()) if each and each.ref else absent for each in pair.points]
         detail = "   ".join(f"{name} {shape}" for name, shape in zip(SIDES, shapes, strict=True))
         return self._blamed(pair, _native.Finding(detail), Blame())
 
@@ -307,8 +292,8 @@ class StepJudge:
         if pair.same:
             return None
         values = pair.values()
-        sizes = torch.maximum(*(tensors.numbers(each).abs() for each in values))
-        finding = tensors.mismatch(*values, atol + rtol * sizes)
+        sizes = np.maximum(*map(arrays.magnitudes, values))
+        finding = arrays.mismatch(*values, atol + rtol * sizes)
         return None if finding is None else self._blamed(pair, finding, Blame())
 
     def _at_start(self, pair: Pair) -> Difference | None:
@@ -316,11 +301,12 @@ class StepJudge:
             return None
         own, theirs = pair.values()
         bound: Any = 0.0
-        if own.dtype != theirs.dtype and own.is_floating_point() and theirs.is_floating_point():
-            coarse = max((torch.finfo(each.dtype) for each in (own, theirs)), key=lambda t: t.eps)
-            sizes = tensors.numbers(own).abs().clamp(min=coarse.tiny)
+        types = pair.dtypes()
+        if types[FOLLOWER] != types[LEADER] and all(each.is_floating_point for each in types):
+            coarse = max(types, key=lambda each: each.eps)
+            sizes = np.maximum(arrays.magnitudes(own), coarse.tiny)
             bound = self._bounds[pair] = coarse.eps * sizes
-        if (finding := tensors.mismatch(own, theirs, bound)) is None:
+        if (finding := arrays.mismatch(own, theirs, bound)) is None:
             return None
         versions = {pair.ref(role).version for role in _ROLES}
         return Difference(pair.entry, finding, Blame(), pair, versions)

@@ -1,4 +1,4 @@
-"""Takes two eager PyTorch models through the same steps, and judges each step by its calls."""
+"""Takes two eager models through the same steps, and judges each step by its calls."""
 
 from __future__ import annotations
 
@@ -9,15 +9,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from qparity import _native
-from qparity._aten.recorder import Tally
-from qparity._aten.state import plain_state
-from qparity._aten.watcher import Watcher
-from qparity._calls import worth
+from qparity._calls import arrays, worth
 from qparity._calls.findings import Findings
 from qparity._calls.generators import Generators
-from qparity._calls.judge import Memory, Mode
+from qparity._calls.judge import Memory
 from qparity._calls.review import Review
-from qparity._calls.stepper import Start, Stepper
+from qparity._calls.stepper import Mode, Start, Stepper
+from qparity._calls.tally import Tally
 from qparity._lockstep.coverage import Seen
 from qparity._lockstep.doubts import no_gradients, shared_modules
 from qparity._lockstep.journal import Journal
@@ -52,7 +50,6 @@ class CallLockstep:
         self._memory = Memory()
         self._tally = Tally()
         self._generators = Generators(steppers, before_step)
-        self._kinds: list[set[Any]] = [set(), set()]
         self._examined_steps = 0
         self._work = 0
         self._names: Names | None = None
@@ -117,7 +114,8 @@ class CallLockstep:
             review = Review(self._steppers, runs, self._known_names(), self._memory, mode)
             review.settle(findings, self.seen, functools.partial(self._vanishes, batch))
             if not findings.settled and runs[LEADER].error is None:
-                worth.take_stock(review, runs, findings, self.seen)
+                with arrays.quietly():
+                    worth.take_stock(review, runs, findings, self.seen)
         except Exception as error:
             reason = f"{type(error).__name__}: {error}".partition("\n")[0]
             verdict.reason = f"step {verdict.steps} could not be judged ({reason})"
@@ -136,62 +134,46 @@ class CallLockstep:
     def _prepare(self) -> list[Start]:
         """Calls before_step for each side, from one state of every generator."""
         own, theirs = (
-            {*map(id, side.modules().values()), *map(side.memory, plain_state(side).values())}
-            for side in self._sides
+            {*map(id, side.modules().values()), *map(side.memory, stepper.state().values())}
+            for side, stepper in zip(self._sides, self._steppers, strict=True)
         )
         entangled = not own.isdisjoint(theirs)
-        origin = Start(self._sides[FOLLOWER], entangled and self._before_step is not None)
+        origin = Start(self._steppers[FOLLOWER], entangled and self._before_step is not None)
         starts = []
-        for side in self._generators.alike_for(self._sides):
+        for stepper in self._generators.alike_for(self._steppers):
             origin.restore()
             if self._before_step is not None:
-                side.prepare(self._before_step, self.verdict.steps)
-            starts.append(Start(side, entangled))
+                stepper.side.prepare(self._before_step, self.verdict.steps)
+            starts.append(Start(stepper, entangled))
         return starts
 
     def _run_both(self, starts: list[Start], batch: Any, mode: Mode) -> list[Run]:
-        states = [plain_state(side) for side in self._sides]
+        states = [each.state() for each in self._steppers]
         if self._names is None or self.pairing.keys != [set(state) for state in states]:
             arrays = [
                 {key: side.peek(tensor) for key, tensor in state.items()}
                 for side, state in zip(self._sides, states, strict=True)
             ]
             self._names = Names(Pairing(self._sides, arrays))
-        types = [{t.dtype for t in state.values() if t.is_floating_point()} for state in states]
-        cast = len(types[0]) == len(types[1]) == 1 and types[0] != types[1]
-        self._generators.begin_step()
-        # While the candidate's watcher lives, the addresses that it knows stay its own.
-        with contextlib.ExitStack() as watchers:
-            theirs = self._run(LEADER, starts[LEADER], None, batch, mode, cast, watchers)
-            self._generators.rewind(theirs)
-            own = self._run(FOLLOWER, starts[FOLLOWER], theirs, batch, mode, cast, watchers)
-        self._generators.end_step(own)
-        return [own, theirs]
+        names, (own, theirs) = self._names, (each.float_types() for each in self._steppers)
+        mode.cast = len(own) == len(theirs) == 1 and own != theirs
+        mode.entangled = starts[LEADER].entangled
 
-    def _run(
-        self,
-        role: int,
-        start: Start,
-        leader: Run | None,
-        batch: Any,
-        mode: Mode,
-        cast: bool,
-        watchers: contextlib.ExitStack,
-    ) -> Run:
-        stepper, kinds = self._steppers[role], self._kinds[role]
-        known = None if mode.examined else kinds
-        names = self._known_names()
-        start.restore()
-        watcher = Watcher(
-            stepper.side, names, leader, stepper.stepped, self._tally, known, self._lockstep
-        )
-        watchers.callback(watcher.close)
-        with self._generators.noting_ends(watcher.run):
-            stepper.run(watcher, batch, mode.training, cast)
-        if start.entangled:
-            watcher.state.keep()
-        kinds |= watcher.recorder.kinds
-        return watcher.run
+        def run(role: int, leader: Run | None) -> Run:
+            starts[role].restore()
+            before = self._generators.states()
+            running = self._steppers[role].run(names, leader, batch, mode, self._tally)
+            run = stack.enter_context(running)
+            self._generators.note_ends(run, before)
+            return run
+
+        self._generators.begin_step()
+        with contextlib.ExitStack() as stack:
+            first = run(LEADER, None)
+            self._generators.rewind(first)
+            second = run(FOLLOWER, first)
+        self._generators.end_step(second)
+        return [second, first]
 
     def _vanishes(self, batch: Any, key: str, change: Callable[[], object]) -> bool:
         return self._differs(batch, key, None) and not self._differs(batch, key, change)
@@ -201,12 +183,12 @@ class CallLockstep:
         models. A step of the user's cannot be taken again, and gives no answer."""
         if self._steppers[FOLLOWER].step is not None:
             return False
-        start = Start(self._sides[FOLLOWER], False)
+        start = Start(self._steppers[FOLLOWER], False)
         try:
             with restoring(self._sides):
                 if change is not None:
                     change()
-                steppers = [Stepper(each.side, each.loss, None, None) for each in self._steppers]
+                steppers = [each.without_updates() for each in self._steppers]
                 again = CallLockstep(steppers, _native.Rules())
                 training = bool(self._sides[FOLLOWER].root.training)
                 mode = Mode(training, examined=False, lockstep=True)

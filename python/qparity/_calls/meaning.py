@@ -11,16 +11,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 
 from qparity import _native
 from qparity._arrays import FLOAT32_EPSILON
-from qparity._aten import tensors
-from qparity._calls import replay
+from qparity._calls import arrays, replay
 from qparity._calls.graph import Graph, Node
 from qparity._calls.pairs import Pair
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._trace import ITEM, Call, Origin, Version, is_short
+from qparity._types import epsilon_of
 
 _FLOAT64_NOISE = 2.0**-48
 _EQUAL = 2.0**-36
@@ -45,8 +44,7 @@ def _rounding_of(number: float) -> float:
     """The relative error that a constant may have, by its digits."""
     if is_short(number):
         return 0.0
-    with np.errstate(over="ignore"):
-        single = float(np.float32(number)) == number
+    single = float(np.float32(number)) == number
     # Such as weight decay's 1 - lr * decay, which says all that it has to say in its last digits.
     typed = float(f"{number:.12g}") == number and abs(number - 1) > 2.0**-10
     return FLOAT32_EPSILON if single or typed else 0.0
@@ -76,7 +74,7 @@ def _slack_of_tensors(nodes: list[Node]) -> dict[Node, float]:
     draws = {node.role for node, version in leaves.items() if version.origin == Origin.DRAWN}
     slack = {}
     for node, version in leaves.items():
-        epsilon, layer = tensors.epsilon_of(version.dtype), readers[node]
+        epsilon, layer = epsilon_of(version.dtype), readers[node]
         own, theirs = ops[layer]
         # Both sides may have drawn the same noise, in other units.
         if version.origin == Origin.FROZEN or (version.origin == Origin.DRAWN and len(draws) < 2):
@@ -91,17 +89,19 @@ def _slack_of_tensors(nodes: list[Node]) -> dict[Node, float]:
 
 
 def views(pair: Pair, flats: list[Any]) -> tuple[Any, Any]:
-    own, theirs = (tensors.view(flats[role], pair.ref(role)) for role in (FOLLOWER, LEADER))
+    own, theirs = (pair.ref(role).view(flats[role]) for role in (FOLLOWER, LEADER))
     return own, pair.fit(theirs, own)
 
 
 def _equal_within(pair: Pair, value: Any) -> Any:
-    if not tensors.is_float(value.dtype):
+    if not arrays.is_float(value):
         return 0.0
-    sizes = tensors.numbers(value).abs()
-    usual = tensors.upper_quartile(sizes, value) + _LEAST * tensors.largest(tensors.numbers(value))
+    sizes = arrays.magnitudes(value)
+    usual = arrays.upper_quartile(sizes, value) + _LEAST * arrays.largest(value)
+    sizes += usual
     # One side may add an epsilon before item(), and the other after it.
-    return sizes.add_(usual).mul_(2.0**-19 if pair.point.name.startswith(ITEM) else _EQUAL)
+    sizes *= 2.0**-19 if pair.point.name.startswith(ITEM) else _EQUAL
+    return sizes
 
 
 class Meaning:
@@ -163,19 +163,19 @@ class Meaning:
         if any(flat is None for each in rows for flat in each):
             return Gap()
         values = views(pair, [each[0] for each in rows])
-        spread = torch.zeros_like(tensors.numbers(values[FOLLOWER]))
+        spread = arrays.zeros_like(values[FOLLOWER])
         for index in range(1, len(_SHADOWS) + 1):
             shadows = views(pair, [each[index % len(each)] for each in rows])
             for plain, shadow in zip(values, shadows, strict=True):
-                torch.maximum(spread, tensors.gap(plain, shadow), out=spread)
-        usual = tensors.upper_quartile(spread, values[FOLLOWER])
-        bound = _equal_within(pair, values[FOLLOWER]) + _MARGIN * spread.clamp_(min=usual)
-        if (finding := tensors.mismatch(*values, bound)) is not None:
+                np.maximum(spread, arrays.gap(plain, shadow), out=spread)
+        usual = arrays.upper_quartile(spread, values[FOLLOWER])
+        bound = _equal_within(pair, values[FOLLOWER]) + _MARGIN * np.maximum(spread, usual)
+        if (finding := arrays.mismatch(*values, bound)) is not None:
             return Gap(finding, values, bound)
         # Flips that spread through a long stretch would excuse anything.
-        size = tensors.largest(tensors.numbers(values[FOLLOWER]))
+        size = arrays.largest(values[FOLLOWER])
         spreading = usual > 2**10 * self._coarsest * size
-        gap = tensors.largest(tensors.gap(*values))
+        gap = arrays.largest(arrays.gap(*values))
         # And a constant in a half type makes the bound no tighter than measured noise.
         coarse = self._coarsest > FLOAT32_EPSILON and gap > 2**10 * FLOAT32_EPSILON * size
         return Gap() if (spreading or coarse) and gap > 2.0**-40 else None
@@ -186,6 +186,6 @@ def _is_equal(pair: Pair, flats: list[Any]) -> bool:
         return False
     own, theirs = views(pair, flats)
     # No element's bound is less than this, which is quicker to find than theirs.
-    if own.is_floating_point() and tensors.is_nearer(own, theirs, _EQUAL * _LEAST):
+    if arrays.is_nearer(own, theirs, _EQUAL * _LEAST):
         return True
-    return tensors.mismatch(own, theirs, _equal_within(pair, own)) is None
+    return arrays.mismatch(own, theirs, _equal_within(pair, own)) is None

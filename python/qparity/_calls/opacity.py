@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
+import numpy as np
 
 from qparity._calls import replay
 from qparity._calls.graph import Graph, Node, calls_in, stretch
@@ -35,7 +35,9 @@ def why_opaque(graph: Graph, pair: Pair, runs: list[Run], names: Names) -> str:
         return ""
     for role, nodes in enumerate(stretches):
         if _leaves(nodes, Origin.OUTSIDE):
-            return "a tensor comes from outside PyTorch's calls, as from NumPy or an extension"
+            return (
+                "a tensor comes from outside the framework's calls, as from NumPy or an extension"
+            )
         for call in calls[role]:
             if call.opaque and all(call.op != each.op for each in calls[1 - role]):
                 return f"{call.name} cannot be run in float64"
@@ -63,7 +65,7 @@ def _still_holds(graph: Graph, role: int, nodes: list[Node]) -> bool:
     frozen = _leaves(nodes, Origin.FROZEN)
     values = replay.replay([[graph.before(role, each)] for each in frozen], replay.in_float64)
     return all(
-        flat is not None and each.held and torch.equal(flat, each.held.flat.to(flat.dtype))
+        flat is not None and each.held and np.array_equal(flat, each.held.row())
         for each, (flat,) in zip(frozen, values, strict=True)
     )
 

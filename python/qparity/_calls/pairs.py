@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
 
-from qparity._aten import tensors
+import numpy as np
+
+from qparity._arrays import Array
+from qparity._calls import arrays
 from qparity._keys import ROOT, layer_of, parent_of
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._names import Names
 from qparity._native import Entry, Phase
 from qparity._trace import ITEM, Origin, Point, Ref, Run, Version, is_short
+from qparity._types import DType, dtype_named, epsilon_of
 
 
 @dataclasses.dataclass(eq=False)
@@ -27,7 +30,9 @@ class Pair:
         self.point = next(each for each in self.points if each is not None)
         self.same = self.point.same and None not in self.refs
         self.idle = all(each is not None and each.idle for each in self.points)
-        self.fits = None not in self.refs and self.values()[LEADER] is not None
+        self.fits = None not in self.refs and arrays.fits(
+            self._point(LEADER).shape(), self._point(FOLLOWER).shape(), self.transposed
+        )
 
     def ref(self, role: int) -> Ref:
         ref = self.refs[role]
@@ -38,29 +43,46 @@ class Pair:
         return any(ref is not None and ref.version.touched for ref in self.refs)
 
     def time(self, role: int) -> float:
-        point = self.points[role]
-        assert point is not None
-        return point.time
+        return self._point(role).time
 
-    def value(self, role: int) -> Any:
-        point = self.points[role]
-        return None if point is None else tensors.real_value(point)
+    def value(self, role: int) -> Array:
+        return self._point(role).value()
 
-    def values(self) -> tuple[Any, Any]:
+    def values(self) -> tuple[Array, Array]:
         """What the sides really computed, in the reference's shape."""
         own = self.value(FOLLOWER)
         return own, self.fit(self.value(LEADER), own)
+
+    def dtypes(self) -> tuple[DType, DType]:
+        """Of those values. The candidate's may have taken on the reference's masks."""
+        own, theirs = self._point(FOLLOWER).dtype(), self._point(LEADER).dtype()
+        if own != theirs and self._mixes_floats() and arrays.may_hold_masks(self.value(FOLLOWER)):
+            theirs = dtype_named("float64" if 8 in (own.itemsize, theirs.itemsize) else "float32")
+        return own, theirs
 
     def distance(self) -> float:
         """Between the real values, relative to their norm. In float32 only whether there is any."""
         if self.same or not any(self.ref(role).dtype.itemsize == 2 for role in (FOLLOWER, LEADER)):
             return float(not self.same)
-        own, theirs = (each.float() for each in self.values())
-        return float(((own - theirs.to(own.device)).norm() / own.norm()).nan_to_num(1, 1))
+        own, theirs = (np.asarray(each.real, np.float32) for each in self.values())
+        distance = float(np.sqrt(np.square(own - theirs).sum() / np.square(own).sum()))
+        return distance if math.isfinite(distance) else 1.0
 
-    def fit(self, theirs: Any, own: Any) -> Any:
-        mixed = self.ref(FOLLOWER).dtype != self.ref(LEADER).dtype
-        return tensors.fitted(theirs, own, self.transposed, mixed)
+    def fit(self, theirs: Array, own: Array) -> Array:
+        """Each type's lowest number stands for the same infinity."""
+        theirs = arrays.fitted(theirs, own, self.transposed)
+        if self._mixes_floats() and arrays.may_hold_masks(own):
+            return np.where(arrays.is_mask(own) & arrays.is_mask(theirs), own, theirs)
+        return theirs
+
+    def _mixes_floats(self) -> bool:
+        types = {self.ref(role).dtype for role in (FOLLOWER, LEADER)}
+        return len(types) == 2 and all(t.is_floating_point and epsilon_of(t) for t in types)
+
+    def _point(self, role: int) -> Point:
+        point = self.points[role]
+        assert point is not None
+        return point
 
 
 def pairs_of(runs: list[Run], names: Names, statistics: set[str], lockstep: bool) -> list[Pair]:
@@ -111,7 +133,7 @@ class Anchors:
             if pair.ref(FOLLOWER).dtype != pair.ref(LEADER).dtype:
                 self._mixed.setdefault(pair.ref(FOLLOWER).version, []).append(pair)
 
-    def rounded_types(self, leaves: set[Version]) -> set[Any]:
+    def rounded_types(self, leaves: set[Version]) -> set[DType]:
         """Of the inputs that one side has rounded and the other has not: state, and a tensor that
         was adopted in one place and is read in another."""
         return {
@@ -142,7 +164,7 @@ def _correspond(pair: Pair, runs: list[Run], lockstep: bool) -> bool:
     if lockstep and point.name.startswith("output") and point.phase == Phase.FORWARD:
         return True
     # Two modules may take a mask in different forms, and are still held to one output.
-    kinds = {tensors.is_float(pair.ref(role).dtype) for role in (FOLLOWER, LEADER)}
+    kinds = {pair.ref(role).dtype.is_float for role in (FOLLOWER, LEADER)}
     # No call shows what became of an integer, such as a size.
     if point.name.startswith(ITEM) and kinds == {True} and not _is_used(point, runs[FOLLOWER]):
         return False

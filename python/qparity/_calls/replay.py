@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-import torch
+import numpy as np
 
-from qparity._aten import evaluate, tensors
-from qparity._aten.widen import wide_type, widened
+from qparity._calls import arrays
 from qparity._calls.graph import Node, Value, ancestors
 from qparity._lockstep.pairing import FOLLOWER, LEADER
-from qparity._trace import Version
+from qparity._trace import Unreplayable, Version
+from qparity._types import wide_type
 
 T = TypeVar("T")
 Compute = Callable[[Node, dict[Version, T]], list[T]]
@@ -50,28 +51,30 @@ def in_float64(node: Node, operands: dict[Version, Any]) -> list[Any]:
     call, failed = node.call, any(each is None for each in operands.values())
     if call is not None:
         try:
-            return [None] * len(call.outputs) if failed else evaluate.in_float64(call, operands)
-        except evaluate.Unreplayable:
+            return [None] * len(call.outputs) if failed else call.dialect.in_float64(call, operands)
+        except Unreplayable:
             return [None] * len(call.outputs)
     if node.patch is not None:
         return [None if failed else _patched(node, operands)]
     if operands and not failed:
         return list(operands.values())
     assert node.version is not None and node.version.held is not None
-    return [widened(node.version.held.flat)]
+    return [arrays.widened(node.version.held.row())]
 
 
 def _patched(node: Node, operands: dict[Version, Any]) -> Any:
     assert node.patch is not None
     own, theirs = node.patch.ref(FOLLOWER), node.patch.ref(LEADER)
-    value = tensors.view(operands[theirs.version], theirs)
+    value = theirs.view(operands[theirs.version])
     if own.version in operands:
-        flat = operands[own.version].clone()
+        flat = operands[own.version].copy()
     else:
-        flat = value.new_empty(own.version.size, dtype=wide_type(own.dtype))
-    target = tensors.view(flat, own)
-    if not tensors.repeats_elements(target):
-        target.copy_(tensors.fitted(value, target, node.patch.transposed, mixed=False))
+        flat = np.empty(own.version.size, wide_type(own.dtype).name)
+    assert own.geometry is not None
+    target = dataclasses.replace(own, geometry=own.geometry._replace(conjugate=False)).view(flat)
+    if not arrays.repeats_elements(target):
+        value = arrays.fitted(value, target, node.patch.transposed)
+        target[...] = value.conj() if own.geometry.conjugate else value
     return flat
 
 
@@ -79,8 +82,10 @@ class Noise:
     """Relative errors, the same ones whenever they are asked for."""
 
     def __init__(self) -> None:
-        random = torch.Generator().manual_seed(0)
-        self._numbers = 2 * torch.rand(2 * _PERIOD, generator=random, dtype=torch.float64) - 1
+        # Unlike a Generator's, these are the same in every version of NumPy.
+        self._numbers = (
+            np.random.RandomState(0).randint(0, 2**53, 2 * _PERIOD, np.int64) / 2**52 - 1
+        )
 
     def factor(self, size: float, *seed: int) -> float:
         """Off by between `size` and twice that."""
@@ -90,17 +95,23 @@ class Noise:
     def shaken(self, flat: Any, size: float, *seed: int, full: bool = False) -> Any:
         """Each element moves by up to `size`, or by `full` that, and the other way if it is
         negative. Levels, counts and masks stay, as arithmetic on them is exact."""
-        if flat is None or not tensors.is_float(flat.dtype) or not tensors.is_dense(flat):
+        if not arrays.is_dense(flat) or not arrays.is_float(flat):
             return flat
-        if not flat.is_complex() and tensors.is_whole(flat):
+        real = flat.dtype.kind == "f"
+        if real and _is_whole(flat[:64]) and _is_whole(flat):
             return flat
         start = hash(seed) % _PERIOD
-        numbers = self._numbers[start : start + min(_PERIOD, len(flat))].to(flat.device)
-        factors = 1 + size * (numbers.sign() if full else numbers)
-        shaken, whole = torch.empty_like(flat), len(flat) - len(flat) % _PERIOD
+        numbers = self._numbers[start : start + min(_PERIOD, len(flat))]
+        factors = 1 + size * (np.sign(numbers) if full else numbers)
+        shaken, whole = np.empty_like(flat), len(flat) - len(flat) % _PERIOD
         if whole:
-            torch.mul(flat[:whole].view(-1, _PERIOD), factors, out=shaken[:whole].view(-1, _PERIOD))
-        torch.mul(flat[whole:], factors[: len(flat) - whole], out=shaken[whole:])
-        if not flat.is_complex() and flat.min() < -(2.0**100):
-            return torch.where(tensors.is_mask(flat), flat, shaken)
+            periods = flat[:whole].reshape(-1, _PERIOD)
+            np.multiply(periods, factors, out=shaken[:whole].reshape(-1, _PERIOD))
+        np.multiply(flat[whole:], factors[: len(flat) - whole], out=shaken[whole:])
+        if real and flat.min() < -(2.0**100):
+            np.copyto(shaken, flat, where=arrays.is_mask(flat))
         return shaken
+
+
+def _is_whole(flat: Any) -> bool:
+    return bool(np.array_equal(flat, np.floor(flat)))

@@ -6,17 +6,14 @@ import functools
 from collections.abc import Callable, Iterator
 
 import numpy as np
-import torch
 
 from qparity import _native
-from qparity._aten import choices
-from qparity._aten.widen import in_float64
-from qparity._calls import rows, sharing
+from qparity._calls import arrays, rows, sharing
 from qparity._calls.difference import SIDES, Blame, Difference
 from qparity._calls.findings import Findings
-from qparity._calls.judge import Memory, Mode, StepJudge
+from qparity._calls.judge import Memory, StepJudge
 from qparity._calls.pairs import Pair, pairs_of
-from qparity._calls.stepper import Stepper
+from qparity._calls.stepper import Mode, Stepper
 from qparity._causes import explain
 from qparity._causes.case import Case
 from qparity._keys import LOSS_KEY, ROOT, is_within
@@ -38,11 +35,12 @@ class Review:
     def __init__(
         self, steppers: list[Stepper], runs: list[Run], names: Names, memory: Memory, mode: Mode
     ) -> None:
+        self._steppers = steppers
         self._sides = [each.side for each in steppers]
         self._runs, self._names, self._mode = runs, names, mode
         self._probe_rows: list[Row] = []
         self._replay_rows: dict[Pair, list[Row]] = {}
-        with in_float64():
+        with arrays.quietly():
             while mode.lockstep and names.pairing.revise(
                 [rows.trace_of(role, runs[role], names, set())[0] for role in _ROLES]
             ):
@@ -56,20 +54,23 @@ class Review:
 
     def _statistics(self) -> set[str]:
         """The keys of the state that is neither trained nor a frozen weight."""
-        own, theirs = (side.tensors() for side in self._sides)
-        trained = {self._names.pairing.state.get(k) for k, t in theirs.items() if t.requires_grad}
+        stepper, (own, theirs) = self._steppers[FOLLOWER], self._sides
+        twins = self._names.pairing.state
+        trained = {
+            twins.get(key) for key, t in theirs.tensors().items() if theirs.needs_gradient(t)
+        }
         return {
             key
-            for key, tensor in own.items()
-            if not tensor.requires_grad and key not in trained
-            if tensor.ndim <= 1 or not isinstance(tensor, torch.nn.Parameter)
+            for key, tensor in own.tensors().items()
+            if not own.needs_gradient(tensor) and key not in trained
+            if tensor.ndim <= 1 or not stepper.is_parameter(tensor)
         }
 
     def _differences(self, findings: Findings) -> Iterator[Difference]:
-        """The user's modules may run between two of them, and so not in our float64."""
+        """The user's modules may run between two of them, and keep NumPy's warnings."""
         found = self._judge.differences(findings)
         while True:
-            with in_float64():
+            with arrays.quietly():
                 difference = next(found, None)
             if difference is None:
                 return
@@ -123,7 +124,8 @@ class Review:
         message = str(run.error).strip().partition("\n")[0]
         finding = _native.Finding(f"candidate raised {type(run.error).__name__}: {message}")
         finding.side, finding.side_reason = SIDES[LEADER], "the reference took the same step"
-        call = Call(None, run.error_op, (), {}, run.error_place, len(run.calls), [])
+        dialect = self._steppers[LEADER].dialect
+        call = Call(dialect, None, run.error_op, (), {}, run.error_place, len(run.calls), [])
         entry = Entry(f"{layer}/error", layer, run.error_place.phase)
         return Difference(entry, finding, Blame.of(LEADER, call))
 
@@ -149,10 +151,10 @@ class Review:
             Entry(f"{layer}/random_state", layer, Phase.FORWARD), finding, Blame(calls)
         )
 
-    def _last_calls(self, layer: str, wanted: Callable[[str], bool]) -> Blame:
+    def _last_calls(self, layer: str, wanted: Callable[[Call], bool]) -> Blame:
         def last(role: int) -> Call | None:
             for call in reversed(self._runs[role].calls):
-                if call.place.phase == Phase.FORWARD and wanted(call.name):
+                if call.place.phase == Phase.FORWARD and wanted(call):
                     if is_within(self._names.layer(role, call.place.layer), layer):
                         return call
             return None
@@ -173,13 +175,15 @@ class Review:
             if finding is not None:
                 finding.probe = True
                 finding.cause, finding.explanation = probe.cause, probe.explanation
-                blame = self._last_calls(row.entry.layer, choices.is_rounding)
+                blame = self._last_calls(row.entry.layer, lambda call: call.dialect.rounds(call))
                 yield Difference(row.entry, finding, blame)
 
     def _explain(
         self, found: Difference, pair: Pair, findings: Findings, vanishes: Vanishes
     ) -> None:
-        finding, blame, row = found.finding, found.blame, rows.row_of(pair)
+        finding, blame = found.finding, found.blame
+        with arrays.quietly():
+            row = rows.row_of(pair)
         no_gradient = not pair.point.at_border and None in pair.refs
         if no_gradient:
             present = next(each for each in row.values if each is not ABSENT)
@@ -206,7 +210,7 @@ class Review:
                 "weight decay and momentum move only a parameter that has one"
             )
         # Real data may hold an exact tie, such as the end of a symmetric range.
-        few = pair.fits and 8 * finding.differing <= pair.value(FOLLOWER).numel()
+        few = pair.fits and 8 * finding.differing <= pair.value(FOLLOWER).size
         if few and not finding.cause and pair.entry.phase == Phase.FORWARD and self._mode.lockstep:
             for probe in self._probed(Prober(), findings, lambda *_: None, pair.entry.layer):
                 if probe.finding.cause == "tie-rounding":
@@ -224,7 +228,7 @@ class Review:
             gradient = phase == Phase.BACKWARD and not point.at_border
             return whole if found else phase == Phase.OBSERVE or gradient or pair.key == LOSS_KEY
 
-        with in_float64():
+        with arrays.quietly():
             kept = []
             for pair in filter(is_kept, self.pairs):
                 kept += self._replay_rows.get(pair, [])

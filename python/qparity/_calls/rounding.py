@@ -10,15 +10,15 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import torch
+import numpy as np
 
 from qparity._arrays import FLOAT32_EPSILON
-from qparity._aten import tensors
-from qparity._calls import replay
+from qparity._calls import arrays, replay
 from qparity._calls.graph import Node, calls_in, real_stretch, stretch
 from qparity._calls.pairs import Anchors, Pair
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._trace import Version
+from qparity._types import epsilon_of
 
 # The sizes of the noise, in turn. Each is tried with both signs, until all is explained.
 USUAL = (1, 1, 1, 2, 2, 2, 2, 2)
@@ -37,7 +37,7 @@ class Rounding:
         made |= {pair.ref(role).dtype for role in (FOLLOWER, LEADER)}
         made |= anchors.rounded_types({n.version for side in self.nodes for n in side if n.version})
         losses = (call.operand_loss for call in calls)
-        self.epsilon = max(FLOAT32_EPSILON, *map(tensors.epsilon_of, made), *losses)
+        self.epsilon = max(FLOAT32_EPSILON, *map(epsilon_of, made), *losses)
         self._half = self.epsilon > FLOAT32_EPSILON
         self._longest = max([1, *(version.size for call in calls for version in call.reads)])
         self._plain: dict[int, Any] = {}
@@ -48,13 +48,13 @@ class Rounding:
 
     def floor(self, value: Any) -> Any:
         """A few rounding errors of the largest element, and those of summing in another order."""
-        if not tensors.is_float(value.dtype):
+        if not arrays.is_float(value):
             return 0.0
         terms = self._longest / max(value.shape[0], 1) if value.ndim else self._longest
         relative = (2 if self._half else 16) * self.epsilon + FLOAT32_EPSILON * math.sqrt(terms)
         # Small numbers in float16 are evenly spaced.
         least = 2.0**-14 if self.epsilon == 2.0**-10 else 0
-        return relative * tensors.size_of(value, least)
+        return relative * arrays.size_of(value, least)
 
     def bound(self, sizes: tuple[int, ...], roles: tuple[int, ...]) -> Any:
         """From the noise in those sides' stretches."""
@@ -65,7 +65,7 @@ class Rounding:
         own = self._pair.values()[role]
         if (plain := self.exact(role)) is None:
             return False
-        return tensors.mismatch(own, plain, self._bound((own, plain), GENEROUS, (role,))) is None
+        return arrays.mismatch(own, plain, self._bound((own, plain), GENEROUS, (role,))) is None
 
     def exact(self, role: int) -> Any:
         """What the side's stretch makes of its real inputs in float64."""
@@ -77,17 +77,17 @@ class Rounding:
         self, values: tuple[Any, Any], sizes: tuple[int, ...], roles: tuple[int, ...]
     ) -> Any:
         floor = bound = self.floor(values[0])
-        spread = torch.zeros_like(tensors.numbers(values[0]))
+        spread = arrays.zeros_like(values[0])
         for seed, size in enumerate(sizes):
-            if tensors.mismatch(*values, bound) is None:
+            if arrays.mismatch(*values, bound) is None:
                 break
             for role in roles:
                 for sign in (1, -1) if self.exact(role) is not None else ():
                     if (shaken := self._shaken(role, sign * size, seed)) is not None:
-                        torch.maximum(spread, tensors.gap(self.exact(role), shaken), out=spread)
+                        np.maximum(spread, arrays.gap(self.exact(role), shaken), out=spread)
             # Where flips reach most elements, which of them a few samples spare is chance.
-            usual = tensors.upper_quartile(spread, values[0])
-            bound = floor + (2 if self._half else 4) * spread.clamp(min=usual)
+            usual = arrays.upper_quartile(spread, values[0])
+            bound = floor + (2 if self._half else 4) * np.maximum(spread, usual)
         return bound
 
     def _shaken(self, role: int, size: float, seed: int) -> Any:
@@ -107,5 +107,5 @@ class Rounding:
         ((flat,),) = replay.replay([[self.roots[role]]], compute)
         if flat is None:
             return None
-        value = tensors.view(flat, self._pair.ref(role))
+        value = self._pair.ref(role).view(flat)
         return value if role == FOLLOWER else self._pair.fit(value, self._pair.value(FOLLOWER))

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 import numpy as np
 
 from qparity._arrays import FLOAT32_EPSILON, Array
-from qparity._aten import tensors
+from qparity._calls import arrays
 from qparity._calls.pairs import Pair
 from qparity._frameworks.side import Side
 from qparity._keys import ROOT
@@ -20,6 +22,7 @@ from qparity._lockstep.trace import Trace
 from qparity._names import Names
 from qparity._native import Entry, Phase
 from qparity._trace import Point, Run
+from qparity._types import DType, epsilon_of
 
 
 class _Arrays(MutableMapping[str, Array]):
@@ -48,13 +51,13 @@ class _Arrays(MutableMapping[str, Array]):
 
 
 def _own(point: Point, transposed: bool) -> Array:
-    value = tensors.real_value(point)
-    return tensors.to_array(value.T if transposed and value.ndim == 2 else value)
+    value = point.value()
+    return arrays.plain(value.T if transposed and value.ndim == 2 else value)
 
 
 def _adopted(point: Point) -> Array:
     assert point.ref is not None and point.ref.version.held is not None
-    return tensors.to_array(tensors.view(point.ref.version.held.flat, point.ref))
+    return arrays.plain(point.ref.version.held.read(point.ref))
 
 
 def trace_of(role: int, run: Run, names: Names, turned: set[str]) -> tuple[Trace, _Arrays]:
@@ -76,7 +79,7 @@ def trace_of(role: int, run: Run, names: Names, turned: set[str]) -> tuple[Trace
             trace.entries[key] = names.entry(key, point)
         if point.at_border and point.own is not None:
             adopted.makers[key] = functools.partial(_adopted, point)
-        if tensors.epsilon_of(point.ref.dtype) > FLOAT32_EPSILON:
+        if epsilon_of(point.ref.dtype) > FLOAT32_EPSILON:
             trace.coarse.add(key)
         if point.required and point.at_border and point.owner == ROOT:
             trace.outputs.append(key)
@@ -94,12 +97,19 @@ def side_runs(sides: list[Side], runs: list[Run], names: Names, pairs: list[Pair
 
 
 def row_of(pair: Pair, bound: Any = None) -> Row:
-    values = pair.values() if pair.fits else (pair.value(FOLLOWER), pair.value(LEADER))
-    own, theirs = (ABSENT if each is None else tensors.to_array(each) for each in values)
+    if pair.fits:
+        values, types = list(pair.values()), list[DType | None](pair.dtypes())
+    else:
+        values = [each.value() if each and each.ref else ABSENT for each in pair.points]
+        types = [each.dtype() if each and each.ref else None for each in pair.points]
+    own, theirs = (each if each is ABSENT else arrays.plain(each) for each in values)
     row = Row(pair.entry, (own, own if pair.same else theirs))
-    row.narrow_types = tuple(None if each is None else tensors.narrow_type(each) for each in values)
+    row.narrow_types = tuple(
+        each.name if each and each.is_floating_point and each.itemsize < 4 else None
+        for each in types
+    )
     if bound is not None:
-        row.bound = np.asarray(bound) if isinstance(bound, float) else tensors.to_array(bound)
+        row.bound = arrays.plain(np.asarray(bound))
     return row
 
 
@@ -107,7 +117,7 @@ def replayed(pair: Pair, own: Any, theirs: Any, bound: Any) -> Row:
     """What the float64 replay made of a pair, under a key beside its own."""
     name, at, moment = pair.entry.key.partition("@")
     entry = Entry(f"{name}.float64{at}{moment}", pair.entry.layer, pair.entry.phase)
-    return Row(entry, (tensors.to_array(own), tensors.to_array(theirs)), tensors.to_array(bound))
+    return Row(entry, (arrays.plain(own), arrays.plain(theirs)), arrays.plain(np.asarray(bound)))
 
 
 def inputs_of(layer: str, trace: Trace) -> list[Row]:
@@ -122,9 +132,17 @@ def inputs_of(layer: str, trace: Trace) -> list[Row]:
 
 def glimpse(pair: Pair) -> Row:
     """Enough of a tensor to tell whether it holds any number."""
-    value = pair.value(FOLLOWER)
-    if value.numel() > 2:
-        first = tensors.to_array(value[(0,) * value.ndim]).reshape(-1)[:1]
+    if math.prod(pair.point.shape()) > 2:
+        first = arrays.plain(_first_element(pair.point)).reshape(-1)[:1]
         if np.isfinite(first).all():
             return Row(pair.entry, (np.repeat(first, 2),) * 2)
-    return Row(pair.entry, (tensors.to_array(value),) * 2)
+    return Row(pair.entry, (arrays.plain(pair.point.value()),) * 2)
+
+
+def _first_element(point: Point) -> Array:
+    """Without the rest, which may have to be converted or to come from a device."""
+    assert point.ref is not None and point.ref.geometry is not None
+    geometry = point.ref.geometry._replace(shape=(), stride=())
+    own = None if point.own is None else point.own[(slice(1),) * point.own.ndim]
+    ref = dataclasses.replace(point.ref, geometry=geometry)
+    return dataclasses.replace(point, ref=ref, own=own).value()

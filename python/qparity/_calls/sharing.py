@@ -41,10 +41,7 @@ def entangled_call(runs: list[Run], pairs: list[Pair], first_step: bool) -> tupl
         needed = {ref.version for ref in refs if ref is not None}
         for call in reversed(runs[role].calls):
             if not needed.isdisjoint(call.outputs):
-                reads = set(call.reads)
-                if "batch_norm" in call.name:
-                    # In training its results do not depend on the running statistics.
-                    reads -= {before.version for before, _ in call.written}
+                reads = set(call.reads) - call.dialect.idle_reads(call)
                 if not changing.isdisjoint(reads):
                     return role, call
                 needed |= reads | {each.previous for each in reads if each.previous}

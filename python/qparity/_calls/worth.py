@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from qparity._aten import tensors
-from qparity._calls import rows
+from qparity._calls import arrays, rows
 from qparity._calls.findings import Findings
 from qparity._calls.judge import Memory
 from qparity._calls.review import Review
@@ -31,8 +30,8 @@ def take_stock(review: Review, runs: list[Run], findings: Findings, seen: Seen) 
     leaves = {path for path, module in own.modules.items() if not [*module.children()]}
     seen.never_called = (leaves if seen.never_called is None else seen.never_called) - {*run.counts}
     if not seen.gradients_compared:
-        gradients = [pair.value(FOLLOWER) for pair in passes if pair.entry.phase == Phase.BACKWARD]
-        seen.gradients_compared = any(tensors.numbers(each).any() for each in gradients)
+        gradients = [pair for pair in passes if pair.entry.phase == Phase.BACKWARD]
+        seen.gradients_compared = any(each.value(FOLLOWER).any() for each in gradients)
         # A step that updates by hand shows its gradients in the weights alone.
         seen.gradients_compared |= not gradients and _has_trained(own, run)
     copies = {point.ref.version: point for point in run.copies if point.ref is not None}
@@ -61,7 +60,8 @@ def _doubt_lone_state(side_run: SideRun, run: Run, findings: Findings) -> None:
 
 
 def _trained(side_run: SideRun) -> set[str]:
-    return {key for key, each in side_run.side.tensors().items() if each.requires_grad}
+    side = side_run.side
+    return {key for key, each in side.tensors().items() if side.needs_gradient(each)}
 
 
 def _has_backward(run: Run) -> bool:
@@ -78,8 +78,10 @@ def _changed(run: Run, keys: set[str]) -> set[str]:
     changed = set()
     for key in keys:
         if (key, "@before") in points and (key, "@after") in points:
-            before, after = (tensors.real_value(points[key, at]) for at in ("@before", "@after"))
-            if before.shape != after.shape or not tensors.same_bits(before, after):
+            before, after = points[key, "@before"], points[key, "@after"]
+            if before.dtype() != after.dtype() or not arrays.same_bits(
+                before.value(), after.value()
+            ):
                 changed.add(key)
     return changed
 

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from qparity import _native
-from qparity._aten import evaluate, oracles
-from qparity._aten.ops import facts_of
 from qparity._calls import replay
 from qparity._calls.difference import SIDES, Blame, Difference
 from qparity._calls.graph import Node
@@ -44,16 +42,12 @@ class WrongCalls:
         call = node.call
         if call is None:
             assert node.version is not None and node.version.held is not None
-            return [node.version.held.flat]
-
-        def examine(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            result, examined = oracles.examine(op, args, kwargs, lambda: op(*args, **kwargs))
-            if examined.finding is not None and call not in self._wrong:
-                self._wrong.add(call)
-                self._waiting[node.role].append((call, examined.finding))
-            return result
-
-        return evaluate.in_own_types(call, operands, examine)
+            return [node.version.held.row()]
+        results, finding = call.dialect.examine(call, operands)
+        if finding is not None and call not in self._wrong:
+            self._wrong.add(call)
+            self._waiting[node.role].append((call, finding))
+        return results
 
     def up_to(self, pair: Pair | None) -> Iterator[Difference]:
         """Those that were made before the pair's tensors, or all that are left."""
@@ -81,5 +75,5 @@ class WrongCalls:
             ends = (each for each in self._pairs if each.fits and each.entry.phase == Phase.END)
             moved = (each for each in ends if call in self._real(each).calls[role])
             layer = next((each.entry.layer for each in moved), layer)
-        entry = Entry(f"{layer}/{facts_of(call.op).short}", layer, call.place.phase)
+        entry = Entry(f"{layer}/{call.dialect.short_name(call)}", layer, call.place.phase)
         return Difference(entry, finding, Blame.of(role, call), inputs={call})

@@ -11,11 +11,10 @@ import numpy as np
 from qparity._aten.oracles import table
 from qparity._aten.oracles.arrays import is_readable
 from qparity._aten.oracles.call import before, kept, leaves, signature, tensors_in
-from qparity._aten.oracles.judging import NOTHING_TO_SCALE, Examined
+from qparity._aten.oracles.judging import NOTHING_TO_SCALE
 from qparity._aten.oracles.unspecified import has_no_oracle
 from qparity._aten.widen import in_float64
-
-__all__ = ["Examined", "examine"]
+from qparity._calls.tally import Examined
 
 
 def examine(

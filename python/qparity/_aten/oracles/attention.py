@@ -11,10 +11,11 @@ import torch
 from qparity._aten.oracles.arrays import stored, values
 from qparity._aten.oracles.call import Call
 from qparity._aten.oracles.formula import accumulator, hold
-from qparity._aten.oracles.judging import Examined, Oracle
+from qparity._aten.oracles.judging import Oracle
 from qparity._aten.oracles.near import Near
 from qparity._aten.oracles.precision import operand_loss
 from qparity._aten.oracles.softmax import peak, shares
+from qparity._calls.tally import Examined
 
 # The kernel's exponential is a fast one, good to this many epsilons.
 _EXP = 20

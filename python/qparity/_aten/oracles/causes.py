@@ -9,7 +9,8 @@ import numpy as np
 
 from qparity._aten.oracles.arrays import numbers
 from qparity._aten.oracles.call import Call
-from qparity._aten.oracles.judging import Examined, judge
+from qparity._aten.oracles.judging import judge
+from qparity._calls.tally import Examined
 
 # An id of docs/causes.md, what the kernel does, and the value that this gives.
 Hypothesis = tuple[str, str, Any]

@@ -11,7 +11,8 @@ from qparity import _native
 from qparity._aten.oracles import pointwise, reductions, rerun
 from qparity._aten.oracles.arrays import values
 from qparity._aten.oracles.call import Call
-from qparity._aten.oracles.judging import Examined, Oracle, all_of, judge
+from qparity._aten.oracles.judging import Oracle, all_of, judge
+from qparity._calls.tally import Examined
 
 
 def _pointed_at(x: Any, indices: Any, axis: int, value: Any) -> Examined:

@@ -14,10 +14,11 @@ import torch
 from qparity._aten.oracles.arrays import as_tensor, stored, values, wide
 from qparity._aten.oracles.call import Call
 from qparity._aten.oracles.formula import accumulator, hold
-from qparity._aten.oracles.judging import Examined, Oracle, all_of
+from qparity._aten.oracles.judging import Oracle, all_of
 from qparity._aten.oracles.near import Near
 from qparity._aten.oracles.precision import operand_loss
 from qparity._aten.oracles.products import Product, hold_product
+from qparity._calls.tally import Examined
 
 _aten = torch.ops.aten
 _SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")

@@ -17,12 +17,12 @@ from qparity._aten.oracles.call import Call
 from qparity._aten.oracles.inner_rounding import inner_type, stores_on_some_paths
 from qparity._aten.oracles.judging import (
     NOTHING_TO_SCALE,
-    Examined,
     all_of,
     forgiving,
     judge,
 )
 from qparity._aten.oracles.near import Arithmetic, Near
+from qparity._calls.tally import Examined
 
 _BLOCK = 1 << 16
 # From a Near for each operand that is a number or an array, to one for each result.

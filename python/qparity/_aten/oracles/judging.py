@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable
@@ -14,19 +13,7 @@ import torch
 from qparity import _native
 from qparity._aten.oracles.arrays import BFLOAT16, numbers, stored
 from qparity._aten.oracles.call import Call
-
-
-@dataclasses.dataclass
-class Examined:
-    # "formula" (ours), "float64" (the op itself), "exact" (it only moves or selects values),
-    # "random" (it draws them), or "none".
-    oracle: str
-    # From _native.judge_call, with its cause and explanation if a hypothesis reproduces the result.
-    finding: _native.Finding | None = None
-    # The smallest relative error that would have shown, in the result where that is largest.
-    smallest_error: float = math.inf
-    near_ties: int = 0
-
+from qparity._calls.tally import Examined
 
 # None leaves the call to the next oracle.
 Oracle = Callable[[Call], Examined | None]

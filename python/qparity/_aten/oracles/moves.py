@@ -12,8 +12,9 @@ from qparity._aten.oracles import rerun
 from qparity._aten.oracles.arrays import HALVES, is_common, stored, values
 from qparity._aten.oracles.call import Call
 from qparity._aten.oracles.formula import hold
-from qparity._aten.oracles.judging import Examined, Oracle, judge
+from qparity._aten.oracles.judging import Oracle, judge
 from qparity._aten.oracles.near import Arithmetic
+from qparity._calls.tally import Examined
 
 # The op itself answers for these.
 _MOVES = """

@@ -17,7 +17,6 @@ from qparity._aten.oracles.call import Call, before
 from qparity._aten.oracles.formula import accumulator, blocks, least, part_of
 from qparity._aten.oracles.judging import (
     NOTHING_TO_SCALE,
-    Examined,
     Oracle,
     all_of,
     any_of,
@@ -25,6 +24,7 @@ from qparity._aten.oracles.judging import (
     judge,
 )
 from qparity._aten.oracles.precision import operand_loss
+from qparity._calls.tally import Examined
 
 _SAMPLED = 8
 # A cheap bound is enough if it would show an error of this size.

@@ -12,8 +12,9 @@ import torch
 from qparity._aten.oracles.arrays import shaped, stored
 from qparity._aten.oracles.call import Call
 from qparity._aten.oracles.formula import hold
-from qparity._aten.oracles.judging import Examined, Oracle
+from qparity._aten.oracles.judging import Oracle
 from qparity._aten.oracles.near import Near
+from qparity._calls.tally import Examined
 
 Axes = tuple[int, ...]
 

@@ -15,9 +15,10 @@ from qparity._aten.oracles.arrays import as_tensor, rounded, stored, values
 from qparity._aten.oracles.call import Call, leaves, map_tensors, signature
 from qparity._aten.oracles.formula import accumulator
 from qparity._aten.oracles.inner_rounding import ROUNDED_FACTORS, inner_type
-from qparity._aten.oracles.judging import Examined, all_of, any_of, forgiving, judge
+from qparity._aten.oracles.judging import all_of, any_of, forgiving, judge
 from qparity._aten.oracles.precision import loss_inside
 from qparity._aten.widen import wide_type
+from qparity._calls.tally import Examined
 
 _AS_A_WHOLE, _AT_RANDOM = 4, 4
 # In epsilons of the accumulator: the sensitivity's factor, and the share of each value and of the

@@ -18,8 +18,9 @@ from qparity._aten.oracles.arrays import numbers, rounded, stored, values, wide
 from qparity._aten.oracles.call import Call
 from qparity._aten.oracles.formula import accumulator, hold
 from qparity._aten.oracles.inner_rounding import inner_type
-from qparity._aten.oracles.judging import Examined, Oracle, forgiving, judge
+from qparity._aten.oracles.judging import Oracle, forgiving, judge
 from qparity._aten.oracles.near import Near
+from qparity._calls.tally import Examined
 
 _aten = torch.ops.aten
 _SUMS = """

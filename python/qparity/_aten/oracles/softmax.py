@@ -10,9 +10,10 @@ import numpy as np
 from qparity._aten.oracles.arrays import shaped, stored, values, wide
 from qparity._aten.oracles.call import Call
 from qparity._aten.oracles.formula import hold
-from qparity._aten.oracles.judging import Examined, Oracle, all_of
+from qparity._aten.oracles.judging import Oracle, all_of
 from qparity._aten.oracles.near import Near
 from qparity._aten.oracles.pointwise import hold_pointwise
+from qparity._calls.tally import Examined
 
 Axes = tuple[int, ...]
 _NONE, _MEAN = 0, 1

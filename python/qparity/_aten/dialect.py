@@ -1,0 +1,112 @@
+"""What the judge has to know of ATen's ops."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from qparity import _native
+from qparity._aten import choices, evaluate, oracles, tensors, widen
+from qparity._aten.ops import facts_of
+from qparity._trace import Call, Ref, Version
+
+_CLAMPS = ("aten.clamp", "aten.hardtanh", "aten.minimum", "aten.maximum")
+_MASKING = ("aten.where", "aten.mul", "aten.masked_fill")
+_MASK_LOGIC = ("aten.logical_", "aten.bitwise_", "aten._to_copy")
+
+
+def _is_range(value: Any) -> bool:
+    """Whether it is a mask that comparisons have made."""
+    call = value.version.call if isinstance(value, Ref) else None
+    if call is None or not call.name.startswith(_MASK_LOGIC):
+        return call is not None and value.dtype.name == "bool" and choices.has_limits(call.name)
+    return all(_is_range(each) for each in call.leaves() if isinstance(each, Ref))
+
+
+def _tensors(rows: Mapping[Version, Any]) -> dict[Version, Any]:
+    return {version: tensors.from_row(row, version.device) for version, row in rows.items()}
+
+
+class Aten:
+    def in_float64(self, call: Call, rows: Mapping[Version, Any]) -> list[Any]:
+        with widen.in_float64():
+            return list(map(tensors.to_row, evaluate.in_float64(call, _tensors(rows))))
+
+    def examine(
+        self, call: Call, rows: Mapping[Version, Any]
+    ) -> tuple[list[Any], _native.Finding | None]:
+        finding = None
+
+        def examine(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            nonlocal finding
+            result, examined = oracles.examine(op, args, kwargs, lambda: op(*args, **kwargs))
+            finding = examined.finding
+            return result
+
+        with widen.in_float64():
+            results = evaluate.in_own_types(call, _tensors(rows), examine)
+            return list(map(tensors.to_row, results)), finding
+
+    def is_move(self, call: Call) -> bool:
+        return evaluate.is_move(call)
+
+    def mark_quantizing_casts(self, calls: list[Call]) -> None:
+        evaluate.mark_quantizing_casts(calls)
+
+    def short_name(self, call: Call) -> str:
+        return facts_of(call.op).short
+
+    def argument_name(self, call: Call, number: float) -> str:
+        named = facts_of(call.op).named(call.args, call.kwargs).items()
+        name = next((name for name, x in named if type(x) is type(number) and x == number), "")
+        return "" if name in ("other", "self") else name
+
+    def sets_levels(self, argument: str) -> bool:
+        return "quant_m" in argument
+
+    def rounds(self, call: Call) -> bool:
+        return bool(self.rounding_mode(call)) or "fake_quant" in call.name or "_fq_" in call.name
+
+    def rounding_mode(self, call: Call) -> str:
+        name = self.short_name(call).removesuffix("_")
+        return name if name in choices.ROUNDINGS else ""
+
+    def with_rounding(self, call: Call, mode: str) -> Call:
+        op = getattr(torch.ops.aten, mode + "_" * bool(call.written)).default
+        return dataclasses.replace(call, op=op)
+
+    def clamps(self, call: Call) -> bool:
+        return call.name.startswith(_CLAMPS)
+
+    def has_limits(self, call: Call) -> bool:
+        return choices.has_limits(call.name)
+
+    def adds(self, call: Call) -> bool:
+        return call.name in ("aten.add", "aten.add_")
+
+    def factor(self, call: Call) -> float | None:
+        name, numbers = self.short_name(call).removesuffix("_"), call.numbers()
+        if name not in ("mul", "div") or len(numbers) != 1:
+            return None
+        return numbers[0] ** (1 if name == "mul" else -1)
+
+    def masked_gradient(self, call: Call) -> Ref | None:
+        others = [each for each in call.args if isinstance(each, Ref) and not _is_range(each)]
+        masks = call.name in _MASKING and any(map(_is_range, call.args))
+        if call.written or not others or not (masks or call.name == "aten.hardtanh_backward"):
+            return None
+        return max(others, key=lambda each: each.version.size)
+
+    def passing(self, call: Call, operand: Ref) -> Call:
+        op = torch.ops.aten.alias.default if call.written else torch.ops.aten.clone.default
+        return dataclasses.replace(call, op=op, args=(operand,), kwargs={})
+
+    def idle_reads(self, call: Call) -> set[Version]:
+        statistics = call.written if "batch_norm" in call.name else ()
+        return {before.version for before, _ in statistics}
+
+
+ATEN = Aten()

@@ -1,0 +1,48 @@
+"""What the oracles made of a call, and of all the calls in a check."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+import statistics
+
+from qparity import _native
+from qparity._trace import Call
+
+
+@dataclasses.dataclass
+class Examined:
+    # "formula" (ours), "float64" (the op itself), "exact" (it only moves or selects values),
+    # "random" (it draws them), or "none".
+    oracle: str
+    # From _native.judge_call, with its cause and explanation if a hypothesis reproduces the result.
+    finding: _native.Finding | None = None
+    # The smallest relative error that would have shown, in the result where that is largest.
+    smallest_error: float = math.inf
+    near_ties: int = 0
+
+
+@dataclasses.dataclass
+class Tally:
+    """Of the calls that were examined in a check."""
+
+    by_oracle: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    without_oracle: set[str] = dataclasses.field(default_factory=set)
+    # The largest of the smallest errors that would have shown, with its layer and op.
+    hardest: tuple[float, str, str] = (0.0, "", "")
+    # How many calls had each smallest error, to two digits.
+    errors: collections.Counter[float] = dataclasses.field(default_factory=collections.Counter)
+
+    def add(self, call: Call, examined: Examined) -> None:
+        self.by_oracle[examined.oracle] += 1
+        if examined.oracle == "none":
+            self.without_oracle.add(call.name)
+        elif examined.smallest_error < math.inf:
+            self.errors[float(f"{examined.smallest_error:.2g}")] += 1
+            if self.hardest[0] < examined.smallest_error:
+                self.hardest = examined.smallest_error, call.place.layer, call.name
+
+    def worth(self, steps: int) -> _native.Worth:
+        usual = statistics.median_high(self.errors.elements()) if self.errors else 0.0
+        return _native.Worth(steps, self.by_oracle, self.without_oracle, usual, *self.hardest)
