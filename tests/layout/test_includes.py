@@ -160,6 +160,16 @@ def test_no_modules_import_each_other():
     assert circle(graph) == []
 
 
+def test_the_judge_of_calls_imports_no_framework():
+    graph = module_graph(ROOT / "python/qparity")
+    seen, waiting = set(), [name for name in graph if name.startswith("qparity._calls.")]
+    while waiting:
+        seen.add(name := waiting.pop())
+        waiting += graph.get(name, set()) - seen
+    assert "numpy" in seen
+    assert not [name for name in seen if name.startswith(("torch", "paddle", "qparity._aten"))]
+
+
 def test_the_picture_shows_the_folders():
     picture = (ROOT / "docs/architecture.md").read_text().split("```")[1]
     shown = set(re.findall(r"([\w/]+)/(?!\w)", picture))
