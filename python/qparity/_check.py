@@ -79,11 +79,12 @@ def check(
         raise ValueError("a step computes its own loss; pass step= or loss=, not both")
     if optimizer is not None and loss is None and step is None:
         raise ValueError("an optimizer needs a loss to minimize; pass loss= or step=")
-    by_calls = all(side.shows_calls for side in sides)
-    if not by_calls and (step is not None or keep_going):
-        raise ValueError(
-            "step= and keep_going= need two eager PyTorch models; for any other pair pass loss="
-        )
+    frameworks = {side.framework for side in sides}
+    by_calls = all(side.shows_calls for side in sides) and len(frameworks) == 1
+    if step is not None and not (by_calls and frameworks == {"torch"}):
+        raise ValueError("step= needs two eager PyTorch models; for any other pair pass loss=")
+    if keep_going and not by_calls:
+        raise ValueError("keep_going= needs models that are judged by their calls; leave it out")
     # Only on the CPU is it known that every kernel stays within its oracle's bound.
     by_calls &= step is not None or keep_going or all(map(_is_on_cpu, sides))
     if sides[0].is_tensor(batches) or sides[1].is_tensor(batches):
@@ -95,18 +96,13 @@ def check(
 
     with restoring(sides):
         # Only eager code in floats can adopt the other side's values.
-        swapped = (
-            sides[1].eager and sides[1].trains() and not (sides[0].eager and sides[0].trains())
-        )
+        adopts = [side.eager and side.trains() for side in sides]
+        swapped = adopts[1] and not adopts[0] and not by_calls
         order = slice(None, None, -1 if swapped else 1)
         journal = None if folder is None else Journal(folder, sides[order], rules)
         lockstep: Lockstep | CallLockstep
         if by_calls:
-            from qparity._aten.stepper import TorchStepper
-
-            steppers: list[Stepper] = [
-                TorchStepper(*each) for each in zip(sides, losses, optimizers, steps, strict=True)
-            ]
+            steppers = [_stepper(*each) for each in zip(sides, losses, optimizers, steps, strict=True)]
             lockstep = CallLockstep(steppers, rules, before_step, journal, keep_going)
         else:
             players = [Player(*each) for each in zip(sides, losses, optimizers, strict=True)]
@@ -116,7 +112,7 @@ def check(
             lockstep.verdict.reason, batches = reason, ()
         try:
             lockstep.run(batches, must_train=optimizer is not None)
-            whole = not sides[order][1].tappable
+            whole = not (by_calls or sides[order][1].tappable)
             if lockstep.verdict.first is not None and isinstance(lockstep, Lockstep) and whole:
                 narrow_down(lockstep, players[order], rules)
             lines = _summary(lockstep, sides[order], optimizer is not None)
@@ -131,8 +127,18 @@ def check(
     return result
 
 
+def _stepper(side: Side, loss: Loss | None, optimizer: Optimizer | None, step: Step | None) -> Stepper:
+    if side.framework == "paddle":
+        from qparity._paddle.stepper import PaddleStepper
+
+        return PaddleStepper(side, loss, optimizer)
+    from qparity._aten.stepper import TorchStepper
+
+    return TorchStepper(side, loss, optimizer, step)
+
+
 def _is_on_cpu(side: Side) -> bool:
-    return side.device() == "cpu"
+    return side.device() in ("cpu", "Place(cpu)")
 
 
 def make_rules(

@@ -158,6 +158,9 @@ class Unreplayable(Exception):
 class Dialect(Protocol):
     """All that the judge knows of a framework's ops. No method writes to a row that it is given."""
 
+    # Whether its kernels round some constants to float32, even where they work in float64.
+    rounds_constants: bool
+
     def in_float64(self, call: Call, rows: Mapping[Version, Any]) -> list[Any]:
         """From a row for each of `call.reads`, gives one for each of `call.outputs`, with floats
         in float64. Sets `call.opaque` if it had to work in another type, or raises Unreplayable."""
@@ -178,6 +181,9 @@ class Dialect(Protocol):
 
     def argument_name(self, call: Call, number: float) -> str:
         """Of the argument that is this number. Empty if the name says nothing, as "other"."""
+
+    def settings(self, call: Call) -> dict[str, Any]:
+        """Its attributes by name, if a difference in one is to be named as such."""
 
     def sets_levels(self, argument: str) -> bool:
         """Whether an argument of this name sets a quantizer's range of levels."""
@@ -290,6 +296,8 @@ class Point:
     own_type: DType | None = None
     # For random numbers: as their drawing left it.
     generator_state: Any = None
+    # What the front end knows of why it may differ.
+    remark: str = ""
 
     def value(self) -> Array:
         """What the side itself computed."""
@@ -344,6 +352,12 @@ class Run:
     leaks: list[Leak] = dataclasses.field(default_factory=list)
     # The calls whose results are not what their oracle allows.
     wrong: list[tuple[Call, _native.Finding]] = dataclasses.field(default_factory=list)
+    # Whether the reference goes on from the candidate's value at each of its points.
+    adopts: bool = True
+    # Whether a compiler made some of its calls from the user's code.
+    compiled: bool = False
+    # As Trace has them.
+    stand_ins: dict[str, Any] = dataclasses.field(default_factory=dict)
     # How many numbers its calls made.
     work: int = 0
     # By a module's path: how often it was called, when it last returned, and with what.

@@ -18,6 +18,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from wrong_kernels import WrongKernel, line_of
 
 import qparity
+from qparity._aten.stepper import TorchStepper
 from qparity._calls import lockstep
 
 SIZES = {torch.float32: 1e-5, torch.bfloat16: 1e-3, torch.float16: 1e-3}
@@ -54,7 +55,7 @@ def placed(result):
 @pytest.fixture
 def large(monkeypatch):
     """Treats any model as one whose calls are not examined in every step."""
-    monkeypatch.setattr(lockstep, "SMALL_STEP", 0)
+    monkeypatch.setattr(TorchStepper, "small_step", 0)
 
 
 def llamas(dtype):

@@ -31,6 +31,8 @@ def _tensors(rows: Mapping[Version, Any]) -> dict[Version, Any]:
 
 
 class Aten:
+    rounds_constants = False
+
     def in_float64(self, call: Call, rows: Mapping[Version, Any]) -> list[Any]:
         with widen.in_float64():
             return list(map(tensors.to_row, evaluate.in_float64(call, _tensors(rows))))
@@ -63,6 +65,9 @@ class Aten:
         named = facts_of(call.op).named(call.args, call.kwargs).items()
         name = next((name for name, x in named if type(x) is type(number) and x == number), "")
         return "" if name in ("other", "self") else name
+
+    def settings(self, call: Call) -> dict[str, Any]:
+        return {}
 
     def sets_levels(self, argument: str) -> bool:
         return "quant_m" in argument

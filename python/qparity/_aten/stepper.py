@@ -26,6 +26,8 @@ from qparity._types import DType
 
 
 class TorchStepper:
+    small_step = 1 << 21
+
     def __init__(
         self,
         side: Side,

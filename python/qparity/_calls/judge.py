@@ -61,6 +61,7 @@ class StepJudge:
         self._memory, self._mode = memory, mode
         self._graph = Graph(runs, pairs)
         self._anchors = Anchors(pairs)
+        self._adopts = all(run.adopts for run in runs)
         self._wrong = WrongCalls(runs, pairs, names, self._real)
         self._latest: tuple[Pair, Rounding] | None = None
         # How far the real values of each pair that differs were allowed to.
@@ -143,16 +144,20 @@ class StepJudge:
             self._memory.opaque.setdefault(pair.entry.layer, why)
         if pair in self._excused or self._within_last_digits(pair) or self._wrong.lead_to(pair):
             return None
-        if why and (self._mode.lockstep or pair.entry.layer == LOSS or self._is_comparable(pair)):
+        if why and (self._is_comparable(pair) or self._starts_near(pair)):
             finding = self._real_mismatch(pair, rounding.USUAL, _ROLES)
         elif self._is_comparable(pair):
             finding = self._real_mismatch(pair, rounding.GENEROUS, (FOLLOWER,))
+        elif not why and not self._adopts and (found := self._unfaithful(pair)) is not None:
+            return found
         else:
             if why:
                 advice = "give both sides one step function"
+                if self._mode.lockstep:
+                    advice = "its inputs differ by rounding too, so write it with tensor ops"
                 reason = f"{key} differs, and cannot be replayed, since {why}; {advice}"
                 rules.cannot_compare(pair.entry, reason)
-            self._memory.wary = True
+            self._memory.wary |= self._adopts
             self._bounds[pair] = arrays.largest(arrays.gap(*pair.values()))
             # Flips have spread, but no rounding makes a number of an infinity.
             finding = arrays.mismatch(*pair.values(), 1e300)
@@ -184,6 +189,8 @@ class StepJudge:
     def _is_comparable(self, pair: Pair) -> bool:
         """Whether they come from equal inputs, so that no flip can have spread."""
         if self._mode.lockstep:
+            if not self._adopts and not all(each.same for each in self._own_inputs(pair)):
+                return False
             return not self._mode.misled
         real = self._real(pair)
         if self._graph.is_identical(pair) and real.is_in_one_type():
@@ -191,6 +198,28 @@ class StepJudge:
         return pair.entry.phase == Phase.END and all(
             call.place.layer in (OPTIMIZER, LOSS) for calls in real.calls for call in calls
         )
+
+    def _own_inputs(self, pair: Pair) -> list[Pair]:
+        """The pairs that its stretch starts from, at which each side kept its own value."""
+        leaves = (node.version for nodes in self._real(pair).nodes for node in nodes)
+        found = (each for leaf in leaves if leaf for each in self._anchors.pairs.get(leaf, ()))
+        return [p for p in found if p is not pair and not p.point.given and p.point.own is None]
+
+    def _starts_near(self, pair: Pair) -> bool:
+        if self._mode.lockstep:
+            return all(map(self._within_last_digits, self._own_inputs(pair)))
+        return pair.entry.layer == LOSS
+
+    def _unfaithful(self, pair: Pair) -> Difference | None:
+        """Where the real values cannot be held to each other, each is held to its own calls."""
+        real = self._real(pair)
+        astray = [role for role in _ROLES if not real.is_faithful(role)]
+        finding = arrays.mismatch(*pair.values(), real.floor(pair.value(FOLLOWER)))
+        if not astray or finding is None:
+            return None
+        finding.side = SIDES[astray[0]] if len(astray) == 1 else "both"
+        finding.side_reason = "its value is not what its own calls give in float64"
+        return self._blamed(pair, finding, Blame.of(astray[0], pair.ref(astray[0]).version.call))
 
     def _within_last_digits(self, pair: Pair) -> bool:
         if pair.same:
@@ -269,7 +298,8 @@ class StepJudge:
         # A stretch may run through several layers: without borders, and in the backward pass.
         if (call := blame.calls[role]) is not None and call.place.layer != OPTIMIZER:
             summing = call.dialect.adds(call) and call.place.phase == Phase.BACKWARD
-            if not summing and (entry.phase == Phase.BACKWARD or not self._mode.lockstep):
+            placed = any(each and each.remark for each in pair.points)
+            if not (summing or placed) and (entry.phase == Phase.BACKWARD or not self._mode.lockstep):
                 entry = Entry(entry.key, self._names.layer(role, call.place.layer), entry.phase)
         nodes = self._real(pair).nodes if pair.fits else []
         inputs = {node.call or node.version for each in nodes for node in each}

@@ -25,9 +25,8 @@ from qparity._restore import restoring
 from qparity._trace import Run
 
 _log = logging.getLogger("qparity")
-# Every call is examined in one step of this many, and in every step that makes fewer numbers.
+# Every call is examined in one step of this many.
 INTERVAL = 16
-SMALL_STEP = 1 << 21
 
 
 class CallLockstep:
@@ -88,7 +87,7 @@ class CallLockstep:
         examined = (
             verdict.steps % INTERVAL == 0
             or not self.seen.steps_by_mode[training]
-            or self._work < SMALL_STEP
+            or self._work < max(each.small_step for each in self._steppers)
             or self._memory.wary
         )
         mode = Mode(training, examined, self._lockstep)

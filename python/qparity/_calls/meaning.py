@@ -55,10 +55,15 @@ def _lone_roundings(nodes: list[Node]) -> list[dict[float, float]]:
     numbers: list[set[float]] = [set(), set()]
     for node in nodes:
         numbers[node.role].update(node.call.numbers() if node.call else ())
-    return [
+    roundings = [
         {each: _rounding_of(each) for each in own - other if isinstance(each, float)}
         for own, other in (numbers, numbers[::-1])
     ]
+    for node in nodes:
+        if node.call is not None and node.call.dialect.rounds_constants:
+            inexact = (each for each in node.call.numbers() if float(np.float32(each)) != each)
+            roundings[node.role] |= dict.fromkeys(inexact, FLOAT32_EPSILON)
+    return roundings
 
 
 def _slack_of_tensors(nodes: list[Node]) -> dict[Node, float]:

@@ -124,12 +124,14 @@ class Anchors:
     def __init__(self, pairs: list[Pair]) -> None:
         # From when on calls have read that content, and not the one that it replaced.
         self.since: dict[Version, float] = {}
+        self.pairs: dict[Version, list[Pair]] = {}
         self._mixed: dict[Version, list[Pair]] = {}
         for pair in (each for each in pairs if each.fits):
             adopted = pair.point.at_border and not pair.same
             for role in (FOLLOWER, LEADER):
                 version, time = pair.ref(role).version, pair.time(role) if adopted else -math.inf
                 self.since[version] = max(time, self.since.get(version, time))
+                self.pairs.setdefault(version, []).append(pair)
             if pair.ref(FOLLOWER).dtype != pair.ref(LEADER).dtype:
                 self._mixed.setdefault(pair.ref(FOLLOWER).version, []).append(pair)
 

@@ -13,6 +13,7 @@ from qparity._calls.difference import SIDES, Blame, Difference
 from qparity._calls.findings import Findings
 from qparity._calls.judge import Memory, StepJudge
 from qparity._calls.pairs import Pair, pairs_of
+from qparity._calls.remarks import add_remarks
 from qparity._calls.stepper import Mode, Stepper
 from qparity._causes import explain
 from qparity._causes.case import Case
@@ -41,7 +42,9 @@ class Review:
         self._probe_rows: list[Row] = []
         self._replay_rows: dict[Pair, list[Row]] = {}
         with arrays.quietly():
-            while mode.lockstep and names.pairing.revise(
+            # A program's layers are taken from the other side, and cannot fail to correspond.
+            revisable = mode.lockstep and not any(run.compiled for run in runs)
+            while revisable and names.pairing.revise(
                 [rows.trace_of(role, runs[role], names, set())[0] for role in _ROLES]
             ):
                 mode.misled = True
@@ -95,6 +98,7 @@ class Review:
             elif not findings.follows(found):
                 if found.pair is not None:
                     self._explain(found, found.pair, findings, vanishes)
+                add_remarks(found, self._runs, self._names)
                 if findings.add(found) and found.pair and found.replayed:
                     self._replay_rows[found.pair] = [rows.replayed(found.pair, *found.replayed)]
             if findings.settled:

@@ -65,7 +65,7 @@ def trace_of(role: int, run: Run, names: Names, turned: set[str]) -> tuple[Trace
     values, adopted, start = _Arrays(), _Arrays(), _Arrays()
     trace = Trace(values, adopted, calls=run.counts, transposed_calls=run.transposed_calls)
     trace.arguments, trace.stock_calls = run.arguments, run.stock_calls
-    trace.unframed = set(run.recomputed)
+    trace.unframed, trace.stand_ins = set(run.recomputed), run.stand_ins
     for key, point in names.by_key(role, run).items():
         if point.ref is None or (point.given and point.phase != Phase.START):
             continue

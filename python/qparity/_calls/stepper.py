@@ -43,6 +43,8 @@ class Stepper(Protocol):
     dialect: Dialect
     loss: Callable[[Any, Any], Any] | None
     step: Callable[[Any, Any, Any], Any] | None
+    # Every call is examined in every step that makes fewer numbers.
+    small_step: int
 
     def state(self) -> dict[str, Any]:
         """Parameters and buffers as plain tensors, by the keys that their points have."""

@@ -33,6 +33,8 @@ class Tally:
     hardest: tuple[float, str, str] = (0.0, "", "")
     # How many calls had each smallest error, to two digits.
     errors: collections.Counter[float] = dataclasses.field(default_factory=collections.Counter)
+    # The kinds of call that have one of those, for a front end that measures each kind once.
+    measured: set[object] = dataclasses.field(default_factory=set)
 
     def add(self, call: Call, examined: Examined) -> None:
         self.by_oracle[examined.oracle] += 1

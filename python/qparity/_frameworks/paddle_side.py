@@ -48,6 +48,13 @@ def _is_static(layer: Any) -> bool:
     return any(each.__name__ == "StaticFunction" for each in type(layer.forward).__mro__)
 
 
+def nothing_made_static(name: str) -> str:
+    return (
+        f"paddle.jit.to_static ran no static graph for the {name}, so dygraph would be "
+        "compared with dygraph; pass full_graph=True, and leave enable_to_static on"
+    )
+
+
 class PaddleSide(Side):
     framework = "paddle"
 
@@ -61,6 +68,8 @@ class PaddleSide(Side):
         self.tappable = self.shows_hooks = not self._loaded
         places = (each.place for each in self.tensors().values())
         self._place = next(places, None)
+        on_cpu = "cpu" in self.device()
+        self.shows_calls = on_cpu and int(paddle.version.major) != 2
 
     def named_modules(self) -> Iterator[tuple[str, Any]]:
         yield from self.root.named_sublayers(include_self=True)
@@ -93,6 +102,11 @@ class PaddleSide(Side):
 
     def forward_hooks(self, module: Any) -> tuple[list[Any], list[Any]]:
         return [*module._forward_pre_hooks.values()], [*module._forward_post_hooks.values()]
+
+    def drop_forward_hooks(self) -> None:
+        for module in self.modules().values():
+            module._forward_pre_hooks.clear()
+            module._forward_post_hooks.clear()
 
     def dropout_rate(self, module: Any) -> float:
         if type(module) is not paddle.nn.Dropout or not module.training:
@@ -134,12 +148,7 @@ class PaddleSide(Side):
                 if name in ("__call__", "sot_call")
             ]
             run()
-        if any(spy.called for spy in spies):
-            return None
-        return (
-            f"paddle.jit.to_static ran no static graph for the {self.name}, so dygraph would be "
-            "compared with dygraph; pass full_graph=True, and leave enable_to_static on"
-        )
+        return None if any(spy.called for spy in spies) else nothing_made_static(self.name)
 
     def running(self, gradients: bool) -> contextlib.AbstractContextManager[Any]:
         context: contextlib.AbstractContextManager[Any] = paddle.set_grad_enabled(gradients)
@@ -175,7 +184,8 @@ class PaddleSide(Side):
         return _EPSILONS.get(_type_name(tensor), 0.0)
 
     def needs_gradient(self, tensor: Any) -> bool:
-        return not tensor.stop_gradient
+        # A quantizer's state loses its stop_gradient to the op that updates it.
+        return not tensor.stop_gradient and (tensor.is_leaf or not tensor.persistable)
 
     def set_gradient(self, tensor: Any, array: Array | None) -> None:
         if array is None:

@@ -43,7 +43,7 @@ class SideRun:
 
     def has_half_state(self, layer: str) -> bool:
         module = self.module(layer)
-        state = [*module.parameters(), *module.buffers()]
+        state = [] if module is None else [*module.parameters(), *module.buffers()]
         return any(self.side.epsilon(each) > FLOAT32_EPSILON for each in state)
 
 
@@ -108,7 +108,8 @@ def _call_of(side_run: SideRun, layer: str, number: int = 1, whole: bool = True)
 
 def _at_the_extremes(x: Array, y: Array, stock: Stock) -> dict[str, Array]:
     """The two elements of each channel that its state depends on."""
-    axis = int(stock.settings["axis"]) if stock.settings.get("per_channel") else None
+    per_channel = stock.settings.get("per_channel", "axis" in stock.settings)
+    axis = int(stock.settings["axis"]) if per_channel else None
     x, y = (
         each.reshape(1, -1) if axis is None else each.swapaxes(0, axis).reshape(x.shape[axis], -1)
         for each in (x, y)
@@ -141,7 +142,10 @@ def audit(
     for layer, number in [(path, i + 1) for path in counts for i in range(counts[path])]:
         # A compiler may use another formula, which is right but not the referee's to the bit.
         calls = [
-            _call_of(each, layer, number, whole) if each.side.eager else None for each in side_runs
+            _call_of(each, layer, number, whole)
+            if each.side.eager or each.trace.stand_ins.get(each.own_path(layer) or "")
+            else None
+            for each in side_runs
         ]
         calls = [call if call and call.stock.unmodified else None for call in calls]
         if not any(calls):

@@ -45,6 +45,7 @@ class Bench:
         self.side = side_run.side
         self._module = side_run.module(layer)
         path = side_run.own_path(layer) or ROOT
+        self._stand_in = side_run.trace.stand_ins.get(path)
         self._parts = [each for at, each in side_run.modules.items() if is_within(at, path)]
         self._state = {
             key: each for key, each in self.side.tensors().items() if is_within(layer_of(key), path)
@@ -103,6 +104,9 @@ class Bench:
             return value
 
         turned = self._transposed and x.ndim == 2
+        if self._stand_in is not None:
+            y = self._stand_in(x.T if turned else x, state)
+            return (y.T if turned else y).reshape(x.shape)
         try:
             for key, tensor in self._state.items() if frozen or state != 1 else ():
                 array = side.to_array(tensor)

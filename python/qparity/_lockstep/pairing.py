@@ -164,6 +164,13 @@ class Pairing:
     def leader_path(self, path: str) -> str | None:
         return self._leader_paths.get(path)
 
+    def path_on(self, side: int, path: str) -> str:
+        """For the other side's path. A program has no modules, and takes that one as its own."""
+        own = (self._leader_paths if side == LEADER else self.twins).get(path)
+        if own is None:
+            self.twins[path] = self._leader_paths[path] = path
+        return own or path
+
     def site(self, side: int, path: str, name: str) -> str | None:
         """The layer under which a module's tensor is compared; None if it is not."""
         if name.startswith("output") and path in self._outputs[side]:

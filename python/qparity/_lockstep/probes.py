@@ -154,7 +154,9 @@ def _may_quantize(x: Array, y: Array) -> bool:
 
 def _can_run_alone(side_run: SideRun, layer: str) -> bool:
     takes_integers = f"{layer}/input" in side_run.trace.levels
-    return bool(side_run.calls(layer)) and side_run.side.runs_modules and not takes_integers
+    runs = side_run.side.runs_modules and side_run.module(layer) is not None
+    runs = bool(side_run.trace.stand_ins.get(side_run.own_path(layer) or "", runs))
+    return bool(side_run.calls(layer)) and runs and not takes_integers
 
 
 class Prober:
@@ -172,7 +174,9 @@ class Prober:
         # In the order of their outputs, so that a quantizer comes before what wraps it.
         for key in [key for key in trace.entries if name_of(key) in ("output", "output.0")]:
             layer = layer_of(key)
-            settings = [settings_of(each.module(layer), "training") for each in side_runs]
+            # Each mode has a program of its own.
+            ignored = () if any(each.trace.stand_ins for each in side_runs) else ("training",)
+            settings = [settings_of(each.module(layer), *ignored) for each in side_runs]
             if only not in (None, layer) or self._settings.get(layer) == settings:
                 continue
             x, y = trace.used(trace.input_key(layer)), trace.values.get(key)
@@ -181,7 +185,7 @@ class Prober:
             if not all(_can_run_alone(each, layer) for each in side_runs):
                 continue
             half = any(each.has_half_state(layer) for each in side_runs)
-            if half and not all(each.side.shows_calls for each in side_runs):
+            if half and not all(each.side.shows_calls and each.side.framework == "torch" for each in side_runs):
                 continue
             self._settings[layer] = settings
             with np.errstate(all="ignore"), contextlib.ExitStack() as stack:

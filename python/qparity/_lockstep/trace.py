@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from qparity._arrays import FLOAT32_EPSILON, Array
@@ -44,6 +44,11 @@ class Trace:
     arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
     # By the side's own path and the call's number.
     stock_calls: dict[tuple[str, int], StockCall] = dataclasses.field(default_factory=dict)
+    # By the side's own path, for a module that a program has taken the place of: what gives its
+    # output from an input and a factor for its state, or None if nothing does.
+    stand_ins: dict[str, Callable[[Array, float], Array] | None] = dataclasses.field(
+        default_factory=dict
+    )
     # The modules whose state may have changed outside their calls, as under a checkpoint.
     unframed: set[str] = dataclasses.field(default_factory=set)
     # The keys of all that the model returned.

@@ -1,0 +1,46 @@
+"""What can be added to a finding once its cause has been looked for."""
+
+from __future__ import annotations
+
+from qparity._calls.difference import SIDES, Difference
+from qparity._keys import LOSS
+from qparity._lockstep.pairing import FOLLOWER, LEADER
+from qparity._names import Names
+from qparity._native import Phase
+from qparity._trace import Call, Run
+
+_ROLES = FOLLOWER, LEADER
+
+
+def add_remarks(found: Difference, runs: list[Run], names: Names) -> None:
+    finding = found.finding
+    remarks = [each.remark for each in (found.pair.points if found.pair else ()) if each]
+    remarks += _other_settings(found, runs, names)
+    finding.explanation = "; ".join(filter(None, [finding.explanation, *remarks]))
+    compiled = [role for role in _ROLES if runs[role].compiled]
+    in_the_model = found.entry.layer != LOSS and found.entry.phase not in (Phase.START, Phase.END)
+    if not finding.side and len(compiled) == 1 and in_the_model:
+        finding.side = SIDES[compiled[0]]
+        finding.side_reason = "a static program has to do what the dygraph does"
+
+
+def _other_settings(found: Difference, runs: list[Run], names: Names) -> list[str]:
+    """Of the blamed op, where both sides have it as often in that layer."""
+    role = LEADER if found.blame.calls[LEADER] else FOLLOWER
+    if (call := found.blame.calls[role]) is None or not call.dialect.settings(call):
+        return []
+
+    def kind(role: int, call: Call) -> tuple[object, ...]:
+        name = call.name.removesuffix("_")
+        return name, call.place.phase, names.layer(role, call.place.layer)
+
+    alike = [[c for c in runs[r].calls if kind(r, c) == kind(role, call)] for r in _ROLES]
+    if len(alike[FOLLOWER]) != len(alike[LEADER]) or call not in alike[role]:
+        return []
+    twins = [each[alike[role].index(call)] for each in alike]
+    own, theirs = (each.dialect.settings(each) for each in twins)
+    return [
+        f"{name} is {own[name]} in {SIDES[FOLLOWER]} and {theirs[name]} in {SIDES[LEADER]}"
+        for name in own
+        if theirs.get(name, own[name]) != own[name]
+    ]

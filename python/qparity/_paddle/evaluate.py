@@ -1,0 +1,79 @@
+"""Makes a recorded call again, on other values."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from qparity._arrays import Array
+from qparity._paddle import ops, tensors
+from qparity._paddle.quantizers import FORMULAS, on_grid
+from qparity._trace import Call, Ref, Unreplayable, Version
+from qparity._types import DType, dtype_named
+
+ROUNDINGS = ("round", "floor", "ceil", "trunc")
+# What Paddle raises for operands that an op does not take.
+REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError, OSError)
+_FLOAT32, _FLOAT64, _COMPLEX128 = map(dtype_named, ("float32", "float64", "complex128"))
+
+
+def _wide(dtype: DType) -> DType:
+    return _FLOAT64 if dtype.is_floating_point else _COMPLEX128 if dtype.is_complex else dtype
+
+
+def _single(dtype: DType) -> DType:
+    return _FLOAT32 if dtype.is_floating_point else dtype
+
+
+def _own(dtype: DType) -> DType:
+    return dtype
+
+
+def in_own_types(call: Call, arrays: Callable[[Ref], Array]) -> list[Array]:
+    return _evaluate(call, arrays, _own)
+
+
+def _evaluate(
+    call: Call, arrays: Callable[[Ref], Array], cast: Callable[[DType], DType]
+) -> list[Array]:
+    made = ops.apply(call, lambda ref: tensors.to_tensor(arrays(ref), cast(ref.dtype)), cast)
+    outputs = ops.outputs_of(call, *made)
+    if not all(map(tensors.is_tensor, outputs)):
+        raise ValueError("the op gives fewer results than it did")
+    return [tensors.to_array(each) for each in outputs]
+
+
+def _widely(call: Call, arrays: Callable[[Ref], Array]) -> list[Array]:
+    name = call.op.name
+    if call.op == ops.MOVE:
+        return [arrays(call.args[0])]
+    if name in FORMULAS and not call.kwargs:
+        args, _ = call.mapped(lambda each: arrays(each) if isinstance(each, Ref) else each)
+        return ops.outputs_of(call, FORMULAS[name](*args), [])
+    to_integers = name == "cast" and not (call.outputs[0].dtype.eps or call.outputs[0].dtype.name == "bool")
+    if name.removesuffix("_") in ROUNDINGS or to_integers:
+        return _evaluate(call, lambda r: on_grid(arrays(r)) if r.dtype.eps else arrays(r), _wide)
+    return _evaluate(call, arrays, _wide)
+
+
+def in_float64(call: Call, rows: Mapping[Version, Any]) -> list[Any]:
+    """An op that cannot work in float64 does so in float32 or in its own types."""
+
+    def arrays(ref: Ref) -> Array:
+        return ref.view(rows[ref.version])
+
+    attempts = [lambda: _evaluate(call, arrays, _single), lambda: _evaluate(call, arrays, _own)]
+    for attempt in attempts if call.opaque else [lambda: _widely(call, arrays), *attempts]:
+        with contextlib.suppress(*REFUSALS), np.errstate(all="ignore"):
+            return [_row(call, *each) for each in zip(attempt(), call.outputs, strict=True)]
+        call.opaque = True
+    raise Unreplayable(call.name)
+
+
+def _row(call: Call, array: Array, version: Version) -> Array:
+    if call.quantizes:
+        array = tensors.to_array(tensors.to_tensor(array, version.dtype))
+    return np.asarray(array, _wide(version.dtype).name, order="C").reshape(version.size)

@@ -1,0 +1,247 @@
+"""Takes a static program op by op, with Paddle's own kernels, and puts down a call for each."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from qparity._paddle import dialect, lines, ops, tensors
+from qparity._paddle.evaluate import REFUSALS
+from qparity._paddle.gradients import backward_call
+from qparity._paddle.lines import Frame
+from qparity._paddle.programs import FEED, FETCH, Block, Instruction, kernel_of
+from qparity._trace import Call, Origin, Place, Ref
+from qparity._types import dtype_named
+
+_IGNORED = ("pd_op.fetch", "pd_op.print", "pd_op.assert")
+
+
+class Unsupported(Exception):
+    """Dygraph mode has no kernel for an op."""
+
+
+class Failed(Exception):
+    """An op refuses its operands."""
+
+
+@dataclasses.dataclass(eq=False)
+class Variable:
+    """Ops that work in place give the variable that they were given."""
+
+    # A Ref; or None if it was never computed; or for a constant that no op has needed as a
+    # tensor so far, the instruction that makes it.
+    value: Any
+    # The step that has computed it, if its kernel does not hand it out.
+    withheld_by: Step | None = None
+
+
+@dataclasses.dataclass
+class Step:
+    """A call, and what the program says of it."""
+
+    call: Call
+    frames: list[Frame]
+    # By name, each a list of values.
+    operands: dict[str, list[Ref | None]] = dataclasses.field(default_factory=dict)
+    results: dict[str, list[Ref | None]] = dataclasses.field(default_factory=dict)
+    # Inside a PyLayer's backward pass.
+    inner: bool = False
+
+
+def _refs(value: Any) -> list[Ref | None]:
+    return [each if isinstance(each, Ref) else None for each in ops.flattened(value)]
+
+
+class Interpreter:
+    def __init__(self, feeds: dict[str, Ref], place: Place) -> None:
+        self.named: dict[str, Any] = {name: Variable(ref) for name, ref in feeds.items()}
+        self.steps: list[Step] = []
+        self.place = place
+        self._values: dict[int | None, Any] = {None: None}
+        self._inner = False
+        self._special: dict[str, Callable[[Instruction, list[Any]], list[Any]]] = {
+            FEED: lambda op, _: [self.named.get(op.attributes["parameter_name"], Variable(None))],
+            "pd_op.data": lambda op, _: [self.named[op.attributes["name"]]],
+            "pd_op.feed": lambda op, _: [self.named[op.attributes["name"]]],
+            FETCH: self._fetch,
+            "builtin.combine": lambda _, given: [given],
+            "builtin.split": lambda _, given: given[0],
+            "builtin.slice": lambda op, given: [given[0][op.attributes["index"]]],
+            "pd_op.full": lambda op, _: [Variable(op)],
+            "pd_op.full_int_array": lambda op, _: [Variable(op)],
+            "pd_op.assign": lambda _, given: [Variable(given[0].value)],
+            "pd_op.share_data_": lambda _, given: given,
+            "pd_op.assign_out_": self._store,
+            "pd_op.shape": self._shape,
+            "pd_op.shape64": self._shape,
+            "pd_op.if": lambda op, given: self.run(op.blocks[not self._holds(given[0])]),
+            "pd_op.while": self._loop,
+            "pd_op.pylayer": self._custom,
+            "cf.stack_create": lambda *_: [[]] * 3,
+            "cf.tuple_push": self._push,
+            "cf.tuple_pop": lambda _, given: given[0].pop(),
+            "cf.has_elements": lambda _, given: [bool(given[0])],
+            **dict.fromkeys(_IGNORED, lambda _, given: given),
+        }
+
+    def run(self, block: Block, arguments: list[Any] | None = None) -> list[Any]:
+        """Gives what the block yields."""
+        self._values.update(zip(block.arguments, arguments or (), strict=False))
+        for op in block.instructions:
+            given = [self._values.get(each) for each in op.operands]
+            if op.name == "cf.yield":
+                return given
+            results = self._special.get(op.name, self._kernel)(op, given)
+            self._values.update(zip(op.results, results, strict=False))
+            self._values[None] = None
+        return []
+
+    def ref(self, variable: Any) -> Any:
+        if isinstance(variable, list):
+            return tuple(map(self.ref, variable))
+        if variable is not None and isinstance(op := variable.value, Instruction):
+            if op.name == "pd_op.full":
+                variable.value = self._kernel(op, [])[0].value
+            else:
+                array = np.array(op.attributes["value"], np.int64)
+                variable.value = tensors.leaf(array, dtype_named("int64"), Origin.GIVEN)
+        return None if variable is None else variable.value
+
+    def _setting(self, variable: Any) -> Any:
+        """Of an operand that stands for an attribute. Shapes and axes are taken as they are."""
+        if isinstance(variable, list):
+            return tuple(ops.flattened([self._setting(each) for each in variable]))
+        if variable is not None and isinstance(op := variable.value, Instruction):
+            number = op.attributes["value"]
+            if op.name != "pd_op.full" or tensors.dtype_of(op.attributes["dtype"]).eps:
+                return number
+            return int(number)
+        ref = self.ref(variable)
+        return ref if ref is None or ref.dtype.eps else tensors.content(ref).tolist()
+
+    def _place_of(self, op: Instruction) -> Place:
+        return self.place._replace(line=lines.line_among(op.frames))
+
+    def _fail(self, op: Instruction, call: Call | None, why: str) -> Failed:
+        stand_in = ops.Op(op.name.removeprefix(ops.PREFIX), print)
+        call = call or dialect.new_call(stand_in, (), {}, self._place_of(op))
+        self.steps.append(Step(call, op.frames))
+        return Failed(why)
+
+    def _kernel(self, op: Instruction, given: list[Any]) -> list[Any]:
+        if not op.order:
+            raise Unsupported(op.name)
+        variables = dict(zip(op.inputs, given, strict=True))
+        withheld = (each.withheld_by for each in given if isinstance(each, Variable))
+        if (forward := next(filter(None, withheld), None)) and op.name.endswith("_grad"):
+            return self._from_forward(op, variables, forward)
+        named = {
+            name: self._setting(each) if name in op.settings else self.ref(each)
+            for name, each in variables.items()
+        }
+        types = [each.dtype for each in _refs(list(named.values())) if each and each.dtype.eps]
+        if "dtype" in op.attributes and not types:
+            types = [ops.plain(op.attributes["dtype"], repr, False)]
+        single = dtype_named("float64") not in types
+        args = tuple(ops.plain((op.attributes | named)[name], repr, single) for name in op.order)
+        kernel = ops.op_named(kernel_of(op.name.removeprefix(ops.PREFIX)))
+        call = dialect.new_call(dataclasses.replace(kernel, arguments=op.order), args, {}, self._place_of(op))
+        before = ops.refs_in(call)
+        try:
+            call, values, changed = dialect.run(call)
+        except REFUSALS as error:
+            raise self._fail(op, call, str(error)) from error
+        results = self._results(op, values, given, {before[at]: new for at, new in changed.items()})
+        step = Step(call, op.frames, {name: _refs(each) for name, each in named.items()})
+        made = dict(zip(op.outputs, results, strict=False))
+        step.results = {name: _refs(self.ref(each)) for name, each in made.items()}
+        step.inner = self._inner
+        kept = {*changed.values(), *ops.flattened(list(step.results.values()))}
+        call.made = [(at, ref) for at, ref in call.made if ref in kept]
+        call.outputs = [ref.version for _, ref in call.made]
+        self.steps.append(step)
+        for variable in filter(None, results[len(values) :]):
+            variable.withheld_by = step
+        return results
+
+    def _from_forward(self, op: Instruction, variables: dict[str, Any], forward: Step) -> list[Any]:
+        """For a gradient op that reads a result which dygraph mode keeps to itself."""
+        operands = ops.refs_in(forward.call)
+        ends = {
+            at: gradient
+            for at, made in forward.call.made
+            for name, results in forward.results.items()
+            if made in results and (gradient := self.ref(variables.get(f"{name}_grad")))
+        }
+        wanted = {
+            name: operands.index(value)
+            for name, result in zip(op.outputs, op.results, strict=True)
+            for value in forward.operands.get(name.removesuffix("_grad"), ())
+            if result is not None and value is not None
+        }
+        if op.lengths or not ends:
+            raise Unsupported(op.name)
+        call, values, _ = dialect.run(backward_call(forward.call, (*wanted.values(),), ends))
+        made = dict(zip(wanted, values, strict=True))
+        results = {name: [made.get(name)] for name in op.outputs}
+        self.steps.append(Step(call, op.frames, {"out_grad": [*ends.values()]}, results))
+        return [Variable(made.get(name)) for name in op.outputs]
+
+    def _results(
+        self, op: Instruction, values: list[Ref | None], given: list[Any], changed: dict[Ref, Ref]
+    ) -> list[Any]:
+        written: dict[Ref | None, Variable] = {}
+        for variable in filter(None, ops.flattened(given)):
+            if isinstance(variable.value, Ref) and variable.value in changed:
+                variable.value = changed.pop(variable.value)
+                written[variable.value] = variable
+        waiting = (written.get(each) or Variable(each) for each in values)
+        results: list[Any] = []
+        for index, result in enumerate(op.results):
+            made = [next(waiting, Variable(None)) for _ in range(op.lengths.get(index, 1))]
+            results.append(None if result is None else made if index in op.lengths else made[0])
+        return results
+
+    def _fetch(self, op: Instruction, given: list[Any]) -> list[Any]:
+        self.named[op.attributes["output_name"]] = given[0]
+        return []
+
+    def _store(self, op: Instruction, given: list[Any]) -> list[Any]:
+        if self.ref(given[0]) is None:
+            raise self._fail(op, None, "it reads a result that no op has computed")
+        given[1].value = given[0].value
+        return [given[1]]
+
+    def _shape(self, op: Instruction, given: list[Any]) -> list[Any]:
+        dtype = dtype_named("int64" if op.name.endswith("64") else "int32")
+        shape = np.array(tensors.shape_of(self.ref(given[0])), dtype.name)
+        return [Variable(tensors.leaf(shape, dtype, Origin.GIVEN))]
+
+    def _holds(self, condition: Any) -> bool:
+        return condition if isinstance(condition, bool) else bool(tensors.content(self.ref(condition)).all())
+
+    def _push(self, _: Instruction, given: list[Any]) -> list[Any]:
+        given[0].append([dataclasses.replace(each) if isinstance(each, Variable) else each for each in given[1:]])
+        return []
+
+    def _loop(self, op: Instruction, given: list[Any]) -> list[Any]:
+        while self._holds(given[0]):
+            given = self.run(op.blocks[0], given[1:])
+        return given[1:]
+
+    def _custom(self, op: Instruction, given: list[Any]) -> list[Any]:
+        """Its results get a version of their own, so that a gradient can be told to be theirs."""
+        inputs = [each if isinstance(each, Variable) else None for each in given]
+        operands = {"x": _refs([self.ref(each) for each in inputs])}
+        outer, self._inner = self._inner, True
+        results = [self.ref(each) for each in self.run(op.blocks[0])]
+        self._inner = outer
+        copies = [each and tensors.leaf(tensors.content(each), each.dtype, None) for each in results]
+        for result, copy in zip(results, copies, strict=True):
+            if copy is not None:
+                call = dialect.move(result, copy, self._place_of(op))
+                self.steps.append(Step(call, op.frames, operands, {"x_grad": copies}))
+        return list(map(Variable, copies))

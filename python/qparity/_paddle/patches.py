@@ -1,0 +1,202 @@
+"""Where a recorder gets between the user's code and Paddle. All of this is private to Paddle.
+
+While `to_static` is at work the dygraph patches are off, since its translator would trace them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+from unittest import mock
+
+import paddle
+from paddle.autograd.py_layer import PyLayer, PyLayerBackward
+from paddle.base import core
+from paddle.jit.dy2static.pir_partial_program import PartialProgramLayer
+from paddle.jit.dy2static.program_translator import StaticFunction
+
+from qparity._paddle import operators
+from qparity._paddle.ops import op_named
+
+_NO_OPS = ("get_core_ops", "run_program", "_", "legacy")
+_ABSENT = object()
+Wrapped = Callable[..., Any]
+
+
+class Listener(Protocol):
+    """Each method makes the call that it is told of, and gives its result."""
+
+    # While it is set, Paddle's functions are the listener's own to use.
+    busy: bool
+
+    def op(self, form: operators.Form, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
+    def constant(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
+    def leak(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
+    def hook(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
+    def custom_forward(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
+    def custom_context(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
+    def custom_backward(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
+    def layer(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
+    def translate(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
+    def program(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
+
+
+_thread = threading.local()
+
+
+def listener() -> Any:
+    """This thread's, unless it is busy."""
+    found = getattr(_thread, "listener", None)
+    return None if found is None or found.busy else found
+
+
+@functools.cache
+def _reporting(method: str, function: Wrapped, *more: Any) -> Wrapped:
+    def report(*args: Any, **kwargs: Any) -> Any:
+        if (target := listener()) is None:
+            return function(*args, **kwargs)
+        return getattr(target, method)(*more, function, args, kwargs)
+
+    return report
+
+
+@functools.cache
+def _op(name: str, function: Wrapped) -> Wrapped:
+    return _reporting("op", function, operators.as_it_is(op_named(name, function)))
+
+
+@functools.cache
+def _sites() -> list[tuple[dict[str, Any], str, str]]:
+    """Each namespace and name under which an op can be called, with the op's own name."""
+    own = vars(paddle._C_ops)
+    names = {id(own[name]): name for name in paddle._C_ops.__all__ if not name.startswith(_NO_OPS)}
+    names[id(paddle.to_tensor)] = ""
+    modules = [
+        module
+        for name, module in sys.modules.items()
+        if name.partition(".")[0] == "paddle" and "libpaddle" not in name
+    ]
+    return [
+        (vars(module), name, name if module is paddle._C_ops else names[id(value)])
+        for module in modules
+        for name, value in list(vars(module).items())
+        if id(value) in names and callable(value)
+    ]
+
+
+def _apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return vars(core.eager.PyLayer)["apply"].__get__(None, kind)(*args, **kwargs)
+
+
+def _methods() -> Iterator[tuple[Any, str, Any]]:
+    tensor = paddle.Tensor
+    for name, form in operators.FORMS.items():
+        yield tensor, name, _reporting("op", getattr(tensor, name), form)
+    for kind, name, method in (
+        (tensor, "numpy", "leak"),
+        (tensor, "_getitem_from_offset", "leak"),
+        (tensor, "register_hook", "hook"),
+        (PyLayerBackward, "__init__", "custom_context"),
+        (PyLayerBackward, "backward", "custom_backward"),
+        (paddle.nn.Layer, "__call__", "layer"),
+    ):
+        yield kind, name, _reporting(method, getattr(kind, name))
+    yield PyLayer, "apply", classmethod(_reporting("custom_forward", _apply))
+
+
+class Patches:
+    def __init__(self) -> None:
+        self._functions = [
+            (space, name, own, _op(op, own) if op else _reporting("constant", own))
+            for space, name, op in _sites()
+            if (own := space.get(name)) is not None
+        ]
+        self._methods = [
+            (kind, name, vars(kind).get(name, _ABSENT), new) for kind, name, new in _methods()
+        ]
+        self._on = False
+
+    def _switch(self, on: bool) -> None:
+        if on == self._on:
+            return
+        for space, name, own, new in self._functions:
+            space[name] = new if on else own
+        for kind, name, own, new in self._methods:
+            if on or own is not _ABSENT:
+                setattr(kind, name, new if on else own)
+            elif name in vars(kind):
+                delattr(kind, name)
+        self._on = on
+
+    @contextlib.contextmanager
+    def _switched(self, on: bool) -> Iterator[None]:
+        was = self._on
+        try:
+            self._switch(on)
+            yield
+        finally:
+            self._on = on
+            self._switch(was)
+
+    @contextlib.contextmanager
+    def applied(self, target: Listener) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, _thread, "listener", getattr(_thread, "listener", None))
+            _thread.listener = target
+            for kind, name, method in (
+                (StaticFunction, "__call__", "translate"),
+                (PartialProgramLayer, "call_run_impl_with_hook", "program"),
+            ):
+                new = _reporting(method, getattr(kind, name))
+                stack.enter_context(mock.patch.object(kind, name, new))
+            stack.enter_context(self._switched(True))
+            yield
+
+    @contextlib.contextmanager
+    def lifted(self) -> Iterator[None]:
+        with self._switched(False), _keeping_lines():
+            yield
+
+
+@contextlib.contextmanager
+def _keeping_lines() -> Iterator[None]:
+    """The default translator notes the user's line on an op only when it logs."""
+    from paddle.jit.sot.opcode_translator.executor.opcode_executor import OpcodeExecutorBase
+    from paddle.jit.sot.symbolic.interpreter import Interpreter
+    from paddle.jit.sot.symbolic.statement_ir import Statement
+
+    def noted(statement: Any, *args: Any, **kwargs: Any) -> None:
+        begin(statement, *args, **kwargs)
+        statement.qparity_stack = [
+            f'  File "{code.co_filename}", line {each._current_line}, in {code.co_name}'
+            for each in OpcodeExecutorBase.call_stack
+            if (code := each.vframe.code)
+        ]
+
+    def marking(method: Wrapped) -> Wrapped:
+        def interpret(interpreter: Any, statement: Any, inputs: Any) -> Any:
+            block = paddle.static.default_main_program().global_block()
+            last = block.ops[-1:]
+            result = method(interpreter, statement, inputs)
+            for op in reversed(block.ops):
+                if op in last:
+                    break
+                own = op.callstack if op.has_attr("op_callstack") else []
+                starts = [at for at, each in enumerate(own) if __file__ in each]
+                inner = own[starts[-1] + 2 :] if starts else []
+                op.callstack = getattr(statement, "qparity_stack", []) + inner
+            return result
+
+        return interpret
+
+    begin = Statement.__init__
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(Statement, "__init__", noted))
+        for name in ("api", "method", "layer"):
+            new = marking(getattr(Interpreter, name))
+            stack.enter_context(mock.patch.object(Interpreter, name, new))
+        yield

@@ -1,0 +1,179 @@
+"""Makes a Run of what was recorded, once it is known how much of it will be looked at."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+
+from qparity._arrays import Array
+from qparity._calls.tally import Tally
+from qparity._frameworks.side import Side
+from qparity._keys import LOSS, ROOT
+from qparity._native import Phase
+from qparity._paddle import ops, oracle, tensors
+from qparity._paddle.execution import Execution
+from qparity._paddle.gradients import Gradients
+from qparity._paddle.interpreter import Step
+from qparity._paddle.recorder import Border, Recorder, Visit
+from qparity._trace import Call, Held, Leak, Origin, Place, Point, Ref, Run, Version
+
+
+@dataclasses.dataclass
+class PaddleRun(Run):
+    timeline: Any = None
+
+
+class Timeline:
+    def __init__(self, run: Run, recorder: Recorder, side: Side) -> None:
+        self.run, self.side = run, side
+        # Calls, programs, points, leaks and borders in their order, and where the backward pass is.
+        self.events: list[Any] = recorder.events or []
+        recorder.events = self.events
+        self.where: dict[Any, Visit] = recorder.visits
+        self.loss: Ref | None = None
+        self.real_gradients: list[tuple[Ref, Ref]] = []
+        # The calls of static programs, and the visits that are known only from the other side.
+        self.steps: dict[Call, Step] = {}
+        self.inferred: list[Visit] = []
+        self._recorder = recorder
+        self._originals: dict[Version, Array] = {}
+
+    @functools.cached_property
+    def executions(self) -> list[Execution]:
+        return [each for each in self.events if isinstance(each, Execution)]
+
+    @functools.cached_property
+    def visits(self) -> list[Visit]:
+        return [each.visit for each in self.events if isinstance(each, Border) and not each.leaving]
+
+    @functools.cached_property
+    def gradients(self) -> Gradients:
+        blind = self._recorder.storages.blind or any(each.doubt for each in self.executions)
+        return Gradients(Place(LOSS, Phase.BACKWARD, None), blind)
+
+    def forward_calls(self) -> list[Call]:
+        calls = (each for each in self.events if isinstance(each, Call))
+        return [each for each in calls if each.place.phase == Phase.FORWARD]
+
+    def adopt(self, ref: Ref, array: Array) -> None:
+        assert ref.version.held is not None
+        self._originals.setdefault(ref.version, ref.version.held.flat)
+        ref.version.held = Held(array.reshape(-1))
+
+    def keep_points_alone(self) -> None:
+        """For a step in which both sides gave the same bits."""
+        self._number()
+        self.run.calls, self.run.leaks = [], []
+        for point in self.run.points:
+            if point.ref is not None:
+                point.ref.version.call, point.ref.version.origin = None, Origin.GIVEN
+
+    def open_programs(self) -> None:
+        events: list[Any] = []
+        for event in self.executions and self.events:
+            events += event.forward() if isinstance(event, Execution) else [event]
+        self.events = events or self.events
+        for execution in self.executions:
+            self.steps |= {step.call: step for step in execution.steps}
+            self.where |= {step.call: self.where[execution] for step in execution.steps}
+
+    def complete(self) -> None:
+        """Once the calls of its programs have their layers."""
+        for execution in self.executions:
+            for tie in execution.ties:
+                tie.place = maker.place if (maker := tie.reads[0].call) else tie.place
+            if (call := execution.failing) is not None:
+                self.run.error_place, self.run.error_op = call.place, call.name
+        if self.loss is not None and self.run.error is None:
+            self._go_backward(self.loss)
+        self._number()
+        for point in self.run.points:
+            if point.phase == Phase.BACKWARD and not point.given:
+                date(point)
+        # Where the calls went astray, those of dygraph mode may have given wrong gradients.
+        if not self.gradients.astray or self.executions:
+            self.run.points[:0] = self._gradient_points()
+
+    def _go_backward(self, loss: Ref) -> None:
+        gradients = self.gradients
+        ones = np.ones_like(tensors.content(loss))
+        gradients.add(loss, tensors.leaf(ones, loss.dtype, Origin.GIVEN), None)
+        for entry in reversed(self._recorder.tape):
+            entry.backward(gradients)
+        for value, real in self.real_gradients:
+            gradients.tie(value, real)
+        for call in gradients.calls:
+            if (forward := gradients.forward_of.get(call)) is not None:
+                line = call.place.line or forward.place.line
+                call.place = Place(forward.place.layer, Phase.BACKWARD, line)
+        at = next(at for at, each in enumerate(self.events) if each is Phase.BACKWARD)
+        self.events[at : at + 1] = gradients.calls
+
+    def _number(self) -> None:
+        calls = self.run.calls
+        for event in self.events:
+            if isinstance(event, Call) and event.outputs:
+                event.time = len(calls)
+                calls.append(event)
+            elif isinstance(event, Point):
+                event.time = len(calls) - 0.5
+            elif isinstance(event, Leak):
+                event.time = len(calls)
+            elif isinstance(event, Border) and event.leaving:
+                self.run.exits[event.visit.path] = len(calls) - 0.75
+
+    def shares_within(self, visit: Visit, value: Ref) -> tuple[list[Ref], bool]:
+        """What a visit's calls give to the value's gradient, and whether no others give to it."""
+        shares = self.gradients.shares.get(value.version, [])
+        own = [s for s in shares if s.reader in self.where and self.where[s.reader].is_within(visit)]
+        return [each.gradient for each in own], len(own) == len(shares)
+
+    def _gradient_points(self) -> list[Point]:
+        """Of two that are one tensor, the inner layer's input comes first."""
+        visits = sorted(self.visits + self.inferred, key=lambda each: each.depth)
+        points = []
+        for visit in (each for each in reversed(visits) if each.path != ROOT):
+            for name, value in visit.inputs.items():
+                shares, alone = self.shares_within(visit, value)
+                total = self.gradients.totals.get(value.version) if shares and alone else None
+                points.append(gradient_point(visit, name, shares[0] if len(shares) == 1 else total))
+        for visit in visits:
+            for name, value in visit.outputs.items():
+                if value not in visit.inputs.values():
+                    points.append(gradient_point(visit, name, self.gradients.totals.get(value.version)))
+        return [each for each in points if each.ref is not None]
+
+    def examine(self, tally: Tally) -> None:
+        """Each call that Paddle was seen to make, or that a program has."""
+        gradients = self.gradients.forward_of
+        for call in self.run.calls:
+            made_again = call in gradients and gradients[call] not in self.steps
+            # A kernel may leave a result that nothing reads as it found its memory.
+            used = [(at, r) for at, r in call.made if r.version.touched or r.version.observed]
+            if call.op == ops.MOVE or made_again or not used:
+                continue
+            part = dataclasses.replace(call, made=used, outputs=[ref.version for _, ref in used])
+            rows = {each: each.held.flat for each in call.reads if each.held}
+            actual = [self._originals.get(v, v.held.flat) for v in part.outputs if v.held]
+            kind = call.op, *(version.size for version in call.reads)
+            examined = oracle.examine(part, rows, actual, kind not in tally.measured)
+            tally.measured.add(kind)
+            tally.add(call, examined)
+            if examined.finding is not None:
+                self.run.wrong.append((call, examined.finding))
+
+
+def date(point: Point) -> Point:
+    """Causes come before effects, so a point goes by when its value was made."""
+    if point.ref is not None and point.ref.version.call is not None:
+        point.time = point.ref.version.call.time + 0.5
+    return point
+
+
+def gradient_point(visit: Visit, name: str, ref: Ref | None) -> Point:
+    handed = name.startswith("output") and visit.caller is not None
+    author = visit.caller.path if handed and visit.caller else None
+    return date(Point(visit.path, f"{name}.grad", True, Phase.BACKWARD, ref, float("inf"), author))
