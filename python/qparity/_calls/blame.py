@@ -100,6 +100,9 @@ class Blamer:
         return Blame([self._first(role) for role in (FOLLOWER, LEADER)])
 
     def _first(self, role: int) -> Call | None:
+        # Against nothing at all, every call is a suspect.
+        if not calls_in(self._nodes[1 - role]):
+            return self._roots[role][0].call if self._nodes[role] else None
         return next(iter(calls_in(self._suspects[role] or self._lone[role])), None)
 
     def _printing(self, node: Node, operands: dict[Version, Any]) -> list[Any]:
@@ -181,6 +184,8 @@ class Blamer:
             for x, y in itertools.product(*numbers)
             if x * y > 0 and x != y and isinstance(x + y, float) and math.isfinite(x * y)
             if x not in numbers[LEADER] or y not in numbers[FOLLOWER]
+            # A factor of 1 is as good as no call.
+            if x != 1 or (call := numbers[LEADER][y]).dialect.factor(call) != y
         ]
         for x, y in sorted(swaps, key=lambda swap: abs(math.log(swap[0] / swap[1]))):
             blame = self._other_constant(numbers[FOLLOWER][x], numbers[LEADER][y], x, y)

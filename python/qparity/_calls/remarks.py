@@ -27,17 +27,21 @@ def add_remarks(found: Difference, runs: list[Run], names: Names) -> None:
 def _other_settings(found: Difference, runs: list[Run], names: Names) -> list[str]:
     """Of the blamed op, where both sides have it as often in that layer."""
     role = LEADER if found.blame.calls[LEADER] else FOLLOWER
-    if (call := found.blame.calls[role]) is None or not call.dialect.settings(call):
+    if (call := found.blame.calls[role]) is None or call.op is None:
         return []
 
     def kind(role: int, call: Call) -> tuple[object, ...]:
         name = call.name.removesuffix("_")
         return name, call.place.phase, names.layer(role, call.place.layer)
 
-    alike = [[c for c in runs[r].calls if kind(r, c) == kind(role, call)] for r in _ROLES]
-    if len(alike[FOLLOWER]) != len(alike[LEADER]) or call not in alike[role]:
+    alike = [
+        [c for c in runs[r].calls if kind(r, c) == kind(role, call) and c.dialect.settings(c)]
+        for r in _ROLES
+    ]
+    earlier = sum(each.time <= call.time for each in alike[role])
+    if len(alike[FOLLOWER]) != len(alike[LEADER]) or not earlier:
         return []
-    twins = [each[alike[role].index(call)] for each in alike]
+    twins = [each[earlier - 1] for each in alike]
     own, theirs = (each.dialect.settings(each) for each in twins)
     return [
         f"{name} is {own[name]} in {SIDES[FOLLOWER]} and {theirs[name]} in {SIDES[LEADER]}"

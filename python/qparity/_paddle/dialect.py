@@ -122,7 +122,7 @@ class PaddleDialect:
     def passing(self, call: Call, operand: Ref) -> Call:
         op = Op("assign", lambda x: [x] * len(call.made), "passing")
         made = [(at, ref) for at, (_, ref) in enumerate(call.made)]
-        return dataclasses.replace(call, op=op, args=(operand,), kwargs={}, made=made)
+        return dataclasses.replace(call, op=op, args=(operand,), kwargs={}, made=made, quantizes=False)
 
     def idle_reads(self, call: Call) -> set[Version]:
         return set()

@@ -73,6 +73,7 @@ class Execution:
                 return []
             self.failing = interpreter.steps[-1].call
         self.steps, interpreter.steps = interpreter.steps, []
+        interpreter.forward = self.steps
         if not self.raised:
             self._interpreter = interpreter
             results += [each.value for each in variables]

@@ -49,16 +49,27 @@ class Step:
     results: dict[str, list[Ref | None]] = dataclasses.field(default_factory=dict)
     # Inside a PyLayer's backward pass.
     inner: bool = False
+    # Its results have stop_gradient set.
+    stopped: bool = False
 
 
 def _refs(value: Any) -> list[Ref | None]:
     return [each if isinstance(each, Ref) else None for each in ops.flattened(value)]
 
 
+def _position(operands: list[Ref], step: Step, name: str) -> int:
+    """Of an operand among the call's. One value may be several of them, as in x * x."""
+    (value,) = step.operands[name]
+    names = [each for each, refs in step.operands.items() if value in refs]
+    return [at for at, each in enumerate(operands) if each is value][names.index(name)]
+
+
 class Interpreter:
     def __init__(self, feeds: dict[str, Ref], place: Place) -> None:
         self.named: dict[str, Any] = {name: Variable(ref) for name, ref in feeds.items()}
         self.steps: list[Step] = []
+        # Those of the forward program, while the backward program runs.
+        self.forward: list[Step] = []
         self.place = place
         self._values: dict[int | None, Any] = {None: None}
         self._inner = False
@@ -135,9 +146,10 @@ class Interpreter:
         if not op.order:
             raise Unsupported(op.name)
         variables = dict(zip(op.inputs, given, strict=True))
+        short = op.name.removeprefix(ops.PREFIX)
         withheld = (each.withheld_by for each in given if isinstance(each, Variable))
-        if (forward := next(filter(None, withheld), None)) and op.name.endswith("_grad"):
-            return self._from_forward(op, variables, forward)
+        if short.endswith("_grad") and ((forward := next(filter(None, withheld), None)) or not kernel_of(short)):
+            return self._from_forward(op, variables, forward or self._forward_of(op, variables))
         named = {
             name: self._setting(each) if name in op.settings else self.ref(each)
             for name, each in variables.items()
@@ -147,7 +159,7 @@ class Interpreter:
             types = [ops.plain(op.attributes["dtype"], repr, False)]
         single = dtype_named("float64") not in types
         args = tuple(ops.plain((op.attributes | named)[name], repr, single) for name in op.order)
-        kernel = ops.op_named(kernel_of(op.name.removeprefix(ops.PREFIX)))
+        kernel = ops.op_named(kernel_of(short))
         call = dialect.new_call(dataclasses.replace(kernel, arguments=op.order), args, {}, self._place_of(op))
         before = ops.refs_in(call)
         try:
@@ -163,12 +175,28 @@ class Interpreter:
         call.made = [(at, ref) for at, ref in call.made if ref in kept]
         call.outputs = [ref.version for _, ref in call.made]
         self.steps.append(step)
+        flags = op.attributes.get("stop_gradient", ())
+        step.stopped = bool(flags) and all(flags)
         for variable in filter(None, results[len(values) :]):
             variable.withheld_by = step
         return results
 
+    def _forward_of(self, op: Instruction, variables: dict[str, Any]) -> Step:
+        """The one that has the values which this gradient op reads."""
+        read = {
+            name: _refs(self.ref(each))
+            for name, each in variables.items()
+            if name not in op.settings and not name.endswith("_grad")
+        }
+        for step in self.forward if read else ():
+            own = step.operands | step.results
+            if f"{step.call.name.removesuffix('_')}_grad" == op.name:
+                if all(own.get(name) == each for name, each in read.items()):
+                    return step
+        raise Unsupported(op.name)
+
     def _from_forward(self, op: Instruction, variables: dict[str, Any], forward: Step) -> list[Any]:
-        """For a gradient op that reads a result which dygraph mode keeps to itself."""
+        """For a gradient op that dygraph mode lacks, or that reads a result which it withholds."""
         operands = ops.refs_in(forward.call)
         ends = {
             at: gradient
@@ -177,7 +205,7 @@ class Interpreter:
             if made in results and (gradient := self.ref(variables.get(f"{name}_grad")))
         }
         wanted = {
-            name: operands.index(value)
+            name: _position(operands, forward, name.removesuffix("_grad"))
             for name, result in zip(op.outputs, op.results, strict=True)
             for value in forward.operands.get(name.removesuffix("_grad"), ())
             if result is not None and value is not None

@@ -144,7 +144,10 @@ def _missing_gradients(
             reached = subject.gradients.shares.get(value.version)
             if name in own.inputs:
                 reached = subject.shares_within(own, value)[0] or value in own.outputs.values()
-            if not reached and (other.path, f"{name}.grad") in theirs:
+            # Such a value follows the place at which the gradient was stopped.
+            step = subject.steps.get(value.version.call) if value.version.call else None
+            follows = step is not None and step.stopped and subject.loss is not None
+            if not reached and not follows and (other.path, f"{name}.grad") in theirs:
                 zeros = np.zeros_like(tensors.content(value))
                 points.append(gradient_point(own, name, tensors.leaf(zeros, value.dtype, Origin.GIVEN)))
                 points[-1].remark = remark

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import linecache
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -171,11 +172,14 @@ def _keeping_lines() -> Iterator[None]:
 
     def noted(statement: Any, *args: Any, **kwargs: Any) -> None:
         begin(statement, *args, **kwargs)
-        statement.qparity_stack = [
-            f'  File "{code.co_filename}", line {each._current_line}, in {code.co_name}'
-            for each in OpcodeExecutorBase.call_stack
-            if (code := each.vframe.code)
-        ]
+        statement.qparity_stack = []
+        for each in OpcodeExecutorBase.call_stack:
+            code, number = each.vframe.code, each._current_line
+            # Paddle insists on two entries for each frame.
+            statement.qparity_stack += [
+                f'  File "{code.co_filename}", line {number}, in {code.co_name}',
+                f"    {linecache.getline(code.co_filename, number).strip()}",
+            ]
 
     def marking(method: Wrapped) -> Wrapped:
         def interpret(interpreter: Any, statement: Any, inputs: Any) -> Any:

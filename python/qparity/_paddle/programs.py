@@ -85,7 +85,7 @@ def instruction_of(op: Any) -> Instruction:
         [block_of(each) for each in op.blocks()],
     )
     short = found.name.removeprefix(ops.PREFIX)
-    if short != found.name and not found.blocks and kernel_of(short):
+    if short != found.name and not found.blocks and (kernel_of(short) or short.endswith("_grad")):
         found.inputs, found.outputs = op.get_input_names(), op.get_output_names()
         found.order, found.settings = _order(short, found.inputs, op.get_attr_names())
         for index, result in enumerate(op.results()):
