@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -40,11 +41,24 @@ def _is_trained(variable: Any) -> bool:
     return bool(variable.trainable and not variable.stop_gradient)
 
 
+@dataclasses.dataclass(eq=False)
+class Variant:
+    """The program in one mode, with or without its backward pass."""
+
+    program: Any
+    outputs: list[Any]
+    # The ids of the ops of the forward pass.
+    forward_ops: set[int]
+    # The name under which each output's gradient is fed, and by name the parameters' gradients.
+    output_gradients: list[str | None]
+    gradients: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
 class _Run(paddle.autograd.PyLayer):  # type: ignore[misc]
     """The backward program runs the forward ops again, so it starts from where they started."""
 
     @staticmethod
-    def forward(ctx: Any, layer: _ProgramLayer, feed: dict[str, Any], *weights: Any) -> Any:
+    def forward(ctx: Any, layer: ProgramLayer, feed: dict[str, Any], *weights: Any) -> Any:
         ctx.call = layer, feed, layer.moment()
         return tuple(layer.execute(feed))
 
@@ -58,7 +72,7 @@ class _Run(paddle.autograd.PyLayer):  # type: ignore[misc]
         return tuple(results)
 
 
-class _ProgramLayer(paddle.nn.Layer):  # type: ignore[misc]
+class ProgramLayer(paddle.nn.Layer):  # type: ignore[misc]
     """Its parameters share their memory with the program's variables in the global scope."""
 
     def __init__(self, program: Any, outputs: Any) -> None:
@@ -79,8 +93,8 @@ class _ProgramLayer(paddle.nn.Layer):  # type: ignore[misc]
         ]
         self._scope = paddle.static.global_scope()
         self._executor = paddle.static.Executor()
-        # By mode, and whether it gives gradients: a program and what to fetch from it.
-        self._variants: dict[tuple[bool, bool], tuple[Any, list[Any]]] = {}
+        # By mode, and whether it gives gradients.
+        self._variants: dict[tuple[bool, bool], Variant] = {}
         self._variables = {
             each.name: (each, self._adopt(each)) for each in program.global_block().all_parameters()
         }
@@ -116,27 +130,35 @@ class _ProgramLayer(paddle.nn.Layer):  # type: ignore[misc]
         for tensor, saved in zip(state, moment[1], strict=True):
             tensor.detach().copy_(saved, True)
 
-    def _variant(self, backward: bool) -> tuple[Any, list[Any]]:
+    def variant(self, backward: bool) -> Variant:
+        if (kind := (self.training, backward)) not in self._variants:
+            with _static_mode():
+                self._variants[kind] = self._build(backward)
+        return self._variants[kind]
+
+    def _build(self, backward: bool) -> Variant:
         mapping = paddle.base.libpaddle.pir.IrMapping()
         program = self._program.clone(mapping)
         if not self.training:
             program.set_is_test_attr()
         outputs = [mapping.look_up(each) for each in self._outputs]
-        if not backward:
-            return program, outputs
-        with paddle.static.program_guard(program):
-            ends = [each for each in outputs if not each.stop_gradient]
-            given = [
-                paddle.static.data(f"qparity.gradient_{index}", each.shape, each.dtype)
-                for index, each in enumerate(outputs)
-                if not each.stop_gradient
-            ]
-            weights = [mapping.look_up(value) for value, _ in self._trained()]
-            found = paddle.static.gradients(ends, weights, given)
-            return program, [
-                paddle.zeros_like(weight) if each is None else each
-                for weight, each in zip(weights, found, strict=True)
-            ]
+        names = [
+            f"qparity.gradient_{index}" if backward and not each.stop_gradient else None
+            for index, each in enumerate(outputs)
+        ]
+        variant = Variant(program, outputs, {op.id() for op in program.global_block().ops}, names)
+        ends = {name: each for name, each in zip(names, outputs, strict=True) if name}
+        if ends and self._trained():
+            with paddle.static.program_guard(program):
+                given = [paddle.static.data(name, end.shape, end.dtype) for name, end in ends.items()]
+                weights = {value.name: mapping.look_up(value) for value, _ in self._trained()}
+                found = paddle.static.gradients([*ends.values()], [*weights.values()], given)
+            pairs = zip(weights, found, strict=True)
+            variant.gradients = {name: each for name, each in pairs if each is not None}
+        return variant
+
+    def variables(self) -> dict[str, Any]:
+        return {name: tensor for name, (_, tensor) in self._variables.items()}
 
     def share_with_scope(self) -> None:
         for name, (_, tensor) in self._variables.items():
@@ -144,18 +166,13 @@ class _ProgramLayer(paddle.nn.Layer):  # type: ignore[misc]
 
     def execute(self, feed: dict[str, Any], gradients: tuple[Any, ...] = ()) -> list[Any]:
         """Gives the outputs; or, from their gradients, those of the trained parameters."""
-        feed = feed | {
-            f"qparity.gradient_{index}": each.numpy()
-            for index, each in enumerate(gradients)
-            if not self._outputs[index].stop_gradient
-        }
+        variant = self.variant(bool(gradients))
+        given = zip(variant.output_gradients, gradients, strict=False)
+        feed = feed | {name: each.numpy() for name, each in given if name}
+        fetched = [*variant.gradients.values()] if gradients else variant.outputs
         self.share_with_scope()
         with _static_mode():
-            kind = self.training, bool(gradients)
-            if kind not in self._variants:
-                self._variants[kind] = self._variant(bool(gradients))
-            program, fetched = self._variants[kind]
-            results = self._executor.run(program, feed, fetched, scope=self._scope)
+            results = self._executor.run(variant.program, feed, fetched, scope=self._scope)
         # An op may have given its variable new memory.
         for name, (_, tensor) in self._variables.items():
             tensor.get_tensor()._share_data_with(self._scope.find_var(name).get_tensor())
@@ -167,10 +184,13 @@ class _ProgramLayer(paddle.nn.Layer):  # type: ignore[misc]
             raise ValueError(
                 f"the program takes {self._feeds}; give them as a tuple in that order, or as a dict"
             )
+        outputs = self.run(given, self.variant(paddle.is_grad_enabled()))
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def run(self, given: dict[str, Any], variant: Variant) -> tuple[Any, ...]:
         feed = {name: each.numpy() for name, each in given.items()}
-        outputs = _Run.apply(self, feed, *(tensor for _, tensor in self._trained()))
-        outputs = outputs if isinstance(outputs, (tuple, list)) else (outputs,)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        outputs = _Run.apply(self, feed, *map(self.variables().get, variant.gradients))
+        return tuple(outputs) if isinstance(outputs, (tuple, list)) else (outputs,)
 
 
 class ProgramSide(PaddleSide):
@@ -179,7 +199,7 @@ class ProgramSide(PaddleSide):
     def __init__(self, program: Any, outputs: Any, name: str) -> None:
         if not paddle.in_dynamic_mode():
             raise ValueError("Paddle is in static mode; call paddle.disable_static() before check")
-        super().__init__(_ProgramLayer(program, outputs), name)
+        super().__init__(ProgramLayer(program, outputs), name)
         self.eager = self.shares_generator = self.tappable = self.shows_hooks = False
 
     def save(self, value: Any) -> Saved | None:

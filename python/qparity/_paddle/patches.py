@@ -20,6 +20,7 @@ from paddle.base import core
 from paddle.jit.dy2static.pir_partial_program import PartialProgramLayer
 from paddle.jit.dy2static.program_translator import StaticFunction
 
+from qparity._frameworks.paddle_program import ProgramLayer
 from qparity._paddle import operators
 from qparity._paddle.ops import op_named
 
@@ -43,6 +44,7 @@ class Listener(Protocol):
     def custom_backward(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
     def layer(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
     def translate(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
+    def raw_program(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
     def program(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
 
 
@@ -104,6 +106,7 @@ def _methods() -> Iterator[tuple[Any, str, Any]]:
         (PyLayerBackward, "__init__", "custom_context"),
         (PyLayerBackward, "backward", "custom_backward"),
         (paddle.nn.Layer, "__call__", "layer"),
+        (ProgramLayer, "run", "raw_program"),
     ):
         yield kind, name, _reporting(method, getattr(kind, name))
     yield PyLayer, "apply", classmethod(_reporting("custom_forward", _apply))

@@ -7,6 +7,7 @@ from typing import Any
 
 from paddle.base import core
 
+from qparity._frameworks.paddle_program import Variant
 from qparity._paddle import lines, ops
 from qparity._paddle.lines import Frame
 
@@ -123,4 +124,26 @@ def translated(runnable: Any) -> Program:
         names["bo_g"],
         feeds,
         gradients if len(gradients) == len(feeds) else [None] * len(feeds),
+    )
+
+
+def raw(variant: Variant, feeds: list[str]) -> Program:
+    """A paddle.static.Program, to which qparity has added the backward pass."""
+    forward, backward = Block([], []), Block([], [])
+    for op in variant.program.global_block().ops:
+        block = forward if op.id() in variant.forward_ops else backward
+        block.instructions.append(instruction_of(op))
+
+    def fetched(block: Block, name: str, value: Any) -> str | None:
+        if value is not None:
+            block.instructions.append(Instruction(FETCH, [id_of(value)], [], {"output_name": name}))
+        return None if value is None else name
+
+    return Program(
+        forward,
+        backward,
+        [fetched(forward, f"qparity.output_{at}", each) for at, each in enumerate(variant.outputs)],
+        variant.output_gradients,
+        feeds,
+        [fetched(backward, f"{name}@GRAD", variant.gradients.get(name)) for name in feeds],
     )

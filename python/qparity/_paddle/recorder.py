@@ -261,7 +261,7 @@ class Recorder:
 
     def custom_backward(self, function: Wrapped, args: Any, kwargs: Any) -> Any:
         if (known := self._customs.get(id(args[0]))) is None:
-            return function(*args, **kwargs)
+            return self._plainly("", function, args, kwargs)
         return self._giving_gradients(known[1], functools.partial(function, args[0]), *args[1:])
 
     def hook(self, function: Wrapped, args: Any, kwargs: Any) -> Any:
@@ -318,13 +318,18 @@ class Recorder:
 
     def program(self, function: Wrapped, args: Any, kwargs: Any) -> Any:
         layer, inputs, parameters = args[:3]
-        runnable = layer.program
-        if id(runnable) not in self._cache:
-            self._cache[id(runnable)] = functools.cache(lambda: programs.translated(runnable))
-        run = functools.partial(function, *args, **kwargs)
-        return self.execute(self._cache[id(runnable)], [*inputs, *parameters], run)
+        read = functools.partial(programs.translated, layer.program)
+        program = self._cache.setdefault(id(layer.program), functools.cache(read))
+        return self._execute(program, [*inputs, *parameters], lambda: function(*args, **kwargs))
 
-    def execute(self, program: Callable[[], programs.Program], feeds: list[Any], run: Any) -> Any:
+    def raw_program(self, function: Wrapped, args: Any, kwargs: Any) -> Any:
+        layer, given, variant = args
+        feeds = given | layer.variables()
+        read = functools.partial(programs.raw, variant, list(feeds))
+        program = self._cache.setdefault(id(variant), functools.cache(read))
+        return self._execute(program, list(feeds.values()), lambda: function(*args))
+
+    def _execute(self, program: Callable[[], programs.Program], feeds: list[Any], run: Any) -> Any:
         if not self._is_on() or self.phase != Phase.FORWARD:
             return run()
         execution = Execution(program, self.place(), paddle.get_rng_state(), [])
@@ -332,7 +337,11 @@ class Recorder:
             execution.feeds = [self._fed(each) for each in feeds]
             self._note(execution)
         execution.raised = True
-        result = self._plainly("", run, (), {})
+        self.busy = True
+        try:
+            result = run()
+        finally:
+            self.busy = False
         execution.raised = False
         with self.unseen("a static program"):
             execution.after = [self._fed(each) for each in feeds]
