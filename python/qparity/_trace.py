@@ -356,6 +356,10 @@ class Run:
     adopts: bool = True
     # Whether a compiler made some of its calls from the user's code.
     compiled: bool = False
+    # For a front end that has made its calls again: the real values that this did not reproduce.
+    loose: set[Version] = dataclasses.field(default_factory=set)
+    # Why tensors come from outside its calls, if the front end knows.
+    unseen: str = ""
     # As Trace has them.
     stand_ins: dict[str, Any] = dataclasses.field(default_factory=dict)
     # How many numbers its calls made.
@@ -385,6 +389,8 @@ class Run:
     error: Exception | None = None
     error_place: Place | None = None
     error_op: str = ""
+    # The line of its message that says most, if that is not the first.
+    error_line: str = ""
     # Why the recording stopped early, if that was down to us.
     failure: str = ""
     # By a storage's address: what is held as the storage itself, and must be copied before a write.

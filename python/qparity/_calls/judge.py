@@ -23,7 +23,7 @@ from qparity._keys import LOSS
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._names import Names
 from qparity._native import Entry, Phase
-from qparity._trace import OPTIMIZER, Run
+from qparity._trace import OPTIMIZER, Origin, Run
 from qparity._types import epsilon_of
 
 _ROLES = FOLLOWER, LEADER
@@ -150,6 +150,9 @@ class StepJudge:
             finding = self._real_mismatch(pair, rounding.GENEROUS, (FOLLOWER,))
         elif not why and not self._adopts and (found := self._unfaithful(pair)) is not None:
             return found
+        elif why and not self._adopts and self._is_transparent(pair):
+            finding = self._real(pair).on_their_inputs(self._own_inputs(pair))
+            self._bounds[pair] = arrays.largest(arrays.gap(*pair.values())) * (finding is None)
         else:
             if why:
                 advice = "give both sides one step function"
@@ -203,19 +206,30 @@ class StepJudge:
         """The pairs that its stretch starts from, at which each side kept its own value."""
         leaves = (node.version for nodes in self._real(pair).nodes for node in nodes)
         found = (each for leaf in leaves if leaf for each in self._anchors.pairs.get(leaf, ()))
-        return [p for p in found if p is not pair and not p.point.given and p.point.own is None]
+        itself = {pair.ref(role).version for role in _ROLES}
+        others = (p for p in found if itself.isdisjoint(p.ref(role).version for role in _ROLES))
+        return [p for p in others if not p.point.given and p.point.own is None]
 
     def _starts_near(self, pair: Pair) -> bool:
         if self._mode.lockstep:
             return all(map(self._within_last_digits, self._own_inputs(pair)))
         return pair.entry.layer == LOSS
 
+    def _is_transparent(self, pair: Pair) -> bool:
+        """Whether the reference's calls show all that it makes of the stretch's inputs."""
+        real, paired = self._real(pair), self._anchors.pairs
+        leaves = [node.version for node in real.nodes[FOLLOWER] if node.version]
+        unseen = any(each.origin == Origin.OUTSIDE and each not in paired for each in leaves)
+        seen = bool(real.calls[FOLLOWER]) and not unseen and not self._runs[FOLLOWER].leaks
+        return seen and real.is_faithful(FOLLOWER)
+
     def _unfaithful(self, pair: Pair) -> Difference | None:
         """Where the real values cannot be held to each other, each is held to its own calls."""
         real = self._real(pair)
-        astray = [role for role in _ROLES if not real.is_faithful(role)]
-        finding = arrays.mismatch(*pair.values(), real.floor(pair.value(FOLLOWER)))
-        if not astray or finding is None:
+        loose = (role for role in _ROLES if pair.ref(role).version in self._runs[role].loose)
+        if not (astray := [role for role in loose if not real.is_faithful(role)]):
+            return None
+        if (finding := arrays.mismatch(*pair.values(), real.floor(pair.value(FOLLOWER)))) is None:
             return None
         finding.side = SIDES[astray[0]] if len(astray) == 1 else "both"
         finding.side_reason = "its value is not what its own calls give in float64"

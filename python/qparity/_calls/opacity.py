@@ -35,7 +35,7 @@ def why_opaque(graph: Graph, pair: Pair, runs: list[Run], names: Names) -> str:
         return ""
     for role, nodes in enumerate(stretches):
         if _leaves(nodes, Origin.OUTSIDE):
-            return (
+            return runs[role].unseen or (
                 "a tensor comes from outside the framework's calls, as from NumPy or an extension"
             )
         for call in calls[role]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from qparity._calls.difference import SIDES, Difference
 from qparity._keys import LOSS
+from qparity._lockstep.coverage import some
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._names import Names
 from qparity._native import Phase
@@ -16,12 +17,22 @@ def add_remarks(found: Difference, runs: list[Run], names: Names) -> None:
     finding = found.finding
     remarks = [each.remark for each in (found.pair.points if found.pair else ()) if each]
     remarks += _other_settings(found, runs, names)
+    remarks += _other_places(found, runs)
     finding.explanation = "; ".join(filter(None, [finding.explanation, *remarks]))
     compiled = [role for role in _ROLES if runs[role].compiled]
     in_the_model = found.entry.layer != LOSS and found.entry.phase not in (Phase.START, Phase.END)
     if not finding.side and len(compiled) == 1 and in_the_model:
         finding.side = SIDES[compiled[0]]
         finding.side_reason = "a static program has to do what the dygraph does"
+
+
+def _other_places(found: Difference, runs: list[Run]) -> list[str]:
+    """Of a stretch that runs through several layers, in which the candidate's calls are unseen."""
+    if not runs[LEADER].unseen or found.blame.calls[LEADER] or found.finding.cause:
+        return []
+    calls = (call for call in runs[FOLLOWER].calls if call in found.inputs)
+    layers = list({c.place.layer: None for c in calls if c.place.phase == found.entry.phase})
+    return [f"it may lie in any of {some(layers)}, since {runs[LEADER].unseen}"] * (len(layers) > 1)
 
 
 def _other_settings(found: Difference, runs: list[Run], names: Names) -> list[str]:

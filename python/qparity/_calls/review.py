@@ -125,7 +125,7 @@ class Review:
         run = self._runs[LEADER]
         assert run.error_place is not None
         layer = self._names.layer(LEADER, run.error_place.layer)
-        message = str(run.error).strip().partition("\n")[0]
+        message = run.error_line or str(run.error).strip().partition("\n")[0]
         finding = _native.Finding(f"candidate raised {type(run.error).__name__}: {message}")
         finding.side, finding.side_reason = SIDES[LEADER], "the reference took the same step"
         dialect = self._steppers[LEADER].dialect

@@ -7,11 +7,13 @@ the noise that rounding errors of the working type make in a replay from the rea
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any
 
 import numpy as np
 
+from qparity import _native
 from qparity._arrays import FLOAT32_EPSILON
 from qparity._calls import arrays, replay
 from qparity._calls.graph import Node, calls_in, real_stretch, stretch
@@ -41,6 +43,8 @@ class Rounding:
         self._half = self.epsilon > FLOAT32_EPSILON
         self._longest = max([1, *(version.size for call in calls for version in call.reads)])
         self._plain: dict[int, Any] = {}
+        # What stands in place of some versions' real content.
+        self._rows: dict[Version, Any] = {}
 
     def is_in_one_type(self) -> bool:
         own, theirs = ([each.outputs[0].dtype for each in calls] for calls in self.calls)
@@ -66,6 +70,18 @@ class Rounding:
         if (plain := self.exact(role)) is None:
             return False
         return arrays.mismatch(own, plain, self._bound((own, plain), GENEROUS, (role,))) is None
+
+    def on_their_inputs(self, inputs: list[Pair]) -> _native.Finding | None:
+        """Holds the candidate to what the reference's calls make of its values at these pairs."""
+        other = copy.copy(self)
+        other._plain, other._rows = {}, {}
+        for pair in inputs:
+            ref = pair.ref(FOLLOWER)
+            assert ref.version.held is not None
+            row = other._rows[ref.version] = arrays.widened(ref.version.held.row()).copy()
+            ref.view(row)[...] = pair.values()[LEADER]
+        values = other.exact(FOLLOWER), self._pair.values()[LEADER]
+        return arrays.mismatch(*values, other._bound(values, GENEROUS, (FOLLOWER,)))
 
     def exact(self, role: int) -> Any:
         """What the side's stretch makes of its real inputs in float64."""
@@ -104,7 +120,11 @@ class Rounding:
         return self._replay(role, compute)
 
     def _replay(self, role: int, compute: replay.Compute[Any]) -> Any:
-        ((flat,),) = replay.replay([[self.roots[role]]], compute)
+        def or_given(node: Node, operands: dict[Version, Any]) -> list[Any]:
+            given = node.version is not None and node.version in self._rows
+            return [self._rows[node.version]] if node.version and given else compute(node, operands)
+
+        ((flat,),) = replay.replay([[self.roots[role]]], or_given)
         if flat is None:
             return None
         value = self._pair.ref(role).view(flat)

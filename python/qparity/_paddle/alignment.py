@@ -17,7 +17,7 @@ from qparity._paddle import lines, ops
 from qparity._paddle.recorder import Border, Visit
 from qparity._paddle.tensors import shape_of
 from qparity._paddle.timeline import Timeline
-from qparity._trace import Call, Ref, Version
+from qparity._trace import Call, Origin, Ref, Version
 
 # Dygraph mode's name for an op, and a program's.
 _SYNONYMS = {"linear": "matmul", "linear_v2": "matmul", "set_value": "set_value_with_tensor"}
@@ -158,6 +158,17 @@ class Alignment:
                     own.inputs[name] = found
             if border.leaving:
                 yield theirs, own
+
+    def between_programs(self) -> Iterator[tuple[Ref, Ref]]:
+        """The values that go from a program to unseen dygraph code or back, each with the guide's."""
+        executors = {key: ref for each in self._subject.executions for key, ref in each.results.items()}
+        for theirs, own in self._twins.items():
+            for value, twin in zip(ops.refs_in(theirs), ops.refs_in(own), strict=False):
+                if twin.version.origin == Origin.OUTSIDE and shape_of(twin) == shape_of(value):
+                    yield twin, value
+            for _, value in theirs.made:
+                if (twin := self._twin(value)) is not None and twin.version in executors:
+                    yield executors[twin.version], value
 
     def calls_in(self, visit: Visit) -> list[Call]:
         return sorted(self._members[visit], key=lambda each: each.time)

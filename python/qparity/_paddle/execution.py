@@ -57,6 +57,9 @@ class Execution:
         self.failing: Call | None = None
         # Why the calls do not stand for all that the executor did.
         self.doubt = ""
+        # By the calls' version of it, each value that the executor gave.
+        self.results: dict[Version, Ref] = {}
+        self.astray: set[Version] = set()
         self._interpreter: Interpreter | None = None
 
     def forward(self) -> list[Call]:
@@ -84,8 +87,10 @@ class Execution:
     def _tie(self, result: Ref | None, real: Ref | None) -> None:
         if result is None or real is None or result is real:
             return
+        self.results[result.version] = real
         if not tensors.is_near(result, real):
             self.doubt = "the executor's results are not what the program's ops give one by one"
+            self.astray.add(real.version)
         elif real not in self.feeds:
             self.ties.append(dialect.move(result, real, self.place))
 

@@ -49,6 +49,7 @@ class Gradients:
         self.outermost, self.blind = outermost, blind
         # Whether the calls have failed to give a gradient that Paddle gave.
         self.astray = False
+        self.loose: set[Version] = set()
         self._parts: dict[Version, list[Ref]] = defaultdict(list)
 
     def keep(self, call: Call, forward: Call | None) -> Call:
@@ -81,9 +82,11 @@ class Gradients:
         if real.version.call is not None or real is total:
             return
         fits = total is not None and total.version.size == real.version.size
-        if total is None or not fits or (self.blind and not tensors.is_near(total, real)):
+        near = total is not None and tensors.is_near(total, real)
+        if total is None or not fits or (self.blind and not near):
             self.astray |= bool(tensors.content(real).any()) or total is not None
             return
+        self.loose.update(() if near else [real.version])
         maker = total.version.call
         self.keep(dialect.move(total, real, backward_place(maker, self.outermost)), maker)
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import collections
+
 import numpy as np
 
 from qparity._calls import arrays
-from qparity._keys import is_within, layer_of
+from qparity._keys import is_within, layer_of, numbered
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._names import Names
 from qparity._native import Phase
@@ -13,7 +15,7 @@ from qparity._paddle import tensors
 from qparity._paddle.alignment import Alignment
 from qparity._paddle.recorder import Visit
 from qparity._paddle.stand_ins import StandIn
-from qparity._paddle.timeline import Timeline, gradient_point
+from qparity._paddle.timeline import Timeline, date, gradient_point
 from qparity._trace import Origin, Point, Ref
 
 _ROLES = FOLLOWER, LEADER
@@ -93,9 +95,28 @@ def _infer_borders(subject: Timeline, guide: Timeline, role: int, names: Names) 
             ends = (*own.inputs.values(), own.outputs["output"]) if single else ()
             if not subject.gradients.blind or not ends or _is_whole(*ends):
                 run.stand_ins[own.path] = StandIn(*ends, subject.side, state) if ends else None
+    if run.unseen:
+        _pair_between_programs(subject, guide, alignment)
     if not subject.gradients.blind and run.error is None:
         run.points += _missing_gradients(subject, guide, visits, alignment)
     _drop_doubtful(subject, guide, role, names, native)
+
+
+def _pair_between_programs(subject: Timeline, guide: Timeline, alignment: Alignment) -> None:
+    """Inside a layer too, since its borders may lie where nothing is seen."""
+    named = {point.ref.version for point in guide.run.points if point.ref is not None}
+    counts: collections.Counter[tuple[str, str]] = collections.Counter()
+    for own, theirs in alignment.between_programs():
+        maker = theirs.version.call
+        if maker is None or theirs.version in named or guide.where[maker] not in alignment.visits:
+            continue
+        named.add(theirs.version)
+        counts[maker.place.layer, maker.op.name] += 1
+        name = numbered(maker.op.name, counts[maker.place.layer, maker.op.name])
+        visits = alignment.visits[guide.where[maker]], guide.where[maker]
+        for timeline, visit, ref in zip((subject, guide), visits, (own, theirs), strict=True):
+            timeline.run.points.append(date(Point(visit.path, name, True, Phase.FORWARD, ref, 0)))
+        subject.remark_on(subject.run.points[-1])
 
 
 def _is_whole(given: Ref, made: Ref) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from qparity import _native
 from qparity._arrays import FLOAT32_EPSILON, Array, is_whole, largest
 from qparity._calls.tally import Examined
-from qparity._paddle import evaluate
+from qparity._paddle import evaluate, ops
 from qparity._paddle.quantizers import FORMULAS
 from qparity._trace import Call, Unreplayable, Version
 
@@ -99,6 +99,9 @@ def _by_sensitivity(
             np.fmax(spread, np.abs(other.astype(np.float64) - value), out=spread)
     sizes = [each.size for each in (*call.reads, *call.outputs) if each.size]
     terms = max(sizes, default=1) / min(sizes, default=1)
+    # A norm's kernel scales before it subtracts the mean, and a variance may be next to nothing.
+    floor = ops.named(call).get("epsilon") if "norm" in call.name else None
+    cancelling = largest(next(iter(rows.values()))) / math.sqrt(floor) / 4 if floor else 0
     bounds = []
     for value, spread in zip(expected, spreads, strict=True):
         if value.dtype.kind != "f":
@@ -107,5 +110,5 @@ def _by_sensitivity(
         usual = np.quantile(spread, 0.75) if spread.size else 0
         summing = FLOAT32_EPSILON * max(math.sqrt(terms), terms / 16) * largest(value)
         noise = _MARGIN * np.maximum(spread, usual * (1 + math.sqrt(terms) / 16))
-        bounds.append(noise + summing + 16 * epsilon * largest(value))
+        bounds.append(noise + summing + 16 * (1 + cancelling) * epsilon * largest(value))
     return bounds

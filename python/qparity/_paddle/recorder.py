@@ -62,6 +62,8 @@ class Recorder:
         # The visit in which each call was made, or each program run.
         self.visits: dict[Any, Visit] = {}
         self.phase = Phase.FORWARD
+        # In its default mode, to_static may leave some code to dygraph mode, unseen.
+        self.has_gaps = False
         self.layer = layer
         self._run, self._cache = run, cache
         self._line: Line | None = None
@@ -313,6 +315,7 @@ class Recorder:
     # Static programs
 
     def translate(self, function: Wrapped, args: Any, kwargs: Any) -> Any:
+        self.has_gaps |= type(args[0]).__name__ == "SymbolicStaticFunction"
         with self.patches.lifted():
             return function(*args, **kwargs)
 

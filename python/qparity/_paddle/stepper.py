@@ -77,6 +77,7 @@ class PaddleStepper:
     ) -> Iterator[Run]:
         watcher = Watcher(self.side, names, leader, self.optimizer, self._programs)
         watcher.recorder.storages.constants = set(map(id, self._constants))
+        watcher.recorder.storages.careful = mode.examined
         self._take_step(watcher, batch, mode)
         timeline, other = watcher.timeline, self.side.other
         with watcher.recorder.unseen("a call"):

@@ -26,6 +26,8 @@ class Storages:
         self._pins: list[Any] = []
         # The ids of those that were there before the step, outside the model.
         self.constants: set[int] = set()
+        # Whether each operand is checked, so that its call can be held to it.
+        self.careful = False
         # Whether a tensor that needs a gradient has come from an op that was not seen.
         self.blind = False
 
@@ -41,7 +43,7 @@ class Storages:
         if not tensors.has_values(tensor):
             return Unset(tensors.dtype_of(tensor.dtype))
         if (ref := self.known(tensor)) is not None:
-            return ref
+            return self.checked(tensor) if self.careful else ref
         self.blind |= not (tensor.stop_gradient or tensor.is_leaf)
         origin = Origin.FOREIGN if id(tensor) in self.constants else Origin.OUTSIDE
         return self.bind(tensor, tensors.copy_of(tensor, origin))

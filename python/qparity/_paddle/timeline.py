@@ -20,6 +20,11 @@ from qparity._paddle.interpreter import Step
 from qparity._paddle.recorder import Border, Recorder, Visit
 from qparity._trace import Call, Held, Leak, Origin, Place, Point, Ref, Run, Version
 
+_ASTRAY = (
+    "the program's own ops give another value than Paddle's executor, which reuses memory by itself"
+)
+_BETWEEN_PROGRAMS = "to_static ran them in dygraph mode; full_graph=True would show their calls"
+
 
 @dataclasses.dataclass
 class PaddleRun(Run):
@@ -90,12 +95,20 @@ class Timeline:
         if self.loss is not None and self.run.error is None:
             self._go_backward(self.loss)
         self._number()
+        self.run.loose = self.gradients.loose
         for point in self.run.points:
             if point.phase == Phase.BACKWARD and not point.given:
                 date(point)
+            self.remark_on(point)
+        doubts = (each.doubt for each in self.executions if each.doubt)
+        self.run.unseen = next(doubts, _BETWEEN_PROGRAMS * self._recorder.has_gaps)
         # Where the calls went astray, those of dygraph mode may have given wrong gradients.
         if not self.gradients.astray or self.executions:
             self.run.points[:0] = self._gradient_points()
+
+    def remark_on(self, point: Point) -> None:
+        if point.ref and any(point.ref.version in each.astray for each in self.executions):
+            point.remark = _ASTRAY
 
     def _go_backward(self, loss: Ref) -> None:
         gradients = self.gradients

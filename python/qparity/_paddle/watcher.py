@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import re
 import traceback
 from collections.abc import Iterator
 from typing import Any
@@ -65,6 +66,9 @@ class Watcher:
                 self._take_end()
         except Exception as error:
             self._note(error)
+            # Paddle puts its own traceback first.
+            said = re.findall(r"^\s*\w*Error: (.+)|^\s*(\(\w+\) .+)", str(error), re.MULTILINE)
+            run.error_line = "".join(said[-1]) if said else ""
         finally:
             recorder.close()
 
