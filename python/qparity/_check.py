@@ -102,7 +102,9 @@ def check(
         journal = None if folder is None else Journal(folder, sides[order], rules)
         lockstep: Lockstep | CallLockstep
         if by_calls:
-            steppers = [_stepper(*each) for each in zip(sides, losses, optimizers, steps, strict=True)]
+            steppers = [
+                _stepper(*each) for each in zip(sides, losses, optimizers, steps, strict=True)
+            ]
             lockstep = CallLockstep(steppers, rules, before_step, journal, keep_going)
         else:
             players = [Player(*each) for each in zip(sides, losses, optimizers, strict=True)]
@@ -127,7 +129,9 @@ def check(
     return result
 
 
-def _stepper(side: Side, loss: Loss | None, optimizer: Optimizer | None, step: Step | None) -> Stepper:
+def _stepper(
+    side: Side, loss: Loss | None, optimizer: Optimizer | None, step: Step | None
+) -> Stepper:
     if side.framework == "paddle":
         from qparity._paddle.stepper import PaddleStepper
 

@@ -358,6 +358,8 @@ class Run:
     compiled: bool = False
     # For a front end that has made its calls again: the real values that this did not reproduce.
     loose: set[Version] = dataclasses.field(default_factory=set)
+    # The same for the results of a compiled program, each with the call that should have made it.
+    astray: dict[Version, Call | None] = dataclasses.field(default_factory=dict)
     # Why tensors come from outside its calls, if the front end knows.
     unseen: str = ""
     # As Trace has them.

@@ -169,8 +169,8 @@ def test_a_fault_that_only_the_static_graph_has():
     reference, candidate = twins(lambda: nn.Sequential(nn.Linear(10, 10), TwoFaced()))
     static = paddle.jit.to_static(candidate, full_graph=True)
     result = check(reference, static, batches(shape=(8, 10)))
-    assert found(result)[0] == 0
-    assert "without taps" in str(result)
+    assert found(result) == (0, "1", "operand-scaled")
+    assert (result.first.op, result.first.side) == ("pd_op.scale", "candidate")
 
 
 def test_a_saved_program(tmp_path):

@@ -313,7 +313,9 @@ class StepJudge:
         if (call := blame.calls[role]) is not None and call.place.layer != OPTIMIZER:
             summing = call.dialect.adds(call) and call.place.phase == Phase.BACKWARD
             placed = any(each and each.remark for each in pair.points)
-            if not (summing or placed) and (entry.phase == Phase.BACKWARD or not self._mode.lockstep):
+            if not (summing or placed) and (
+                entry.phase == Phase.BACKWARD or not self._mode.lockstep
+            ):
                 entry = Entry(entry.key, self._names.layer(role, call.place.layer), entry.phase)
         nodes = self._real(pair).nodes if pair.fits else []
         inputs = {node.call or node.version for each in nodes for node in each}

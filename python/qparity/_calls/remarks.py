@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from qparity._calls.difference import SIDES, Difference
+from qparity._calls.difference import SIDES, Blame, Difference
 from qparity._keys import LOSS
 from qparity._lockstep.coverage import some
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._names import Names
-from qparity._native import Phase
+from qparity._native import Entry, Phase
 from qparity._trace import Call, Run
 
 _ROLES = FOLLOWER, LEADER
@@ -17,13 +17,34 @@ def add_remarks(found: Difference, runs: list[Run], names: Names) -> None:
     finding = found.finding
     remarks = [each.remark for each in (found.pair.points if found.pair else ()) if each]
     remarks += _other_settings(found, runs, names)
-    remarks += _other_places(found, runs)
+    remarks += _blame_the_executor(found, runs, names) or _other_places(found, runs)
     finding.explanation = "; ".join(filter(None, [finding.explanation, *remarks]))
     compiled = [role for role in _ROLES if runs[role].compiled]
     in_the_model = found.entry.layer != LOSS and found.entry.phase not in (Phase.START, Phase.END)
     if not finding.side and len(compiled) == 1 and in_the_model:
         finding.side = SIDES[compiled[0]]
         finding.side_reason = "a static program has to do what the dygraph does"
+
+
+def _blame_the_executor(found: Difference, runs: list[Run], names: Names) -> list[str]:
+    """If the stretch holds a result that a program's own calls do not give."""
+    layers = {call.place.layer for call in runs[FOLLOWER].calls if call in found.inputs}
+    for role in _ROLES:
+        for version, call in runs[role].astray.items():
+            layer = names.layer(role, call.place.layer) if call else None
+            if version in found.inputs or (layer in layers and not found.blame.calls[role]):
+                found.finding.side, found.finding.cause = SIDES[role], ""
+                found.finding.side_reason = "its value is not what its own calls give"
+                found.finding.explanation = ""
+                if layer is not None and found.entry.phase == Phase.FORWARD:
+                    found.entry = Entry(found.entry.key, layer, found.entry.phase)
+                    found.finding.layer = layer
+                found.blame = Blame.of(role, call) if call else found.blame
+                return [
+                    "the executor gives another value than the program's ops do one by one; it may "
+                    "have run an op in place, or reused memory that was still needed"
+                ]
+    return []
 
 
 def _other_places(found: Difference, runs: list[Run]) -> list[str]:

@@ -150,7 +150,9 @@ class ProgramLayer(paddle.nn.Layer):  # type: ignore[misc]
         ends = {name: each for name, each in zip(names, outputs, strict=True) if name}
         if ends and self._trained():
             with paddle.static.program_guard(program):
-                given = [paddle.static.data(name, end.shape, end.dtype) for name, end in ends.items()]
+                given = [
+                    paddle.static.data(name, end.shape, end.dtype) for name, end in ends.items()
+                ]
                 weights = {value.name: mapping.look_up(value) for value, _ in self._trained()}
                 found = paddle.static.gradients([*ends.values()], [*weights.values()], given)
             pairs = zip(weights, found, strict=True)

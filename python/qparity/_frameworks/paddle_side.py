@@ -14,7 +14,7 @@ import paddle
 from qparity._arrays import Array
 from qparity._frameworks import paddle_saving
 from qparity._frameworks.side import Listener, Saved, Side, Stock
-from qparity._keys import map_outputs
+from qparity._keys import escaped, map_outputs
 
 _EPSILONS = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
 _MOVING = ("state", "accum", "scale")
@@ -73,6 +73,17 @@ class PaddleSide(Side):
 
     def named_modules(self) -> Iterator[tuple[str, Any]]:
         yield from self.root.named_sublayers(include_self=True)
+
+    def tensors(self) -> dict[str, Any]:
+        """As Paddle lists them, in one walk through the layers."""
+        layers = self.modules().items()
+        found: dict[int, tuple[str, Any]] = {}
+        for table in ("_parameters", "_buffers"):
+            for path, layer in layers:
+                for name, tensor in getattr(layer, table).items():
+                    if tensor is not None:
+                        found.setdefault(id(tensor), (f"{path}/{escaped(name)}", tensor))
+        return dict(found.values())
 
     def origins(self) -> dict[str, tuple[str, int]]:
         # Paddle names a tensor after its layer's class, with a counter: `linear_3.w_0`.

@@ -185,7 +185,9 @@ class Prober:
             if not all(_can_run_alone(each, layer) for each in side_runs):
                 continue
             half = any(each.has_half_state(layer) for each in side_runs)
-            if half and not all(each.side.shows_calls and each.side.framework == "torch" for each in side_runs):
+            if half and not all(
+                each.side.shows_calls and each.side.framework == "torch" for each in side_runs
+            ):
                 continue
             self._settings[layer] = settings
             with np.errstate(all="ignore"), contextlib.ExitStack() as stack:

@@ -51,7 +51,9 @@ class Alignment:
         `paths` gives the subject's name for a layer of the guide's."""
         self._subject, self._guide = subject, guide
         self._keys = [{ref.version: key for key, ref in each.items()} for each in starts]
-        self._values = {r.version: starts[0][key] for key, r in starts[1].items() if key in starts[0]}
+        self._values = {
+            r.version: starts[0][key] for key, r in starts[1].items() if key in starts[0]
+        }
         self._modules = subject.side.modules(), guide.side.modules()
         self._twins: dict[Call, Call] = {}
         self._ties = {tie for each in subject.executions for tie in each.ties}
@@ -61,15 +63,19 @@ class Alignment:
         for visit in guide.visits:
             path = paths(visit.path)
             caller = self.visits.get(visit.caller) if visit.caller else None
-            self.visits[visit] = native.get((path, visit.number)) or Visit(path, visit.number, caller)
+            self.visits[visit] = native.get((path, visit.number)) or Visit(
+                path, visit.number, caller
+            )
         self._native = set(subject.visits)
         self._line_up()
 
     def _line_up(self) -> None:
         own = [each for each in self._subject.forward_calls() if each not in self._ties]
-        events = [each for each in self._guide.events if isinstance(each, (Call, Border))]
+        events: list[Any] = [e for e in self._guide.events if isinstance(e, (Call, Border))]
         forward = set(self._guide.forward_calls())
-        places = [at for at, each in enumerate(events) if isinstance(each, Call) and each in forward]
+        places = [
+            at for at, each in enumerate(events) if isinstance(each, Call) and each in forward
+        ]
         tokens = (
             tuple(_token(each, self._keys[0]) for each in own),
             tuple(_token(events[at], self._keys[1]) for at in places),
@@ -160,15 +166,17 @@ class Alignment:
                 yield theirs, own
 
     def between_programs(self) -> Iterator[tuple[Ref, Ref]]:
-        """The values that go from a program to unseen dygraph code or back, each with the guide's."""
-        executors = {key: ref for each in self._subject.executions for key, ref in each.results.items()}
+        """Each value that goes from a program to unseen code or back, with the guide's."""
+        executors = {
+            key: ref for each in self._subject.executions for key, ref in each.results.items()
+        }
         for theirs, own in self._twins.items():
             for value, twin in zip(ops.refs_in(theirs), ops.refs_in(own), strict=False):
                 if twin.version.origin == Origin.OUTSIDE and shape_of(twin) == shape_of(value):
                     yield twin, value
             for _, value in theirs.made:
-                if (twin := self._twin(value)) is not None and twin.version in executors:
-                    yield executors[twin.version], value
+                if (made := self._twin(value)) is not None and made.version in executors:
+                    yield executors[made.version], value
 
     def calls_in(self, visit: Visit) -> list[Call]:
         return sorted(self._members[visit], key=lambda each: each.time)
@@ -179,7 +187,8 @@ class Alignment:
         if value.version in self._values or maker is None or twin is None:
             return self._values.get(value.version)
         alike = [
-            [ref for _, ref in call.made if shape_of(ref) == shape_of(value)] for call in (maker, twin)
+            [ref for _, ref in call.made if shape_of(ref) == shape_of(value)]
+            for call in (maker, twin)
         ]
         return dict(zip(*alike, strict=False)).get(value)
 
@@ -201,13 +210,16 @@ class Alignment:
         return next((each for each in read if _comes_from(each, twin)), twin)
 
     def _output(self, theirs: Visit, visit: Visit, value: Ref) -> Ref | None:
-        handed_on = (visit.inputs.get(name) for name, each in theirs.inputs.items() if each is value)
+        handed_on = (
+            visit.inputs.get(name) for name, each in theirs.inputs.items() if each is value
+        )
         twin, members = next(handed_on, None) or self._twin(value), self._members[visit]
         leaving = [
             ref
             for call in self.calls_in(visit)
             for _, ref in call.made
-            if shape_of(ref) == shape_of(value) and not members.issuperset(self._readers[ref.version])
+            if shape_of(ref) == shape_of(value)
+            and not members.issuperset(self._readers[ref.version])
         ]
         if twin is None:
             found = self._as_it_is_read(value)

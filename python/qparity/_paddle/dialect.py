@@ -68,7 +68,9 @@ class PaddleDialect:
         for call in calls:
             if _short(call) == "cast" and call.reads and call.outputs:
                 (given,), (made,) = call.reads, call.outputs
-                ends = [each for each in readers.get(made, ()) if each.place.phase == call.place.phase]
+                ends = [
+                    each for each in readers.get(made, ()) if each.place.phase == call.place.phase
+                ]
                 narrower = made.dtype.eps > max(given.dtype.eps, 2.0**-23) and given.dtype.eps > 0
                 call.quantizes = narrower and {*map(_short, ends)} == {"cast"}
 
@@ -122,7 +124,9 @@ class PaddleDialect:
     def passing(self, call: Call, operand: Ref) -> Call:
         op = Op("assign", lambda x: [x] * len(call.made), "passing")
         made = [(at, ref) for at, (_, ref) in enumerate(call.made)]
-        return dataclasses.replace(call, op=op, args=(operand,), kwargs={}, made=made, quantizes=False)
+        return dataclasses.replace(
+            call, op=op, args=(operand,), kwargs={}, made=made, quantizes=False
+        )
 
     def idle_reads(self, call: Call) -> set[Version]:
         return set()
@@ -190,11 +194,11 @@ def take_results(
                 changed[at] = give(call, -1 - at, now)
     values: list[Ref | None] = []
     for index, tensor in enumerate(results):
-        at = next((at for at in changed if operands[at] is tensor), None)
-        if at is None and tensors.is_tensor(tensor) and tensors.has_values(tensor):
+        written = next((ref for at, ref in changed.items() if operands[at] is tensor), None)
+        if written is None and tensors.is_tensor(tensor) and tensors.has_values(tensor):
             values.append(give(call, index, tensors.copy_of(tensor, None)))
         else:
-            values.append(None if at is None else changed[at])
+            values.append(written)
     if call.op.draws:
         for version in call.outputs:
             version.call, version.draw = None, (call.name, *call.numbers())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -46,6 +47,14 @@ def _evaluate(
     return [tensors.to_array(each) for each in outputs]
 
 
+def _as_run(call: Call) -> Call:
+    """With its constants as its kernel had them: 1 - 0.999 is 1e-5 off in float32."""
+    if any(each.dtype is _FLOAT64 for each in call.reads or call.outputs):
+        return call
+    args, kwargs = call.mapped(lambda x: float(np.float32(x)) if isinstance(x, float) else x)
+    return dataclasses.replace(call, args=args, kwargs=kwargs)
+
+
 def _widely(call: Call, arrays: Callable[[Ref], Array]) -> list[Array]:
     name = call.op.name
     if call.op == ops.MOVE:
@@ -53,7 +62,9 @@ def _widely(call: Call, arrays: Callable[[Ref], Array]) -> list[Array]:
     if name in FORMULAS and not call.kwargs:
         args, _ = call.mapped(lambda each: arrays(each) if isinstance(each, Ref) else each)
         return ops.outputs_of(call, FORMULAS[name](*args), [])
-    to_integers = name == "cast" and not (call.outputs[0].dtype.eps or call.outputs[0].dtype.name == "bool")
+    to_integers = name == "cast" and not (
+        call.outputs[0].dtype.eps or call.outputs[0].dtype.name == "bool"
+    )
     if name.removesuffix("_") in ROUNDINGS or to_integers:
         return _evaluate(call, lambda r: on_grid(arrays(r)) if r.dtype.eps else arrays(r), _wide)
     return _evaluate(call, arrays, _wide)
@@ -65,10 +76,12 @@ def in_float64(call: Call, rows: Mapping[Version, Any]) -> list[Any]:
     def arrays(ref: Ref) -> Array:
         return ref.view(rows[ref.version])
 
-    attempts = [lambda: _evaluate(call, arrays, _single), lambda: _evaluate(call, arrays, _own)]
-    for attempt in attempts if call.opaque else [lambda: _widely(call, arrays), *attempts]:
+    for cast in (_single, _own) if call.opaque else (_wide, _single, _own):
         with contextlib.suppress(*REFUSALS), np.errstate(all="ignore"):
-            return [_row(call, *each) for each in zip(attempt(), call.outputs, strict=True)]
+            made = (
+                _widely(_as_run(call), arrays) if cast is _wide else _evaluate(call, arrays, cast)
+            )
+            return [_row(call, *each) for each in zip(made, call.outputs, strict=True)]
         call.opaque = True
     raise Unreplayable(call.name)
 

@@ -43,8 +43,8 @@ class Execution:
     place: Place
     random_state: Any
     # Inputs and parameters, as it found them and as it left them.
-    feeds: list[Ref]
-    after: list[Ref] = dataclasses.field(default_factory=list)
+    feeds: list[Ref | None]
+    after: list[Ref | None] = dataclasses.field(default_factory=list)
     outputs: list[Ref | None] = dataclasses.field(default_factory=list)
     output_gradients: dict[int, Ref] = dataclasses.field(default_factory=dict)
     raised: bool = False
@@ -59,7 +59,7 @@ class Execution:
         self.doubt = ""
         # By the calls' version of it, each value that the executor gave.
         self.results: dict[Version, Ref] = {}
-        self.astray: set[Version] = set()
+        self.astray: dict[Version, Call | None] = {}
         self._interpreter: Interpreter | None = None
 
     def forward(self) -> list[Call]:
@@ -73,6 +73,8 @@ class Execution:
         except (Failed, Unsupported) as error:
             if not self.raised or isinstance(error, Unsupported):
                 self.doubt = _why(error, interpreter)
+                for feed in filter(None, self.feeds):
+                    feed.version.touched = True
                 return []
             self.failing = interpreter.steps[-1].call
         self.steps, interpreter.steps = interpreter.steps, []
@@ -90,7 +92,8 @@ class Execution:
         self.results[result.version] = real
         if not tensors.is_near(result, real):
             self.doubt = "the executor's results are not what the program's ops give one by one"
-            self.astray.add(real.version)
+            readers = (step.call for step in self.steps if result.version in step.call.reads)
+            self.astray[real.version] = result.version.call or next(readers, None)
         elif real not in self.feeds:
             self.ties.append(dialect.move(result, real, self.place))
 
@@ -107,18 +110,22 @@ class Execution:
                 given = self.output_gradients.get(index)
                 given = given or tensors.leaf(zeros, output.dtype, Origin.GIVEN)
                 interpreter.named[name] = Variable(given)
-                labels.add(given, interpreter.ref(interpreter.named[program.outputs[index] or ""]), None)
+                labels.add(
+                    given, interpreter.ref(interpreter.named[program.outputs[index] or ""]), None
+                )
         interpreter.place = self.place._replace(phase=Phase.BACKWARD)
         try:
             interpreter.run(program.backward)
-            results = [interpreter.ref(interpreter.named.get(n or "")) for n in program.feed_gradients]
+            results = [
+                interpreter.ref(interpreter.named.get(n or "")) for n in program.feed_gradients
+            ]
         except (Failed, Unsupported) as error:
             self.doubt = _why(error, interpreter)
             gradients.blind = gradients.astray = True
             return
         labels.follow(interpreter.steps)
         for feed, result in zip(self.feeds, results, strict=False):
-            if result is not None:
+            if feed is not None and result is not None:
                 gradients.add(feed, result, None)
 
 

@@ -156,6 +156,7 @@ class Applied:
             if result is not None:
                 gradients.add(operands[at], result, call)
 
+
 @dataclasses.dataclass
 class Custom:
     """A PyLayer, or a hook on a tensor: the user's own code gives the gradients."""

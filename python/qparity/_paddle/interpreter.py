@@ -57,15 +57,8 @@ def _refs(value: Any) -> list[Ref | None]:
     return [each if isinstance(each, Ref) else None for each in ops.flattened(value)]
 
 
-def _position(operands: list[Ref], step: Step, name: str) -> int:
-    """Of an operand among the call's. One value may be several of them, as in x * x."""
-    (value,) = step.operands[name]
-    names = [each for each, refs in step.operands.items() if value in refs]
-    return [at for at, each in enumerate(operands) if each is value][names.index(name)]
-
-
 class Interpreter:
-    def __init__(self, feeds: dict[str, Ref], place: Place) -> None:
+    def __init__(self, feeds: dict[str, Ref | None], place: Place) -> None:
         self.named: dict[str, Any] = {name: Variable(ref) for name, ref in feeds.items()}
         self.steps: list[Step] = []
         # Those of the forward program, while the backward program runs.
@@ -147,8 +140,10 @@ class Interpreter:
             raise Unsupported(op.name)
         variables = dict(zip(op.inputs, given, strict=True))
         short = op.name.removeprefix(ops.PREFIX)
-        withheld = (each.withheld_by for each in given if isinstance(each, Variable))
-        if short.endswith("_grad") and ((forward := next(filter(None, withheld), None)) or not kernel_of(short)):
+        withheld = (each.withheld_by for each in ops.flattened(given) if isinstance(each, Variable))
+        if short.endswith("_grad") and (
+            (forward := next(filter(None, withheld), None)) or op.lengths or not kernel_of(short)
+        ):
             return self._from_forward(op, variables, forward or self._forward_of(op, variables))
         named = {
             name: self._setting(each) if name in op.settings else self.ref(each)
@@ -160,7 +155,9 @@ class Interpreter:
         single = dtype_named("float64") not in types
         args = tuple(ops.plain((op.attributes | named)[name], repr, single) for name in op.order)
         kernel = ops.op_named(kernel_of(short))
-        call = dialect.new_call(dataclasses.replace(kernel, arguments=op.order), args, {}, self._place_of(op))
+        call = dialect.new_call(
+            dataclasses.replace(kernel, arguments=op.order), args, {}, self._place_of(op)
+        )
         before = ops.refs_in(call)
         try:
             call, values, changed = dialect.run(call)
@@ -177,46 +174,69 @@ class Interpreter:
         self.steps.append(step)
         flags = op.attributes.get("stop_gradient", ())
         step.stopped = bool(flags) and all(flags)
-        for variable in filter(None, results[len(values) :]):
+        for variable in filter(None, list(ops.flattened(results))[len(values) :]):
             variable.withheld_by = step
         return results
 
     def _forward_of(self, op: Instruction, variables: dict[str, Any]) -> Step:
-        """The one that has the values which this gradient op reads."""
+        """The one that has this gradient op's settings, and the values that it reads."""
         read = {
             name: _refs(self.ref(each))
             for name, each in variables.items()
             if name not in op.settings and not name.endswith("_grad")
         }
-        for step in self.forward if read else ():
+        shapes = [
+            tensors.shape_of(each) for each in _refs(self.ref(variables.get("out_grad"))) if each
+        ]
+        for step in reversed(self.forward):
             own = step.operands | step.results
-            if f"{step.call.name.removesuffix('_')}_grad" == op.name:
-                if all(own.get(name) == each for name, each in read.items()):
-                    return step
+            if f"{step.call.name.removesuffix('_')}_grad" != op.name:
+                continue
+            settings = {
+                name: each for name, each in ops.named(step.call).items() if name in op.attributes
+            }
+            if (
+                all(own.get(name) == each for name, each in read.items())
+                and all(
+                    each == ops.plain(op.attributes[n], repr, isinstance(each, float))
+                    for n, each in settings.items()
+                )
+                and (read or shapes == [tensors.shape_of(ref) for _, ref in step.call.made])
+            ):
+                return step
         raise Unsupported(op.name)
 
     def _from_forward(self, op: Instruction, variables: dict[str, Any], forward: Step) -> list[Any]:
-        """For a gradient op that dygraph mode lacks, or that reads a result which it withholds."""
-        operands = ops.refs_in(forward.call)
+        """For a gradient op that dygraph mode cannot run, or whose operand it withholds."""
         ends = {
             at: gradient
             for at, made in forward.call.made
             for name, results in forward.results.items()
             if made in results and (gradient := self.ref(variables.get(f"{name}_grad")))
         }
-        wanted = {
-            name: _position(operands, forward, name.removesuffix("_grad"))
-            for name, result in zip(op.outputs, op.results, strict=True)
-            for value in forward.operands.get(name.removesuffix("_grad"), ())
-            if result is not None and value is not None
-        }
-        if op.lengths or not ends:
+        # Among the call's operands, in their order.
+        names = [
+            name
+            for name in forward.call.op.arguments
+            for each in forward.operands.get(name, ())
+            if each
+        ]
+        made = (name for name, result in zip(op.outputs, op.results, strict=True) if result)
+        wanted = [at for name in made for at, each in enumerate(names) if f"{each}_grad" == name]
+        if not ends or not wanted:
             raise Unsupported(op.name)
-        call, values, _ = dialect.run(backward_call(forward.call, (*wanted.values(),), ends))
-        made = dict(zip(wanted, values, strict=True))
-        results = {name: [made.get(name)] for name in op.outputs}
+        call, values, _ = dialect.run(backward_call(forward.call, tuple(wanted), ends))
+        results = {
+            name: [
+                each for at, each in zip(wanted, values, strict=True) if f"{names[at]}_grad" == name
+            ]
+            for name in op.outputs
+        }
         self.steps.append(Step(call, op.frames, {"out_grad": [*ends.values()]}, results))
-        return [Variable(made.get(name)) for name in op.outputs]
+        return [
+            [*map(Variable, refs)] if index in op.lengths else Variable(next(iter(refs), None))
+            for index, refs in enumerate(results.values())
+        ]
 
     def _results(
         self, op: Instruction, values: list[Ref | None], given: list[Any], changed: dict[Ref, Ref]
@@ -249,10 +269,19 @@ class Interpreter:
         return [Variable(tensors.leaf(shape, dtype, Origin.GIVEN))]
 
     def _holds(self, condition: Any) -> bool:
-        return condition if isinstance(condition, bool) else bool(tensors.content(self.ref(condition)).all())
+        return (
+            condition
+            if isinstance(condition, bool)
+            else bool(tensors.content(self.ref(condition)).all())
+        )
 
     def _push(self, _: Instruction, given: list[Any]) -> list[Any]:
-        given[0].append([dataclasses.replace(each) if isinstance(each, Variable) else each for each in given[1:]])
+        given[0].append(
+            [
+                dataclasses.replace(each) if isinstance(each, Variable) else each
+                for each in given[1:]
+            ]
+        )
         return []
 
     def _loop(self, op: Instruction, given: list[Any]) -> list[Any]:
@@ -267,7 +296,9 @@ class Interpreter:
         outer, self._inner = self._inner, True
         results = [self.ref(each) for each in self.run(op.blocks[0])]
         self._inner = outer
-        copies = [each and tensors.leaf(tensors.content(each), each.dtype, None) for each in results]
+        copies = [
+            each and tensors.leaf(tensors.content(each), each.dtype, None) for each in results
+        ]
         for result, copy in zip(results, copies, strict=True):
             if copy is not None:
                 call = dialect.move(result, copy, self._place_of(op))

@@ -70,12 +70,15 @@ def line_among(frames: list[Frame]) -> Line | None:
 def as_written(line: Line) -> Line:
     """Of a function that `to_static` has rewritten into a file of its own."""
     origin = global_origin_info_map.get((line.code.co_filename, line.number))
-    return line if origin is None else Line(_code_in(origin.location.filepath), origin.location.lineno)
+    return (
+        line if origin is None else Line(_code_in(origin.location.filepath), origin.location.lineno)
+    )
 
 
 def lies_in_forward(frame: Frame, module: Any) -> bool:
-    for forward in (getattr(type(module), "forward", None), getattr(module, "forward", None)):
-        code = getattr(inspect.unwrap(getattr(forward, "dygraph_function", forward)), "__code__", None)
+    for forward in (type(module).forward, module.forward) if module is not None else ():
+        plain = inspect.unwrap(getattr(forward, "dygraph_function", forward))
+        code = getattr(plain, "__code__", None)
         if code is not None and code.co_filename == frame.file:
             if code.co_firstlineno <= frame.number <= max(n or 0 for _, _, n in code.co_lines()):
                 return True

@@ -91,10 +91,11 @@ def _infer_borders(subject: Timeline, guide: Timeline, role: int, names: Names) 
             run.counts[own.path] = own.number
             run.points += _border_points(own, [each.time for each in calls], run.exits)
         if calls and own.number == 1:
-            single = len(own.inputs) == 1 and "output" in own.outputs
-            ends = (*own.inputs.values(), own.outputs["output"]) if single else ()
-            if not subject.gradients.blind or not ends or _is_whole(*ends):
-                run.stand_ins[own.path] = StandIn(*ends, subject.side, state) if ends else None
+            given, made = [*own.inputs.values()], own.outputs.get("output")
+            if len(given) != 1 or made is None:
+                run.stand_ins[own.path] = None
+            elif _is_whole(given[0], made):
+                run.stand_ins[own.path] = StandIn(given[0], made, subject.side, state)
     if run.unseen:
         _pair_between_programs(subject, guide, alignment)
     if not subject.gradients.blind and run.error is None:
@@ -116,14 +117,14 @@ def _pair_between_programs(subject: Timeline, guide: Timeline, alignment: Alignm
         visits = alignment.visits[guide.where[maker]], guide.where[maker]
         for timeline, visit, ref in zip((subject, guide), visits, (own, theirs), strict=True):
             timeline.run.points.append(date(Point(visit.path, name, True, Phase.FORWARD, ref, 0)))
-        subject.remark_on(subject.run.points[-1])
 
 
 def _is_whole(given: Ref, made: Ref) -> bool:
     """Whether no part of the layer ran in dygraph mode, unseen, between two programs."""
-    waiting = [made.version]
+    waiting, seen = [made.version], {given.version}
     while waiting:
-        if (version := waiting.pop()) is not given.version:
+        if (version := waiting.pop()) not in seen:
+            seen.add(version)
             if version.origin == Origin.OUTSIDE:
                 return False
             waiting += version.call.reads if version.call else ()
@@ -162,15 +163,19 @@ def _missing_gradients(
     points = []
     for other, own in (each for each in visits if alignment.calls_in(each[1])):
         for name, value in (own.inputs | own.outputs).items():
-            reached = subject.gradients.shares.get(value.version)
+            reached = bool(subject.gradients.shares.get(value.version))
             if name in own.inputs:
-                reached = subject.shares_within(own, value)[0] or value in own.outputs.values()
+                reached = (
+                    bool(subject.shares_within(own, value)[0]) or value in own.outputs.values()
+                )
             # Such a value follows the place at which the gradient was stopped.
             step = subject.steps.get(value.version.call) if value.version.call else None
             follows = step is not None and step.stopped and subject.loss is not None
             if not reached and not follows and (other.path, f"{name}.grad") in theirs:
                 zeros = np.zeros_like(tensors.content(value))
-                points.append(gradient_point(own, name, tensors.leaf(zeros, value.dtype, Origin.GIVEN)))
+                points.append(
+                    gradient_point(own, name, tensors.leaf(zeros, value.dtype, Origin.GIVEN))
+                )
                 points[-1].remark = remark
     return points
 

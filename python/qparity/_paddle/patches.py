@@ -72,23 +72,38 @@ def _op(name: str, function: Wrapped) -> Wrapped:
     return _reporting("op", function, operators.as_it_is(op_named(name, function)))
 
 
+class _Namespace:
+    """A module of Paddle's, and the names in it under which ops can be called."""
+
+    def __init__(self, space: dict[str, Any], ops: dict[str, str]) -> None:
+        """`ops` has each op's own name, which is empty for to_tensor."""
+        self._space, self._ops = space, ops
+        self._own: dict[str, Any] = {}
+        self._new: dict[str, Any] = {}
+
+    def switch(self, on: bool) -> None:
+        # The user may have patched one too.
+        if on and not self._space.items() >= (self._own or {"": None}).items():
+            self._own = {name: self._space[name] for name in self._ops}
+            self._new = {
+                name: _op(self._ops[name], own) if self._ops[name] else _reporting("constant", own)
+                for name, own in self._own.items()
+            }
+        self._space.update(self._new if on else self._own)
+
+
 @functools.cache
-def _sites() -> list[tuple[dict[str, Any], str, str]]:
-    """Each namespace and name under which an op can be called, with the op's own name."""
-    own = vars(paddle._C_ops)
-    names = {id(own[name]): name for name in paddle._C_ops.__all__ if not name.startswith(_NO_OPS)}
-    names[id(paddle.to_tensor)] = ""
-    modules = [
-        module
-        for name, module in sys.modules.items()
-        if name.partition(".")[0] == "paddle" and "libpaddle" not in name
-    ]
-    return [
-        (vars(module), name, name if module is paddle._C_ops else names[id(value)])
-        for module in modules
-        for name, value in list(vars(module).items())
-        if id(value) in names and callable(value)
-    ]
+def _namespaces() -> list[_Namespace]:
+    ops = {name: name for name in paddle._C_ops.__all__ if not name.startswith(_NO_OPS)}
+    found = [_Namespace(vars(paddle._C_ops), ops)]
+    names = {id(getattr(paddle._C_ops, name)): name for name in ops} | {id(paddle.to_tensor): ""}
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] == "paddle" and "libpaddle" not in name and "_ops" not in name:
+            if own := {
+                key: names[id(each)] for key, each in vars(module).items() if id(each) in names
+            }:
+                found.append(_Namespace(vars(module), own))
+    return found
 
 
 def _apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -114,11 +129,6 @@ def _methods() -> Iterator[tuple[Any, str, Any]]:
 
 class Patches:
     def __init__(self) -> None:
-        self._functions = [
-            (space, name, own, _op(op, own) if op else _reporting("constant", own))
-            for space, name, op in _sites()
-            if (own := space.get(name)) is not None
-        ]
         self._methods = [
             (kind, name, vars(kind).get(name, _ABSENT), new) for kind, name, new in _methods()
         ]
@@ -127,8 +137,8 @@ class Patches:
     def _switch(self, on: bool) -> None:
         if on == self._on:
             return
-        for space, name, own, new in self._functions:
-            space[name] = new if on else own
+        for each in _namespaces():
+            each.switch(on)
         for kind, name, own, new in self._methods:
             if on or own is not _ABSENT:
                 setattr(kind, name, new if on else own)

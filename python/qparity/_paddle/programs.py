@@ -19,6 +19,12 @@ _ORDERS = {
     "slice": ("input", "axes", "starts", "ends", "infer_flags", "decrease_axis"),
     "slice_grad": ("input", "out_grad", "axes", "starts", "ends", "infer_flags", "decrease_axis"),
 }
+# Paddle itself never calls a gradient's kernel from Python, and some of them crash if one does.
+_SAFE_GRADIENTS = set(
+    "abs add batch_norm clip conv2d depthwise_conv2d divide dropout exp flatten floor gelu "
+    "hardsigmoid hardswish hardtanh leaky_relu log matmul max mean pool2d relu relu6 reshape round "
+    "sigmoid slice softmax sqrt squeeze subtract sum swish tanh transpose unsqueeze where".split()
+)
 
 
 @dataclasses.dataclass
@@ -97,7 +103,12 @@ def instruction_of(op: Any) -> Instruction:
 
 def kernel_of(name: str) -> str:
     """Empty if dygraph mode has none."""
-    return next((each for each in (name, name[:-1] * name.endswith("_")) if hasattr(core.eager.ops, each)), "")
+    if name.endswith("_grad") and not name.startswith("fake_"):
+        return name if name.removesuffix("_grad") in _SAFE_GRADIENTS else ""
+    return next(
+        (each for each in (name, name[:-1] * name.endswith("_")) if hasattr(core.eager.ops, each)),
+        "",
+    )
 
 
 def block_of(block: Any) -> Block:

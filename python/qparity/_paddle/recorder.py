@@ -83,7 +83,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def unseen(self, what: str) -> Iterator[None]:
-        """For work of ours. After an error in it, the step runs on and the check is inconclusive."""
+        """For work of ours. After an error in it the step runs on, to no verdict."""
         was, self.busy = self.busy, True
         try:
             yield
@@ -170,7 +170,9 @@ class Recorder:
                 operands.append(tensor)
             return ref
 
-        types = [each.dtype for each in given] or [each for each in args if type(each) is paddle.dtype]
+        types = [each.dtype for each in given] or [
+            each for each in args if type(each) is paddle.dtype
+        ]
         single = paddle.float64 not in types
         named = {name: ops.plain(each, ref_of, single) for name, each in kwargs.items()}
         by_name, operands = operands, []
@@ -188,7 +190,7 @@ class Recorder:
             for at in changed:
                 self.storages.forget(memories[at])
             pairs = [(operands[at], ref) for at, ref in changed.items()]
-            pairs += [each for each in zip(results, values, strict=False) if each[1] is not None]
+            pairs += [(each, ref) for each, ref in zip(results, values, strict=False) if ref]
             for tensor, ref in pairs:
                 self.storages.bind(tensor, ref)
             self._note(made)
@@ -238,7 +240,9 @@ class Recorder:
             self.needed.add(copy.version)
 
     def _inputs(self, values: Any) -> list[Ref | None]:
-        found = [(t, self.storages.ref(t)) for t in filter(tensors.is_tensor, ops.flattened(values))]
+        found = [
+            (t, self.storages.ref(t)) for t in filter(tensors.is_tensor, ops.flattened(values))
+        ]
         return [ref if self._flows(tensor, ref) else None for tensor, ref in found]
 
     def custom_forward(self, function: Wrapped, args: Any, kwargs: Any) -> Any:
@@ -267,7 +271,7 @@ class Recorder:
         return self._giving_gradients(known[1], functools.partial(function, args[0]), *args[1:])
 
     def hook(self, function: Wrapped, args: Any, kwargs: Any) -> Any:
-        tensor, hook = *args, *kwargs.values()
+        tensor, hook = args[0], kwargs.get("hook") or args[1]
         if not self._is_on() or self.phase != Phase.FORWARD or tensor.is_leaf:
             return function(*args, **kwargs)
         custom = Custom(self.place())
@@ -288,7 +292,11 @@ class Recorder:
             self.storages.blind = True
             return function(*given)
         outer = self.events, self.visit, self._line
-        self.events, self.visit, self._line = custom.calls, Visit(custom.place.layer), custom.place.line
+        self.events, self.visit, self._line = (
+            custom.calls,
+            Visit(custom.place.layer),
+            custom.place.line,
+        )
         try:
             with self.unseen("a gradient"):
                 custom.given = [
@@ -337,7 +345,7 @@ class Recorder:
             return run()
         execution = Execution(program, self.place(), paddle.get_rng_state(), [])
         with self.unseen("a static program"):
-            execution.feeds = [self._fed(each) for each in feeds]
+            execution.feeds = list(map(self._fed, feeds))
             self._note(execution)
         execution.raised = True
         self.busy = True
@@ -347,16 +355,15 @@ class Recorder:
             self.busy = False
         execution.raised = False
         with self.unseen("a static program"):
-            execution.after = [self._fed(each) for each in feeds]
+            execution.after = list(map(self._fed, feeds))
             for index, tensor in enumerate(ops.flattened(result)):
                 execution.outputs.append(self._output(execution, index, tensor))
             self.tape.append(execution)
         return result
 
-    def _fed(self, tensor: Any) -> Ref:
-        ref = self.storages.checked(tensor)
-        ref.version.touched = True
-        return ref
+    def _fed(self, tensor: Any) -> Ref | None:
+        empty = tensor.is_dense() and not tensors.has_values(tensor)
+        return None if empty else self.storages.checked(tensor)
 
     def _output(self, execution: Execution, index: int, tensor: Any) -> Ref | None:
         if not tensors.has_values(tensor):

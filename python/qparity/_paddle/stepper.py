@@ -68,7 +68,7 @@ class PaddleStepper:
         return within_reach(self, paddle.Tensor)
 
     def _clear_gradients(self) -> None:
-        for tensor in filter(is_trained, self.side.tensors().values()):
+        for tensor in filter(is_trained, self.side.root.parameters()):
             tensor.clear_gradient(False)
 
     @contextlib.contextmanager

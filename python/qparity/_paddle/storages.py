@@ -10,7 +10,7 @@ from qparity._trace import Origin, Ref
 
 
 def _address(tensor: Any) -> tuple[Any, ...]:
-    return tensor.data_ptr(), tensor.dtype, *tensor.shape, *tensor.get_strides()
+    return tensor.data_ptr(), tensor.element_size(), *tensor.shape, *tensor.get_strides()
 
 
 def memory_of(tensor: Any) -> int:

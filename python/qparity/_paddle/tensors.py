@@ -104,7 +104,10 @@ def content(ref: Ref) -> Array:
 def same_bits(a: Array, b: Array) -> bool:
     if a.dtype != b.dtype or a.shape != b.shape:
         return False
-    return bool(np.array_equal(a.reshape(-1).view(np.uint8), b.reshape(-1).view(np.uint8)))
+    if a.size <= 4096:
+        return bool(a.tobytes() == b.tobytes())
+    word = f"u{min(a.itemsize, 8)}"
+    return bool((a.reshape(-1).view(word) == b.reshape(-1).view(word)).all())
 
 
 def is_near(a: Ref, b: Ref) -> bool:

@@ -20,9 +20,6 @@ from qparity._paddle.interpreter import Step
 from qparity._paddle.recorder import Border, Recorder, Visit
 from qparity._trace import Call, Held, Leak, Origin, Place, Point, Ref, Run, Version
 
-_ASTRAY = (
-    "the program's own ops give another value than Paddle's executor, which reuses memory by itself"
-)
 _BETWEEN_PROGRAMS = "to_static ran them in dygraph mode; full_graph=True would show their calls"
 
 
@@ -95,20 +92,18 @@ class Timeline:
         if self.loss is not None and self.run.error is None:
             self._go_backward(self.loss)
         self._number()
+        self.run.astray = {
+            key: call for each in self.executions for key, call in each.astray.items()
+        }
         self.run.loose = self.gradients.loose
         for point in self.run.points:
             if point.phase == Phase.BACKWARD and not point.given:
                 date(point)
-            self.remark_on(point)
         doubts = (each.doubt for each in self.executions if each.doubt)
         self.run.unseen = next(doubts, _BETWEEN_PROGRAMS * self._recorder.has_gaps)
         # Where the calls went astray, those of dygraph mode may have given wrong gradients.
         if not self.gradients.astray or self.executions:
             self.run.points[:0] = self._gradient_points()
-
-    def remark_on(self, point: Point) -> None:
-        if point.ref and any(point.ref.version in each.astray for each in self.executions):
-            point.remark = _ASTRAY
 
     def _go_backward(self, loss: Ref) -> None:
         gradients = self.gradients
@@ -141,7 +136,9 @@ class Timeline:
     def shares_within(self, visit: Visit, value: Ref) -> tuple[list[Ref], bool]:
         """What a visit's calls give to the value's gradient, and whether no others give to it."""
         shares = self.gradients.shares.get(value.version, [])
-        own = [s for s in shares if s.reader in self.where and self.where[s.reader].is_within(visit)]
+        own = [
+            s for s in shares if s.reader in self.where and self.where[s.reader].is_within(visit)
+        ]
         return [each.gradient for each in own], len(own) == len(shares)
 
     def _gradient_points(self) -> list[Point]:
@@ -156,7 +153,9 @@ class Timeline:
         for visit in visits:
             for name, value in visit.outputs.items():
                 if value not in visit.inputs.values():
-                    points.append(gradient_point(visit, name, self.gradients.totals.get(value.version)))
+                    points.append(
+                        gradient_point(visit, name, self.gradients.totals.get(value.version))
+                    )
         return [each for each in points if each.ref is not None]
 
     def examine(self, tally: Tally) -> None:

@@ -44,7 +44,7 @@ class Watcher:
         self._storages = self.recorder.storages
         self._theirs = names.by_key(LEADER, leader) if leader else {}
         self._paths = {id(module): path for path, module in side.modules().items()}
-        state = side.tensors()
+        state = self._tensors = side.tensors()
         self._turned = {id(t) for key, t in state.items() if names.pairing.is_transposed(key)}
         # The tensors whose gradients are compared, and the values that those are gradients of.
         self._trained: dict[str, tuple[Any, Ref]] = {}
@@ -78,6 +78,8 @@ class Watcher:
         if error is run.error and run.error_place is not None:
             return
         place = Place(self.recorder.visit.path, self.recorder.phase, None)
+        if place.phase == Phase.BACKWARD:
+            place = place._replace(layer=ROOT)
         causes: list[BaseException | None] = [error]
         while causes[-1] is not None and len(causes) < 8:
             causes.append(causes[-1].__context__)
@@ -124,7 +126,7 @@ class Watcher:
 
     def _state(self) -> Iterator[tuple[str, str, Any]]:
         """The key of a parameter or buffer, a suffix for an optimizer's slot, and the tensor."""
-        state = self._side.tensors()
+        state = self._tensors
         yield from ((key, "", each) for key, each in state.items() if tensors.has_values(each))
         for slot, by_name in getattr(self._optimizer, "_accumulators", {}).items():
             for key, tensor in state.items():
@@ -181,7 +183,7 @@ class Watcher:
 
     def _take_gradients(self) -> None:
         """The optimizer starts afresh from them, and the reference's from the candidate's."""
-        for key in self._side.tensors().keys() - self._trained.keys():
+        for key in [each for each in self._tensors if each not in self._trained]:
             self._take(Point(key, ".grad", False, Phase.BACKWARD, None, 0, required=True), None)
         for key, (tensor, value) in self._trained.items():
             gradient = tensor._grad_ivar()
@@ -195,9 +197,13 @@ class Watcher:
                 tensors.overwrite(gradient, theirs)
             if gradient.is_dense():
                 array = tensors.content(real) if theirs is None else tensors.to_array(gradient)
-                given = self._storages.rewrite(gradient, tensors.leaf(array, real.dtype, Origin.GIVEN))
+                given = self._storages.rewrite(
+                    gradient, tensors.leaf(array, real.dtype, Origin.GIVEN)
+                )
                 given.version.previous = real.version
-                self._take(Point(key, ".grad@given", False, Phase.BACKWARD, None, 0, given=True), given)
+                self._take(
+                    Point(key, ".grad@given", False, Phase.BACKWARD, None, 0, given=True), given
+                )
 
     def update(self) -> None:
         self.recorder.visit, self.recorder.phase = Visit(OPTIMIZER), Phase.OPTIMIZER
@@ -205,10 +211,15 @@ class Watcher:
         self._optimizer.step()
 
     def _take_end(self) -> None:
-        adopted = []
+        # A buffer may have been replaced.
+        adopted, self._tensors = [], self._side.tensors()
         for key, slot, tensor in self._state():
-            ref, point = self._storages.checked(tensor), Point(key, f"{slot}@after", False, Phase.END, None, 0)
-            point.idle = ref is self._starts.get(key + slot) and not ref.version.touched
+            ref, point = (
+                self._storages.checked(tensor),
+                Point(key, f"{slot}@after", False, Phase.END, None, 0),
+            )
+            unread = not (ref.version.touched or self.timeline.executions)
+            point.idle = ref is self._starts.get(key + slot) and unread
             value = self._take(point, ref)
             # State that nothing reads stays as it is, until something does.
             if value is not None:
@@ -265,7 +276,9 @@ class Watcher:
             self.run.arguments[visit.path] = args, kwargs
         if (stock := self._side.stock(module)) is not None:
             state = self._stock_state(module, stock, "@before")
-            self.run.stock_calls[visit.path, visit.number] = StockCall(stock, module.training, state)
+            self.run.stock_calls[visit.path, visit.number] = StockCall(
+                stock, module.training, state
+            )
 
     def _leave(self, visit: Visit, module: Any, output: Any) -> None:
         self.timeline.events.append(Border(visit, leaving=True))
