@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import errno
+import json
 import os
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from qparity import _native
 from qparity._arrays import Array, numpy_type
-from qparity._keys import unescaped
+from qparity._keys import CALL_VALUE, CALLS, layer_of, unescaped
 from qparity._result import Result
 
 PathLike = str | os.PathLike[str]
@@ -49,6 +52,12 @@ class _Step(Mapping[str, Array]):
         return len(self.stored)
 
 
+def _value(step: _Step, key: str, found: dict[str, Any]) -> Any:
+    if found.keys() != {"tensor"}:
+        return found
+    return step[f"{key.removesuffix(CALLS)}.{found['tensor']}{CALL_VALUE}"]
+
+
 class Dump(Mapping[str, Array]):
     """A dump, finished or not. `dump[key]` is a tensor's history, with the step as first axis."""
 
@@ -76,6 +85,15 @@ class Dump(Mapping[str, Array]):
         if step not in self._steps:
             raise KeyError(f"{self.path} has no step {step}")
         return self._steps[step]
+
+    def calls(self) -> dict[str, list[dict[str, Any]]]:
+        """By diverging layer, its calls in their order, with an array for each tensor."""
+        return {
+            layer_of(key): json.loads(step[key].tobytes(), object_hook=partial(_value, step, key))
+            for step in self._steps.values()
+            for key, (stored, _, _) in step.stored.items()
+            if stored.endswith(CALLS)
+        }
 
     def steps_of(self, key: str) -> list[int]:
         """The steps that hold a tensor: the rows of `dump[key]`."""

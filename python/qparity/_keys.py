@@ -10,6 +10,9 @@ from typing import Any
 ROOT = "(model)"
 LOSS = "(loss)"
 LOSS_KEY = f"{LOSS}/output"
+# The suffixes of a layer's list of calls, and of each tensor that the list refers to.
+CALLS = "@calls"
+CALL_VALUE = "@value"
 
 Visit = Callable[[str, Any], Any]
 

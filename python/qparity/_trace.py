@@ -182,6 +182,9 @@ class Dialect(Protocol):
     def argument_name(self, call: Call, number: float) -> str:
         """Of the argument that is this number. Empty if the name says nothing, as "other"."""
 
+    def named(self, call: Call) -> dict[str, Any]:
+        """Its arguments by name."""
+
     def settings(self, call: Call) -> dict[str, Any]:
         """Its attributes by name, if a difference in one is to be named as such."""
 
@@ -354,6 +357,8 @@ class Run:
     wrong: list[tuple[Call, _native.Finding]] = dataclasses.field(default_factory=list)
     # Whether the reference goes on from the candidate's value at each of its points.
     adopts: bool = True
+    # Whether every version's content is held, and not only that of leaves and points.
+    holds_operands: bool = False
     # Whether a compiler made some of its calls from the user's code.
     compiled: bool = False
     # For a front end that has made its calls again: the real values that this did not reproduce.
@@ -362,6 +367,8 @@ class Run:
     astray: dict[Version, Call | None] = dataclasses.field(default_factory=dict)
     # Why tensors come from outside its calls, if the front end knows.
     unseen: str = ""
+    # What the verdict should mention.
+    note: str = ""
     # As Trace has them.
     stand_ins: dict[str, Any] = dataclasses.field(default_factory=dict)
     # How many numbers its calls made.

@@ -62,9 +62,12 @@ class Aten:
         return facts_of(call.op).short
 
     def argument_name(self, call: Call, number: float) -> str:
-        named = facts_of(call.op).named(call.args, call.kwargs).items()
+        named = self.named(call).items()
         name = next((name for name, x in named if type(x) is type(number) and x == number), "")
         return "" if name in ("other", "self") else name
+
+    def named(self, call: Call) -> dict[str, Any]:
+        return facts_of(call.op).named(call.args, call.kwargs)
 
     def settings(self, call: Call) -> dict[str, Any]:
         return {}

@@ -105,6 +105,8 @@ class CallLockstep:
         if reason := runs[LEADER].failure or runs[FOLLOWER].failure:
             verdict.reason = reason
             return False
+        for note in filter(None, (run.note for run in runs)):
+            verdict.note(note)
         self._examined_steps += mode.examined
         self._work = max(run.work for run in runs)
         findings.begin_step(training)

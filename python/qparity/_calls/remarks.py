@@ -48,12 +48,13 @@ def _blame_the_executor(found: Difference, runs: list[Run], names: Names) -> lis
 
 
 def _other_places(found: Difference, runs: list[Run]) -> list[str]:
-    """Of a stretch that runs through several layers, in which the candidate's calls are unseen."""
+    """Of a stretch in which the candidate's calls are unseen."""
     if not runs[LEADER].unseen or found.blame.calls[LEADER] or found.finding.cause:
         return []
     calls = (call for call in runs[FOLLOWER].calls if call in found.inputs)
     layers = list({c.place.layer: None for c in calls if c.place.phase == found.entry.phase})
-    return [f"it may lie in any of {some(layers)}, since {runs[LEADER].unseen}"] * (len(layers) > 1)
+    where = f"in any of {some(layers)}" if len(layers) > 1 else "earlier"
+    return [f"it may lie {where}, since {runs[LEADER].unseen}"]
 
 
 def _other_settings(found: Difference, runs: list[Run], names: Names) -> list[str]:

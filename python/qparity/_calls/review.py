@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from qparity import _native
-from qparity._calls import arrays, rows, sharing
+from qparity._calls import arrays, listing, rows, sharing
 from qparity._calls.difference import SIDES, Blame, Difference
 from qparity._calls.findings import Findings
 from qparity._calls.judge import Memory, StepJudge
@@ -240,4 +240,7 @@ class Review:
         if not whole:
             return kept
         inputs = rows.inputs_of(found[0].layer, self.side_runs[FOLLOWER].trace)
+        for role, run in enumerate(self._runs):
+            for layer in {each.layer: None for each in found} if run.holds_operands else ():
+                kept += listing.rows_of(layer, role, run, self._names)
         return kept + self._probe_rows + inputs

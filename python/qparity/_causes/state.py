@@ -187,7 +187,12 @@ def stale_scale(case: Case) -> Cause | None:
             spacing = np.diff(levels[1 - side], prepend=0).min() * ratio
             steps = levels[side] / spacing
             fresh = levels[side] / (spacing / ratio)
-            if close(steps, np.rint(steps)) and not close(fresh, np.rint(fresh)):
+            # Any number is a whole multiple of a small enough spacing.
+            if (
+                steps.max() <= 1024
+                and close(steps, np.rint(steps))
+                and not close(fresh, np.rint(fresh))
+            ):
                 text = f"{case.names[side]} rounds with the scale from before the update"
                 return Cause("stale-scale", text, side)
     return None

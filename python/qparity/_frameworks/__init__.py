@@ -12,6 +12,12 @@ from qparity._native import Error
 _OLDEST_TORCH = (2, 7)
 
 
+def _require_paddle(version: str, wanted: str, *starts: str) -> None:
+    # A build from source has no number.
+    if not version.startswith((*starts, "0.0.0")):
+        raise Error(f"qparity needs {wanted}, and this is {version}")
+
+
 def side_for(model: Any, name: str) -> Side:
     torch, paddle = sys.modules.get("torch"), sys.modules.get("paddle")
     if torch and isinstance(model, (torch.nn.Module, torch.export.ExportedProgram)):
@@ -22,11 +28,13 @@ def side_for(model: Any, name: str) -> Side:
 
         return torch_side(model, name)
     if paddle and isinstance(model, paddle.nn.Layer):
+        _require_paddle(paddle.__version__, "Paddle 3 or 2.6", "3.", "2.6.")
         from qparity._frameworks.paddle_side import PaddleSide
 
         return PaddleSide(model, name)
     program, outputs = model if isinstance(model, tuple) and len(model) == 2 else (model, None)
     if paddle and isinstance(program, paddle.static.Program):
+        _require_paddle(paddle.__version__, "Paddle 3 for a static Program", "3.")
         from qparity._frameworks.paddle_program import ProgramSide
 
         return ProgramSide(program, outputs, name)

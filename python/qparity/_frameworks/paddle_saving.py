@@ -27,7 +27,7 @@ def _values(tensor: Any) -> Callable[[Any], None]:
     saved = tensor.detach().clone()
     if not tensor.is_dense():
         return lambda target: target.copy_(saved, True)
-    memory = paddle.base.core.DenseTensor()
+    memory = type(tensor.get_tensor())()
     memory._share_data_with(tensor.get_tensor())
 
     def put(target: Any) -> None:

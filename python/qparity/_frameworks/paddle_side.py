@@ -68,8 +68,7 @@ class PaddleSide(Side):
         self.tappable = self.shows_hooks = not self._loaded
         places = (each.place for each in self.tensors().values())
         self._place = next(places, None)
-        on_cpu = "cpu" in self.device()
-        self.shows_calls = on_cpu and int(paddle.version.major) != 2
+        self.shows_calls = "cpu" in self.device()
 
     def named_modules(self) -> Iterator[tuple[str, Any]]:
         yield from self.root.named_sublayers(include_self=True)

@@ -81,6 +81,9 @@ class PaddleDialect:
         found = (n for n, x in ops.named(call).items() if type(x) is type(number) and x == number)
         return "" if (name := next(found, "")) in ("x", "y", "value") else name
 
+    def named(self, call: Call) -> dict[str, Any]:
+        return ops.named(call)
+
     def settings(self, call: Call) -> dict[str, Any]:
         return {name: each for name, each in ops.named(call).items() if name in _SETTINGS}
 

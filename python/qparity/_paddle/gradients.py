@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import paddle
 
+from qparity._keys import numbered
 from qparity._native import Phase
 from qparity._paddle import dialect, ops, tensors
 from qparity._paddle.evaluate import REFUSALS
@@ -128,7 +129,7 @@ def backward_call(call: Call, wanted: tuple[int, ...], totals: dict[int, Ref]) -
         settings = tuple(each for each in call.args if isinstance(each, (int, float)))
         return dialect.new_call(Op(name, _passed_on), (totals[0], *settings), {}, place)
     function = functools.partial(_gradients_of, call, wanted, tuple(totals))
-    names = (*("out_grad",) * len(totals), *call.op.arguments)
+    names = (*(numbered("out_grad", at + 1) for at in range(len(totals))), *call.op.arguments)
     op = Op(name, function, (call.op, wanted, tuple(totals)), names)
     return dialect.new_call(op, (*totals.values(), *call.args), call.kwargs, place)
 

@@ -4,7 +4,7 @@ their kernels without passing through Python."""
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import paddle
@@ -31,6 +31,7 @@ _SCALINGS: dict[str, Callable[[float], tuple[float, float]]] = {
     "__rsub__": lambda number: (-1.0, number),
     "__truediv__": lambda number: (1 / number, 0.0),
 }
+_INDEXING = {"_getitem_dygraph": "slice", "_setitem_dygraph": "set_value_"}
 _SCALE = op_named("scale")
 # The op that is given a tensor and its new value.
 STORE = Op("assign_out_", lambda target, value: value, "store")
@@ -72,12 +73,20 @@ def _indexing(name: str, method: str) -> Form:
     return lambda args: (op, (args[0], isinstance(args[1], tuple), *args[1:]))
 
 
-FORMS: dict[str, Form] = {
-    **{f"__{key}__": _operator(f"__{key}__", name) for key, name in _BINARY.items()},
-    **{f"__r{key}__": _operator(f"__r{key}__", name) for key, name in _BINARY.items()},
-    **{f"__{key}__": _operator(f"__{key}__", name) for key, name in _COMPARISONS.items()},
-    "_getitem_dygraph": _indexing("slice", "_getitem_dygraph"),
-    "_setitem_dygraph": _indexing("set_value_", "_setitem_dygraph"),
-    **dict.fromkeys(("clone", "contiguous", "_copy_to"), lambda args: (ops.MOVE, args[:1])),
-    **dict.fromkeys(("copy_", "set_tensor"), lambda args: (STORE, args[:2])),
-}
+def _forms() -> Iterator[tuple[str, Form]]:
+    names = {f"__{key}__": name for key, name in (_BINARY | _COMPARISONS).items()}
+    names |= {f"__r{key}__": name for key, name in _BINARY.items()}
+    # Older releases lack some.
+    has = functools.partial(hasattr, paddle.Tensor)
+    for method in filter(has, names):
+        yield method, _operator(method, names[method])
+    for method in filter(has, _INDEXING):
+        yield method, _indexing(_INDEXING[method], method)
+    for method in filter(has, ("clone", "contiguous", "_copy_to")):
+        yield method, lambda args: (ops.MOVE, args[:1])
+    for method in filter(has, ("copy_", "set_tensor")):
+        yield method, lambda args: (STORE, args[:2])
+
+
+# By the name of the tensor's method.
+FORMS = dict(_forms())

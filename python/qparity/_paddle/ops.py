@@ -121,7 +121,9 @@ def refs_in(call: Call) -> list[Ref]:
 
 
 def named(call: Call) -> dict[str, Any]:
-    return dict(zip(call.op.arguments, call.args, strict=False)) | call.kwargs
+    """By position where a name is not known."""
+    names = dict(enumerate(call.op.arguments))
+    return {names.get(at, str(at)): each for at, each in enumerate(call.args)} | call.kwargs
 
 
 def apply(

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import linecache
 import sys
 import threading
@@ -17,7 +18,6 @@ from unittest import mock
 import paddle
 from paddle.autograd.py_layer import PyLayer, PyLayerBackward
 from paddle.base import core
-from paddle.jit.dy2static.pir_partial_program import PartialProgramLayer
 from paddle.jit.dy2static.program_translator import StaticFunction
 
 from qparity._frameworks.paddle_program import ProgramLayer
@@ -26,6 +26,9 @@ from qparity._paddle.ops import op_named
 
 _NO_OPS = ("get_core_ops", "run_program", "_", "legacy")
 _ABSENT = object()
+_RELEASE = int(paddle.version.major), int(paddle.version.minor)
+# Paddle 2 has another kind of program, which stays closed to us.
+SHOWS_PROGRAMS = _RELEASE[0] != 2
 Wrapped = Callable[..., Any]
 
 
@@ -45,6 +48,7 @@ class Listener(Protocol):
     def layer(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
     def translate(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
     def raw_program(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
+    def closed_program(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
     def program(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
 
 
@@ -127,6 +131,16 @@ def _methods() -> Iterator[tuple[Any, str, Any]]:
     yield PyLayer, "apply", classmethod(_reporting("custom_forward", _apply))
 
 
+def _runners() -> list[tuple[Any, str, str]]:
+    """Every program that to_static or jit.load runs goes through one of these."""
+    package = paddle.jit.dy2static
+    if not SHOWS_PROGRAMS:
+        kind = package.partial_program.PartialProgramLayer
+        return [(kind, name, "closed_program") for name in ("__call__", "sot_call")]
+    kind = importlib.import_module(f"{package.__name__}.pir_partial_program").PartialProgramLayer
+    return [(kind, name, "program") for name in ("__call__", "sot_call")]
+
+
 class Patches:
     def __init__(self) -> None:
         self._methods = [
@@ -161,10 +175,7 @@ class Patches:
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, _thread, "listener", getattr(_thread, "listener", None))
             _thread.listener = target
-            for kind, name, method in (
-                (StaticFunction, "__call__", "translate"),
-                (PartialProgramLayer, "call_run_impl_with_hook", "program"),
-            ):
+            for kind, name, method in [(StaticFunction, "__call__", "translate"), *_runners()]:
                 new = _reporting(method, getattr(kind, name))
                 stack.enter_context(mock.patch.object(kind, name, new))
             stack.enter_context(self._switched(True))
@@ -172,7 +183,8 @@ class Patches:
 
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:
-        with self._switched(False), _keeping_lines():
+        noting = _keeping_lines() if _RELEASE >= (3, 1) else contextlib.nullcontext()
+        with self._switched(False), noting:
             yield
 
 

@@ -104,7 +104,8 @@ def instruction_of(op: Any) -> Instruction:
 def kernel_of(name: str) -> str:
     """Empty if dygraph mode has none."""
     if name.endswith("_grad") and not name.startswith("fake_"):
-        return name if name.removesuffix("_grad") in _SAFE_GRADIENTS else ""
+        safe = name.removesuffix("_grad") in _SAFE_GRADIENTS
+        return name if safe and hasattr(core.eager.ops, name) else ""
     return next(
         (each for each in (name, name[:-1] * name.endswith("_")) if hasattr(core.eager.ops, each)),
         "",

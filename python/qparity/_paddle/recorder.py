@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import paddle
 
 from qparity._keys import LOSS
@@ -19,6 +20,7 @@ from qparity._paddle.gradients import Applied, Custom, Entry
 from qparity._paddle.patches import Patches, Wrapped
 from qparity._paddle.storages import Storages, memory_of
 from qparity._trace import ITEM, Call, Leak, Line, Origin, Place, Point, Ref, Run, Version
+from qparity._types import dtype_named
 
 
 @dataclasses.dataclass(eq=False)
@@ -327,22 +329,49 @@ class Recorder:
         with self.patches.lifted():
             return function(*args, **kwargs)
 
+    def closed_program(self, function: Wrapped, args: Any, kwargs: Any) -> Any:
+        self._run.compiled = self.storages.blind = True
+        self._run.unseen = f"the programs of Paddle {paddle.__version__} cannot be looked into"
+        self._run.note = f"{self._run.unseen}, so only outputs, gradients and state were compared"
+        return function(*args, **kwargs)
+
     def program(self, function: Wrapped, args: Any, kwargs: Any) -> Any:
-        layer, inputs, parameters = args[:3]
+        layer, inputs = args
         read = functools.partial(programs.translated, layer.program)
         program = self._cache.setdefault(id(layer.program), functools.cache(read))
-        return self._execute(program, [*inputs, *parameters], lambda: function(*args, **kwargs))
+        outputs: list[Any] = []
+
+        def nesting(nest: Wrapped, flat: list[Any]) -> Any:
+            outputs.extend(flat)
+            return nest(flat)
+
+        def run() -> tuple[Any, list[Any]]:
+            with contextlib.ExitStack() as stack:
+                for name in ("restore", "quick_restore"):
+                    spy = functools.partial(nesting, getattr(layer._outputs, name))
+                    setattr(layer._outputs, name, spy)
+                    stack.callback(delattr, layer._outputs, name)
+                return function(*args, **kwargs), outputs
+
+        given = [
+            each
+            for each in paddle.utils.flatten(inputs)
+            if isinstance(each, (paddle.Tensor, np.ndarray))
+        ]
+        return self._execute(program, [*given, *layer._params], run)
 
     def raw_program(self, function: Wrapped, args: Any, kwargs: Any) -> Any:
         layer, given, variant = args
         feeds = given | layer.variables()
         read = functools.partial(programs.raw, variant, list(feeds))
         program = self._cache.setdefault(id(variant), functools.cache(read))
-        return self._execute(program, list(feeds.values()), lambda: function(*args))
+        return self._execute(program, list(feeds.values()), lambda: (function(*args),) * 2)
 
     def _execute(self, program: Callable[[], programs.Program], feeds: list[Any], run: Any) -> Any:
+        """`run` gives the result, and the program's outputs as a flat list."""
+        self._run.compiled = True
         if not self._is_on() or self.phase != Phase.FORWARD:
-            return run()
+            return run()[0]
         execution = Execution(program, self.place(), paddle.get_rng_state(), [])
         with self.unseen("a static program"):
             execution.feeds = list(map(self._fed, feeds))
@@ -350,18 +379,20 @@ class Recorder:
         execution.raised = True
         self.busy = True
         try:
-            result = run()
+            result, outputs = run()
         finally:
             self.busy = False
         execution.raised = False
         with self.unseen("a static program"):
             execution.after = list(map(self._fed, feeds))
-            for index, tensor in enumerate(ops.flattened(result)):
+            for index, tensor in enumerate(outputs):
                 execution.outputs.append(self._output(execution, index, tensor))
             self.tape.append(execution)
         return result
 
     def _fed(self, tensor: Any) -> Ref | None:
+        if isinstance(tensor, np.ndarray):
+            return tensors.leaf(tensor.copy(), dtype_named(tensor.dtype.name), Origin.OUTSIDE)
         empty = tensor.is_dense() and not tensors.has_values(tensor)
         return None if empty else self.storages.checked(tensor)
 

@@ -122,7 +122,6 @@ class PaddleStepper:
                 if self.optimizer is not None:
                     watcher.update()
         run = watcher.run
-        run.adopts, run.compiled = False, bool(watcher.timeline.executions)
         self._has_run_a_program |= run.compiled
         if not (side.eager or self._has_run_a_program or run.error):
             run.failure = run.failure or nothing_made_static(side.name)

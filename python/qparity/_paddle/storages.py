@@ -15,7 +15,7 @@ def _address(tensor: Any) -> tuple[Any, ...]:
 
 def memory_of(tensor: Any) -> int:
     """The same for all the views of one tensor."""
-    return int(tensor.data_ptr() - tensor._offset())
+    return int((tensor.data_ptr() or 0) - tensor._offset())
 
 
 class Storages:

@@ -25,6 +25,8 @@ _BETWEEN_PROGRAMS = "to_static ran them in dygraph mode; full_graph=True would s
 
 @dataclasses.dataclass
 class PaddleRun(Run):
+    adopts: bool = False
+    holds_operands: bool = True
     timeline: Any = None
 
 
@@ -100,7 +102,8 @@ class Timeline:
             if point.phase == Phase.BACKWARD and not point.given:
                 date(point)
         doubts = (each.doubt for each in self.executions if each.doubt)
-        self.run.unseen = next(doubts, _BETWEEN_PROGRAMS * self._recorder.has_gaps)
+        gaps = _BETWEEN_PROGRAMS if self._recorder.has_gaps and self.gradients.blind else ""
+        self.run.unseen = self.run.unseen or next(doubts, gaps)
         # Where the calls went astray, those of dygraph mode may have given wrong gradients.
         if not self.gradients.astray or self.executions:
             self.run.points[:0] = self._gradient_points()

@@ -118,10 +118,15 @@ class Watcher:
         point = Point(path, name, True, Phase.FORWARD, None, 0, author)
         value = self._take(point, ref)
         if value is not None and tensor.is_dense() and memory_of(tensor) not in self._given_memory:
-            if tensors.overwrite(tensor, value):
-                for each in self._points_of[ref.version]:
-                    each.own = each.value()
-                self.timeline.adopt(ref, tensors.to_array(tensor))
+            if not tensors.overwrite(tensor, value):
+                return point
+            if ref.version.call is None:
+                # The replay has nothing but its own content to know it by.
+                self._storages.checked(tensor)
+                return point
+            for each in self._points_of[ref.version]:
+                each.own = each.value()
+            self.timeline.adopt(ref, tensors.to_array(tensor))
         return point
 
     def _state(self) -> Iterator[tuple[str, str, Any]]:
