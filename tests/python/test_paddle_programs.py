@@ -74,7 +74,7 @@ def test_a_program_that_was_cached_without_gradients(gradients):
     if gradients:
         result.assert_agree()
     else:
-        assert found(result) == (0, "(model)", "gradient-dropped")
+        assert found(result) == (0, "", "gradient-dropped")
         assert "cached it under no_grad" in result.first.explanation
 
 
@@ -232,7 +232,12 @@ def test_another_formula_agrees_and_a_slightly_wrong_one_does_not():
 
 
 def test_what_the_default_mode_leaves_to_dygraph_is_named():
-    model = nn.Sequential(nn.Linear(10, 16), Quantizer(), nn.Linear(16, 10))
+    class Prints(Quantizer):
+        def forward(self, x):
+            print("this breaks the graph")
+            return super().forward(x)
+
+    model = around(Prints())
     assert "ran them in dygraph" in " ".join(str(check(model, static(model, False), FLAT)).split())
 
 
