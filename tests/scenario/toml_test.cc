@@ -12,8 +12,9 @@ std::string Rewritten(const std::string& text) {
 }
 
 TEST(TomlText, KeepsTheOrderOfSectionsAndWritesNumbersShort) {
-  EXPECT_EQ(Rewritten("[z]\nrate = 0.1\nbig = 1e30\nwhole = 2.0\n[a]\n[[list]]\nx = [1, -inf]\n"),
-            "list = [ { x = [ 1, -inf ] } ]\n\n[z]\nbig = 1e+30\nrate = 0.1\nwhole = 2.0\n\n[a]\n");
+  EXPECT_EQ(
+      Rewritten("[z]\nrate = 0.1\nbig = 1e30\nwhole = 2.0\n[a]\ny = -inf\n[[l]]\nx = [1]\n"),
+      "l = [ { x = [ 1 ] } ]\n\n[z]\nbig = 1e+30\nrate = 0.1\nwhole = 2.0\n\n[a]\ny = -inf\n");
 }
 
 TEST(TomlText, AnyTextComesBackInAWeightsKeyAndAsAValue) {
