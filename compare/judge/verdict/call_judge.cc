@@ -60,7 +60,8 @@ template <typename T>
   return notable == 0;
 }
 
-#if defined(__x86_64__) && defined(__GLIBC__)
+// Clang instruments the resolver, which runs before ThreadSanitizer is ready.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
 #define QPARITY_CLONES [[gnu::target_clones("avx512f", "avx2", "default")]]
 #else
 #define QPARITY_CLONES
