@@ -23,7 +23,7 @@ from qparity._keys import LOSS
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._names import Names
 from qparity._native import Entry, Phase
-from qparity._trace import OPTIMIZER, Origin, Run
+from qparity._trace import OPTIMIZER, Origin, Run, Version
 from qparity._types import epsilon_of
 
 _ROLES = FOLLOWER, LEADER
@@ -66,6 +66,7 @@ class StepJudge:
         self._latest: tuple[Pair, Rounding] | None = None
         # How far the real values of each pair that differs were allowed to.
         self._bounds: dict[Pair, Any] = {}
+        self._judged: dict[tuple[Version, ...], Pair] = {}
         self._excused: set[Pair] = set()
         self.near_ties = 0
         self.compared = 0
@@ -122,6 +123,11 @@ class StepJudge:
 
     def _judge(self, pair: Pair, gap: Gap | None, rules: Rules) -> Difference | None:
         why, key = "", pair.entry.key
+        # Where nothing is adopted, a tensor that was let through differs under its next name too.
+        versions = tuple(pair.ref(role).version for role in _ROLES)
+        if not self._adopts and self._judged.setdefault(versions, pair) is not pair:
+            self._bounds[pair] = self._bounds.get(self._judged[versions])
+            return None
         if gap is not None:
             # On a CPU the same step gets the same numbers.
             on_cpu = all(pair.ref(role).version.device == "cpu" for role in _ROLES)
@@ -313,6 +319,7 @@ class StepJudge:
         if (call := blame.calls[role]) is not None and call.place.layer != OPTIMIZER:
             summing = call.dialect.adds(call) and call.place.phase == Phase.BACKWARD
             placed = any(each and each.remark for each in pair.points)
+            placed |= not (pair.fits or self._adopts)
             if not (summing or placed) and (
                 entry.phase == Phase.BACKWARD or not self._mode.lockstep
             ):

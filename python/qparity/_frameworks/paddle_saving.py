@@ -16,7 +16,10 @@ def save(value: Any) -> Saved | None:
     if isinstance(value, paddle.nn.Layer):
         # A layer's train() and eval() also set the mode of the whole process.
         tracer = paddle.base.framework._dygraph_tracer()
-        return Saved(tracer.train_mode if tracer._train_mode else tracer.eval_mode)
+        # A program that is built meanwhile would keep what before_step has set.
+        cache = getattr(value.forward, "_program_cache", None)
+        mode = tracer.train_mode if tracer._train_mode else tracer.eval_mode
+        return Saved(mode, [] if cache is None else [vars(cache)])
     return None
 
 

@@ -65,7 +65,7 @@ class PaddleSide(Side):
         self._loaded = hasattr(self.root, "program")  # From paddle.jit.load.
         self._static = any(map(_is_static, self.modules().values()))
         self.eager = self.shares_generator = not (self._static or self._loaded)
-        self.tappable = self.shows_hooks = not self._loaded
+        self.tappable = self.shows_hooks = self.has_names = not self._loaded
         places = (each.place for each in self.tensors().values())
         self._place = next(places, None)
         self.shows_calls = "cpu" in self.device()

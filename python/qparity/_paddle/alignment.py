@@ -15,7 +15,7 @@ from typing import Any
 from qparity._keys import LOSS, layer_of
 from qparity._paddle import lines, ops
 from qparity._paddle.recorder import Border, Visit
-from qparity._paddle.tensors import shape_of
+from qparity._paddle.tensors import is_near, shape_of
 from qparity._paddle.timeline import Timeline
 from qparity._trace import Call, Origin, Ref, Version
 
@@ -56,6 +56,10 @@ class Alignment:
         }
         self._modules = subject.side.modules(), guide.side.modules()
         self._twins: dict[Call, Call] = {}
+        # The guide's calls whose twins have their constants too.
+        self._alike: set[Call] = set()
+        # The subject's values at borders that such a twin reads in place of the guide's.
+        self.firm: set[Ref] = set()
         self._ties = {tie for each in subject.executions for tie in each.ties}
         native = {(each.path, each.number): each for each in subject.visits}
         # The subject's visit for each of the guide's.
@@ -88,6 +92,8 @@ class Alignment:
                 self._place_between(own[last_i + 1 : i], events[max(last_j, 0) : j + 1], before)
             if i < len(own):
                 self._twins[events[j]] = own[i]
+                if tokens[0][i] == _token(events[j], self._keys[1]):
+                    self._alike.add(events[j])
                 self._place(own[i], self._guide.where[events[j]], events[j])
             last_i, last_j = i, j
 
@@ -158,10 +164,13 @@ class Alignment:
             if own in self._native:
                 continue
             for name, value in (theirs.outputs if border.leaving else theirs.inputs).items():
-                if border.leaving and (found := self._output(theirs, own, value)):
-                    own.outputs[name] = self._values[value.version] = found
-                elif not border.leaving and (found := self._input(own, value)):
-                    own.inputs[name] = found
+                found = (
+                    self._output(theirs, own, value) if border.leaving else self._input(own, value)
+                )
+                if (found := self._confirmed(found, value)) is not None:
+                    (own.outputs if border.leaving else own.inputs)[name] = found
+                    if border.leaving:
+                        self._values[value.version] = found
             if border.leaving:
                 yield theirs, own
 
@@ -192,14 +201,29 @@ class Alignment:
         ]
         return dict(zip(*alike, strict=False)).get(value)
 
+    def _in_place_of(self, value: Ref) -> list[tuple[Call, Ref]]:
+        """Each call of the guide's that reads it, with what its twin reads instead."""
+        return [
+            (reader, own)
+            for reader in self._readers[value.version]
+            if (twin := self._twins.get(reader)) is not None
+            for theirs, own in zip(ops.refs_in(reader), ops.refs_in(twin), strict=False)
+            if theirs is value and shape_of(own) == shape_of(value)
+        ]
+
     def _as_it_is_read(self, value: Ref) -> Ref | None:
-        """What stands in its place among the operands of the calls that read it."""
-        for reader in self._readers[value.version]:
-            if (twin := self._twins.get(reader)) is not None:
-                for theirs, own in zip(ops.refs_in(reader), ops.refs_in(twin), strict=False):
-                    if theirs is value and shape_of(own) == shape_of(value):
-                        return own
-        return None
+        return next((own for _, own in self._in_place_of(value)), None)
+
+    def _confirmed(self, found: Ref | None, value: Ref) -> Ref | None:
+        """A value that differs is not the border if the calls after it read one that does not."""
+        if found is None or is_near(found, value):
+            return found
+        read = self._in_place_of(value)
+        if read and all(is_near(own, value) for _, own in read):
+            return read[0][1]
+        if any(own is found and reader in self._alike for reader, own in read):
+            self.firm.add(found)
+        return found
 
     def _input(self, visit: Visit, value: Ref) -> Ref | None:
         twin, members = self._twin(value), self._members[visit]

@@ -205,7 +205,8 @@ def take_results(
     if call.op.draws:
         for version in call.outputs:
             version.call, version.draw = None, (call.name, *call.numbers())
-            version.origin = Origin.DRAWN
+            # Numbers that are drawn around a tensor are more than noise.
+            version.origin = Origin.OUTSIDE if call.reads else Origin.DRAWN
         call.made, call.outputs = [], []
     return call, values, changed
 

@@ -127,10 +127,12 @@ def backward_call(call: Call, wanted: tuple[int, ...], totals: dict[int, Ref]) -
         return dialect.new_call(call.op, (first, call.args[1], 0.0, True), {}, place)
     if name in FORMULAS and 0 in totals:
         settings = tuple(each for each in call.args if isinstance(each, (int, float)))
-        return dialect.new_call(Op(name, _passed_on), (totals[0], *settings), {}, place)
+        return dialect.new_call(
+            Op(name, _passed_on, made_up=True), (totals[0], *settings), {}, place
+        )
     function = functools.partial(_gradients_of, call, wanted, tuple(totals))
     names = (*(numbered("out_grad", at + 1) for at in range(len(totals))), *call.op.arguments)
-    op = Op(name, function, (call.op, wanted, tuple(totals)), names)
+    op = Op(name, function, (call.op, wanted, tuple(totals)), names, made_up=True)
     return dialect.new_call(op, (*totals.values(), *call.args), call.kwargs, place)
 
 

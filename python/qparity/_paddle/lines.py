@@ -53,7 +53,7 @@ def frames_of(callstack: list[str]) -> list[Frame]:
     for found in filter(None, map(_FRAME.match, reversed(callstack))):
         if _is_users(found[1]) is None:
             break
-        frames.append(Frame(found[1], int(found[2])))
+        frames.append(_as_written(Frame(found[1], int(found[2]))))
     return frames
 
 
@@ -67,12 +67,14 @@ def line_among(frames: list[Frame]) -> Line | None:
     return None if frame is None else Line(_code_in(frame.file), frame.number)
 
 
-def as_written(line: Line) -> Line:
+def _as_written(frame: Frame) -> Frame:
     """Of a function that `to_static` has rewritten into a file of its own."""
-    origin = global_origin_info_map.get((line.code.co_filename, line.number))
-    return (
-        line if origin is None else Line(_code_in(origin.location.filepath), origin.location.lineno)
-    )
+    origin = global_origin_info_map.get(frame)
+    return frame if origin is None else Frame(origin.location.filepath, origin.location.lineno)
+
+
+def line_at(file: str, number: int) -> Line | None:
+    return line_among([_as_written(Frame(file, number))])
 
 
 def lies_in_forward(frame: Frame, module: Any) -> bool:

@@ -100,7 +100,8 @@ def _infer_borders(subject: Timeline, guide: Timeline, role: int, names: Names) 
         _pair_between_programs(subject, guide, alignment)
     if not subject.gradients.blind and run.error is None:
         run.points += _missing_gradients(subject, guide, visits, alignment)
-    _drop_doubtful(subject, guide, role, names, native)
+    firm = {point for point in run.points if point.ref in alignment.firm}
+    _drop_doubtful(subject, guide, role, names, native | firm)
 
 
 def _pair_between_programs(subject: Timeline, guide: Timeline, alignment: Alignment) -> None:
@@ -181,9 +182,9 @@ def _missing_gradients(
 
 
 def _drop_doubtful(
-    subject: Timeline, guide: Timeline, role: int, names: Names, native: set[Point]
+    subject: Timeline, guide: Timeline, role: int, names: Names, firm: set[Point]
 ) -> None:
-    """An inferred border places a difference, and is not enough to make one."""
+    """A border that is not firm places a difference, and is not enough to make one."""
     theirs = names.by_key(1 - role, guide.run)
 
     def differs(key: str, point: Point) -> bool:
@@ -193,6 +194,6 @@ def _drop_doubtful(
         return not tensors.is_near(point.ref, other.ref)
 
     points = names.by_key(role, subject.run)
-    if not subject.run.error and not any(differs(k, p) for k, p in points.items() if p in native):
+    if not subject.run.error and not any(differs(k, p) for k, p in points.items() if p in firm):
         doubtful = {point for key, point in points.items() if differs(key, point)}
         subject.run.points = [each for each in subject.run.points if each not in doubtful]

@@ -34,6 +34,8 @@ class Op:
     variant: Any = None
     # The names of its positional arguments, where they are known.
     arguments: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    # It stands for a gradient's kernel that ran unseen.
+    made_up: bool = dataclasses.field(default=False, compare=False)
 
     @functools.cached_property
     def writes(self) -> bool:

@@ -100,8 +100,13 @@ def _by_sensitivity(
     sizes = [each.size for each in (*call.reads, *call.outputs) if each.size]
     terms = max(sizes, default=1) / min(sizes, default=1)
     # A norm's kernel scales before it subtracts the mean, and a variance may be next to nothing.
-    floor = ops.named(call).get("epsilon") if "norm" in call.name else None
+    named = ops.named(call)
+    floor = named.get("epsilon") if "norm" in call.name else None
     cancelling = largest(next(iter(rows.values()))) / math.sqrt(floor) / 4 if floor else 0
+    # And its gradient is a difference of terms of this size.
+    factors = (named.get(name) for name in ("out_grad", "saved_variance") if floor)
+    sizes_of_factors = [largest(rows[each.version]) for each in factors if each is not None]
+    least = math.prod(sizes_of_factors) if sizes_of_factors else 0
     bounds = []
     for value, spread in zip(expected, spreads, strict=True):
         if value.dtype.kind != "f":
@@ -110,5 +115,7 @@ def _by_sensitivity(
         usual = np.quantile(spread, 0.75) if spread.size else 0
         summing = FLOAT32_EPSILON * max(math.sqrt(terms), terms / 16) * largest(value)
         noise = _MARGIN * np.maximum(spread, usual * (1 + math.sqrt(terms) / 16))
-        bounds.append(noise + summing + 16 * (1 + cancelling) * epsilon * largest(value))
+        bounds.append(
+            noise + summing + 16 * (1 + cancelling) * epsilon * max(largest(value), least)
+        )
     return bounds

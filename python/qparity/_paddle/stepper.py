@@ -108,7 +108,10 @@ class PaddleStepper:
         args, kwargs, target = given
         training = mode.training and self.loss is not None
         self._clear_gradients()
-        with side.running(training), watcher.watching(given, args, kwargs):
+        # to_static would cache a program without gradients, and use it for training too.
+        as_it_is = not training and not (side.eager and (side.other or side).eager)
+        running = contextlib.nullcontext() if as_it_is else side.running(training)
+        with running, watcher.watching(given, args, kwargs):
             output = side.call(args, kwargs)
             if self.loss is not None:
                 loss = self.loss(output, target)

@@ -10,6 +10,9 @@ from qparity._trace import Origin, Ref
 
 
 def _address(tensor: Any) -> tuple[Any, ...]:
+    # Paddle aborts if it is asked for the strides of some empty tensors.
+    if not tensor._is_initialized():
+        return (id(tensor),)
     return tensor.data_ptr(), tensor.element_size(), *tensor.shape, *tensor.get_strides()
 
 

@@ -163,12 +163,10 @@ class Timeline:
 
     def examine(self, tally: Tally) -> None:
         """Each call that Paddle was seen to make, or that a program has."""
-        gradients = self.gradients.forward_of
         for call in self.run.calls:
-            made_again = call in gradients and gradients[call] not in self.steps
             # A kernel may leave a result that nothing reads as it found its memory.
             used = [(at, r) for at, r in call.made if r.version.touched or r.version.observed]
-            if call.op == ops.MOVE or made_again or not used:
+            if call.op == ops.MOVE or call.op.made_up or not used:
                 continue
             part = dataclasses.replace(call, made=used, outputs=[ref.version for _, ref in used])
             rows = {each: each.held.flat for each in call.reads if each.held}

@@ -86,9 +86,8 @@ class Watcher:
         for cause in filter(None, causes):
             for frame, number in traceback.walk_tb(cause.__traceback__):
                 path = self._paths.get(id(frame.f_locals.get("self")))
-                place = place._replace(layer=path or place.layer)
-                if (line := lines.users_line(frame)) is not None and line.code is frame.f_code:
-                    place = place._replace(line=lines.as_written(line._replace(number=number)))
+                line = lines.line_at(frame.f_code.co_filename, number)
+                place = Place(path or place.layer, place.phase, line or place.line)
         run.error, run.error_place, run.error_op = error, place, ""
 
     # Points
