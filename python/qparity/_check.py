@@ -19,6 +19,7 @@ from qparity._lockstep.doubts import COPY_ADVICE
 from qparity._lockstep.journal import Journal
 from qparity._lockstep.lockstep import Lockstep
 from qparity._lockstep.narrow import narrow_down
+from qparity._lockstep.pairing import class_name
 from qparity._lockstep.player import Player
 from qparity._restore import restoring
 from qparity._result import Result
@@ -80,7 +81,9 @@ def check(
     if optimizer is not None and loss is None and step is None:
         raise ValueError("an optimizer needs a loss to minimize; pass loss= or step=")
     frameworks = {side.framework for side in sides}
-    by_calls = all(side.shows_calls for side in sides) and len(frameworks) == 1
+    by_calls = all(side.shows_calls for side in sides) and (
+        len(frameworks) == 1 or _meet_by_calls(sides)
+    )
     if step is not None and not (by_calls and frameworks == {"torch"}):
         raise ValueError("step= needs two eager PyTorch models; for any other pair pass loss=")
     if keep_going and not by_calls:
@@ -139,6 +142,14 @@ def _stepper(
     from qparity._aten.stepper import TorchStepper
 
     return TorchStepper(side, loss, optimizer, step)
+
+
+def _meet_by_calls(sides: list[Side]) -> bool:
+    """For two frameworks. A static program gets its layers from its model in dygraph mode, and
+    cannot take the candidate's dropout masks."""
+    names = map(class_name, sides[0].modules().values())
+    follows = sides[0].eager or "Dropout" not in names
+    return follows and all(side.tappable and _is_on_cpu(side) for side in sides)
 
 
 def _is_on_cpu(side: Side) -> bool:

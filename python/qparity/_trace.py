@@ -84,6 +84,8 @@ class Version:
     # For random numbers: the op and its settings.
     draw: tuple[Any, ...] = ()
     device: str = "cpu"
+    # For an optimizer's slot: in how many steps it was rounded, such as Adam's power of beta.
+    age: int = 0
 
 
 class Geometry(NamedTuple):

@@ -1,6 +1,7 @@
 """PyTorch against Paddle: other names, transposed weights, other generators."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -50,16 +51,25 @@ def pair(quantizer=LikePaddle):
     return ours, theirs
 
 
-def check(ours, theirs, **options):
+ADAM = (
+    lambda params: torch.optim.Adam(params, 1e-3),
+    lambda params: paddle.optimizer.Adam(1e-3, parameters=params),
+)
+MOMENTUM = (
+    lambda params: torch.optim.SGD(params, 0.03, 0.9),
+    lambda params: paddle.optimizer.Momentum(0.03, 0.9, parameters=params),
+)
+ORDERS = pytest.mark.parametrize("order", [1, -1], ids=["torch-paddle", "paddle-torch"])
+GRAPHS = pytest.mark.parametrize("static", [False, True], ids=["dygraph", "static"])
+
+
+def check(ours, theirs, order=1, static=False, optimizer=ADAM, data=None, **options):
+    theirs = paddle.jit.to_static(theirs, full_graph=True) if static else theirs
     return qparity.check(
-        ours,
-        theirs,
-        batches(shape=(32, 10)),
-        loss=(torch.nn.functional.cross_entropy, paddle.nn.functional.cross_entropy),
-        optimizer=(
-            lambda params: torch.optim.Adam(params, 1e-3),
-            lambda params: paddle.optimizer.Adam(1e-3, parameters=params),
-        ),
+        *(ours, theirs)[::order],
+        data or batches(shape=(32, 10)),
+        loss=(torch.nn.functional.cross_entropy, paddle.nn.functional.cross_entropy)[::order],
+        optimizer=optimizer[::order],
         before_step=lambda model, step: model.eval() if step == 3 else model.train(),
         **options,
     )
@@ -71,7 +81,8 @@ def test_the_same_model_agrees():
     assert not result.notes
 
 
-def test_dropout_is_followed_in_the_run_without_taps_too():
+@pytest.mark.parametrize("either_judge", ["modules"], indirect=True)
+def test_dropout_is_followed_in_the_run_without_taps_too(either_judge):
     class Unsteady(paddle.nn.Layer):
         """Differs in the last bit from one run to the next, as a GPU's atomic sums do."""
 
@@ -111,3 +122,90 @@ def test_each_frameworks_own_rounding_of_ties_is_found():
         rounded = HomeMade.rounded
 
     assert found(check(*pair(HalfToEven))) == (0, "0.input_quant", "tie-rounding")
+
+
+class TorchCall(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+class PaddleCall(paddle.nn.Layer):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def check_convolutions(ours=torch.relu, theirs=paddle.nn.functional.relu, eps=1e-5, **options):
+    """The last pool divides by 9, and Paddle's backward kernel has a ninth in float32."""
+    torch.manual_seed(0)
+    nn = torch.nn
+    layers = nn.Conv2d(2, 4, 3, bias=False), nn.BatchNorm2d(4), TorchCall(ours), nn.MaxPool2d(2)
+    ours = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 4))
+    nn = paddle.nn
+    layers = nn.Conv2D(2, 4, 3, bias_attr=False), nn.BatchNorm2D(4, epsilon=eps), PaddleCall(theirs)
+    theirs = nn.Sequential(
+        *layers, nn.MaxPool2D(2), nn.AdaptiveAvgPool2D(1), nn.Flatten(), nn.Linear(4, 4)
+    )
+    for name, weight in ours.state_dict().items():
+        if name.endswith(("weight", "bias")):
+            theirs.state_dict()[name].set_value(
+                (weight.T if weight.ndim == 2 else weight).contiguous().numpy()
+            )
+    draw = np.random.RandomState(0)
+    data = [(draw.randn(4, 2, 8, 8).astype("float32"), np.arange(4)) for _ in range(4)]
+    data[1] = tuple(map(paddle.to_tensor, data[1]))
+    options.setdefault("accept", {"1/*var*": "Paddle's running variance is biased"})
+    return check(ours, theirs, data=data, **options)
+
+
+@ORDERS
+@GRAPHS
+@pytest.mark.parametrize("optimizer", [MOMENTUM, ADAM], ids=["momentum", "adam"])
+def test_convolutions_agree(order, static, optimizer):
+    check_convolutions(order=order, static=static, optimizer=optimizer).assert_agree()
+
+
+@ORDERS
+@GRAPHS
+def test_a_small_factor_is_found_with_its_op_and_line(order, static):
+    def scaled(x):
+        return paddle.nn.functional.relu(x) * 1.0001
+
+    result = check_convolutions(theirs=scaled, order=order, static=static)
+    assert found(result) == (0, "2", "operand-scaled")
+    line = f"test_across_frameworks.py:{scaled.__code__.co_firstlineno + 1}"
+    assert re.search(rf"pd_op\.scale +{line}", str(result))
+
+
+@ORDERS
+def test_differences_of_meaning_are_found(order):
+    variance = check_convolutions(order=order, accept=None)
+    assert found(variance)[:2] == (0, "1") and re.search("1/(running_var|_variance)", str(variance))
+    assert found(check_convolutions(order=order, eps=1e-6)) == (0, "1", "attribute-changed")
+    faster = ADAM[0], lambda params: paddle.optimizer.Adam(1.01e-3, parameters=params)
+    assert found(check_convolutions(order=order, optimizer=faster)) == (0, "0", "optimizer-setting")
+
+
+@ORDERS
+def test_other_random_numbers_are_inconclusive(order):
+    noisy = lambda x: x + torch.randn_like(x), lambda x: x + paddle.randn(x.shape)
+    text = str(check_convolutions(*noisy, order=order))
+    assert text.startswith("INCONCLUSIVE") and "random numbers" in text
+
+
+@ORDERS
+@GRAPHS
+def test_the_reference_takes_the_candidates_dropout_mask(order, static):
+    def at(rate):
+        layers = torch.nn.Dropout(0.3), paddle.nn.Dropout(rate)
+        return check_convolutions(*layers, order=order, static=static, optimizer=MOMENTUM)
+
+    at(0.3).assert_agree()
+    assert found(at(0.6)) == (0, "2.function", "attribute-changed")

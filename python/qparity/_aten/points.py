@@ -14,7 +14,9 @@ import torch
 
 from qparity._aten import tensors
 from qparity._aten.storages import Storages
+from qparity._aten.tensors import HeldTensor
 from qparity._calls import arrays
+from qparity._calls.masks import Masks
 from qparity._keys import numbered
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._names import Names
@@ -29,7 +31,10 @@ Drawn = Callable[[Call, list[tuple[Any, Ref]]], None]
 class Points:
     """All its methods expect to run unseen by the recorder."""
 
-    def __init__(self, run: Run, storages: Storages, names: Names, leader: Run | None) -> None:
+    def __init__(
+        self, run: Run, storages: Storages, names: Names, leader: Run | None, masks: Masks
+    ) -> None:
+        self._masks = masks
         self._points_of: dict[Version, list[Point]] = {}
         self._storages = storages
         self._run = run
@@ -65,8 +70,9 @@ class Points:
             elif tensors.same_bits(tensor, value):
                 point.same, value = True, None
                 alike = ref.geometry == theirs.ref.geometry and not transposed
-                if alike and ref.covers() and theirs.ref.covers() and theirs.ref.version.held:
-                    self._storages.share(tensor, ref.version, theirs.ref.version.held)
+                held = theirs.ref.version.held
+                if alike and ref.covers() and theirs.ref.covers() and isinstance(held, HeldTensor):
+                    self._storages.share(tensor, ref.version, held)
         return value
 
     def adopt(self, point: Point, tensor: Any) -> Any:
@@ -155,8 +161,10 @@ class Points:
             point.generator_state = source.get_state()
 
         def drawn(call: Call, noise: list[tuple[Any, Ref]]) -> None:
-            for each in noise:
-                share(*each)
+            for tensor, ref in noise:
+                share(tensor, ref)
+                if (kept := self._masks.in_place_of(ref, call.place.layer)) is not None:
+                    self._storages.overwrite(tensor, torch.tensor(kept))
             self._run.draws[tensors.to_array(source.get_state()).tobytes()] = call
 
         return drawn

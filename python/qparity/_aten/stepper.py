@@ -104,6 +104,8 @@ class TorchStepper:
         state = plain_state(side).values()
         dtype = next((each.dtype for each in state if each.is_floating_point()), None)
         own = {side.memory(each) for each in state}
+        if side.other is not None and side.other.framework != side.framework:
+            batch = side.take(batch, side.other, False)
         batch = batches.copied(batch, side.device(), dtype if cast else None, own, not self.step)
         given = batches.tensors_of(batch)
         watcher.state.know(self._constants)

@@ -129,6 +129,8 @@ def view(flat: Any, ref: Ref, dtype: DType | None = None) -> Any:
 
 def real_value(point: Point) -> Any:
     """What the side itself computed."""
+    if point.ref is not None and not isinstance(point.ref.version.held, HeldTensor):
+        return torch.from_numpy(np.array(point.value())).to(torch_type(point.dtype()))
     if point.own is not None or point.ref is None:
         return point.own
     assert point.ref.version.held is not None

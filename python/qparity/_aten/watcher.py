@@ -18,6 +18,7 @@ from qparity._aten.recorder import Recorder
 from qparity._aten.state import StatePoints, date
 from qparity._aten.storages import Storages
 from qparity._aten.tensors import unseen
+from qparity._calls.masks import Masks
 from qparity._calls.tally import Tally
 from qparity._frameworks.side import Side
 from qparity._keys import LOSS, layer_of
@@ -50,7 +51,7 @@ class Watcher:
         state = side.tensors()
         self._places = Places({id(each): layer_of(key) for key, each in state.items()})
         self._storages = Storages(self.run, leader)
-        self._points = Points(self.run, self._storages, names, leader)
+        self._points = Points(self.run, self._storages, names, leader, Masks(side, names, leader))
         self.state = StatePoints(side, stepped, self.run, self._storages, self._points)
         self.recorder = Recorder(self.run, self._places, self._storages, self._points, tally, known)
         turned = {id(t) for key, t in state.items() if names.pairing.is_transposed(key)}

@@ -103,7 +103,10 @@ class Blamer:
         # Against nothing at all, every call is a suspect.
         if not calls_in(self._nodes[1 - role]):
             return self._roots[role][0].call if self._nodes[role] else None
-        return next(iter(calls_in(self._suspects[role] or self._lone[role])), None)
+        calls = calls_in(self._suspects[role] or self._lone[role])
+        # An optimizer begins by filling its slots.
+        working = (each for each in calls if each.reads or each.place.phase != Phase.OPTIMIZER)
+        return next(working, next(iter(calls), None))
 
     def _printing(self, node: Node, operands: dict[Version, Any]) -> list[Any]:
         results = replay.in_float64(node, operands)

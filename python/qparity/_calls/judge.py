@@ -27,6 +27,8 @@ from qparity._trace import OPTIMIZER, Origin, Run
 from qparity._types import epsilon_of
 
 _ROLES = FOLLOWER, LEADER
+# One rounding in float32 of a ratio by which a kernel multiplies an index of up to 512.
+_KERNEL_CONSTANTS = 2.0**-15
 
 
 class Rules(Protocol):
@@ -126,7 +128,8 @@ class StepJudge:
             # On a CPU the same step gets the same numbers.
             on_cpu = all(pair.ref(role).version.device == "cpu" for role in _ROLES)
             alike = self._mode.lockstep and on_cpu
-            if not alike and opacity.draws_differently(self._graph, pair):
+            chance = self._names.pairing.across and opacity.may_be_chance(self._graph, pair)
+            if chance or (not alike and opacity.draws_differently(self._graph, pair)):
                 rules.cannot_compare(
                     pair.entry,
                     f"{key} differs, but it depends on random numbers that the sides draw in "
@@ -176,10 +179,19 @@ class StepJudge:
             return why
         if gap.finding is None:
             return "a call cannot be made again, or only one side has a constant that was rounded"
+        if self._names.pairing.across and self._may_be_in_a_kernel(pair, gap):
+            return "a kernel may hold a constant of its own in float32, as Paddle's pools do"
         if self._mode.lockstep and not self._wrong.lead_to(pair):
             if not all(map(self._real(pair).is_faithful, _ROLES)):
                 return "the calls do not account for the values"
         return ""
+
+    def _may_be_in_a_kernel(self, pair: Pair, gap: Gap) -> bool:
+        """Whether the gap is slight, and no argument accounts for it."""
+        size = _KERNEL_CONSTANTS * arrays.size_of(gap.values[FOLLOWER])
+        if not arrays.is_float(gap.values[FOLLOWER]) or arrays.mismatch(*gap.values, size):
+            return False
+        return not Blamer(self._graph, pair, gap).blame().cause
 
     # The values that the sides really computed
 

@@ -18,6 +18,7 @@ from qparity._calls import arrays, replay
 from qparity._calls.graph import Graph, Node
 from qparity._calls.pairs import Pair
 from qparity._lockstep.pairing import FOLLOWER, LEADER
+from qparity._native import Phase
 from qparity._trace import ITEM, Call, Origin, Version, is_short
 from qparity._types import epsilon_of
 
@@ -89,7 +90,7 @@ def _slack_of_tensors(nodes: list[Node]) -> dict[Node, float]:
             epsilon = min(epsilon, FLOAT32_EPSILON)
         # State may have been computed, as by folding. A constant was rounded once.
         once = epsilon > FLOAT32_EPSILON and not version.observed
-        slack[node] = epsilon * (1.5 / _MARGIN if once else 1)
+        slack[node] = epsilon * (1.5 / _MARGIN if once else 1 + version.age / _MARGIN)
     return slack
 
 
@@ -127,6 +128,7 @@ class Meaning:
 
     def _second_look(self) -> Iterator[tuple[Pair, Gap | None]]:
         nodes = self._graph.unshared()
+        self._across = len({node.call.dialect for node in nodes if node.call}) > 1
         self._roundings = _lone_roundings(nodes)
         self._slack = _slack_of_tensors(nodes)
         sizes = [size for each in self._roundings for size in each.values()]
@@ -180,6 +182,8 @@ class Meaning:
         # Flips that spread through a long stretch would excuse anything.
         size = arrays.largest(values[FOLLOWER])
         spreading = usual > 2**10 * self._coarsest * size
+        # An optimizer has none. Adam's 1 - beta2 magnifies the rounding of beta2 as much.
+        spreading &= not (self._across and pair.entry.phase == Phase.END)
         gap = arrays.largest(arrays.gap(*values))
         # And a constant in a half type makes the bound no tighter than measured noise.
         coarse = self._coarsest > FLOAT32_EPSILON and gap > 2**10 * FLOAT32_EPSILON * size

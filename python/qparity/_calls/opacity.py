@@ -8,6 +8,7 @@ import numpy as np
 
 from qparity._calls import replay
 from qparity._calls.graph import Graph, Node, calls_in, stretch
+from qparity._calls.masks import drop_rate
 from qparity._calls.pairs import Pair
 from qparity._names import Names
 from qparity._trace import Leak, Origin, Run, Version, is_short
@@ -77,6 +78,16 @@ def _draws(stretches: list[list[Node]]) -> list[set[tuple[Any, ...]]]:
 def _at_other_rates(stretches: list[list[Node]]) -> bool:
     own, theirs = _draws(stretches)
     return own != theirs and {draw[0] for draw in own} == {draw[0] for draw in theirs}
+
+
+def may_be_chance(graph: Graph, pair: Pair) -> bool:
+    """For two frameworks: whether random numbers take part, but for a dropout against none."""
+    stretches = [stretch(root) for root in graph.roots[pair]]
+    return any(
+        any(node.version for node in other) or None in map(drop_rate, draws)
+        for draws, other in zip(_draws(stretches), stretches[::-1], strict=True)
+        if draws
+    )
 
 
 def draws_differently(graph: Graph, pair: Pair) -> bool:

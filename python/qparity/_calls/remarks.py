@@ -21,7 +21,7 @@ def add_remarks(found: Difference, runs: list[Run], names: Names) -> None:
     finding.explanation = "; ".join(filter(None, [finding.explanation, *remarks]))
     compiled = [role for role in _ROLES if runs[role].compiled]
     in_the_model = found.entry.layer != LOSS and found.entry.phase not in (Phase.START, Phase.END)
-    if not finding.side and len(compiled) == 1 and in_the_model:
+    if not finding.side and len(compiled) == 1 and in_the_model and not names.pairing.across:
         finding.side = SIDES[compiled[0]]
         finding.side_reason = "a static program has to do what the dygraph does"
 

@@ -8,6 +8,7 @@ the noise that rounding errors of the working type make in a replay from the rea
 from __future__ import annotations
 
 import copy
+import dataclasses
 import math
 from typing import Any
 
@@ -40,6 +41,7 @@ class Rounding:
         made |= anchors.rounded_types({n.version for side in self.nodes for n in side if n.version})
         losses = (call.operand_loss for call in calls)
         self.epsilon = max(FLOAT32_EPSILON, *map(epsilon_of, made), *losses)
+        self._across = len({call.dialect for call in calls}) > 1
         self._half = self.epsilon > FLOAT32_EPSILON
         self._longest = max([1, *(version.size for call in calls for version in call.reads)])
         self._plain: dict[int, Any] = {}
@@ -93,6 +95,8 @@ class Rounding:
         self, values: tuple[Any, Any], sizes: tuple[int, ...], roles: tuple[int, ...]
     ) -> Any:
         floor = bound = self.floor(values[0])
+        if self._across and arrays.mismatch(*values, bound) is not None:
+            floor = bound = floor + self._of_rounded_constants()
         spread = arrays.zeros_like(values[0])
         for seed, size in enumerate(sizes):
             if arrays.mismatch(*values, bound) is None:
@@ -105,6 +109,24 @@ class Rounding:
             usual = arrays.upper_quartile(spread, values[0])
             bound = floor + (2 if self._half else 4) * np.maximum(spread, usual)
         return bound
+
+    def _of_rounded_constants(self) -> Any:
+        """Where only one side's kernels round them, as that side's 1 - 0.999 is 1e-5 off."""
+
+        def moved(value: Any) -> Any:
+            inexact = isinstance(value, float) and float(np.float32(value)) != value
+            return value * (1 + FLOAT32_EPSILON) if inexact else value
+
+        def compute(node: Node, operands: dict[Version, Any]) -> list[Any]:
+            if node.call is not None:
+                args, kwargs = node.call.mapped(moved)
+                call = dataclasses.replace(node.call, args=args, kwargs=kwargs)
+                node = dataclasses.replace(node, call=call)
+            return replay.in_float64(node, operands)
+
+        role = next(r for r in (FOLLOWER, LEADER) if self.calls[r][0].dialect.rounds_constants)
+        plain, other = self.exact(role), self._replay(role, compute)
+        return 0.0 if plain is None or other is None else arrays.gap(plain, other)
 
     def _shaken(self, role: int, size: float, seed: int) -> Any:
         size *= self.epsilon * (1 if self._half else 4)

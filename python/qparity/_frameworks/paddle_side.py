@@ -48,6 +48,11 @@ def _is_static(layer: Any) -> bool:
     return any(each.__name__ == "StaticFunction" for each in type(layer.forward).__mro__)
 
 
+def dygraph_only() -> contextlib.AbstractContextManager[Any]:
+    translator = paddle.jit.dy2static.program_translator.ProgramTranslator()
+    return mock.patch.object(translator, "enable_to_static", False)
+
+
 def nothing_made_static(name: str) -> str:
     return (
         f"paddle.jit.to_static ran no static graph for the {name}, so dygraph would be "
@@ -137,8 +142,7 @@ class PaddleSide(Side):
             f"the {self.name}'s layers were tapped in dygraph mode, and its static graph was "
             "judged as a whole"
         )
-        translator = paddle.jit.dy2static.program_translator.ProgramTranslator()
-        with mock.patch.object(translator, "enable_to_static", False):
+        with dygraph_only():
             return super().call_tapped(tap, args, kwargs)
 
     def why_not_compiled(self, run: Callable[[], object]) -> str | None:

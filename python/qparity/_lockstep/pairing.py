@@ -44,6 +44,7 @@ class Pairing:
     def __init__(self, sides: list[Side], states: list[dict[str, Array]]) -> None:
         self._modules = [side.modules() for side in sides]
         self._states = states
+        self.across = sides[FOLLOWER].framework != sides[LEADER].framework
         # The leader's key or path, to the follower's.
         self.state: dict[str, str] = {}
         self.twins = {path: path for path in self._modules[LEADER] if path in self._modules[0]}

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import paddle
 
 from qparity import _native
+from qparity._calls.masks import Masks
 from qparity._native import Phase
 from qparity._paddle import evaluate, ops, oracle, tensors
 from qparity._paddle.evaluate import ROUNDINGS
@@ -174,6 +175,15 @@ def coming_mask(call: Call) -> Ref | None:
     ref = tensors.leaf(mask, dtype_named("uint8"), Origin.DRAWN)
     ref.version.draw = call.name, known["p"]
     return ref
+
+
+def with_their_mask(call: Call, mask: Ref, masks: Masks) -> Callable[..., Any] | None:
+    """Stands in for a dropout, whose kernel cannot be handed a mask."""
+    if (kept := masks.in_place_of(mask, call.place.layer)) is None:
+        return None
+    tensors.content(mask)[...] = kept
+    known, given = ops.named(call), tensors.to_tensor(kept, mask.dtype)
+    return lambda x, *_: ops.DROPOUT.function(x, given, known["p"], known["mode"])
 
 
 def take_results(

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from qparity._arrays import Array
 from qparity._native import Phase
 from qparity._paddle import dialect, ops, tensors
 from qparity._paddle.gradients import Gradients, Share
@@ -62,7 +63,8 @@ class Execution:
         self.astray: dict[Version, Call | None] = {}
         self._interpreter: Interpreter | None = None
 
-    def forward(self) -> list[Call]:
+    def forward(self, originals: dict[Version, Array]) -> list[Call]:
+        """`originals` has what the executor gave, where the reference has adopted another value."""
         program = self.program()
         interpreter = Interpreter(dict(zip(program.feeds, self.feeds, strict=False)), self.place)
         variables = [interpreter.named[name] for name in program.feeds]
@@ -83,14 +85,19 @@ class Execution:
             self._interpreter = interpreter
             results += [each.value for each in variables]
             for result, real in zip(results, [*self.outputs, *self.after], strict=True):
-                self._tie(result, real)
+                self._tie(result, real, originals)
         return [step.call for step in self.steps] + self.ties
 
-    def _tie(self, result: Ref | None, real: Ref | None) -> None:
+    def _tie(self, result: Ref | None, real: Ref | None, originals: dict[Version, Array]) -> None:
         if result is None or real is None or result is real:
             return
         self.results[result.version] = real
-        if not tensors.is_near(result, real):
+        given = real
+        if real.version in originals:
+            given = tensors.leaf(
+                originals[real.version].reshape(tensors.shape_of(real)), real.dtype, None
+            )
+        if not tensors.is_near(result, given):
             self.doubt = "the executor's results are not what the program's ops give one by one"
             readers = (step.call for step in self.steps if result.version in step.call.reads)
             self.astray[real.version] = result.version.call or next(readers, None)

@@ -16,7 +16,7 @@ from qparity._paddle.alignment import Alignment
 from qparity._paddle.recorder import Visit
 from qparity._paddle.stand_ins import StandIn
 from qparity._paddle.timeline import Timeline, date, gradient_point
-from qparity._trace import Origin, Point, Ref
+from qparity._trace import Origin, Point, Ref, Run
 
 _ROLES = FOLLOWER, LEADER
 
@@ -45,10 +45,14 @@ def complete(timelines: list[Timeline], names: Names) -> None:
         _infer_borders(subject, guide, role, names)
     else:
         complete_alone(subject, role, names)
-    theirs = names.by_key(LEADER, timelines[LEADER].run)
-    for key, point in names.by_key(FOLLOWER, timelines[FOLLOWER].run).items():
+    mark_same(timelines[FOLLOWER].run, timelines[LEADER].run, names)
+
+
+def mark_same(follower: Run, leader: Run, names: Names) -> None:
+    theirs = names.by_key(LEADER, leader)
+    for key, point in names.by_key(FOLLOWER, follower).items():
         if point.ref is not None and (other := theirs.get(key)) and other.ref is not None:
-            own, transposed = point.value(), names.is_transposed(point, timelines[FOLLOWER].run)
+            own, transposed = point.value(), names.is_transposed(point, follower)
             point.same = (
                 point.ref.dtype is other.ref.dtype
                 and arrays.fits(other.shape(), own.shape, transposed)

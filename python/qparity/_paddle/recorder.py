@@ -11,6 +11,7 @@ from typing import Any
 
 import paddle
 
+from qparity._calls.masks import Masks
 from qparity._keys import LOSS
 from qparity._native import Phase
 from qparity._paddle import dialect, lines, operators, ops, programs, tensors
@@ -65,10 +66,13 @@ class Recorder:
         # In its default mode, to_static may leave some code to dygraph mode, unseen.
         self.has_gaps = False
         self.layer = layer
+        self.masks: Masks | None = None
         self._run, self._cache = run, cache
         self._line: Line | None = None
         self._customs: dict[int, tuple[Any, Custom]] = {}
         self._opening: Custom | None = None
+        # What runs in place of the op at hand.
+        self._instead: Wrapped | None = None
         self._undo: list[Callable[[], object]] = []
 
     def close(self) -> None:
@@ -121,7 +125,7 @@ class Recorder:
     def op(self, form: operators.Form, function: Wrapped, args: Any, kwargs: Any) -> Any:
         if not self._is_on():
             return function(*args, **kwargs)
-        finish, name = None, ""
+        finish, name, self._instead = None, "", None
         with self.unseen("an op"):
             op, own = form(args)
             name = ops.PREFIX + op.name
@@ -131,7 +135,7 @@ class Recorder:
                 finish = self._moving(own[0])
             else:
                 finish = self._calling(op, own, kwargs)
-        result = self._plainly(name, function, args, kwargs)
+        result = self._plainly(name, self._instead or function, args, kwargs)
         if finish is not None and result is not NotImplemented:
             with self.unseen(name):
                 finish(result)
@@ -182,6 +186,8 @@ class Recorder:
         pairs = enumerate(zip(operands, ops.refs_in(call), strict=True)) if flowing else ()
         wanted = tuple(at for at, each in pairs if self._flows(*each))
         mask = dialect.coming_mask(call)
+        if mask is not None and self.masks is not None:
+            self._instead = dialect.with_their_mask(call, mask, self.masks)
         memories = [memory_of(each) for each in operands] if op.writes else []
 
         def finish(result: Any) -> None:
@@ -323,6 +329,8 @@ class Recorder:
     # Static programs
 
     def translate(self, function: Wrapped, args: Any, kwargs: Any) -> Any:
+        if not paddle.jit.dy2static.program_translator.ProgramTranslator().enable_to_static:
+            return function(*args, **kwargs)
         self.has_gaps |= type(args[0]).__name__ == "SymbolicStaticFunction"
         with self.patches.lifted():
             return function(*args, **kwargs)

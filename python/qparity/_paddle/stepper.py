@@ -9,15 +9,15 @@ from typing import Any
 
 import paddle
 
-from qparity._calls.stepper import Mode, within_reach
+from qparity._calls.stepper import Mode, Start, within_reach
 from qparity._calls.tally import Tally
-from qparity._frameworks.paddle_side import nothing_made_static
+from qparity._frameworks.paddle_side import dygraph_only, nothing_made_static
 from qparity._frameworks.side import Side
 from qparity._keys import LOSS
-from qparity._lockstep.pairing import FOLLOWER, LEADER
+from qparity._lockstep.pairing import FOLLOWER
 from qparity._lockstep.player import split_batch
 from qparity._names import Names
-from qparity._paddle import meeting, tensors
+from qparity._paddle import across, meeting, tensors
 from qparity._paddle.dialect import PADDLE
 from qparity._paddle.timeline import PaddleRun, Timeline
 from qparity._paddle.watcher import Watcher, is_trained
@@ -43,6 +43,7 @@ class PaddleStepper:
         self.optimizer = optimizer(parameters) if optimizer and parameters else None
         self._programs: dict[int, Any] = {}
         self._has_run_a_program = False
+        self._updates = 0
         self._clear_gradients()
 
     def state(self) -> dict[str, Any]:
@@ -75,19 +76,36 @@ class PaddleStepper:
     def run(
         self, names: Names, leader: Run | None, batch: Any, mode: Mode, tally: Tally
     ) -> Iterator[Run]:
+        guide = self._guide(names, batch, mode)
         watcher = Watcher(self.side, names, leader, self.optimizer, self._programs)
         watcher.recorder.storages.constants = set(map(id, self._constants))
         watcher.recorder.storages.careful = mode.examined
         self._take_step(watcher, batch, mode)
-        timeline, other = watcher.timeline, self.side.other
+        timeline = watcher.timeline
         with watcher.recorder.unseen("a call"):
             if isinstance(leader, PaddleRun):
                 self._meet([timeline, leader.timeline], names, mode, tally)
-            elif other is not None and other.framework != self.side.framework:
-                meeting.complete_alone(timeline, LEADER if leader is None else FOLLOWER, names)
+            elif names.pairing.across:
+                across.complete(timeline, guide, names, leader)
+                across.date_slots(watcher.run, self._updates)
+                self._updates += watcher.run.updates
                 if mode.examined:
                     timeline.examine(tally)
         yield watcher.run
+
+    def _guide(self, names: Names, batch: Any, mode: Mode) -> Timeline | None:
+        """The passes in dygraph mode, where the other side cannot show a program's layers."""
+        if self.side.eager or not names.pairing.across:
+            return None
+        start, watcher = Start(self, True), Watcher(self.side, names, None, None, {})
+        stepper = self.without_updates()
+        stepper._has_run_a_program = True
+        try:
+            with dygraph_only():
+                stepper._take_step(watcher, batch, mode)
+        finally:
+            start.restore()
+        return watcher.timeline
 
     def _meet(self, timelines: list[Timeline], names: Names, mode: Mode, tally: Tally) -> None:
         runs = [each.run for each in timelines]

@@ -76,7 +76,7 @@ class Timeline:
     def open_programs(self) -> None:
         events: list[Any] = []
         for event in self.executions and self.events:
-            events += event.forward() if isinstance(event, Execution) else [event]
+            events += event.forward(self._originals) if isinstance(event, Execution) else [event]
         self.events = events or self.events
         for execution in self.executions:
             self.steps |= {step.call: step for step in execution.steps}

@@ -11,6 +11,7 @@ from typing import Any
 
 from qparity._arrays import Array
 from qparity._calls import arrays
+from qparity._calls.masks import Masks
 from qparity._frameworks.side import Side, Stock
 from qparity._keys import LOSS, ROOT, escaped, map_inputs, numbered
 from qparity._lockstep.pairing import FOLLOWER, LEADER
@@ -18,7 +19,7 @@ from qparity._lockstep.trace import StockCall
 from qparity._names import Names
 from qparity._native import Phase
 from qparity._outputs import leaves
-from qparity._paddle import lines, tensors
+from qparity._paddle import across, lines, tensors
 from qparity._paddle.patches import Wrapped
 from qparity._paddle.recorder import Border, Recorder, Visit
 from qparity._paddle.storages import memory_of
@@ -40,6 +41,7 @@ class Watcher:
         self._side, self._names, self._optimizer = side, names, optimizer
         self.run = PaddleRun()
         self.recorder = Recorder(self.run, self._call_layer, programs)
+        self.recorder.masks = Masks(side, names, leader)
         self.timeline = self.run.timeline = Timeline(self.run, self.recorder, side)
         self._storages = self.recorder.storages
         self._theirs = names.by_key(LEADER, leader) if leader else {}
@@ -129,9 +131,10 @@ class Watcher:
         state = self._tensors
         yield from ((key, "", each) for key, each in state.items() if tensors.has_values(each))
         for slot, by_name in getattr(self._optimizer, "_accumulators", {}).items():
+            name = across.slot_name(self._optimizer, slot) if self._names.pairing.across else slot
             for key, tensor in state.items():
                 if tensor.name in by_name:
-                    yield key, f".{slot}", by_name[tensor.name]
+                    yield key, f".{name}", by_name[tensor.name]
 
     def _given(self, tensor: Any) -> Ref:
         ref = self._storages.known(tensor) or tensors.copy_of(tensor, Origin.GIVEN)
