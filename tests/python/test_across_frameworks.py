@@ -11,6 +11,7 @@ from models import HomeMade, QLinear, batches, found
 # isort: split
 import paddle
 from paddle.nn.quant.quant_layers import FakeQuantMovingAverageAbsMax
+from paddle.quantization.quanters.abs_max import FakeQuanterWithAbsMaxObserverLayer
 
 import qparity
 
@@ -209,3 +210,12 @@ def test_the_reference_takes_the_candidates_dropout_mask(order, static):
 
     at(0.3).assert_agree()
     assert found(at(0.6)) == (0, "2.function", "attribute-changed")
+
+
+@ORDERS
+def test_a_quantized_transposed_weight_in_a_static_graph(order):
+    ours, theirs = (model[0] for model in pair())
+    # Unlike the other, this quantizer can be made static, though only for training.
+    theirs.input_quant = FakeQuanterWithAbsMaxObserverLayer(None)
+    theirs.weight_quant = FakeQuanterWithAbsMaxObserverLayer(None)
+    check(ours, theirs, order, static=True, data=batches(shape=(32, 10))[:2]).assert_agree()

@@ -53,5 +53,6 @@ def complete(timeline: Timeline, guide: Timeline | None, names: Names, leader: R
         # It has made no update.
         guide.run.points = [each for each in guide.run.points if each.phase != Phase.END]
         meeting.complete([guide, timeline], _own_names(timeline.side))
+        timeline.run.transposed_calls |= guide.run.transposed_calls
     if leader is not None:
         meeting.mark_same(timeline.run, leader, names)
