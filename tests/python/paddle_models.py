@@ -17,6 +17,12 @@ import qparity
 EVAL_STEP = 2
 
 
+def start_afresh():
+    """The default translator remembers which integers have changed, from model to model."""
+    paddle.jit.sot.opcode_translator.executor.executor_cache.OpcodeExecutorCache().clear()
+    paddle.seed(0)
+
+
 def through(x, y):
     """The value of y, with the gradient of x."""
     return x + (y - x).detach()

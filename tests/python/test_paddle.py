@@ -251,7 +251,7 @@ def test_a_raw_program_with_a_wrong_gradient():
         return nn.Sequential(nn.Linear(10, 10), Leaky(), nn.Linear(10, 10))
 
     result = check(make(), program_of(make, [10]), batches(shape=(8, 10)))
-    assert found(result) == (0, "0", "gradient-scaled")
+    assert found(result) == (0, "1", "gradient-scaled")
 
 
 def test_dropout_in_a_raw_program():

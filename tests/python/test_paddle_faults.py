@@ -10,6 +10,7 @@ from paddle_models import (
     check,
     found,
     paddle,
+    start_afresh,
     static,
     stock,
     through,
@@ -137,8 +138,8 @@ HOME_MADE = {
 
 
 @pytest.fixture(autouse=True)
-def seeded():
-    paddle.seed(0)
+def afresh():
+    start_afresh()
 
 
 @MODES
@@ -152,6 +153,19 @@ def test_in_a_home_made_quantizer(kind, bits, full_graph):
     step = EVAL_STEP if kind is ObservesInEval else 0
     assert found(result) == (step, "conv.input_quant", HOME_MADE[kind]), result
     assert result.first.side == "candidate"
+
+
+@pytest.mark.parametrize("kind", [Quantizer, NotStraightThrough, OneLevelLess, ShortGradient])
+def test_with_bits_that_the_translator_has_made_an_input(kind):
+    static(Residual(8), False)(paddle.ones([8, 1, 8, 8]))
+    reference = Residual(4)
+    candidate = copy.deepcopy(reference)
+    candidate.conv.input_quant = kind(4)
+    result = check(reference, static(candidate, False), before_step=None)
+    if kind is Quantizer:
+        result.assert_agree()
+    else:
+        assert found(result) == (0, "conv.input_quant", HOME_MADE[kind]), result
 
 
 def plant_in_op(monkeypatch, model, **settings):

@@ -14,6 +14,7 @@ from paddle_models import (
     found,
     nn,
     paddle,
+    start_afresh,
     static,
     stock,
     through,
@@ -26,8 +27,8 @@ FLAT = batches(shape=(8, 10))
 
 
 @pytest.fixture(autouse=True)
-def seeded():
-    paddle.seed(0)
+def afresh():
+    start_afresh()
 
 
 def around(middle):
@@ -49,11 +50,11 @@ def test_a_watched_run_has_the_ops_and_the_bits_of_an_unwatched_one(full_graph, 
     monkeypatch.setattr(runner, "HOOKED_RUN_IMPL", staticmethod(spy))
     model, functions = Residual(4), dict(vars(paddle._C_ops)) | dict(vars(paddle.Tensor))
     candidates = static(model, full_graph), static(model, full_graph)
-    paddle.seed(1)
+    start_afresh()
     check(model, candidates[0], before_step=None).assert_agree()
     watched, seen[:] = seen[:], []
     assert functions == dict(vars(paddle._C_ops)) | dict(vars(paddle.Tensor))
-    paddle.seed(1)
+    start_afresh()
     optimizer = paddle.optimizer.Momentum(0.01, parameters=candidates[1].parameters())
     for x, target in batches():
         F.cross_entropy(candidates[1](paddle.to_tensor(x)), paddle.to_tensor(target)).backward()

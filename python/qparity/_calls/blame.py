@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from qparity._arrays import FLOAT32_EPSILON
 from qparity._calls import arrays, replay
 from qparity._calls.difference import SIDES, Blame
 from qparity._calls.graph import Graph, Node, Value, calls_in, stretch
@@ -45,11 +46,11 @@ def _fingerprint(flat: Any) -> tuple[float, ...] | None:
     return float(x.size), *map(float, sums)
 
 
-def _alike(a: tuple[float, ...] | None, b: tuple[float, ...] | None) -> bool:
+def _alike(a: tuple[float, ...] | None, b: tuple[float, ...] | None, within: float) -> bool:
     if a is None or b is None:
         return False
     return a[0] == b[0] and all(
-        math.isclose(x, y, rel_tol=1e-12) for x, y in zip(a, b, strict=True)
+        math.isclose(x, y, rel_tol=within) for x, y in zip(a, b, strict=True)
     )
 
 
@@ -88,6 +89,7 @@ class Blamer:
         kinds = (
             self._all_constants(),
             self._one_constant(),
+            self._constants_of_one_call(),
             self._roundings(),
             self._gradient_masks(),
             self._extra_calls(),
@@ -120,12 +122,16 @@ class Blamer:
         for value in others | {self._roots[1 - role]}:
             if (mark := self._prints[value]) is not None:
                 theirs.setdefault(mark[0], []).append(mark)
+        coarse = any(
+            each.dialect.rounds_constants for nodes in self._nodes for each in calls_in(nodes)
+        )
+        within = 4 * FLOAT32_EPSILON if coarse else 1e-12
         found: set[Node] = set()
         waiting = [self._roots[role]]
         while waiting:
             value = waiting.pop()
             node, mark = value[0], self._prints[value]
-            paired = mark and any(_alike(mark, each) for each in theirs.get(mark[0], ()))
+            paired = mark and any(_alike(mark, each, within) for each in theirs.get(mark[0], ()))
             if node not in found and not node.shared and (value == self._roots[role] or not paired):
                 found.add(node)
                 waiting += node.operands.values()
@@ -193,6 +199,17 @@ class Blamer:
         for x, y in sorted(swaps, key=lambda swap: abs(math.log(swap[0] / swap[1]))):
             blame = self._other_constant(numbers[FOLLOWER][x], numbers[LEADER][y], x, y)
             yield _Trial(LEADER, self._replacing(LEADER, y, x), blame)
+
+    def _constants_of_one_call(self) -> Iterator[_Trial]:
+        """Such as both ends of a clamp, in stretches that are written in other ways."""
+        for a, b in itertools.product(*self._suspects):
+            assert a.call is not None and b.call is not None
+            numbers = a.call.numbers(), b.call.numbers()
+            if a.call.op == b.call.op and len(numbers[0]) == len(numbers[1]):
+                differing = [(x, y) for x, y in zip(*numbers, strict=True) if x != y]
+                if len(differing) > 1:
+                    blame = self._other_constant(a.call, b.call, *differing[0])
+                    yield _Trial(LEADER, {b: _with_numbers(b.call, iter(numbers[0]))}, blame)
 
     def _rounder_constants(self) -> Iterator[_Trial]:
         """Where the other side has another formula, and so no constant to compare with."""

@@ -196,13 +196,12 @@ class ProgramLayer(paddle.nn.Layer):  # type: ignore[misc]
 
 
 class ProgramSide(PaddleSide):
-    has_names = False
-
     def __init__(self, program: Any, outputs: Any, name: str) -> None:
         if not paddle.in_dynamic_mode():
             raise ValueError("Paddle is in static mode; call paddle.disable_static() before check")
         super().__init__(ProgramLayer(program, outputs), name)
-        self.eager = self.shares_generator = self.tappable = self.shows_hooks = False
+        self.eager = self.shares_generator = self.tappable = False
+        self.shows_hooks = self.has_names = False
 
     def save(self, value: Any) -> Saved | None:
         return Saved(value.share_with_scope) if value is self.model else super().save(value)

@@ -22,6 +22,7 @@ from qparity._lockstep.noise import Row
 from qparity._native import Entry, Phase
 from qparity._restore import restoring_closures
 
+_LEAST_TIES = 120
 _TIE_RULES: dict[str, Callable[[Array], Array]] = {
     "to even": np.rint,
     "away from zero": lambda u: np.trunc(u + np.copysign(0.5, u)),
@@ -87,9 +88,22 @@ def _rows(layer: str, x: Array, outputs: list[Array], bound: float) -> list[Row]
     ]
 
 
+def _may_differ_at_ties(benches: list[Bench], spacing: float) -> bool:
+    """A quick screen. On an arbitrary grid few ties are exact, so few levels need more grids."""
+    tried, factor = 0, 1.0
+    while tried < _LEAST_TIES:
+        ties = _ties(benches[0].run(benches[0].ramp() * factor, factor, factor))
+        if len(ties) == 0:
+            return False
+        outputs = (each.run(ties, factor, factor) for each in benches)
+        if not np.allclose(*outputs, atol=spacing / 4):
+            return True
+        tried, factor = tried + max(len(ties), 8), factor * 1.037
+    return False
+
+
 def _probe_ties(benches: list[Bench], layer: str, spacing: float) -> Probe | None:
-    ties = _ties(benches[0].run(benches[0].ramp()))
-    if len(ties) == 0 or np.allclose(*(each.run(ties) for each in benches), atol=spacing / 4):
+    if not _may_differ_at_ties(benches, spacing):
         return None
     for reach, state, exact in _exact_grids(benches[0], spacing):
         ties = _ties(benches[0].run(benches[0].ramp() * state, reach, state))

@@ -15,7 +15,7 @@ from typing import Any
 from qparity._keys import LOSS, layer_of
 from qparity._paddle import lines, ops
 from qparity._paddle.recorder import Border, Visit
-from qparity._paddle.tensors import is_near, shape_of
+from qparity._paddle.tensors import shape_of
 from qparity._paddle.timeline import Timeline
 from qparity._trace import Call, Origin, Ref, Version
 
@@ -216,10 +216,10 @@ class Alignment:
 
     def _confirmed(self, found: Ref | None, value: Ref) -> Ref | None:
         """A value that differs is not the border if the calls after it read one that does not."""
-        if found is None or is_near(found, value):
+        if found is None or self._subject.is_near(found, self._guide, value):
             return found
         read = self._in_place_of(value)
-        if read and all(is_near(own, value) for _, own in read):
+        if read and all(self._subject.is_near(own, self._guide, value) for _, own in read):
             return read[0][1]
         if any(own is found and reader in self._alike for reader, own in read):
             self.firm.add(found)

@@ -66,6 +66,12 @@ class Interpreter:
         self.place = place
         self._values: dict[int | None, Any] = {None: None}
         self._inner = False
+        # The default translator turns a Python integer that it has seen change into an input.
+        self._numbers = {
+            ref.version
+            for ref in filter(None, feeds.values())
+            if ref.version.origin == Origin.OUTSIDE and not (tensors.shape_of(ref) or ref.dtype.eps)
+        }
         self._special: dict[str, Callable[[Instruction, list[Any]], list[Any]]] = {
             FEED: lambda op, _: [self.named.get(op.attributes["parameter_name"], Variable(None))],
             "pd_op.data": lambda op, _: [self.named[op.attributes["name"]]],
@@ -124,6 +130,8 @@ class Interpreter:
                 return number
             return int(number)
         ref = self.ref(variable)
+        if ref is not None and ref.version in self._numbers:
+            return tensors.content(ref).item()
         return ref if ref is None or ref.dtype.eps else tensors.content(ref).tolist()
 
     def _place_of(self, op: Instruction) -> Place:
@@ -171,6 +179,11 @@ class Interpreter:
         kept = {*changed.values(), *ops.flattened(list(step.results.values()))}
         call.made = [(at, ref) for at, ref in call.made if ref in kept]
         call.outputs = [ref.version for _, ref in call.made]
+        if call.reads and self._numbers.issuperset(call.reads):
+            for version in call.outputs:
+                version.call, version.origin = None, Origin.GIVEN
+            self._numbers.update(call.outputs)
+            return results
         self.steps.append(step)
         flags = op.attributes.get("stop_gradient", ())
         step.stopped = bool(flags) and all(flags)

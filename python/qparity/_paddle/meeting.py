@@ -195,7 +195,7 @@ def _drop_doubtful(
         other = theirs.get(key)
         if other is None or point.ref is None or other.ref is None:
             return other is not None and point.ref is not other.ref
-        return not tensors.is_near(point.ref, other.ref)
+        return not subject.is_near(point.ref, guide, other.ref)
 
     points = names.by_key(role, subject.run)
     if not subject.run.error and not any(differs(k, p) for k, p in points.items() if p in firm):

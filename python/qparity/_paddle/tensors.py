@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -110,9 +111,9 @@ def same_bits(a: Array, b: Array) -> bool:
     return bool((a.reshape(-1).view(word) == b.reshape(-1).view(word)).all())
 
 
-def is_near(a: Ref, b: Ref) -> bool:
+def is_near(a: Ref, b: Ref, own: Callable[[Ref], Array] = content) -> bool:
     """Within a few roundings of the largest element, as for sums in another order."""
-    x, y = content(a), content(b)
+    x, y = own(a), own(b)
     if x.size != y.size or x.squeeze().shape != y.squeeze().shape:
         return False
     x, y = x.reshape(-1), y.reshape(-1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 from typing import Any
@@ -66,6 +67,16 @@ class Timeline:
         assert ref.version.held is not None
         self._originals.setdefault(ref.version, ref.version.held.flat)
         ref.version.held = Held(array.reshape(-1))
+
+    def is_near(self, own: Ref, other: Timeline, theirs: Ref) -> bool:
+        """By what each side computed, and not by what it has adopted since."""
+        originals = collections.ChainMap(self._originals, other._originals)
+
+        def computed(ref: Ref) -> Array:
+            array = tensors.content(ref)
+            return originals.get(ref.version, array).reshape(array.shape)
+
+        return tensors.is_near(own, theirs, computed)
 
     def keep_points_alone(self) -> None:
         """For a step in which both sides gave the same bits."""
