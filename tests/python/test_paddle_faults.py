@@ -155,6 +155,27 @@ def test_in_a_home_made_quantizer(kind, bits, full_graph):
     assert result.first.side == "candidate"
 
 
+@pytest.mark.parametrize("where", ["stem.weight_quant", "fc.weight_quant", "fc.input_quant"])
+@pytest.mark.parametrize("kind", [ShortGradient, Floors, ScaledOutput, NoGradient])
+def test_in_other_places(kind, where):
+    reference = Residual(4)
+    candidate = copy.deepcopy(reference)
+    layer, name = where.split(".")
+    setattr(getattr(candidate, layer), name, kind(4))
+    assert found(check(reference, static(candidate))) == (0, where, HOME_MADE[kind])
+
+
+def test_a_fault_that_the_next_quantizer_rounds_away():
+    class Gain(paddle.nn.Layer):
+        def forward(self, x):
+            return x if paddle.in_dynamic_mode() else x * 1.00002
+
+    model = paddle.nn.Sequential(paddle.nn.Linear(8, 8), Gain(), Quantizer(4))
+    model.eval()
+    result = check(model, static(model), loss=None, optimizer=None, before_step=None)
+    assert found(result) == (0, "1", "operand-scaled")
+
+
 @pytest.mark.parametrize("kind", [Quantizer, NotStraightThrough, OneLevelLess, ShortGradient])
 def test_with_bits_that_the_translator_has_made_an_input(kind):
     static(Residual(8), False)(paddle.ones([8, 1, 8, 8]))

@@ -79,6 +79,37 @@ def test_a_program_that_was_cached_without_gradients(gradients):
         assert "cached it under no_grad" in result.first.explanation
 
 
+@MODES
+def test_a_check_without_a_loss_caches_no_such_program(full_graph):
+    model = around(Quantizer())
+    candidate = static(model, full_graph)
+    qparity.check(model, candidate, FLAT).assert_agree()
+    assert not candidate(paddle.to_tensor(FLAT[0][0])).stop_gradient
+
+
+def test_a_recurrent_layer_in_both_modes():
+    class Last(nn.LSTM):
+        def forward(self, x):
+            return super().forward(x.unsqueeze(1))[0][:, -1]
+
+    def make():
+        paddle.seed(0)
+        return around(Last(16, 16))
+
+    check(make(), make(), FLAT).assert_agree()
+
+
+def test_an_accepted_difference_is_let_through():
+    class Floors(Quantizer):
+        def rounded(self, position):
+            return position.floor()
+
+    model = around(Quantizer())
+    other = copy.deepcopy(model)
+    other[1] = Floors()
+    check(model, static(other), FLAT, accept={"1": "meant"}).assert_agree()
+
+
 def test_a_setting_that_the_cached_program_has_baked_in():
     def before_step(model, step):
         model[1].top = 127 if step < 3 else 7

@@ -331,7 +331,7 @@ class StepJudge:
         if (call := blame.calls[role]) is not None and call.place.layer != OPTIMIZER:
             summing = call.dialect.adds(call) and call.place.phase == Phase.BACKWARD
             placed = any(each and each.remark for each in pair.points)
-            placed |= not (pair.fits or self._adopts)
+            placed |= not (pair.fits or self._adopts) or self._is_unaccounted(pair)
             if not (summing or placed) and (
                 entry.phase == Phase.BACKWARD or not self._mode.lockstep
             ):
@@ -339,6 +339,12 @@ class StepJudge:
         nodes = self._real(pair).nodes if pair.fits else []
         inputs = {node.call or node.version for each in nodes for node in each}
         return Difference(entry, finding, blame, pair, inputs)
+
+    def _is_unaccounted(self, pair: Pair) -> bool:
+        """Whether a side's calls do not lead to its gradient, so that none can be blamed."""
+        made = [(run, ref.version) for run, ref in zip(self._runs, pair.refs, strict=True) if ref]
+        unseen = not pair.point.at_border and any(run.unseen and not v.call for run, v in made)
+        return unseen or any(version in run.loose for run, version in made)
 
     # Pairs that need no replay
 

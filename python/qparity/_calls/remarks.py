@@ -49,11 +49,15 @@ def _blame_the_executor(found: Difference, runs: list[Run], names: Names) -> lis
 
 def _other_places(found: Difference, runs: list[Run]) -> list[str]:
     """Of a stretch in which the candidate's calls are unseen."""
+    if found.pair and any(
+        r and r.version in run.loose for r, run in zip(found.pair.refs, runs, strict=True)
+    ):
+        return ["it may lie earlier in the pass, since the ops give another gradient one by one"]
     if not runs[LEADER].unseen or found.blame.calls[LEADER] or found.finding.cause:
         return []
     calls = (call for call in runs[FOLLOWER].calls if call in found.inputs)
     layers = list({c.place.layer: None for c in calls if c.place.phase == found.entry.phase})
-    where = f"in any of {some(layers)}" if len(layers) > 1 else "earlier"
+    where = f"in any of {some(layers)}" if len(layers) > 1 else "earlier in the pass"
     return [f"it may lie {where}, since {runs[LEADER].unseen}"]
 
 

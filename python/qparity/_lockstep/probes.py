@@ -62,20 +62,33 @@ def _ties(outputs: Array) -> Array:
     return np.asarray((levels[1:] + levels[:-1]) / 2)[1:-1]
 
 
-def _exact_grids(bench: Bench, spacing: float) -> Iterator[tuple[float, float, float]]:
-    """Searches for a `reach` and a `state` at which the spacing is a power of two. Only there is
-    a tie exact in every way of writing x / scale."""
-    for target in (2.0 ** math.ceil(math.log2(spacing)), 2.0 ** math.floor(math.log2(spacing))):
-        for moves_state, low, high in ((False, 1.0, 4096.0), (True, 0.25, 4.0)):
-            for _ in range(60):
-                factor = math.sqrt(low * high)
-                knobs = factor, factor if moves_state else 1.0
-                outputs = bench.run(bench.ramp() * knobs[1], *knobs)
-                found = _spacing(outputs) or math.inf
-                if found == target and is_whole(outputs / target):
-                    yield (*knobs, target)
-                    return
-                low, high = (factor, high) if found < target else (low, factor)
+def _knobs_for(bench: Bench, spacing: float, state: float | None) -> tuple[float, float] | None:
+    """A `reach` and a `state` that give just this spacing. Without a state, the two are one."""
+    low, high = (1.0, 4096.0) if state else (0.25, 4.0)
+    for _ in range(40):
+        factor = math.sqrt(low * high)
+        outputs = bench.run(bench.ramp() * factor, factor, state or factor)
+        found = _spacing(outputs) or math.inf
+        if found == spacing and is_whole(outputs / spacing):
+            return factor, state or factor
+        low, high = (factor, high) if found < spacing else (low, factor)
+    return None
+
+
+def _exact_grids(
+    benches: list[Bench], spacing: float
+) -> Iterator[tuple[list[tuple[float, float]], float]]:
+    """Each side's knobs for a spacing that is a power of two. Only there is a tie exact in every
+    way of writing x / scale."""
+    above = 2.0 ** math.ceil(math.log2(spacing))
+    searches = [(target, state) for target in (above, above / 2) for state in (1.0, None)]
+    # Rounding inside a quantizer may skip a spacing, unless its state is a little different.
+    searches += [(2 * above, 1 + attempt / 100) for attempt in range(1, 9)]
+    for target, state in searches:
+        if own := _knobs_for(benches[0], target, state):
+            if theirs := _knobs_for(benches[1], target, state):
+                yield [own, theirs], target
+                return
 
 
 def _rows(layer: str, x: Array, outputs: list[Array], bound: float) -> list[Row]:
@@ -105,9 +118,9 @@ def _may_differ_at_ties(benches: list[Bench], spacing: float) -> bool:
 def _probe_ties(benches: list[Bench], layer: str, spacing: float) -> Probe | None:
     if not _may_differ_at_ties(benches, spacing):
         return None
-    for reach, state, exact in _exact_grids(benches[0], spacing):
-        ties = _ties(benches[0].run(benches[0].ramp() * state, reach, state))
-        outputs = [each.run(ties, reach, state) for each in benches]
+    for knobs, exact in _exact_grids(benches, spacing):
+        ties = _ties(benches[0].run(benches[0].ramp() * knobs[0][0], *knobs[0]))
+        outputs = [each.run(ties, *own) for each, own in zip(benches, knobs, strict=True)]
         rules = [
             [name for name, rule in _TIE_RULES.items() if _follows(rule, ties / exact, y / exact)]
             for y in outputs

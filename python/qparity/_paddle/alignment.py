@@ -23,12 +23,16 @@ from qparity._trace import Call, Origin, Ref, Version
 _SYNONYMS = {"linear": "matmul", "linear_v2": "matmul", "set_value": "set_value_with_tensor"}
 
 
-def _token(call: Call, keys: dict[Version, str]) -> tuple[Any, ...]:
-    name = call.op.name.removesuffix("_")
-    shape = shape_of(call.made[0][1]) if call.made else None
-    state = next((keys[each] for each in call.reads if each in keys), None)
-    constants = tuple(each for each in call.numbers() if isinstance(each, float))
-    return _SYNONYMS.get(name, name), shape, state, constants
+def _tokens(calls: list[Call], keys: dict[Version, str]) -> tuple[Any, ...]:
+    """The first call to read some state has its key, which tells one layer from the next."""
+    unread, tokens = dict(keys), []
+    for call in calls:
+        name = call.op.name.removesuffix("_")
+        shape = shape_of(call.made[0][1]) if call.made else None
+        state = tuple(unread.pop(each) for each in call.reads if each in unread)
+        constants = tuple(each for each in call.numbers() if isinstance(each, float))
+        tokens.append((_SYNONYMS.get(name, name), shape, constants, state[:1]))
+    return tuple(tokens)
 
 
 @functools.lru_cache(maxsize=8)
@@ -80,11 +84,10 @@ class Alignment:
         places = [
             at for at, each in enumerate(events) if isinstance(each, Call) and each in forward
         ]
-        tokens = (
-            tuple(_token(each, self._keys[0]) for each in own),
-            tuple(_token(events[at], self._keys[1]) for at in places),
-        )
-        matches = [(i, places[j]) for i, j in _matches(*tokens)]
+        tokens = _tokens(own, self._keys[0]), _tokens([events[at] for at in places], self._keys[1])
+        pairs = _matches(*tokens)
+        matches = [(i, places[j]) for i, j in pairs]
+        self._alike = {events[places[j]] for i, j in pairs if tokens[0][i][:3] == tokens[1][j][:3]}
         last_i, last_j = -1, -1
         for i, j in [*matches, (len(own), len(events))]:
             if i > last_i + 1:
@@ -92,8 +95,6 @@ class Alignment:
                 self._place_between(own[last_i + 1 : i], events[max(last_j, 0) : j + 1], before)
             if i < len(own):
                 self._twins[events[j]] = own[i]
-                if tokens[0][i] == _token(events[j], self._keys[1]):
-                    self._alike.add(events[j])
                 self._place(own[i], self._guide.where[events[j]], events[j])
             last_i, last_j = i, j
 

@@ -102,7 +102,7 @@ def _infer_borders(subject: Timeline, guide: Timeline, role: int, names: Names) 
                 run.stand_ins[own.path] = StandIn(given[0], made, subject.side, state)
     if run.unseen:
         _pair_between_programs(subject, guide, alignment)
-    if not subject.gradients.blind and run.error is None:
+    if subject.shows_all_calls() and run.error is None:
         run.points += _missing_gradients(subject, guide, visits, alignment)
     firm = {point for point in run.points if point.ref in alignment.firm}
     _drop_doubtful(subject, guide, role, names, native | firm)

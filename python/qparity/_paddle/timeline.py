@@ -59,6 +59,10 @@ class Timeline:
         blind = self._recorder.storages.blind or any(each.doubt for each in self.executions)
         return Gradients(Place(LOSS, Phase.BACKWARD, None), blind)
 
+    def shows_all_calls(self) -> bool:
+        closed = any(each.doubt and not each.astray for each in self.executions)
+        return not (closed or self._recorder.storages.blind)
+
     def forward_calls(self) -> list[Call]:
         calls = (each for each in self.events if isinstance(each, Call))
         return [each for each in calls if each.place.phase == Phase.FORWARD]
