@@ -9,6 +9,7 @@ import torch  # noqa: F401  Before Paddle, whose OpenMP library may hang beside 
 import paddle
 import paddle.nn.functional as F
 from paddle import nn
+from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
 from paddle.quantization import QAT, QuantConfig
 from paddle.quantization.quanters import FakeQuanterWithAbsMaxObserver
 
@@ -19,7 +20,7 @@ EVAL_STEP = 2
 
 def start_afresh():
     """The default translator remembers which integers have changed, from model to model."""
-    paddle.jit.sot.opcode_translator.executor.executor_cache.OpcodeExecutorCache().clear()
+    OpcodeExecutorCache().clear()
     paddle.seed(0)
 
 
