@@ -3,17 +3,14 @@
 import copy
 
 import numpy as np
-import paddle
-import paddle.nn.functional as F
 import pytest
-from paddle import nn
+from paddle_models import EVAL_STEP, F, batches, check, found, nn, paddle, with_stock_quantizers
+
+# isort: split
 from paddle.nn.quant import quant_layers
-from paddle.quantization import QAT, QuantConfig
 from paddle.quantization.quanters import FakeQuanterWithAbsMaxObserver
 
 import qparity
-
-EVAL_STEP = 2
 
 
 class Net(nn.Layer):
@@ -39,28 +36,6 @@ def twins(make=Net):
     return reference, candidate
 
 
-def batches(count=4, shape=(8, 1, 8, 8)):
-    random = np.random.default_rng(0)
-    return [
-        (random.standard_normal(shape, np.float32), random.integers(10, size=shape[0]))
-        for _ in range(count)
-    ]
-
-
-def check(reference, candidate, data=None, **options):
-    defaults = {
-        "loss": F.cross_entropy,
-        "optimizer": lambda params: paddle.optimizer.Momentum(0.01, parameters=params),
-        "before_step": lambda model, step: model.eval() if step == EVAL_STEP else model.train(),
-    }
-    return qparity.check(reference, candidate, data or batches(), **defaults | options)
-
-
-def found(result):
-    assert result.verdict == "diverge", result
-    return result.first.step, result.first.layer, result.first.cause
-
-
 @pytest.fixture(autouse=True)
 def seeded():
     paddle.seed(0)
@@ -76,16 +51,11 @@ def test_twins_agree_and_are_audited():
     assert not any(each._forward_post_hooks for each in reference.sublayers())
 
 
-def quantized(model):
-    quanter = FakeQuanterWithAbsMaxObserver(moving_rate=0.9)
-    config = QuantConfig(activation=None, weight=None)
-    config.add_type_config([nn.Linear, nn.Conv2D], activation=quanter, weight=quanter)
-    return QAT(config).quantize(model)
-
-
 def test_the_quantization_api():
     model = nn.Sequential(nn.Linear(10, 10), nn.Dropout(0.5), nn.Linear(10, 10))
-    result = check(quantized(model), quantized(model), batches(shape=(8, 10)))
+    result = check(
+        with_stock_quantizers(model), with_stock_quantizers(model), batches(shape=(8, 10))
+    )
     result.assert_agree()
     assert "4 audited" in str(result)
 
@@ -156,7 +126,7 @@ def test_a_float_model_against_its_static_graph():
 @pytest.mark.parametrize("full_graph", [True, False])
 def test_qat_against_its_static_graph(full_graph):
     """In training only: Paddle 3.3.1 cannot run its quantizer's static graph in eval mode."""
-    reference, candidate = twins(lambda: quantized(float_model()))
+    reference, candidate = twins(lambda: with_stock_quantizers(float_model()))
     static = paddle.jit.to_static(candidate, full_graph=full_graph)
     check(reference, static, before_step=None).assert_agree()
 
@@ -338,7 +308,7 @@ def test_the_models_end_as_they_began(ending, optimizer):
 
 
 def test_fresh_quantizers_end_as_they_began():
-    models = twins(lambda: quantized(float_model()))
+    models = twins(lambda: with_stock_quantizers(float_model()))
     static = paddle.jit.to_static(models[1], full_graph=True)
     before = [*map(fingerprint, models)]
     check(models[0], static, before_step=None).assert_agree()

@@ -142,8 +142,14 @@ def afresh():
     start_afresh()
 
 
-@MODES
-@BITS
+@pytest.mark.parametrize(
+    ("bits", "full_graph"),
+    [
+        (4, True),
+        (8, False),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in [(8, True), (4, False)]),
+    ],
+)
 @pytest.mark.parametrize("kind", HOME_MADE, ids=lambda kind: kind.__name__)
 def test_in_a_home_made_quantizer(kind, bits, full_graph):
     reference = Residual(bits)

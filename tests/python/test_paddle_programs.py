@@ -87,6 +87,15 @@ def test_a_check_without_a_loss_caches_no_such_program(full_graph):
     assert not candidate(paddle.to_tensor(FLAT[0][0])).stop_gradient
 
 
+@MODES
+def test_an_average_that_has_come_to_rest(full_graph):
+    model = stock()
+    for layer in (model[0].weight_quanter, model[4].activation_quanter):
+        for _ in range(200):
+            layer(paddle.ones([2]))
+    check(model, static(model, full_graph), before_step=None).assert_agree()
+
+
 def test_a_recurrent_layer_in_both_modes():
     class Last(nn.LSTM):
         def forward(self, x):

@@ -13,6 +13,7 @@ from qparity._calls import arrays, opacity, rounding
 from qparity._calls.blame import Blamer
 from qparity._calls.difference import SIDES, Blame, Difference
 from qparity._calls.graph import Graph, calls_in, stretch
+from qparity._calls.inputs import Inputs
 from qparity._calls.meaning import Gap, Meaning
 from qparity._calls.pairs import Anchors, Pair
 from qparity._calls.replay import Noise
@@ -23,7 +24,7 @@ from qparity._keys import LOSS
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._names import Names
 from qparity._native import Entry, Phase
-from qparity._trace import OPTIMIZER, Origin, Run, Version
+from qparity._trace import OPTIMIZER, Run, Version
 from qparity._types import epsilon_of
 
 _ROLES = FOLLOWER, LEADER
@@ -64,6 +65,7 @@ class StepJudge:
         self._graph = Graph(runs, pairs)
         self._anchors = Anchors(pairs)
         self._adopts = all(run.adopts for run in runs)
+        self._inputs = Inputs(runs, self._graph, self._anchors, mode, self._real)
         self._wrong = WrongCalls(runs, pairs, names, self._real)
         self._latest: tuple[Pair, Rounding] | None = None
         # How far the real values of each pair that differs were allowed to.
@@ -153,14 +155,14 @@ class StepJudge:
             self._memory.opaque.setdefault(pair.entry.layer, why)
         if pair in self._excused or self._within_last_digits(pair) or self._wrong.lead_to(pair):
             return None
-        if why and (self._is_comparable(pair) or self._starts_near(pair)):
+        if why and (self._inputs.are_equal(pair) or self._starts_near(pair)):
             finding = self._real_mismatch(pair, rounding.USUAL, _ROLES)
-        elif self._is_comparable(pair):
+        elif self._inputs.are_equal(pair):
             finding = self._real_mismatch(pair, rounding.GENEROUS, (FOLLOWER,))
         elif not why and not self._adopts and (found := self._unfaithful(pair)) is not None:
             return found
-        elif why and not self._adopts and self._is_transparent(pair):
-            finding = self._real(pair).on_their_inputs(self._own_inputs(pair))
+        elif why and not self._adopts and self._inputs.are_all_seen(pair):
+            finding = self._real(pair).on_their_inputs(self._inputs.own(pair))
             self._bounds[pair] = arrays.largest(arrays.gap(*pair.values())) * (finding is None)
         else:
             if why:
@@ -207,39 +209,10 @@ class StepJudge:
             self._latest = pair, Rounding(pair, self._anchors, self._memory.noise)
         return self._latest[1]
 
-    def _is_comparable(self, pair: Pair) -> bool:
-        """Whether they come from equal inputs, so that no flip can have spread."""
-        if self._mode.lockstep:
-            if not self._adopts and not all(each.same for each in self._own_inputs(pair)):
-                return False
-            return not self._mode.misled
-        real = self._real(pair)
-        if self._graph.is_identical(pair) and real.is_in_one_type():
-            return True
-        return pair.entry.phase == Phase.END and all(
-            call.place.layer in (OPTIMIZER, LOSS) for calls in real.calls for call in calls
-        )
-
-    def _own_inputs(self, pair: Pair) -> list[Pair]:
-        """The pairs that its stretch starts from, at which each side kept its own value."""
-        leaves = (node.version for nodes in self._real(pair).nodes for node in nodes)
-        found = (each for leaf in leaves if leaf for each in self._anchors.pairs.get(leaf, ()))
-        itself = {pair.ref(role).version for role in _ROLES}
-        others = (p for p in found if itself.isdisjoint(p.ref(role).version for role in _ROLES))
-        return [p for p in others if not p.point.given and p.point.own is None]
-
     def _starts_near(self, pair: Pair) -> bool:
         if self._mode.lockstep:
-            return all(map(self._within_last_digits, self._own_inputs(pair)))
+            return all(map(self._within_last_digits, self._inputs.own(pair)))
         return pair.entry.layer == LOSS
-
-    def _is_transparent(self, pair: Pair) -> bool:
-        """Whether the reference's calls show all that it makes of the stretch's inputs."""
-        real, paired = self._real(pair), self._anchors.pairs
-        leaves = [node.version for node in real.nodes[FOLLOWER] if node.version]
-        unseen = any(each.origin == Origin.OUTSIDE and each not in paired for each in leaves)
-        seen = bool(real.calls[FOLLOWER]) and not unseen and not self._runs[FOLLOWER].leaks
-        return seen and real.is_faithful(FOLLOWER)
 
     def _unfaithful(self, pair: Pair) -> Difference | None:
         """Where the real values cannot be held to each other, each is held to its own calls."""
@@ -283,7 +256,8 @@ class StepJudge:
         if pair.key not in self._memory.differing and self._graph.is_identical(pair):
             return True
         if self._within_last_digits(pair) or (
-            self._is_comparable(pair) and not self._real_mismatch(pair, rounding.USUAL, (FOLLOWER,))
+            self._inputs.are_equal(pair)
+            and not self._real_mismatch(pair, rounding.USUAL, (FOLLOWER,))
         ):
             self._excused.add(pair)
         return pair not in self._excused
@@ -295,7 +269,7 @@ class StepJudge:
         real, values = self._real(pair), pair.values()
         bound = self._bounds[pair] = real.floor(values[0])
         # The real values, where they show it, are the ones that the user knows.
-        finding = arrays.mismatch(*values, bound) if self._is_comparable(pair) else None
+        finding = arrays.mismatch(*values, bound) if self._inputs.are_equal(pair) else None
         replayed = None
         if finding is None or 8 * finding.differing < gap.finding.differing:
             finding, replayed = gap.finding, (*gap.values, gap.bound)
@@ -315,7 +289,7 @@ class StepJudge:
         blame = Blame(firsts)
         if gap is None:
             blame.explanation = "the sides are equal in float64, so one of them loses its digits"
-        if gap is None and self._is_comparable(pair):
+        if gap is None and self._inputs.are_equal(pair):
             astray = [role for role in _ROLES if not self._real(pair).is_faithful(role)]
             if len(astray) == 1:
                 finding.side = SIDES[astray[0]]

@@ -202,7 +202,7 @@ def take_results(
     for at, (ref, tensor) in enumerate(zip(ops.refs_in(call), operands, strict=True)):
         if call.op.writes and tensors.has_values(tensor):
             now = tensors.copy_of(tensor, None)
-            returned = bool(results) and tensor is results[0]
+            returned = any(tensor is each for each in results)
             if returned or not tensors.same_bits(tensors.content(now), tensors.content(ref)):
                 changed[at] = give(call, -1 - at, now)
     values: list[Ref | None] = []

@@ -9,10 +9,11 @@ import contextlib
 import functools
 import importlib
 import linecache
+import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 from unittest import mock
 
 import paddle
@@ -32,24 +33,13 @@ SHOWS_PROGRAMS = _RELEASE[0] != 2
 Wrapped = Callable[..., Any]
 
 
-class Listener(Protocol):
-    """Each method makes the call that it is told of, and gives its result."""
+class Listener(NamedTuple):
+    """Its methods are given a function of Paddle's with the arguments, and make that call."""
 
-    # While it is set, Paddle's functions are the listener's own to use.
-    busy: bool
-
-    def op(self, form: operators.Form, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
-    def constant(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
-    def leak(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
-    def hook(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
-    def custom_forward(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
-    def custom_context(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
-    def custom_backward(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
-    def layer(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
-    def translate(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
-    def raw_program(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
-    def closed_program(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
-    def program(self, function: Wrapped, args: Any, kwargs: Any) -> Any: ...
+    recorder: Any
+    py_layers: Any
+    launches: Any
+    layer: Wrapped
 
 
 _thread = threading.local()
@@ -58,22 +48,24 @@ _thread = threading.local()
 def listener() -> Any:
     """This thread's, unless it is busy."""
     found = getattr(_thread, "listener", None)
-    return None if found is None or found.busy else found
+    return None if found is None or found.recorder.busy else found
 
 
 @functools.cache
 def _reporting(method: str, function: Wrapped, *more: Any) -> Wrapped:
+    handler = operator.attrgetter(method)
+
     def report(*args: Any, **kwargs: Any) -> Any:
         if (target := listener()) is None:
             return function(*args, **kwargs)
-        return getattr(target, method)(*more, function, args, kwargs)
+        return handler(target)(*more, function, args, kwargs)
 
     return report
 
 
 @functools.cache
 def _op(name: str, function: Wrapped) -> Wrapped:
-    return _reporting("op", function, operators.as_it_is(op_named(name, function)))
+    return _reporting("recorder.op", function, operators.as_it_is(op_named(name, function)))
 
 
 class _Namespace:
@@ -90,7 +82,9 @@ class _Namespace:
         if on and not self._space.items() >= (self._own or {"": None}).items():
             self._own = {name: self._space[name] for name in self._ops}
             self._new = {
-                name: _op(self._ops[name], own) if self._ops[name] else _reporting("constant", own)
+                name: _op(self._ops[name], own)
+                if self._ops[name]
+                else _reporting("recorder.constant", own)
                 for name, own in self._own.items()
             }
         self._space.update(self._new if on else self._own)
@@ -117,18 +111,18 @@ def _apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _methods() -> Iterator[tuple[Any, str, Any]]:
     tensor = paddle.Tensor
     for name, form in operators.FORMS.items():
-        yield tensor, name, _reporting("op", getattr(tensor, name), form)
+        yield tensor, name, _reporting("recorder.op", getattr(tensor, name), form)
     for kind, name, method in (
-        (tensor, "numpy", "leak"),
-        (tensor, "_getitem_from_offset", "leak"),
-        (tensor, "register_hook", "hook"),
-        (PyLayerBackward, "__init__", "custom_context"),
-        (PyLayerBackward, "backward", "custom_backward"),
+        (tensor, "numpy", "recorder.leak"),
+        (tensor, "_getitem_from_offset", "recorder.leak"),
+        (tensor, "register_hook", "py_layers.hook"),
+        (PyLayerBackward, "__init__", "py_layers.context"),
+        (PyLayerBackward, "backward", "py_layers.backward"),
         (paddle.nn.Layer, "__call__", "layer"),
-        (ProgramLayer, "run", "raw_program"),
+        (ProgramLayer, "run", "launches.raw_program"),
     ):
         yield kind, name, _reporting(method, getattr(kind, name))
-    yield PyLayer, "apply", classmethod(_reporting("custom_forward", _apply))
+    yield PyLayer, "apply", classmethod(_reporting("py_layers.forward", _apply))
 
 
 def _runners() -> list[tuple[Any, str, str]]:
@@ -136,9 +130,9 @@ def _runners() -> list[tuple[Any, str, str]]:
     package = paddle.jit.dy2static
     if not SHOWS_PROGRAMS:
         kind = package.partial_program.PartialProgramLayer
-        return [(kind, name, "closed_program") for name in ("__call__", "sot_call")]
+        return [(kind, name, "launches.closed_program") for name in ("__call__", "sot_call")]
     kind = importlib.import_module(f"{package.__name__}.pir_partial_program").PartialProgramLayer
-    return [(kind, name, "program") for name in ("__call__", "sot_call")]
+    return [(kind, name, "launches.program") for name in ("__call__", "sot_call")]
 
 
 class Patches:
@@ -175,7 +169,10 @@ class Patches:
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, _thread, "listener", getattr(_thread, "listener", None))
             _thread.listener = target
-            for kind, name, method in [(StaticFunction, "__call__", "translate"), *_runners()]:
+            for kind, name, method in [
+                (StaticFunction, "__call__", "launches.translate"),
+                *_runners(),
+            ]:
                 new = _reporting(method, getattr(kind, name))
                 stack.enter_context(mock.patch.object(kind, name, new))
             stack.enter_context(self._switched(True))

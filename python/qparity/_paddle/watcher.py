@@ -20,7 +20,9 @@ from qparity._names import Names
 from qparity._native import Phase
 from qparity._outputs import leaves
 from qparity._paddle import across, lines, tensors
-from qparity._paddle.patches import Wrapped
+from qparity._paddle.launches import Launches
+from qparity._paddle.patches import Listener, Wrapped
+from qparity._paddle.py_layers import PyLayers
 from qparity._paddle.recorder import Border, Recorder, Visit
 from qparity._paddle.storages import memory_of
 from qparity._paddle.timeline import PaddleRun, Timeline
@@ -40,7 +42,10 @@ class Watcher:
         """`leader` is the candidate's run, if this is the reference."""
         self._side, self._names, self._optimizer = side, names, optimizer
         self.run = PaddleRun()
-        self.recorder = Recorder(self.run, self._call_layer, programs)
+        recorder = self.recorder = Recorder(self.run)
+        self._listener = Listener(
+            recorder, PyLayers(recorder), Launches(recorder, programs), self._call_layer
+        )
         self.recorder.masks = Masks(side, names, leader)
         self.timeline = self.run.timeline = Timeline(self.run, self.recorder, side)
         self._storages = self.recorder.storages
@@ -61,7 +66,7 @@ class Watcher:
         with recorder.unseen("the state"):
             self._take_start(batch, args, kwargs)
         try:
-            with recorder.patches.applied(recorder):
+            with recorder.patches.applied(self._listener):
                 yield
             run.error = None
             with recorder.unseen("the state"):
@@ -72,7 +77,8 @@ class Watcher:
             said = re.findall(r"^\s*\w*Error: (.+)|^\s*(\(\w+\) .+)", str(error), re.MULTILINE)
             run.error_line = "".join(said[-1]) if said else ""
         finally:
-            recorder.close()
+            for each in (self._listener.launches, self._listener.py_layers, self._storages):
+                each.close()
 
     def _note(self, error: Exception) -> None:
         """While `to_static` traces a model, only the traceback says which layer is at work."""
