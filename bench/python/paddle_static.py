@@ -17,6 +17,7 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 from paddle import nn
+from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
 from paddle.quantization import QAT, QuantConfig
 from paddle.quantization.quanters import FakeQuanterWithAbsMaxObserver
 
@@ -98,6 +99,8 @@ def optimizer(parameters: list[Any]) -> Any:
 
 def pairs(make: Callable[[], Any]) -> Iterator[tuple[bool, Any, Any]]:
     for full_graph in (True, False):
+        # The default translator gives up on code that it has seen in too many models.
+        OpcodeExecutorCache().clear()
         paddle.seed(0)
         model = make()
         yield full_graph, model, paddle.jit.to_static(copy.deepcopy(model), full_graph=full_graph)
@@ -106,8 +109,10 @@ def pairs(make: Callable[[], Any]) -> Iterator[tuple[bool, Any, Any]]:
 def report(name: str, make: Callable[[], Any], batches: list[Any]) -> None:
     for full_graph, model, static in pairs(make):
         result = qparity.check(model, static, batches, loss=loss, optimizer=optimizer)
-        opaque = "\n  opaque" in str(result)
-        print(f"{name}, {full_graph=}: {result.verdict}, {result.steps} steps, {opaque=}")
+        opaque = " ".join(
+            str(result).partition("\n  opaque")[2].partition("\n  covered")[0].split()
+        )
+        print(f"{name}, {full_graph=}: {result.verdict}, {result.steps} steps", opaque)
         if not result:
             print(result)
 
@@ -119,9 +124,10 @@ def clean() -> None:
             report(f"{make.__name__}, {bits} bits", functools.partial(make, bits), batches)
 
 
-def zoo() -> None:
+def zoo(*names: str) -> None:
     random = np.random.default_rng(0)
-    for name, (side, arguments) in ZOO.items():
+    for name in names or ZOO:
+        side, arguments = ZOO[name]
         model = with_qat(getattr(paddle.vision.models, name)(num_classes=10, **arguments))
         images = random.standard_normal((3, 2, 3, side, side), np.float32)
         batches = [(each, random.integers(10, size=2)) for each in images]
@@ -165,4 +171,6 @@ def cost() -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["clean", "zoo", "cost"])
-    {"clean": clean, "zoo": zoo, "cost": cost}[parser.parse_args().part]()
+    parser.add_argument("models", nargs="*", help="of the zoo; all if none is given")
+    given = parser.parse_args()
+    zoo(*given.models) if given.part == "zoo" else {"clean": clean, "cost": cost}[given.part]()

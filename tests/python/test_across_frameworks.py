@@ -219,3 +219,26 @@ def test_a_quantized_transposed_weight_in_a_static_graph(order):
     theirs.input_quant = FakeQuanterWithAbsMaxObserverLayer(None)
     theirs.weight_quant = FakeQuanterWithAbsMaxObserverLayer(None)
     check(ours, theirs, order, static=True, data=batches(shape=(32, 10))[:2]).assert_agree()
+
+
+@pytest.mark.parametrize("only_on_one_side", [None, "clipping", "amsgrad"])
+def test_small_updates(only_on_one_side):
+    torch.manual_seed(0)
+    ours, theirs = torch.nn.Linear(10, 10), paddle.nn.Linear(10, 10)
+    theirs.weight.set_value(np.ascontiguousarray(ours.weight.detach().numpy().T))
+    theirs.bias.set_value(ours.bias.detach().numpy())
+    amsgrad = only_on_one_side == "amsgrad"
+    clip = paddle.nn.ClipGradByGlobalNorm(0.1) if only_on_one_side == "clipping" else None
+    result = qparity.check(
+        ours,
+        theirs,
+        batches(12, shape=(32, 10)),
+        loss=(torch.nn.functional.cross_entropy, paddle.nn.functional.cross_entropy),
+        optimizer=(
+            lambda params: torch.optim.Adam(params, 2e-5, (0.9, 0.95), amsgrad=amsgrad),
+            lambda params: paddle.optimizer.Adam(
+                2e-5, 0.9, 0.95, parameters=params, grad_clip=clip
+            ),
+        ),
+    )
+    assert result.verdict == ("diverge" if only_on_one_side else "agree"), result

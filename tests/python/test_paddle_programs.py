@@ -96,6 +96,25 @@ def test_an_average_that_has_come_to_rest(full_graph):
     check(model, static(model, full_graph), before_step=None).assert_agree()
 
 
+@pytest.mark.parametrize("error", [0, 1e-4])
+def test_a_quantizers_kernel_is_held_to_its_formula(error, monkeypatch):
+    """Of a million values, some lie within a rounding error of a tie."""
+    name = "fake_quantize_dequantize_abs_max"
+    own = getattr(paddle._C_ops, name)
+
+    def kernel(x, bits, round_type):
+        y, scale = own(x, bits, round_type)
+        return y * (1 + error), scale
+
+    class Stock(nn.Layer):
+        def forward(self, x):
+            return getattr(paddle._C_ops, name)(x, 8, 1)[0]
+
+    monkeypatch.setattr(paddle._C_ops, name, kernel)
+    result = qparity.check(Stock(), Stock(), batches(1, (1000, 1000)))
+    assert result.first.side == "both" if error else result
+
+
 def test_a_recurrent_layer_in_both_modes():
     class Last(nn.LSTM):
         def forward(self, x):
@@ -106,6 +125,43 @@ def test_a_recurrent_layer_in_both_modes():
         return around(Last(16, 16))
 
     check(make(), make(), FLAT).assert_agree()
+
+
+def test_ties_in_a_program_that_stays_closed_do_not_pass():
+    class Halves(nn.Layer):
+        def forward(self, x):
+            x = (x * 8).round() / 2
+            return x.round() if paddle.in_dynamic_mode() else (x + 0.5).floor()
+
+    class Last(nn.GRU):
+        def forward(self, x):
+            return super().forward(x.unsqueeze(1))[0][:, -1]
+
+    def make():
+        paddle.seed(0)
+        return nn.Sequential(Halves(), Last(10, 10))
+
+    result = check(make(), paddle.jit.to_static(make(), full_graph=True), FLAT, before_step=None)
+    assert result.verdict == "inconclusive" and "at ties" in result.reason
+
+
+def test_ops_that_end_the_process_if_they_get_other_arguments():
+    class Picks(nn.Layer):
+        def forward(self, x):
+            x = paddle.index_put(x, (paddle.to_tensor([2, 0, 1]),), x[:3] * 2)
+            return x * F.one_hot(x.argmax(1), 16) + x.argmin().astype("float32")
+
+    model = around(Picks())
+    check(model, static(model), FLAT).assert_agree()
+
+
+def test_a_sound_model_with_a_graph_break():
+    class ThroughNumpy(nn.Layer):
+        def forward(self, x):
+            return through(x, paddle.to_tensor(np.round(x.numpy() * 4) / 4))
+
+    model = nn.Sequential(around(Quantizer()), nn.ReLU(), ThroughNumpy(), around(Quantizer()))
+    check(model, static(model, False), FLAT).assert_agree()
 
 
 def test_an_accepted_difference_is_let_through():

@@ -156,7 +156,12 @@ class StepJudge:
         if pair in self._excused or self._within_last_digits(pair) or self._wrong.lead_to(pair):
             return None
         if why and (self._inputs.are_equal(pair) or self._starts_near(pair)):
+            ties = self.near_ties
             finding = self._real_mismatch(pair, rounding.USUAL, _ROLES)
+            # With the other side's rounding unseen, a near-tie may as well be another rule.
+            if self.near_ties > ties and self._unseen():
+                reason = f"{key} differs where values lie at ties, and {self._unseen()}"
+                rules.cannot_compare(pair.entry, reason)
         elif self._inputs.are_equal(pair):
             finding = self._real_mismatch(pair, rounding.GENEROUS, (FOLLOWER,))
         elif not why and not self._adopts and (found := self._unfaithful(pair)) is not None:
@@ -185,6 +190,9 @@ class StepJudge:
     def _why_opaque(self, pair: Pair, gap: Gap) -> str:
         if why := opacity.why_opaque(self._graph, pair, self._runs, self._names):
             return why
+        # A value from there is in float32, though the replay may take it for a border's own.
+        if (unseen := self._unseen()) and self._within_last_digits(pair):
+            return unseen
         if gap.finding is None:
             return "a call cannot be made again, or only one side has a constant that was rounded"
         if self._names.pairing.across and self._may_be_in_a_kernel(pair, gap):
@@ -194,8 +202,14 @@ class StepJudge:
                 return "the calls do not account for the values"
         return ""
 
+    def _unseen(self) -> str:
+        return self._runs[LEADER].unseen or self._runs[FOLLOWER].unseen
+
     def _may_be_in_a_kernel(self, pair: Pair, gap: Gap) -> bool:
         """Whether the gap is slight, and no argument accounts for it."""
+        # An update is far smaller than its weight.
+        if pair.entry.phase == Phase.END:
+            return False
         size = _KERNEL_CONSTANTS * arrays.size_of(gap.values[FOLLOWER])
         if not arrays.is_float(gap.values[FOLLOWER]) or arrays.mismatch(*gap.values, size):
             return False

@@ -19,6 +19,7 @@ from qparity._keys import is_within, layer_of, name_of
 from qparity._lockstep.audit import Doubt, SideRun
 from qparity._lockstep.bench import VALUES, Bench, layouts
 from qparity._lockstep.noise import Row
+from qparity._lockstep.pairing import class_name
 from qparity._native import Entry, Phase
 from qparity._restore import restoring_closures
 
@@ -211,6 +212,11 @@ class Prober:
                 continue
             if not all(_can_run_alone(each, layer) for each in side_runs):
                 continue
+            # Paddle's kernels trust their indices, so another shape may end the process.
+            if any(each.side.framework == "paddle" for each in side_runs):
+                named = "quant" in (layer + class_name(side_runs[0].module(layer))).lower()
+                if not (named or _may_quantize(x, y)):
+                    continue
             half = any(each.has_half_state(layer) for each in side_runs)
             if half and not all(
                 each.side.shows_calls and each.side.framework == "torch" for each in side_runs

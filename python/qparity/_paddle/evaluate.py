@@ -55,13 +55,17 @@ def _as_run(call: Call) -> Call:
     return dataclasses.replace(call, args=args, kwargs=kwargs)
 
 
+def by_formula(call: Call, arrays: Callable[[Ref], Array], nudge: float = 1.0) -> list[Array]:
+    args, kwargs = _as_run(call).mapped(lambda x: arrays(x) if isinstance(x, Ref) else x)
+    return ops.outputs_of(call, FORMULAS[call.op.name](*args, **kwargs, nudge=nudge), [])
+
+
 def _widely(call: Call, arrays: Callable[[Ref], Array]) -> list[Array]:
     name = call.op.name
     if call.op == ops.MOVE:
         return [arrays(call.args[0])]
-    if name in FORMULAS and not call.kwargs:
-        args, _ = call.mapped(lambda each: arrays(each) if isinstance(each, Ref) else each)
-        return ops.outputs_of(call, FORMULAS[name](*args), [])
+    if name in FORMULAS:
+        return by_formula(call, arrays)
     to_integers = name == "cast" and not (
         call.outputs[0].dtype.eps or call.outputs[0].dtype.name == "bool"
     )

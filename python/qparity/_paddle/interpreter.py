@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import paddle
 
 from qparity._paddle import dialect, lines, ops, tensors
 from qparity._paddle.evaluate import REFUSALS
@@ -17,6 +19,14 @@ from qparity._trace import Call, Origin, Place, Ref
 from qparity._types import dtype_named
 
 _IGNORED = ("pd_op.fetch", "pd_op.print", "pd_op.assert")
+
+
+def _extreme(name: str, x: Any, axis: int, keepdim: bool, flatten: bool, dtype: Any) -> Any:
+    return getattr(paddle, name)(x, None if flatten else axis, keepdim, dtype)
+
+
+# Their bindings take other arguments than the ops, and abort the process on a wrong one.
+_BINDINGS = {name: functools.partial(_extreme, name) for name in ("argmax", "argmin")}
 
 
 class Unsupported(Exception):
@@ -162,7 +172,7 @@ class Interpreter:
             types = [ops.plain(op.attributes["dtype"], repr, False)]
         single = dtype_named("float64") not in types
         args = tuple(ops.plain((op.attributes | named)[name], repr, single) for name in op.order)
-        kernel = ops.op_named(kernel_of(short))
+        kernel = ops.op_named(kernel_of(short), _BINDINGS.get(short))
         call = dialect.new_call(
             dataclasses.replace(kernel, arguments=op.order), args, {}, self._place_of(op)
         )

@@ -104,7 +104,8 @@ def _infer_borders(subject: Timeline, guide: Timeline, role: int, names: Names) 
         _pair_between_programs(subject, guide, alignment)
     if subject.shows_all_calls() and run.error is None:
         run.points += _missing_gradients(subject, guide, visits, alignment)
-    firm = {point for point in run.points if point.ref in alignment.firm}
+    # Where some calls are unseen, others may have been lined up with their counterparts.
+    firm = {point for point in run.points if point.ref in alignment.firm and not run.unseen}
     _drop_doubtful(subject, guide, role, names, native | firm)
 
 

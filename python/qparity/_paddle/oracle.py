@@ -92,13 +92,16 @@ def _by_sensitivity(
     """A sound kernel gives nearly the right result for nearly the right operands. It may also add
     its terms one by one, and the errors of equal terms do not cancel."""
     spreads = [np.zeros(each.shape) for each in expected]
-    for shaken in _shaken(rows, epsilon):
-        for spread, value, other in zip(
-            spreads, expected, evaluate.in_float64(call, shaken), strict=True
-        ):
-            np.fmax(spread, np.abs(other.astype(np.float64) - value), out=spread)
+    runs = (evaluate.in_float64(call, shaken) for shaken in _shaken(rows, epsilon))
+    if call.op.name in FORMULAS:
+        # Its scale moves with its operand, which so crosses no tie.
+        nudges = (1 + sign * 2 * _SHAKE * epsilon for sign in (1, -1))
+        runs = (evaluate.by_formula(call, lambda r: r.view(rows[r.version]), n) for n in nudges)
+    for others in runs:
+        for spread, value, other in zip(spreads, expected, others, strict=True):
+            np.fmax(spread, np.abs(np.ravel(other).astype(np.float64) - value), out=spread)
     sizes = [each.size for each in (*call.reads, *call.outputs) if each.size]
-    terms = max(sizes, default=1) / min(sizes, default=1)
+    terms = 1 if call.op.name in FORMULAS else max(sizes, default=1) / min(sizes, default=1)
     # A norm's kernel scales before it subtracts the mean, and a variance may be next to nothing.
     named = ops.named(call)
     floor = named.get("epsilon") if "norm" in call.name else None

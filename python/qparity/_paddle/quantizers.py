@@ -19,9 +19,9 @@ def on_grid(x: Array) -> Array:
     return np.where(np.abs(x) < 2.0**20, np.rint(x * _GRID) / _GRID, x)
 
 
-def _quantized(x: Array, scale: Array, bits: int, round_type: int) -> Array:
+def _quantized(x: Array, scale: Array, bits: int, round_type: int, nudge: float) -> Array:
     top = 2 ** (bits - 1) - 1
-    inverse = 1 / np.where(scale <= 1e-30, scale + 1e-6, scale)
+    inverse = nudge / np.where(scale <= 1e-30, scale + 1e-6, scale)
     if round_type == _TIES_TO_EVEN:
         level = np.rint(on_grid(top * inverse * x)).clip(-top - 1, top)
     else:
@@ -30,14 +30,14 @@ def _quantized(x: Array, scale: Array, bits: int, round_type: int) -> Array:
     return np.asarray(level * scale / top)
 
 
-def _abs_max(x: Array, bits: int, round_type: int) -> list[Any]:
+def _abs_max(x: Array, bits: int, round_type: int, *, nudge: float) -> list[Any]:
     scale = np.abs(x).max()
-    return [_quantized(x, scale, bits, round_type), scale]
+    return [_quantized(x, scale, bits, round_type, nudge), scale]
 
 
-def _channel_wise(x: Array, bits: int, round_type: int, axis: int) -> list[Any]:
+def _channel_wise(x: Array, bits: int, round_type: int, axis: int, *, nudge: float) -> list[Any]:
     scale = np.abs(x).max(tuple(each for each in range(x.ndim) if each != axis), keepdims=True)
-    return [_quantized(x, scale, bits, round_type), scale]
+    return [_quantized(x, scale, bits, round_type, nudge), scale]
 
 
 def _moving_average(
@@ -49,17 +49,20 @@ def _moving_average(
     bits: int,
     is_test: bool,
     round_type: int,
+    *,
+    nudge: float,
 ) -> list[Any]:
     if not is_test:
         state, accum = rate * state + 1, rate * accum + np.abs(x).max()
         scale = accum / state
-    return [_quantized(x, scale.reshape(()), bits, round_type), scale, state, accum]
+    return [_quantized(x, scale.reshape(()), bits, round_type, nudge), scale, state, accum]
 
 
-def _straight_through(gradient: Array, *_: Any) -> list[Any]:
+def _straight_through(gradient: Array, *_: Any, nudge: float) -> list[Any]:
     return [gradient]
 
 
+# Each takes its op's arguments, and `nudge`, a factor for the values as they are rounded.
 _FORWARD: dict[str, Callable[..., list[Any]]] = {
     "fake_quantize_dequantize_abs_max": _abs_max,
     "fake_channel_wise_quantize_dequantize_abs_max": _channel_wise,

@@ -29,6 +29,8 @@ class Storages:
         self._pins: list[Any] = []
         # The ids of those that were there before the step, outside the model.
         self.constants: set[int] = set()
+        # An optimizer is at work, which keeps its learning rate in a tensor.
+        self.updating = False
         # Whether each operand is checked, so that its call can be held to it.
         self.careful = False
         # Whether a tensor that needs a gradient has come from an op that was not seen.
@@ -48,7 +50,8 @@ class Storages:
         if (ref := self.known(tensor)) is not None:
             return self.checked(tensor) if self.careful else ref
         self.blind |= not (tensor.stop_gradient or tensor.is_leaf)
-        origin = Origin.FOREIGN if id(tensor) in self.constants else Origin.OUTSIDE
+        constant = id(tensor) in self.constants or (self.updating and tensor.size == 1)
+        origin = Origin.FOREIGN if constant else Origin.OUTSIDE
         return self.bind(tensor, tensors.copy_of(tensor, origin))
 
     def checked(self, tensor: Any) -> Ref:

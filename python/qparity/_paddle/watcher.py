@@ -221,6 +221,7 @@ class Watcher:
     def update(self) -> None:
         self.recorder.visit, self.recorder.phase = Visit(OPTIMIZER), Phase.OPTIMIZER
         self.run.updates += 1
+        self._storages.updating = True
         self._optimizer.step()
 
     def _take_end(self) -> None:
