@@ -129,6 +129,10 @@ def zoo(*names: str) -> None:
     for name in names or ZOO:
         side, arguments = ZOO[name]
         model = with_qat(getattr(paddle.vision.models, name)(num_classes=10, **arguments))
+        # The executor runs parallel branches in any order, and so would give them other masks.
+        for layer in model.sublayers() if name == "googlenet" else ():
+            if isinstance(layer, nn.Dropout):
+                layer.p = 0.0
         images = random.standard_normal((3, 2, 3, side, side), np.float32)
         batches = [(each, random.integers(10, size=2)) for each in images]
         report(name, functools.partial(copy.deepcopy, model), batches)

@@ -41,6 +41,11 @@ class NoGradient(Quantizer):
         return super().forward(x.detach())
 
 
+class NoGradientAfter(Quantizer):
+    def forward(self, x):
+        return super().forward(x).detach()
+
+
 class NotStraightThrough(Quantizer):
     def quantized(self, x):
         step = self.peak / self.top
@@ -120,6 +125,7 @@ HOME_MADE = {
     ShortGradientAfter: "gradient-scaled",
     ClippedGradient: "gradient-clipped",
     NoGradient: "gradient-dropped",
+    NoGradientAfter: "gradient-dropped",
     NotStraightThrough: "gradient-dropped",
     TiesAway: "tie-rounding",
     Floors: "rounding-mode",
@@ -162,7 +168,7 @@ def test_in_a_home_made_quantizer(kind, bits, full_graph):
 
 
 @pytest.mark.parametrize("where", ["stem.weight_quant", "fc.weight_quant", "fc.input_quant"])
-@pytest.mark.parametrize("kind", [ShortGradient, Floors, ScaledOutput, NoGradient])
+@pytest.mark.parametrize("kind", [ShortGradient, Floors, ScaledOutput, NoGradientAfter])
 def test_in_other_places(kind, where):
     reference = Residual(4)
     candidate = copy.deepcopy(reference)

@@ -88,6 +88,10 @@ class Execution:
                 self._tie(result, real, originals)
         return [step.call for step in self.steps] + self.ties
 
+    def draws(self) -> int:
+        calls = (step.call for step in self.steps)
+        return sum(call.op.draws or call.op == ops.DROPOUT for call in calls)
+
     def _tie(self, result: Ref | None, real: Ref | None, originals: dict[Version, Array]) -> None:
         if result is None or real is None or result is real:
             return

@@ -21,6 +21,10 @@ from qparity._paddle.interpreter import Step
 from qparity._paddle.recorder import Border, Recorder, Visit
 from qparity._trace import Call, Held, Leak, Origin, Place, Point, Ref, Run, Version
 
+_ORDER_OF_DRAWS = (
+    "Paddle's executor gave other values than its program's ops do in their order, as when parallel "
+    "branches draw random numbers; switch dropout off in before_step"
+)
 _BETWEEN_PROGRAMS = "to_static ran them in dygraph mode; full_graph=True would show their calls"
 
 
@@ -29,6 +33,14 @@ class PaddleRun(Run):
     adopts: bool = False
     holds_operands: bool = True
     timeline: Any = None
+
+    def release(self) -> None:
+        super().release()
+        calls = (each for each in self.timeline.events if isinstance(each, Call))
+        versions = [version for call in calls for version in (*call.reads, *call.outputs)]
+        for version in versions + [each.ref.version for each in self.points if each.ref]:
+            version.held = None
+        self.timeline = None
 
 
 class Timeline:
@@ -106,6 +118,8 @@ class Timeline:
                 tie.place = maker.place if (maker := tie.reads[0].call) else tie.place
             if (call := execution.failing) is not None:
                 self.run.error_place, self.run.error_op = call.place, call.name
+            if execution.astray and execution.draws() > 1:
+                self.run.failure = _ORDER_OF_DRAWS
         if self.loss is not None and self.run.error is None:
             self._go_backward(self.loss)
         self._number()
