@@ -359,6 +359,8 @@ class Run:
     wrong: list[tuple[Call, _native.Finding]] = dataclasses.field(default_factory=list)
     # Whether the reference goes on from the candidate's value at each of its points.
     adopts: bool = True
+    # False if it has only its points, since the front end has found them equal but for rounding.
+    has_calls: bool = True
     # Whether every version's content is held, and not only that of leaves and points.
     holds_operands: bool = False
     # Whether a compiler made some of its calls from the user's code.

@@ -7,6 +7,7 @@ from paddle_models import (
     EVAL_STEP,
     Quantizer,
     Residual,
+    batches,
     check,
     found,
     paddle,
@@ -175,6 +176,24 @@ def test_in_other_places(kind, where):
     layer, name = where.split(".")
     setattr(getattr(candidate, layer), name, kind(4))
     assert found(check(reference, static(candidate))) == (0, where, HOME_MADE[kind])
+
+
+def test_a_fault_that_begins_in_a_step_that_is_not_examined():
+    class Late(Quantizer):
+        def __init__(self, bits):
+            super().__init__(bits)
+            self.register_buffer("calls", paddle.zeros([1]))
+
+        def forward(self, x):
+            paddle.assign(self.calls + 1, self.calls)
+            if not paddle.in_dynamic_mode():
+                x = through(x * (1 - 1e-4 * (self.calls > 5).astype("float32")), x)
+            return super().forward(x)
+
+    model = Residual(4)
+    model.conv.input_quant = Late(4)
+    result = check(model, static(model), batches(8), before_step=None)
+    assert found(result) == (5, "conv.input_quant", "gradient-scaled")
 
 
 def test_a_fault_that_the_next_quantizer_rounds_away():

@@ -82,7 +82,8 @@ class StepJudge:
         made = [p for p in pairs if p.fits and not (p.point.given or p.idle or tolerances[p])]
         suspects = set() if self._mode.examined else set(filter(self._is_suspect, made))
         memory.wary, memory.postponed = bool(suspects), ""
-        signatures = {pair: graph.signature(pair) for pair in made if not graph.is_identical(pair)}
+        replayable = made if self._runs[LEADER].has_calls else []
+        signatures = {p: graph.signature(p) for p in replayable if not graph.is_identical(p)}
         asked = {
             pair: distance
             for pair, signature in signatures.items()

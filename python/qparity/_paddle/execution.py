@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,7 +18,7 @@ import paddle
 
 from qparity._arrays import Array
 from qparity._native import Phase
-from qparity._paddle import dialect, ops, tensors
+from qparity._paddle import dialect, lines, ops, tensors
 from qparity._paddle.gradients import Gradients, Share
 from qparity._paddle.interpreter import Failed, Interpreter, Step, Unsupported, Variable
 from qparity._paddle.programs import Program
@@ -87,6 +88,16 @@ class Execution:
             for result, real in zip(results, [*self.outputs, *self.after], strict=True):
                 self._tie(result, real, originals)
         return [step.call for step in self.steps] + self.ties
+
+    def detaches_in(self, module: Any, value: Ref) -> bool:
+        """Whether a layer of this one's class stops the value's gradient."""
+        for op in self._interpreter.detached.get(value.version, ()) if self._interpreter else ():
+            named = re.search(r"(\w+?)(_\d+)?/$", op.attributes.get("struct_name", ""))
+            if op.frames and any(lines.lies_in_forward(each, module) for each in op.frames):
+                return True
+            if not op.frames and named and named[1] == type(module).__name__:
+                return True
+        return False
 
     def draws(self) -> int:
         calls = (step.call for step in self.steps)

@@ -15,7 +15,7 @@ from qparity._paddle.evaluate import REFUSALS
 from qparity._paddle.gradients import backward_call
 from qparity._paddle.lines import Frame
 from qparity._paddle.programs import FEED, FETCH, Block, Instruction, kernel_of
-from qparity._trace import Call, Origin, Place, Ref
+from qparity._trace import Call, Origin, Place, Ref, Version
 from qparity._types import dtype_named
 
 _IGNORED = ("pd_op.fetch", "pd_op.print", "pd_op.assert")
@@ -73,6 +73,8 @@ class Interpreter:
         self.steps: list[Step] = []
         # Those of the forward program, while the backward program runs.
         self.forward: list[Step] = []
+        # The ops that stop a value's gradient, which make no call.
+        self.detached: dict[Version, list[Instruction]] = {}
         self.place = place
         self._values: dict[int | None, Any] = {None: None}
         self._inner = False
@@ -93,7 +95,7 @@ class Interpreter:
             "pd_op.full": lambda op, _: [Variable(op)],
             "pd_op.full_int_array": lambda op, _: [Variable(op)],
             "pd_op.assign": lambda _, given: [Variable(given[0].value)],
-            "pd_op.share_data_": lambda _, given: given,
+            "pd_op.share_data_": self._detach,
             "pd_op.assign_out_": self._store,
             "pd_op.shape": self._shape,
             "pd_op.shape64": self._shape,
@@ -279,6 +281,11 @@ class Interpreter:
     def _fetch(self, op: Instruction, given: list[Any]) -> list[Any]:
         self.named[op.attributes["output_name"]] = given[0]
         return []
+
+    def _detach(self, op: Instruction, given: list[Any]) -> list[Any]:
+        if isinstance(given[0].value, Ref):
+            self.detached.setdefault(given[0].value.version, []).append(op)
+        return given
 
     def _store(self, op: Instruction, given: list[Any]) -> list[Any]:
         if self.ref(given[0]) is None:

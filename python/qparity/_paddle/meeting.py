@@ -6,6 +6,7 @@ import collections
 
 import numpy as np
 
+from qparity._arrays import FLOAT32_EPSILON
 from qparity._calls import arrays
 from qparity._keys import is_within, layer_of, numbered
 from qparity._lockstep.pairing import FOLLOWER, LEADER
@@ -21,14 +22,23 @@ from qparity._trace import Origin, Point, Ref, Run
 _ROLES = FOLLOWER, LEADER
 
 
-def have_the_same_bits(timelines: list[Timeline], names: Names) -> bool:
+def are_plainly_equal(timelines: list[Timeline], names: Names) -> bool:
+    """To their last digits. An update may be smaller than those, so weights need the same bits."""
     own, theirs = (names.by_key(role, timelines[role].run) for role in _ROLES)
     required = [{key for key, p in each.items() if p.required and p.ref} for each in (own, theirs)]
-    return (
-        required[FOLLOWER] == required[LEADER]
-        and not any(each.run.error for each in timelines)
-        and all(point.same for key, point in own.items() if point.ref and key in theirs)
-    )
+    if required[FOLLOWER] != required[LEADER] or any(each.run.error for each in timelines):
+        return False
+    trained = {point.owner for point in own.values() if point.name == ".grad" and point.ref}
+
+    def is_equal(point: Point, other: Point) -> bool:
+        exact = point.phase == Phase.START or (point.phase == Phase.END and point.owner in trained)
+        if point.same or exact or other.ref is None:
+            return point.same
+        values = point.value(), other.value()
+        alike = values[0].shape == values[1].shape and point.dtype() is other.dtype()
+        return alike and arrays.is_nearer(*values, arrays.last_digits(FLOAT32_EPSILON))
+
+    return all(is_equal(p, theirs[key]) for key, p in own.items() if p.ref and key in theirs)
 
 
 def complete_alone(timeline: Timeline, role: int, names: Names) -> None:
@@ -159,7 +169,8 @@ def _missing_gradients(
     subject: Timeline, guide: Timeline, visits: list[tuple[Visit, Visit]], alignment: Alignment
 ) -> list[Point]:
     """Zeros, at the borders to which the program takes no gradient."""
-    theirs = {(each.owner, each.name) for each in guide.run.points}
+    theirs = {(each.owner, each.name): each for each in guide.run.points}
+    modules = subject.side.modules()
     remark = "stop_gradient is set in the static program, and not in dygraph mode"
     if subject.loss is None:
         remark = (
@@ -183,6 +194,9 @@ def _missing_gradients(
                     gradient_point(own, name, tensors.leaf(zeros, value.dtype, Origin.GIVEN))
                 )
                 points[-1].remark = remark
+                module = modules.get(own.path)
+                if any(each.detaches_in(module, value) for each in subject.executions):
+                    points[-1].author = theirs[other.path, f"{name}.grad"].author = None
     return points
 
 

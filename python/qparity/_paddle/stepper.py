@@ -111,7 +111,7 @@ class PaddleStepper:
         runs = [each.run for each in timelines]
         if runs[FOLLOWER].error is not None or any(each.failure for each in runs):
             return
-        if not mode.examined and meeting.have_the_same_bits(timelines, names):
+        if not mode.examined and meeting.are_plainly_equal(timelines, names):
             for each in timelines:
                 each.keep_points_alone()
             return

@@ -22,8 +22,8 @@ from qparity._paddle.recorder import Border, Recorder, Visit
 from qparity._trace import Call, Held, Leak, Origin, Place, Point, Ref, Run, Version
 
 _ORDER_OF_DRAWS = (
-    "Paddle's executor gave other values than its program's ops do in their order, as when parallel "
-    "branches draw random numbers; switch dropout off in before_step"
+    "Paddle's executor gave other values than its program's ops do in their order, as when "
+    "parallel branches draw random numbers; switch dropout off in before_step"
 )
 _BETWEEN_PROGRAMS = "to_static ran them in dygraph mode; full_graph=True would show their calls"
 
@@ -95,9 +95,9 @@ class Timeline:
         return tensors.is_near(own, theirs, computed)
 
     def keep_points_alone(self) -> None:
-        """For a step in which both sides gave the same bits."""
+        """For a step in which the sides are plainly equal."""
         self._number()
-        self.run.calls, self.run.leaks = [], []
+        self.run.calls, self.run.leaks, self.run.has_calls = [], [], False
         for point in self.run.points:
             if point.ref is not None:
                 point.ref.version.call, point.ref.version.origin = None, Origin.GIVEN
