@@ -34,7 +34,7 @@ ZOO: dict[str, tuple[int, dict[str, Any]]] = {
     "squeezenet1_1": (64, {}),
     "densenet121": (32, {}),
     "googlenet": (224, {}),
-    "alexnet": (224, {}),
+    "inception_v3": (107, {}),
 }
 
 

@@ -193,6 +193,8 @@ class Blamer:
             for x, y in itertools.product(*numbers)
             if x * y > 0 and x != y and isinstance(x + y, float) and math.isfinite(x * y)
             if x not in numbers[LEADER] or y not in numbers[FOLLOWER]
+            # A call that only makes a constant does not say what that is for.
+            if numbers[LEADER][y].reads or not numbers[FOLLOWER][x].reads
             # A factor of 1 is as good as no call.
             if x != 1 or (call := numbers[LEADER][y]).dialect.factor(call) != y
         ]

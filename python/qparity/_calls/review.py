@@ -188,6 +188,10 @@ class Review:
         finding, blame = found.finding, found.blame
         with arrays.quietly():
             row = rows.row_of(pair)
+        # Where nothing is adopted, the real gradients carry every flip before them.
+        adopts = all(run.adopts for run in self._runs)
+        if found.replayed and pair.entry.phase == Phase.BACKWARD and not adopts:
+            row = Row(row.entry, rows.replayed(pair, *found.replayed).values)
         no_gradient = not pair.point.at_border and None in pair.refs
         if no_gradient:
             present = next(each for each in row.values if each is not ABSENT)

@@ -39,7 +39,8 @@ def gradient(case: Case) -> Cause | None:
     # A value at the end of the range is a near-tie, which either side may mask.
     both = (values[0] != 0) == (values[1] != 0)
     own, other = (each[both] if both.mean() > 0.99 else each for each in values)
-    factor = float(np.vdot(own, other) / np.vdot(own, own))
+    wide = own.astype(np.float64)
+    factor = float(np.vdot(wide, other) / np.vdot(wide, wide))
     # The factor has to explain more than the noise around it.
     rtol, share = (min(each, abs(factor - 1) / 4) for each in (1e-3, 1e-5))
     if factor != 1 and np.allclose(other, factor * own, rtol=rtol, atol=share * largest(other)):

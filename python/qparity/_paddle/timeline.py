@@ -25,6 +25,8 @@ _ORDER_OF_DRAWS = (
     "Paddle's executor gave other values than its program's ops do in their order, as when "
     "parallel branches draw random numbers; switch dropout off in before_step"
 )
+# Working out a call's own bound takes some forty float64 copies of its operands.
+_MOST_MEASURED = 1 << 20
 _BETWEEN_PROGRAMS = "to_static ran them in dygraph mode; full_graph=True would show their calls"
 
 
@@ -201,7 +203,8 @@ class Timeline:
             rows = {each: each.held.flat for each in call.reads if each.held}
             actual = [self._originals.get(v, v.held.flat) for v in part.outputs if v.held]
             kind = call.op, *(version.size for version in call.reads)
-            examined = oracle.examine(part, rows, actual, kind not in tally.measured)
+            small = all(version.size <= _MOST_MEASURED for version in call.reads)
+            examined = oracle.examine(part, rows, actual, small and kind not in tally.measured)
             tally.measured.add(kind)
             tally.add(call, examined)
             if examined.finding is not None:
