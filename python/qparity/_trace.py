@@ -301,6 +301,8 @@ class Point:
     own_type: DType | None = None
     # For random numbers: as their drawing left it.
     generator_state: Any = None
+    # It may not be the other side's tensor of this name, and so only places a difference.
+    doubtful: bool = False
     # What the front end knows of why it may differ.
     remark: str = ""
 

@@ -164,6 +164,25 @@ def test_a_sound_model_with_a_graph_break():
     check(model, static(model, False), FLAT).assert_agree()
 
 
+def test_a_gradient_with_a_share_from_unseen_code():
+    class Unseen(nn.Layer):
+        def forward(self, x):
+            print("this breaks the graph")
+            return x.tanh()
+
+    class Forks(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second, self.third = Quantizer(), Quantizer(4), Unseen()
+
+        def forward(self, x):
+            return self.first(x) * 0.3 + self.second(x) * 0.7 + self.third(x)
+
+    # The bias before the norm gets a gradient of rounding errors alone, which differ.
+    model = around(nn.Sequential(nn.BatchNorm1D(16), Forks()))
+    check(model, static(model, False), FLAT).assert_agree()
+
+
 def test_an_accepted_difference_is_let_through():
     class Floors(Quantizer):
         def rounded(self, position):

@@ -49,6 +49,11 @@ class Review:
             ):
                 mode.misled = True
             self.pairs = pairs_of(runs, names, self._statistics(), mode.lockstep)
+            sure = [p for p in self.pairs if not any(each and each.doubtful for each in p.points)]
+            if len(sure) < len(self.pairs):
+                trial = StepJudge(runs, sure, names, Memory(memory.noise), mode)
+                if next(trial.differences(Findings(_native.Rules(), True)), None) is None:
+                    self.pairs = sure
             self._judge = StepJudge(runs, self.pairs, names, memory, mode)
         self.side_runs = rows.side_runs(self._sides, runs, names, self.pairs)
         # The user's own step may change a quantizer's state between its calls.

@@ -188,6 +188,16 @@ class Alignment:
                 if (made := self._twin(value)) is not None and made.version in executors:
                     yield executors[made.version], value
 
+    def sees_all_readers(self, theirs: Visit, name: str) -> bool:
+        """Whether each call that gives to the gradient at this border is in a program."""
+        value = (theirs.inputs | theirs.outputs)[name]
+        readers = (each.reader for each in self._guide.gradients.shares.get(value.version, ()))
+        return all(
+            reader in self._twins
+            for reader in readers
+            if name in theirs.outputs or self._guide.where[reader].is_within(theirs)
+        )
+
     def calls_in(self, visit: Visit) -> list[Call]:
         return sorted(self._members[visit], key=lambda each: each.time)
 

@@ -112,6 +112,7 @@ def _infer_borders(subject: Timeline, guide: Timeline, role: int, names: Names) 
                 run.stand_ins[own.path] = StandIn(given[0], made, subject.side, state)
     if run.unseen:
         _pair_between_programs(subject, guide, alignment)
+        _drop_partial_gradients(subject, visits, alignment)
     if subject.shows_all_calls() and run.error is None:
         run.points += _missing_gradients(subject, guide, visits, alignment)
     # Where some calls are unseen, others may have been lined up with their counterparts.
@@ -133,6 +134,25 @@ def _pair_between_programs(subject: Timeline, guide: Timeline, alignment: Alignm
         visits = alignment.visits[guide.where[maker]], guide.where[maker]
         for timeline, visit, ref in zip((subject, guide), visits, (own, theirs), strict=True):
             timeline.run.points.append(date(Point(visit.path, name, True, Phase.FORWARD, ref, 0)))
+
+
+def _drop_partial_gradients(
+    subject: Timeline, visits: list[tuple[Visit, Visit]], alignment: Alignment
+) -> None:
+    """A sum of the shares that were seen lacks those of unseen code, unless Paddle gave it."""
+    real = {ref for each in subject.executions for ref in each.output_gradients.values()}
+    partial = {
+        (own.path, f"{name}.grad")
+        for theirs, own in visits
+        for name in own.inputs | own.outputs
+        if not alignment.sees_all_readers(theirs, name)
+    }
+    subject.run.points = [
+        point
+        for point in subject.run.points
+        if (point.owner, point.name) not in partial
+        or (point.ref in real and point.name.startswith("output"))
+    ]
 
 
 def _is_whole(given: Ref, made: Ref) -> bool:
@@ -213,6 +233,9 @@ def _drop_doubtful(
         return not subject.is_near(point.ref, guide, other.ref)
 
     points = names.by_key(role, subject.run)
+    doubtful = {point for key, point in points.items() if point not in firm and differs(key, point)}
     if not subject.run.error and not any(differs(k, p) for k, p in points.items() if p in firm):
-        doubtful = {point for key, point in points.items() if differs(key, point)}
         subject.run.points = [each for each in subject.run.points if each not in doubtful]
+    # Beside unseen code they are wrong too often for a difference of rounding to vouch for them.
+    for point in doubtful if subject.run.unseen else ():
+        point.doubtful = True
