@@ -33,7 +33,10 @@ def test_whole_steps_of_a_static_graph(factor):
     result = qparity.check(
         make(factor),
         paddle.jit.to_static(make(factor), full_graph=True),
-        [(random.standard_normal(shape, np.float32), random.integers(10, size=8)) for _ in range(4)],
+        [
+            (random.standard_normal(shape, np.float32), random.integers(10, size=8))
+            for _ in range(4)
+        ],
         loss=nn.functional.cross_entropy,
         optimizer=lambda params: paddle.optimizer.Momentum(0.01, parameters=params),
         before_step=lambda model, step: model.eval() if step == 2 else model.train(),
