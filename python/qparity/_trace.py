@@ -306,6 +306,12 @@ class Point:
     # What the front end knows of why it may differ.
     remark: str = ""
 
+    def date(self) -> Point:
+        """Causes come before effects, so a point goes by when its value was made."""
+        if self.ref is not None and self.ref.version.call is not None:
+            self.time = self.ref.version.call.time + 0.5
+        return self
+
     def value(self) -> Array:
         """What the side itself computed."""
         assert self.ref is not None and self.ref.version.held is not None

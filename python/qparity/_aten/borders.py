@@ -15,7 +15,7 @@ from qparity._aten import tensors
 from qparity._aten.places import Places, in_backward, next_node_number
 from qparity._aten.points import Points
 from qparity._aten.tensors import unseen
-from qparity._frameworks.side import Side, Stock
+from qparity._frameworks.side import Side
 from qparity._keys import ROOT, map_fields, map_inputs, numbered
 from qparity._lockstep.trace import StockCall
 from qparity._native import Phase
@@ -128,7 +128,7 @@ class Borders:
             self._run.arguments[visit.path] = args, kwargs
         with unseen():
             if (stock := self._side.stock(module)) is not None:
-                state = self._stock_state(module, stock, "@before")
+                state = self._side.stock_state(module, stock, "@before")
                 call = StockCall(stock, module.training, state)
                 self._run.stock_calls[visit.path, visit.number] = call
         return args, kwargs
@@ -140,7 +140,7 @@ class Borders:
             return output
         if (call := self._run.stock_calls.get((visit.path, visit.number))) is not None:
             with unseen():
-                call.state |= self._stock_state(module, call.stock, "")
+                call.state |= self._side.stock_state(module, call.stock, "")
         made, replaced = [], {}
         for name, tensor in tensors.by_name(output):
             shown = numbered(name, visit.number)
@@ -157,13 +157,6 @@ class Borders:
     def _take_all(self, visit: _Visit, name: str, value: Any) -> None:
         for each, tensor in tensors.by_name(value, name) if visit.number == 1 else ():
             self._take(ROOT, each, tensor, Phase.FORWARD, None)
-
-    def _stock_state(self, module: Any, stock: Stock, suffix: str) -> dict[str, Any]:
-        return {
-            name + suffix: self._side.to_array(tensor)
-            for name, dotted in stock.state.items()
-            if self._side.is_tensor(tensor := operator.attrgetter(dotted)(module))
-        }
 
     def _take(self, path: str, name: str, tensor: Any, phase: Phase, author: str | None) -> Any:
         """Gives the tensor to go on with."""

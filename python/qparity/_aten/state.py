@@ -30,12 +30,6 @@ def plain_state(side: Side) -> dict[str, Any]:
     }
 
 
-def date(point: Point) -> None:
-    """Causes come before effects, so a point goes by when its value was made."""
-    if point.ref is not None and point.ref.version.call is not None:
-        point.time = point.ref.version.call.time + 0.5
-
-
 def _dense(tensor: Any) -> Any:
     return tensor if tensors.is_dense(tensor) else tensors.densified(tensor)
 
@@ -161,7 +155,7 @@ class StatePoints:
                 point = self._points.new(key, suffix + at, Phase.BACKWARD, required=not at)
                 with unseen():
                     value = self._points.take(point, dense)
-                date(point)
+                point.date()
                 if dense is part:
                     taken.append((point, part, value))
         with unseen():

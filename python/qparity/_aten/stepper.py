@@ -39,8 +39,7 @@ class TorchStepper:
         self.dialect: Dialect = ATEN
         self.loss = loss
         self.step = step
-        parameters = list(side.root.parameters())
-        self.optimizer = optimizer(parameters) if optimizer and parameters else None
+        self.optimizer = side.new_optimizer(optimizer)
         # PyTorch's own, wherever the user keeps them.
         self._stepped: list[Any] = []
         # Those of the calls that have been examined.

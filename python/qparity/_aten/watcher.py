@@ -15,7 +15,7 @@ from qparity._aten.borders import Borders
 from qparity._aten.places import Places, in_backward
 from qparity._aten.points import Points
 from qparity._aten.recorder import Recorder
-from qparity._aten.state import StatePoints, date
+from qparity._aten.state import StatePoints
 from qparity._aten.storages import Storages
 from qparity._aten.tensors import unseen
 from qparity._calls.masks import Masks
@@ -178,7 +178,7 @@ class Watcher:
 
     def take_loss(self, loss: Any, number: int = 1) -> None:
         for point in self._borders.take_results(LOSS, loss, number):
-            date(point)
+            point.date()
 
     def take_gradients(self) -> None:
         with self._guard("a parameter's gradient"):

@@ -88,6 +88,9 @@ def repeats_elements(array: Array) -> bool:
 def same_bits(a: Array, b: Array) -> bool:
     if a.dtype != b.dtype or a.shape != b.shape:
         return False
+    if a.size <= 4096:
+        # For small arrays, a copy costs less than NumPy's comparison.
+        return bool(a.tobytes() == b.tobytes())
     a, b = _parts(a), _parts(b)
     return bool(np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{b.itemsize}")))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import dataclasses
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -146,6 +147,13 @@ class Side(abc.ABC):
     def stock(self, module: Any) -> Stock | None:
         return None
 
+    def stock_state(self, module: Any, stock: Stock, suffix: str) -> dict[str, Array]:
+        return {
+            name + suffix: self.to_array(tensor)
+            for name, dotted in stock.state.items()
+            if self.is_tensor(tensor := operator.attrgetter(dotted)(module))
+        }
+
     @abc.abstractmethod
     def forward_hooks(self, module: Any) -> tuple[list[Any], list[Any]]:
         """The user's, that run before the module and after it."""
@@ -227,6 +235,11 @@ class Side(abc.ABC):
 
     @abc.abstractmethod
     def device(self) -> str: ...
+
+    def new_optimizer(self, make: Callable[[list[Any]], Any] | None) -> Any:
+        """None for a model without parameters, which no optimizer takes."""
+        parameters = list(self.root.parameters())
+        return make(parameters) if make and parameters else None
 
     def slots(self, optimizer: Any) -> dict[str, Any]:
         """The optimizer's tensors, by keys such as `fc/weight.exp_avg`."""

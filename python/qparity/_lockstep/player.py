@@ -79,8 +79,7 @@ class Player:
     ) -> None:
         self.side = side
         self._loss = loss
-        parameters = list(side.root.parameters())
-        self.optimizer = optimizer(parameters) if optimizer and parameters else None
+        self.optimizer = side.new_optimizer(optimizer)
 
     def begin(self, batch: Batch, source: Side, cast: bool, training: bool) -> None:
         """`source` is the side whose framework the batch may be of instead."""

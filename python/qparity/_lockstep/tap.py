@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import math
-import operator
 from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
 from qparity._arrays import FLOAT32_EPSILON, Array, same, shaped_like
-from qparity._frameworks.side import Side, Stock
+from qparity._frameworks.side import Side
 from qparity._keys import (
     LOSS,
     LOSS_KEY,
@@ -94,7 +93,7 @@ class Tap:
             given = self.enter(path, args, kwargs)
             plain = self._shake is None and self._wanted is None
             if plain and (stock := self._side.stock(module)) is not None:
-                state = self._stock_state(module, stock, "@before")
+                state = self._side.stock_state(module, stock, "@before")
                 self.trace.stock_calls[self._stack[-1][:2]] = StockCall(
                     stock, module.training, state
                 )
@@ -102,17 +101,10 @@ class Tap:
 
         def leave(module: Any, args: Any, output: Any) -> Any:
             if (call := self.trace.stock_calls.get(self._stack[-1][:2])) is not None:
-                call.state |= self._stock_state(module, call.stock, "")
+                call.state |= self._side.stock_state(module, call.stock, "")
             return self.leave(path, output, self._side.dropout_rate(module))
 
         return enter, leave
-
-    def _stock_state(self, module: Any, stock: Stock, suffix: str) -> dict[str, Array]:
-        return {
-            name + suffix: self._side.to_array(tensor)
-            for name, dotted in stock.state.items()
-            if self._side.is_tensor(tensor := operator.attrgetter(dotted)(module))
-        }
 
     def enter(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = self.trace.calls[path] = self.trace.calls.get(path, 0) + 1

@@ -10,6 +10,7 @@ import numpy as np
 import paddle
 
 from qparity import _native
+from qparity._calls.arrays import same_bits
 from qparity._calls.masks import Masks
 from qparity._native import Phase
 from qparity._paddle import evaluate, ops, oracle, tensors
@@ -203,7 +204,7 @@ def take_results(
         if call.op.writes and tensors.has_values(tensor):
             now = tensors.copy_of(tensor, None)
             returned = any(tensor is each for each in results)
-            if returned or not tensors.same_bits(tensors.content(now), tensors.content(ref)):
+            if returned or not same_bits(tensors.content(now), tensors.content(ref)):
                 changed[at] = give(call, -1 - at, now)
     values: list[Ref | None] = []
     for index, tensor in enumerate(results):

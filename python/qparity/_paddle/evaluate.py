@@ -13,16 +13,12 @@ from qparity._arrays import Array
 from qparity._paddle import ops, tensors
 from qparity._paddle.quantizers import FORMULAS, on_grid
 from qparity._trace import Call, Ref, Unreplayable, Version
-from qparity._types import DType, dtype_named
+from qparity._types import DType, dtype_named, wide_type
 
 ROUNDINGS = ("round", "floor", "ceil", "trunc")
 # What Paddle raises for operands that an op does not take.
 REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError, OSError)
-_FLOAT32, _FLOAT64, _COMPLEX128 = map(dtype_named, ("float32", "float64", "complex128"))
-
-
-def _wide(dtype: DType) -> DType:
-    return _FLOAT64 if dtype.is_floating_point else _COMPLEX128 if dtype.is_complex else dtype
+_FLOAT32, _FLOAT64 = map(dtype_named, ("float32", "float64"))
 
 
 def _single(dtype: DType) -> DType:
@@ -70,8 +66,10 @@ def _widely(call: Call, arrays: Callable[[Ref], Array]) -> list[Array]:
         call.outputs[0].dtype.eps or call.outputs[0].dtype.name == "bool"
     )
     if name.removesuffix("_") in ROUNDINGS or to_integers:
-        return _evaluate(call, lambda r: on_grid(arrays(r)) if r.dtype.eps else arrays(r), _wide)
-    return _evaluate(call, arrays, _wide)
+        return _evaluate(
+            call, lambda r: on_grid(arrays(r)) if r.dtype.eps else arrays(r), wide_type
+        )
+    return _evaluate(call, arrays, wide_type)
 
 
 def in_float64(call: Call, rows: Mapping[Version, Any]) -> list[Any]:
@@ -80,10 +78,12 @@ def in_float64(call: Call, rows: Mapping[Version, Any]) -> list[Any]:
     def arrays(ref: Ref) -> Array:
         return ref.view(rows[ref.version])
 
-    for cast in (_single, _own) if call.opaque else (_wide, _single, _own):
+    for cast in (_single, _own) if call.opaque else (wide_type, _single, _own):
         with contextlib.suppress(*REFUSALS), np.errstate(all="ignore"):
             made = (
-                _widely(_as_run(call), arrays) if cast is _wide else _evaluate(call, arrays, cast)
+                _widely(_as_run(call), arrays)
+                if cast is wide_type
+                else _evaluate(call, arrays, cast)
             )
             return [_row(call, *each) for each in zip(made, call.outputs, strict=True)]
         call.opaque = True
@@ -93,4 +93,4 @@ def in_float64(call: Call, rows: Mapping[Version, Any]) -> list[Any]:
 def _row(call: Call, array: Array, version: Version) -> Array:
     if call.quantizes:
         array = tensors.to_array(tensors.to_tensor(array, version.dtype))
-    return np.asarray(array, _wide(version.dtype).name, order="C").reshape(version.size)
+    return np.asarray(array, wide_type(version.dtype).name, order="C").reshape(version.size)

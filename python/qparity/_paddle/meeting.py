@@ -16,7 +16,7 @@ from qparity._paddle import tensors
 from qparity._paddle.alignment import Alignment
 from qparity._paddle.recorder import Visit
 from qparity._paddle.stand_ins import StandIn
-from qparity._paddle.timeline import Timeline, date, gradient_point
+from qparity._paddle.timeline import Timeline, gradient_point
 from qparity._trace import Origin, Point, Ref, Run
 
 _ROLES = FOLLOWER, LEADER
@@ -66,7 +66,7 @@ def mark_same(follower: Run, leader: Run, names: Names) -> None:
             point.same = (
                 point.ref.dtype is other.ref.dtype
                 and arrays.fits(other.shape(), own.shape, transposed)
-                and tensors.same_bits(own, arrays.fitted(other.value(), own, transposed))
+                and arrays.same_bits(own, arrays.fitted(other.value(), own, transposed))
             )
 
 
@@ -133,7 +133,7 @@ def _pair_between_programs(subject: Timeline, guide: Timeline, alignment: Alignm
         name = numbered(maker.op.name, counts[maker.place.layer, maker.op.name])
         visits = alignment.visits[guide.where[maker]], guide.where[maker]
         for timeline, visit, ref in zip((subject, guide), visits, (own, theirs), strict=True):
-            timeline.run.points.append(date(Point(visit.path, name, True, Phase.FORWARD, ref, 0)))
+            timeline.run.points.append(Point(visit.path, name, True, Phase.FORWARD, ref, 0).date())
 
 
 def _drop_partial_gradients(

@@ -39,8 +39,7 @@ class PaddleStepper:
         self.side = side
         self.dialect: Dialect = PADDLE
         self.loss = loss
-        parameters = list(side.root.parameters())
-        self.optimizer = optimizer(parameters) if optimizer and parameters else None
+        self.optimizer = side.new_optimizer(optimizer)
         self._programs: dict[int, Any] = {}
         self._has_run_a_program = False
         self._updates = 0

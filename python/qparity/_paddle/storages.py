@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from qparity._calls.arrays import same_bits
 from qparity._paddle import tensors
 from qparity._paddle.ops import Unset
 from qparity._trace import Origin, Ref
@@ -60,7 +61,7 @@ class Storages:
         if not tensor.is_dense():
             return now
         ref = self.known(tensor)
-        if ref is not None and tensors.same_bits(tensors.content(ref), tensors.content(now)):
+        if ref is not None and same_bits(tensors.content(ref), tensors.content(now)):
             return ref
         self.blind |= ref is None and not (tensor.stop_gradient or tensor.is_leaf)
         return self.rewrite(tensor, now) if ref is not None else self.bind(tensor, now)

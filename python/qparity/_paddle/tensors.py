@@ -13,6 +13,7 @@ import paddle
 from paddle.base import core
 
 from qparity._arrays import Array
+from qparity._calls.arrays import last_digits, same_bits
 from qparity._trace import Geometry, Held, Origin, Ref, Version
 from qparity._types import DType, dtype_named
 
@@ -102,15 +103,6 @@ def content(ref: Ref) -> Array:
     return array
 
 
-def same_bits(a: Array, b: Array) -> bool:
-    if a.dtype != b.dtype or a.shape != b.shape:
-        return False
-    if a.size <= 4096:
-        return bool(a.tobytes() == b.tobytes())
-    word = f"u{min(a.itemsize, 8)}"
-    return bool((a.reshape(-1).view(word) == b.reshape(-1).view(word)).all())
-
-
 def is_near(a: Ref, b: Ref, own: Callable[[Ref], Array] = content) -> bool:
     """Within a few roundings of the largest element, as for sums in another order."""
     x, y = own(a), own(b)
@@ -118,9 +110,11 @@ def is_near(a: Ref, b: Ref, own: Callable[[Ref], Array] = content) -> bool:
         return False
     x, y = x.reshape(-1), y.reshape(-1)
     epsilon = max(a.dtype.eps, b.dtype.eps)
-    if same_bits(x, y) or not epsilon:
-        return bool(same_bits(x, y) or np.array_equal(x, y))
+    if same_bits(x, y):
+        return True
+    if not epsilon:
+        return bool(np.array_equal(x, y))
     size = np.abs(x).max(initial=0, where=np.isfinite(x))
     with np.errstate(all="ignore"):
-        bound = (2 if epsilon > 2.0**-23 else 16) * epsilon * size
+        bound = last_digits(epsilon) * size
         return bool(np.allclose(x, y, rtol=0, atol=bound, equal_nan=True))

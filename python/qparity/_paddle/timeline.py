@@ -131,7 +131,7 @@ class Timeline:
         self.run.loose = self.gradients.loose
         for point in self.run.points:
             if point.phase == Phase.BACKWARD and not point.given:
-                date(point)
+                point.date()
         doubts = (each.doubt for each in self.executions if each.doubt)
         gaps = _BETWEEN_PROGRAMS if self._recorder.has_gaps and self.gradients.blind else ""
         self.run.unseen = self.run.unseen or next(doubts, gaps)
@@ -211,14 +211,7 @@ class Timeline:
                 self.run.wrong.append((call, examined.finding))
 
 
-def date(point: Point) -> Point:
-    """Causes come before effects, so a point goes by when its value was made."""
-    if point.ref is not None and point.ref.version.call is not None:
-        point.time = point.ref.version.call.time + 0.5
-    return point
-
-
 def gradient_point(visit: Visit, name: str, ref: Ref | None) -> Point:
     handed = name.startswith("output") and visit.caller is not None
     author = visit.caller.path if handed and visit.caller else None
-    return date(Point(visit.path, f"{name}.grad", True, Phase.BACKWARD, ref, float("inf"), author))
+    return Point(visit.path, f"{name}.grad", True, Phase.BACKWARD, ref, float("inf"), author).date()

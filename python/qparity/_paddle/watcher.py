@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 import re
 import traceback
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from typing import Any
 from qparity._arrays import Array
 from qparity._calls import arrays
 from qparity._calls.masks import Masks
-from qparity._frameworks.side import Side, Stock
+from qparity._frameworks.side import Side
 from qparity._keys import LOSS, ROOT, escaped, map_inputs, numbered
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._lockstep.trace import StockCall
@@ -116,7 +115,7 @@ class Watcher:
         if not arrays.fits(theirs.shape(), own.shape, transposed):
             return None
         value = arrays.fitted(theirs.value(), own, transposed)
-        point.same = theirs.ref.dtype is ref.dtype and tensors.same_bits(own, value)
+        point.same = theirs.ref.dtype is ref.dtype and arrays.same_bits(own, value)
         return None if point.same else value
 
     def _take_border(self, path: str, name: str, tensor: Any, author: str | None) -> Point:
@@ -289,7 +288,7 @@ class Watcher:
         if len(args) + len(kwargs) > 1:
             self.run.arguments[visit.path] = args, kwargs
         if (stock := self._side.stock(module)) is not None:
-            state = self._stock_state(module, stock, "@before")
+            state = self._side.stock_state(module, stock, "@before")
             self.run.stock_calls[visit.path, visit.number] = StockCall(
                 stock, module.training, state
             )
@@ -297,17 +296,10 @@ class Watcher:
     def _leave(self, visit: Visit, module: Any, output: Any) -> None:
         self.timeline.events.append(Border(visit, leaving=True))
         if (call := self.run.stock_calls.get((visit.path, visit.number))) is not None:
-            call.state |= self._stock_state(module, call.stock, "")
+            call.state |= self._side.stock_state(module, call.stock, "")
         for name, value in _tensors_in(output, "output"):
             name = numbered(name, visit.number)
             visit.outputs[name] = self._take_border(visit.path, name, value, None).ref
-
-    def _stock_state(self, module: Any, stock: Stock, suffix: str) -> dict[str, Any]:
-        return {
-            name + suffix: self._side.to_array(tensor)
-            for name, dotted in stock.state.items()
-            if self._side.is_tensor(tensor := operator.attrgetter(dotted)(module))
-        }
 
 
 def _tensors_in(value: Any, name: str) -> Iterator[tuple[str, Any]]:
