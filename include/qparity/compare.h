@@ -32,6 +32,8 @@ struct CallSite {
   // "model.py:41", and the text of that line.
   std::string source;
   std::string code;
+  // The generated kernel that computes it.
+  std::string kernel;
 };
 
 // A difference that nothing excuses.
@@ -69,8 +71,10 @@ struct Finding {
   // A stable id; empty when unknown. `explanation` puts it, or the evidence, into words.
   std::string cause;
   std::string explanation;
-  // The compiler pass without which the difference goes away; empty when there is none.
+  // The compiler's pass or stage that brings the difference in; empty when there is none. Without
+  // a `pass_reason`, which says how we know, the difference goes away without that pass.
   std::string pass;
+  std::string pass_reason;
   // Each cause that explains every wrong side. With more than one, `cause` is empty.
   std::vector<std::string> fitting_causes;
 
@@ -127,6 +131,9 @@ struct Worth {
   double smallest_error = 0;
   std::string layer;
   std::string op;
+  // Of a compiled side's ops in the models' passes: how many ran in graphs, and how many eagerly.
+  int64_t compiled_ops = 0;
+  int64_t eager_ops = 0;
 };
 
 struct Verdict {

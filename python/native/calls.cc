@@ -52,12 +52,12 @@ void BindJudge(nb::module_& m) {
 void BindCalls(nb::module_& m) {
   nb::class_<FloatType>(m, "FloatType").def(nb::init<>()).def(nb::init<double, double, double>());
   nb::class_<CallSite>(m, "CallSite")
-      .def(nb::init<std::string, std::string, std::string>())
+      .def(nb::init<std::string, std::string, std::string, std::string>())
       .def_ro("op", &CallSite::op)
       .def_ro("source", &CallSite::source);
   nb::class_<Worth>(m, "Worth")
       .def(nb::init<int64_t, std::map<std::string, int64_t>, std::set<std::string>, double, double,
-                    std::string, std::string>());
+                    std::string, std::string, int64_t, int64_t>());
   BindJudge<float, double>(m);
   BindJudge<double, double>(m);
   BindJudge<int64_t, int64_t>(m);

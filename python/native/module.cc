@@ -164,6 +164,8 @@ void BindVerdicts(nb::module_& m) {
       .def_rw("probe", &Finding::probe)
       .def_rw("side", &Finding::side)
       .def_rw("side_reason", &Finding::side_reason)
+      .def_rw("compiler_pass", &Finding::pass)
+      .def_rw("pass_reason", &Finding::pass_reason)
       .def_rw("cause", &Finding::cause)
       .def_rw("explanation", &Finding::explanation);
   nb::class_<Verdict>(m, "Verdict")

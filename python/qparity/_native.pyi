@@ -49,7 +49,7 @@ class FloatType:
 class CallSite:
     op: str
     source: str
-    def __init__(self, op: str, source: str, code: str, /) -> None: ...
+    def __init__(self, op: str, source: str, code: str, kernel: str, /) -> None: ...
 
 class Worth:
     def __init__(
@@ -61,6 +61,8 @@ class Worth:
         smallest_error: float,
         layer: str,
         op: str,
+        compiled_ops: int,
+        eager_ops: int,
         /,
     ) -> None: ...
 
@@ -81,6 +83,8 @@ class Finding:
     probe: bool
     side: str
     side_reason: str
+    compiler_pass: str
+    pass_reason: str
     cause: str
     explanation: str
     def __init__(self, detail: str, /) -> None:

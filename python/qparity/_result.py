@@ -32,9 +32,12 @@ class Finding:
     """Such as "aten.floor": the wrong side's call, or else the candidate's."""
     source: str | None = None
     """Such as "model.py:41": your own line that made the call."""
+    compiler_pass: str | None = None
+    """The compiler's stage or pass that brings the fault in, such as "partitioner"."""
 
 
 def _finding(fields: dict[str, Any]) -> Finding:
+    fields = {**fields, "compiler_pass": fields["pass"]}
     values = {field.name: fields[field.name] for field in dataclasses.fields(Finding)}
     values["layer"] = "" if fields["layer"] == ROOT else unescaped(fields["layer"])
     return Finding(**{**values, "tensor": unescaped(fields["tensor"])})

@@ -249,6 +249,8 @@ class Call:
     quantizes: bool = False
     # Learnt when it is replayed: it cannot be run in float64.
     opaque: bool = False
+    # For an op of a compiled graph: the generated kernel that computes it, if that is known.
+    kernel: str = ""
 
     def mapped(self, change: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments, with each tensor, number and other leaf changed."""
@@ -268,10 +270,10 @@ class Call:
 
     def site(self) -> _native.CallSite:
         if self.place.line is None:
-            return _native.CallSite(self.name, "", "")
+            return _native.CallSite(self.name, "", "", self.kernel)
         file, number = self.place.line.code.co_filename, self.place.line.number
         text = linecache.getline(file, number).strip()
-        return _native.CallSite(self.name, f"{os.path.basename(file)}:{number}", text)
+        return _native.CallSite(self.name, f"{os.path.basename(file)}:{number}", text, self.kernel)
 
 
 @dataclasses.dataclass(eq=False, slots=True)

@@ -62,7 +62,9 @@ TEST(StoredVerdict, KeepsCallsLaterFindingsAndWorth) {
                           .size = 8,
                           .side = "candidate",
                           .side_reason = "float64 says so",
-                          .call = {"aten.tanh", "model.py:41", "y = torch.tanh(h)"},
+                          .pass = "lowering",
+                          .pass_reason = "it is wrong alone too",
+                          .call = {"aten.tanh", "model.py:41", "y = torch.tanh(h)", "fused_3"},
                           .judged_alone = 1};
   verdict.later = {{.layer = "head",
                     .tensor = "head/output",
@@ -83,7 +85,9 @@ TEST(StoredVerdict, KeepsCallsLaterFindingsAndWorth) {
                    .median_error = 0x1p-20,
                    .smallest_error = 0x1p-10,
                    .layer = "norm",
-                   .op = "aten.rsqrt"};
+                   .op = "aten.rsqrt",
+                   .compiled_ops = 40,
+                   .eager_ops = 3};
   verdict.Conclude();
 
   const Verdict read = Must(ReadStoredVerdict(StoredVerdictText(verdict), {}));
@@ -93,6 +97,9 @@ TEST(StoredVerdict, KeepsCallsLaterFindingsAndWorth) {
   EXPECT_EQ(first.judged_alone, 1);
   EXPECT_EQ(first.values[1], 0.625);
   EXPECT_EQ(first.call.code, "y = torch.tanh(h)");
+  EXPECT_EQ(first.call.kernel, "fused_3");
+  EXPECT_EQ(first.pass_reason, "it is wrong alone too");
+  EXPECT_EQ(read.worth.value_or(Worth()).eager_ops, 3);
   ASSERT_EQ(read.later.size(), 2);
   EXPECT_EQ(read.later[0].index, 3);
   EXPECT_EQ(read.later[0].judged_alone, std::nullopt);

@@ -22,7 +22,7 @@ double NumberIn(const Json& json) {
 
 CallSite CallSiteOf(const Json& json) {
   return {Text(json.value("op", Json())), Text(json.value("source", Json())),
-          Text(json.value("code", Json()))};
+          Text(json.value("code", Json())), Text(json.value("kernel", Json()))};
 }
 
 Finding FindingOf(const Json& json, const Both<std::string>& sides) {
@@ -35,7 +35,8 @@ Finding FindingOf(const Json& json, const Both<std::string>& sides) {
                   .side = Text(json.at("side")),
                   .cause = Text(json.at("cause")),
                   .explanation = Text(json.at("explanation")),
-                  .pass = Text(json.value("pass", Json()))};
+                  .pass = Text(json.value("pass", Json())),
+                  .pass_reason = Text(json.value("pass_reason", Json()))};
   for (int phase = 0; phase <= static_cast<int>(Phase::kEnd); ++phase) {
     if (Text(json.at("phase")) == PhaseName(static_cast<Phase>(phase))) {
       finding.phase = static_cast<Phase>(phase);
@@ -77,7 +78,9 @@ Worth WorthOf(const Json& json) {
               .median_error = NumberIn(json.at("median_error")),
               .smallest_error = NumberIn(json.at("smallest_error")),
               .layer = Text(json.at("layer")),
-              .op = Text(json.at("op"))};
+              .op = Text(json.at("op")),
+              .compiled_ops = WholeFromJson(json.value("compiled_ops", Json(0))),
+              .eager_ops = WholeFromJson(json.value("eager_ops", Json(0)))};
   for (const auto& [oracle, count] : json.at("calls").items())
     worth.calls[oracle] = WholeFromJson(count);
   json.at("without_oracle").get_to(worth.without_oracle);

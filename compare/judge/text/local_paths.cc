@@ -53,7 +53,7 @@ Verdict WithoutLocalPaths(Verdict verdict) {
       finding.side = side.empty() ? side : verdict.sides[side == sides[0] ? 0 : 1];
     }
     for (std::string* text : {&finding.detail, &finding.side_reason, &finding.explanation,
-                              &finding.call.code, &finding.other_call.code}) {
+                              &finding.pass_reason, &finding.call.code, &finding.other_call.code}) {
       shorten(*text);
     }
   };

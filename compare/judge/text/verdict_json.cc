@@ -27,9 +27,11 @@ OrderedJson Number(double value) {
 }
 
 OrderedJson CallJson(const CallSite& call) {
-  return {{"op", TextOrNull(call.op)},
-          {"source", TextOrNull(call.source)},
-          {"code", TextOrNull(call.code)}};
+  OrderedJson json = {{"op", TextOrNull(call.op)},
+                      {"source", TextOrNull(call.source)},
+                      {"code", TextOrNull(call.code)}};
+  if (!call.kernel.empty()) json["kernel"] = call.kernel;
+  return json;
 }
 
 OrderedJson FindingJson(const Verdict& verdict, const Finding& finding) {
@@ -45,6 +47,7 @@ OrderedJson FindingJson(const Verdict& verdict, const Finding& finding) {
                       {"pass", TextOrNull(finding.pass)},
                       {"detail", TextOrNull(finding.detail)}};
   json.update(CallJson(finding.call));
+  if (!finding.pass_reason.empty()) json["pass_reason"] = finding.pass_reason;
   if (!finding.scale.empty()) json["scale"] = finding.scale;
   if (!finding.other_call.op.empty()) json["other_call"] = CallJson(finding.other_call);
   if (!finding.detail.empty()) return json;
@@ -113,6 +116,10 @@ std::string VerdictJson(const Verdict& verdict, const JsonFigures& figures,
                      {"smallest_error", Number(worth->smallest_error)},
                      {"layer", worth->layer},
                      {"op", worth->op}};
+    if (worth->compiled_ops > 0) {
+      json["worth"]["compiled_ops"] = worth->compiled_ops;
+      json["worth"]["eager_ops"] = worth->eager_ops;
+    }
   }
   if (verdict.steps_after > 0) json["steps_after"] = verdict.steps_after;
   for (const RuleUse& use : verdict.rules) json["rules"].push_back(RuleJson(use));

@@ -76,6 +76,7 @@ std::string CountsText(const Verdict& verdict, int64_t compared) {
 
 std::string CallText(const CallSite& call) {
   std::vector<std::string> parts = {call.op, call.source, call.code};
+  if (!call.kernel.empty()) absl::StrAppend(&parts[0], ", in kernel ", call.kernel);
   std::erase(parts, "");
   return absl::StrJoin(parts, "   ");
 }
@@ -137,7 +138,9 @@ void AddFinding(const Verdict& verdict, const Finding& finding, LabelledLines& l
   } else if (!finding.explanation.empty()) {
     lines.emplace_back("cause", "unknown: " + finding.explanation);
   }
-  if (!finding.pass.empty()) {
+  if (!finding.pass_reason.empty()) {
+    lines.emplace_back("pass", absl::StrCat(finding.pass, ": ", finding.pass_reason));
+  } else if (!finding.pass.empty()) {
     lines.emplace_back("pass", absl::StrCat("the difference goes away without the compiler's \"",
                                             finding.pass, "\" pass"));
   }

@@ -35,6 +35,9 @@ class Tally:
     errors: collections.Counter[float] = dataclasses.field(default_factory=collections.Counter)
     # The kinds of call that have one of those, for a front end that measures each kind once.
     measured: set[object] = dataclasses.field(default_factory=set)
+    # A compiled side's ops in the models' passes: those in graphs, and the others by layer.
+    compiled_ops: int = 0
+    eager_ops: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
     def add(self, call: Call, examined: Examined) -> None:
         self.by_oracle[examined.oracle] += 1
@@ -47,4 +50,5 @@ class Tally:
 
     def worth(self, steps: int) -> _native.Worth:
         usual = statistics.median_high(self.errors.elements()) if self.errors else 0.0
-        return _native.Worth(steps, self.by_oracle, self.without_oracle, usual, *self.hardest)
+        ops = self.compiled_ops, self.eager_ops.total()
+        return _native.Worth(steps, self.by_oracle, self.without_oracle, usual, *self.hardest, *ops)
