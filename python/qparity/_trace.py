@@ -9,6 +9,7 @@ That of a sparse or nested tensor is an object that only its dialect understands
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import linecache
@@ -251,6 +252,8 @@ class Call:
     opaque: bool = False
     # For an op of a compiled graph: the generated kernel that computes it, if that is known.
     kernel: str = ""
+    # False if its layer is only that in which its graph ran.
+    placed: bool = True
 
     def mapped(self, change: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments, with each tensor, number and other leaf changed."""
@@ -307,6 +310,8 @@ class Point:
     doubtful: bool = False
     # What the front end knows of why it may differ.
     remark: str = ""
+    # Its value comes from a replay, since no kernel need have stored it.
+    replayed: bool = False
 
     def date(self) -> Point:
         """Causes come before effects, so a point goes by when its value was made."""
@@ -360,6 +365,31 @@ class Outside:
     moved: bool = False
 
 
+class Compiler(Protocol):
+    """What a front end knows of the compiler that made some of a run's calls."""
+
+    def examine(self, suspected: bool) -> str:
+        """Holds the kernels to their calls, if that is due or `suspected`, and adds the wrong ones
+        to the run. Gives a reason if one could not be held to anything."""
+
+    def culprit(self, call: Call) -> Call:
+        """For a wrong call: the op within its kernel that is at fault. Sets its finding's pass."""
+
+    def name_stage(self, finding: _native.Finding, calls: list[Call]) -> bool | None:
+        """Sets the pass, if a stage changes the meaning of a captured graph. It looks first at the
+        graphs with these calls' lines. None if it could not try every graph."""
+
+    def has_captured(self) -> bool:
+        """Whether a graph was captured in this step."""
+
+    def guards_hooks(self) -> str:
+        """Words for a setting under which a hook that is added late is called, if there is one."""
+
+    def switched_off(self) -> contextlib.AbstractContextManager[Any]: ...
+
+    def release(self) -> None: ...
+
+
 @dataclasses.dataclass
 class Run:
     calls: list[Call] = dataclasses.field(default_factory=list)
@@ -375,6 +405,9 @@ class Run:
     holds_operands: bool = False
     # Whether a compiler made some of its calls from the user's code.
     compiled: bool = False
+    compiler: Compiler | None = None
+    # Whether it ran with no borders but the model's own, so that no side could adopt a value there.
+    flat: bool = False
     # For a front end that has made its calls again: the real values that this did not reproduce.
     loose: set[Version] = dataclasses.field(default_factory=set)
     # The same for the results of a compiled program, each with the call that should have made it.
@@ -426,5 +459,7 @@ class Run:
             each.flat = None
         for point in self.points:
             point.own = None
+        if self.compiler is not None:
+            self.compiler.release()
         self.arguments.clear()
         self.outside.clear()

@@ -32,6 +32,7 @@ _POOLED_AXES = {
     "adaptive_max_pool3d": 3,
 }
 _SELECTIONS = ("max", "min", "argmax", "argmin", "topk", "sort")
+_OBSERVED = ("running_min", "running_max", "scale", "zero_point")
 _FAKE_QUANTIZERS = (
     "fake_quantize_per_tensor_affine_cachemask",
     "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams",
@@ -100,6 +101,10 @@ def steadily(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return again(moved)
     if name == "_fused_moving_avg_obs_fq_helper":
         return observe_and_quantize(op, x, named)
+    if name == "_fused_moving_avg_obs_fq_helper_functional":
+        state = {key: named[key].clone() for key in _OBSERVED}
+        in_place = torch.ops.aten._fused_moving_avg_obs_fq_helper.default
+        return *observe_and_quantize(in_place, x, named | state), *state.values()
     if not facts.writes:
         if name in _FAKE_QUANTIZERS:
             return fake_quantize(x, named)

@@ -84,7 +84,7 @@ def in_float64(call: Call, flats: Mapping[Version, Any]) -> list[Any]:
     call.opaque = True
     for cast in (_single_type, _own_type) if call.name.startswith("aten.") else (_own_type,):
         with contextlib.suppress(*_REFUSALS):
-            results = _evaluate(call, flats, cast, _plainly)
+            results = _evaluate(call, flats, cast, plainly)
             return [each.to(wide_type(each.dtype)) for each in results]
     raise Unreplayable(call.name)
 
@@ -101,7 +101,7 @@ def _single_type(dtype: Any) -> Any:
     return torch.float32 if dtype.is_floating_point else dtype
 
 
-def _plainly(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def plainly(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return op(*args, **kwargs)
 
 

@@ -95,6 +95,12 @@ def facts_of(op: Any) -> Facts:
     )
 
 
+def by_name(op: Any, arguments: dict[str, Any]) -> Any:
+    """Calls it. Python would take the keyword `self` for its own."""
+    named = facts_of(op).defaults | arguments
+    return op(*[named.pop(a.name) for a in op._schema.arguments if not a.kwarg_only], **named)
+
+
 def decompose(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """By the kernel that would have run, which `op.decompose` need not pick."""
     return op._op_dk(_COMPOSITE, *args, **kwargs)

@@ -17,27 +17,27 @@ from qparity._keys import LOSS
 from qparity._native import Phase
 from qparity._trace import OPTIMIZER, Line, Place
 
-_ATEN = os.path.dirname(__file__) + os.sep
 _QPARITY = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_WATCHING = tuple(_QPARITY + each + os.sep for each in ("_aten", "_compiled"))
 _STANDARD = sysconfig.get_paths()["stdlib"] + os.sep
 _FRAMEWORKS = ("torch", "torchao", "brevitas")
 
 
 @functools.cache
-def _is_users(file: str, module: str, function: str) -> bool | None:
+def is_users(file: str, module: str, function: str) -> bool | None:
     """None for a frame beyond which the stack says nothing of the call."""
     if function == "_engine_run_backward":
         return None
     if file.startswith(_QPARITY):
-        return False if file.startswith(_ATEN) else None
-    standard = file.startswith(("<frozen", _STANDARD)) and "-packages" not in file
+        return False if file.startswith(_WATCHING) else None
+    standard = file.startswith(("<frozen", "<eval_with_key>", _STANDARD)) and "-packages" not in file
     return not standard and module.partition(".")[0] not in _FRAMEWORKS
 
 
 def users_line(frame: types.FrameType | None) -> Line | None:
     while frame is not None:
         code = frame.f_code
-        users = _is_users(code.co_filename, str(frame.f_globals.get("__name__")), code.co_name)
+        users = is_users(code.co_filename, str(frame.f_globals.get("__name__")), code.co_name)
         if users is None:
             break
         if users:
@@ -69,6 +69,9 @@ class Places:
     def layer(self) -> str:
         return self._open[-1][0]
 
+    def in_graph(self) -> bool:
+        return False
+
     def enter(self, layer: str) -> None:
         self._note(Place(self.layer, Phase.FORWARD, None))
         self._open.append((layer, torch._C._current_autograd_node()))
@@ -79,7 +82,7 @@ class Places:
 
     def now(self) -> Place:
         line = users_line(sys._getframe(1))
-        layer, entered_under = self._open[-1]
+        layer, entered_under = self.layer, self._open[-1][1]
         node = torch._C._current_autograd_node()
         if node is None:
             place = Place(layer, Phase.OPTIMIZER if layer == OPTIMIZER else Phase.FORWARD, line)
@@ -111,3 +114,36 @@ class Places:
         if (number := next_node_number() - 1) > self._numbers[-1]:
             self._numbers.append(number)
             self._places.append(place)
+
+
+class PlacesByStack(Places):
+    """For a side whose modules' calls must not be wrapped, since a compiler would trace that."""
+
+    def __init__(self, layers_of_parameters: dict[int, str], modules: dict[str, Any]) -> None:
+        super().__init__(layers_of_parameters)
+        self._paths = {id(module): path for path, module in modules.items()}
+
+    @property
+    def layer(self) -> str:
+        frame = sys._getframe(1) if self._open[-1][0] != OPTIMIZER else None
+        while frame is not None:
+            if frame.f_code.co_name == "_wrapped_call_impl":
+                if (path := self._paths.get(id(frame.f_locals.get("self")))) is not None:
+                    return path
+            frame = frame.f_back
+        return self._open[-1][0]
+
+    def in_graph(self) -> bool:
+        """Whether the present call comes from a graph that Dynamo has captured."""
+        frame: types.FrameType | None = sys._getframe(1)
+        while frame is not None and (caller := frame.f_back) is not None:
+            for name in _graphs_of(caller.f_code) if frame.f_code.co_name == "_fn" else ():
+                graph = getattr(caller.f_globals.get(name), "_torchdynamo_orig_callable", None)
+                if graph is frame.f_locals.get("fn"):
+                    return True
+            frame = caller
+        return False
+
+
+def _graphs_of(code: types.CodeType) -> list[str]:
+    return [name for name in code.co_names if name.startswith("__compiled_fn")]

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from qparity._aten import tensors
+from qparity._aten.draws import Draws
 from qparity._aten.storages import Storages
 from qparity._aten.tensors import HeldTensor
 from qparity._calls import arrays
@@ -35,6 +36,8 @@ class Points:
         self, run: Run, storages: Storages, names: Names, leader: Run | None, masks: Masks
     ) -> None:
         self._masks = masks
+        self._flat = run.flat or (leader is not None and leader.flat)
+        self._draws = Draws(leader if self._flat else None)
         self._points_of: dict[Version, list[Point]] = {}
         self._storages = storages
         self._run = run
@@ -138,7 +141,14 @@ class Points:
         value = self.take(point, tensor)
         if self._theirs and not point.same:
             self._run.points.pop()
-            if value is not None and _is_close(tensor, value) and self.adopt(point, tensor) is None:
+            if value is not None and self._flat and _is_like(tensor, value):
+                # Flips have spread, so only the replay can tell whether they are one thing.
+                assert point.ref is not None
+                if point.ref.version.call is not None:
+                    point.own = tensor.clone()
+                    self._storages.overwrite(tensor, value)
+                    self._run.points.append(point)
+            elif value is not None and _is_close(tensor, value) and self.adopt(point, tensor) is None:
                 self._run.points.append(point)
         return point
 
@@ -158,6 +168,9 @@ class Points:
             ref.version.observed = True
             if (theirs := self.counterpart(point)) is not None:
                 source.set_state(theirs.generator_state)
+                self._draws.taken(ref, theirs.ref)
+            elif (value := self._draws.in_place_of(ref, identity)) is not None:
+                self._storages.overwrite(tensor, value)
             point.generator_state = source.get_state()
 
         def drawn(call: Call, noise: list[tuple[Any, Ref]]) -> None:
@@ -185,6 +198,12 @@ def _is_close(own: Any, theirs: Any) -> bool:
     a, b = tensors.to_array(own), tensors.to_array(theirs)
     with arrays.quietly():
         return arrays.mismatch(a, b, arrays.last_digits(epsilon) * arrays.size_of(a)) is None
+
+
+def _is_like(own: Any, theirs: Any) -> bool:
+    if not tensors.is_float(own.dtype):
+        return _is_close(own, theirs)
+    return tensors.largest(own - theirs.to(own)) <= tensors.largest(own) / 4
 
 
 def _default_generator(device: Any) -> Any:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -10,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from qparity._aten import ops, oracles
 from qparity._aten.dialect import ATEN
+from qparity._aten.evaluate import plainly
 from qparity._aten.ops import Facts, tensors_in
 from qparity._aten.oracles.precision import declared_loss
 from qparity._aten.places import Places
@@ -17,6 +19,8 @@ from qparity._aten.points import Drawn
 from qparity._aten.storages import Storages
 from qparity._aten.tensors import is_dense, is_wrapper, type_of, unseen
 from qparity._calls.tally import Examined, Tally
+from qparity._keys import LOSS
+from qparity._native import Phase
 from qparity._trace import Call, Origin, Place, Ref, Run, Version
 from qparity._types import Device
 
@@ -58,6 +62,30 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._listener = listener
         self._tally = tally
         self._known = known
+        self._in_its_place: Callable[..., Any] | None = None
+
+    def is_recording(self) -> bool:
+        """It is off the stack while it, or anything of ours, is at work."""
+        modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+        hidden = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
+        return not hidden and not self._in_its_place and any(mode is self for mode in modes)
+
+    @contextlib.contextmanager
+    def standing_by(self, make: Callable[..., Any] | None) -> Iterator[None]:
+        """While a compiled graph runs. `make` gets each op with its arguments, and calls it."""
+        self._in_its_place = make or plainly
+        try:
+            yield
+        finally:
+            self._in_its_place = None
+
+    @contextlib.contextmanager
+    def guard(self, what: str) -> Iterator[None]:
+        """Keeps an error of ours from the user's code."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(what, error)
 
     def fail(self, what: str, error: Exception) -> None:
         """The step runs on unrecorded, and the check is inconclusive."""
@@ -68,6 +96,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._in_its_place is not None:
+            return self._in_its_place(op, args, kwargs)
         if self._run.failure or not isinstance(op, torch._ops.OpOverload):
             return op(*args, **kwargs)
         if any(map(is_wrapper, types)):
@@ -148,12 +178,21 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
         with unseen():
             made = self._finish(call, refs, targets, result)
-            if drawn is not None or facts.is_collective:
+            if drawn is not None and facts.short == "native_dropout":
+                self._take_mask(call, named, result, drawn)
+            elif drawn is not None or facts.is_collective:
                 self._take_as_it_came(call, made, drawn)
         if not made:
             return
         first = made[0][0]
         call.operand_loss = declared_loss(facts.short, first.dtype, first.device)
+        if self._run.flat:
+            graphed = self._places.in_graph()
+            call.placed = self._run.compiler is not None and not graphed
+            if graphed and place.phase == Phase.FORWARD:
+                self._tally.compiled_ops += 1
+            elif call.placed and place.phase == Phase.FORWARD and place.layer != LOSS:
+                self._tally.eager_ops[place.layer] += 1
         self._run.calls.append(call)
         self._run.work += sum(version.size for version in call.outputs)
         if examined is not None:
@@ -240,3 +279,16 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             for _, ref in taken:
                 ref.version.draw = call.name, *call.numbers()
             drawn(call, taken if noise else [])
+
+    def _take_mask(self, call: Call, named: dict[str, Any], result: Any, drawn: Drawn) -> None:
+        """The fused dropout counts as a draw and a product, as the plain one is."""
+        (output, mask), rate = result, named["p"]
+        own, ref = mask.clone(), self._storages.restart(mask, Origin.DRAWN)
+        ref.version.draw = "aten.bernoulli_", 1 - rate
+        drawn(call, [(mask, ref)])
+        scale = 1 / (1 - rate) if rate < 1 else 0.0
+        call.op, call.args = torch.ops.aten.native_dropout_backward.default, (call.args[0], ref, scale)
+        if not mask.equal(own):
+            output.copy_(call.op(named["input"], mask, scale))
+        call.kwargs, call.made, call.outputs = {}, call.made[:1], call.outputs[:1]
+        call.reads.append(ref.version)

@@ -131,6 +131,12 @@ class StatePoints:
                 if isinstance(each, torch.Tensor) and not tensors.is_wrapper(type(each)):
                     self._storages.protect(each)
 
+    def expose(self) -> None:
+        """To writes that no call shows."""
+        with unseen():
+            for each in filter(_is_plain, plain_state(self._side).values()):
+                self._storages.expose(each, read=False)
+
     def has_trained(self) -> bool:
         with unseen():
             return any(

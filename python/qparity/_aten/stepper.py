@@ -19,6 +19,7 @@ from qparity._aten.watcher import Watcher
 from qparity._calls.stepper import Mode, within_reach
 from qparity._calls.tally import Tally
 from qparity._frameworks.side import Side
+from qparity._frameworks.torch_compiled import is_compiled
 from qparity._lockstep.player import split_batch
 from qparity._names import Names
 from qparity._trace import Dialect, Run
@@ -85,7 +86,8 @@ class TorchStepper:
         self, names: Names, leader: Run | None, batch: Any, mode: Mode, tally: Tally
     ) -> Iterator[Run]:
         known = None if mode.examined else self._kinds
-        watcher = Watcher(self.side, names, leader, self._stepped, tally, known, mode.lockstep)
+        flat = not self.side.eager or is_compiled(self.step)
+        watcher = Watcher(self.side, names, leader, self._stepped, tally, known, mode.lockstep, flat)
         # While the candidate's watcher lives, the addresses that it knows stay its own.
         with contextlib.closing(watcher):
             self._take_step(watcher, batch, mode.training, mode.cast)
@@ -120,7 +122,7 @@ class TorchStepper:
 
         def passes() -> Any:
             self.clear_gradients()
-            output = side.call(parts.args, parts.kwargs)
+            output = watcher.call_model(parts.args, parts.kwargs)
             if self.loss is None:
                 return None
             loss = self.loss(output, parts.target)
@@ -141,7 +143,7 @@ class TorchStepper:
             if not training or self.optimizer is None:
                 passes()
             elif _needs_closure(self.optimizer):
-                self.optimizer.step(closure)
+                watcher.update(self.optimizer, closure)
             else:
                 passes()
                 with torch.autocast(torch.device(side.device()).type, enabled=False):

@@ -33,6 +33,8 @@ class Storages:
         self._theirs = earlier.live if earlier else {}
         # Those that NumPy can write to behind our back.
         self._exposed: set[int] = set()
+        # Whether compiled code may write to any of them unseen.
+        self.all_exposed = False
         # Those that were there before the step, outside the model.
         self.constants: set[int] = set()
         self._outside = run.outside
@@ -50,7 +52,7 @@ class Storages:
         if (address := storage._cdata) not in self._weak_references:
             # Not a StorageWeakRef, whose finalizer may swallow a Ctrl-C.
             self._weak_references[address] = storage._weak_ref()
-            if not storage.resizable():
+            if self.all_exposed or not storage.resizable():
                 self._exposed.add(address)
         return int(address)
 
@@ -155,9 +157,9 @@ class Storages:
             if (held := live.pop(address, None)) is not None:
                 held.flat = held.flat.clone()
 
-    def expose(self, tensor: Any) -> None:
+    def expose(self, tensor: Any, read: bool = True) -> None:
         version = self.ref(tensor).version
-        version.touched = True
+        version.touched |= read
         self.hold(tensor, version)
         self.protect(tensor)
         self._exposed.add(self.address(tensor))

@@ -12,7 +12,7 @@ from torch.optim import optimizer as optimizers
 
 from qparity._aten import tensors
 from qparity._aten.borders import Borders
-from qparity._aten.places import Places, in_backward
+from qparity._aten.places import Places, PlacesByStack, in_backward
 from qparity._aten.points import Points
 from qparity._aten.recorder import Recorder
 from qparity._aten.state import StatePoints
@@ -20,9 +20,11 @@ from qparity._aten.storages import Storages
 from qparity._aten.tensors import unseen
 from qparity._calls.masks import Masks
 from qparity._calls.tally import Tally
+from qparity._compiled.watch import CompilerWatch
 from qparity._frameworks.side import Side
-from qparity._keys import LOSS, layer_of
+from qparity._keys import LOSS, ROOT, layer_of
 from qparity._names import Names
+from qparity._reach import reachable
 from qparity._trace import OPTIMIZER, Run
 
 
@@ -36,6 +38,7 @@ class Watcher:
         tally: Tally,
         known: set[Any] | None,
         lockstep: bool,
+        flat: bool = False,
     ) -> None:
         """
         Args:
@@ -43,37 +46,43 @@ class Watcher:
             stepped: The side's optimizers, to which any that is seen to step is added.
             known: As for Recorder.
             lockstep: Whether the sides run one step function, so that their borders correspond.
+            flat: Whether it runs graphs in place of its modules, whose calls are left alone.
         """
-        self.run = Run()
+        self.run = Run(flat=flat, compiled=flat, adopts=not flat)
         self._side = side
         self._stepped = stepped
         self._lockstep = lockstep
         state = side.tensors()
-        self._places = Places({id(each): layer_of(key) for key, each in state.items()})
+        layers = {id(each): layer_of(key) for key, each in state.items()}
+        self._places = PlacesByStack(layers, side.modules()) if flat else Places(layers)
         self._storages = Storages(self.run, leader)
         self._points = Points(self.run, self._storages, names, leader, Masks(side, names, leader))
         self.state = StatePoints(side, stepped, self.run, self._storages, self._points)
         self.recorder = Recorder(self.run, self._places, self._storages, self._points, tally, known)
+        self._guard = self.recorder.guard
+        self._compiler = CompilerWatch(
+            side, self.run, self._places, self._storages, self.recorder, tally, known is None
+        )
+        if flat and side.runs_modules and side.shows_hooks:
+            self.run.compiler = self._compiler
         turned = {id(t) for key, t in state.items() if names.pairing.is_transposed(key)}
         self._borders = Borders(
             side, self.run, self._points, self._places, self._guard, turned, lockstep
         )
 
     @contextlib.contextmanager
-    def _guard(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.recorder.fail(what, error)
-
-    @contextlib.contextmanager
     def watching(self, batch: list[Any], optimizer: Any, whole_step: bool) -> Iterator[None]:
         """An exception of the user's code ends up in the run. In a `whole_step` of the user's,
         gradients may change after the backward pass."""
-        with self._guard("the state"):
-            self.state.take_start(batch, optimizer)
         try:
-            with self._patched(), self.recorder:
+            with contextlib.ExitStack() as stack:
+                self._storages.all_exposed = bool(stack.enter_context(self._compiler.hooks).failure)
+                with self._guard("the state"):
+                    self.state.take_start(batch, optimizer)
+                    if self.run.flat and not self._compiler.is_inductor():
+                        self.state.expose()
+                stack.enter_context(self._patched(whole_step))
+                stack.enter_context(self.recorder)
                 yield
                 # A step that updates leaves its gradients in any state.
                 if whole_step and not self.run.updates and not self.state.has_trained():
@@ -85,6 +94,19 @@ class Watcher:
             self._note(error)
         finally:
             self._borders.close()
+            if self._compiler.graphs:
+                self.run.compiler = self._compiler
+            if self.run.flat and self._compiler.hooks.failure:
+                self.run.unseen = self._compiler.hooks.failure
+
+    def call_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.run.flat:
+            return self._side.call(args, kwargs)
+
+        def call(_: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return self._side.call(args, kwargs)
+
+        return self._borders.call(ROOT, self._side.root, call, args, kwargs)
 
     def close(self) -> None:
         self._storages.close()
@@ -99,7 +121,7 @@ class Watcher:
     # What the dispatcher does not see
 
     @contextlib.contextmanager
-    def _patched(self) -> Iterator[None]:
+    def _patched(self, whole_step: bool) -> Iterator[None]:
         paths = {id(module): path for path, module in self._side.modules().items()}
         call, backward = torch.nn.Module._call_impl, torch.autograd.backward
 
@@ -107,7 +129,7 @@ class Watcher:
             if torch.compiler.is_compiling():
                 return call(module, *args, **kwargs)
             if (path := paths.get(id(module))) is None:
-                if self._is_recording():
+                if self.recorder.is_recording():
                     with self._guard("a module outside the model"):
                         self.state.take_constants(module)
                 return call(module, *args, **kwargs)
@@ -118,21 +140,26 @@ class Watcher:
             if self._lockstep and not in_backward():
                 self.take_gradients()
 
+        # After a graph break, Dynamo would compile any function of ours that it meets.
+        ours = torch.compiler.disable
         with contextlib.ExitStack() as stack:
-            stack.enter_context(mock.patch.object(torch.nn.Module, "_call_impl", call_module))
-            stack.enter_context(mock.patch.object(torch.autograd, "backward", run_backward))
+            if not self.run.flat:
+                stack.enter_context(mock.patch.object(torch.nn.Module, "_call_impl", call_module))
+            stack.enter_context(mock.patch.object(torch.autograd, "backward", ours(run_backward)))
             for name in ("numpy", "tolist"):
-                stack.enter_context(mock.patch.object(torch.Tensor, name, self._leaking(name)))
-            stack.callback(optimizers.register_optimizer_step_pre_hook(self._begin_update).remove)
-            stack.callback(optimizers.register_optimizer_step_post_hook(self._end_update).remove)
+                stack.enter_context(mock.patch.object(torch.Tensor, name, ours(self._leaking(name))))
+            if whole_step:
+                before = optimizers.register_optimizer_step_pre_hook(ours(self._begin_update))
+                after = optimizers.register_optimizer_step_post_hook(ours(self._end_update))
+                stack.callback(before.remove)
+                stack.callback(after.remove)
             yield
 
     def _leaking(self, name: str) -> Any:
         method = getattr(torch.Tensor, name)
 
         def leak(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-            # The recorder is off the stack while it, or anything of ours, is at work.
-            if self._is_recording() and not tensors.is_wrapper(type(tensor)):
+            if self.recorder.is_recording() and not tensors.is_wrapper(type(tensor)):
                 place = self._places.now()
                 with self._guard(f"{name}()"), unseen():
                     self._points.leaks(tensor, place)
@@ -141,11 +168,6 @@ class Watcher:
             return method(tensor, *args, **kwargs)
 
         return leak
-
-    def _is_recording(self) -> bool:
-        modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
-        hidden = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
-        return not hidden and any(mode is self.recorder for mode in modes)
 
     def _begin_update(self, optimizer: Any, *_: Any) -> None:
         if not any(each is optimizer for each in self._stepped):
@@ -161,10 +183,14 @@ class Watcher:
     def _end_update(self, *_: Any) -> None:
         self._places.leave()
 
-    def update(self, optimizer: Any) -> None:
-        """It need not be one of PyTorch's, whose hooks tell us of them."""
+    def update(self, optimizer: Any, *closure: Any) -> None:
+        """Without hooks, which a compiled optimizer would trace. It may wrap PyTorch's own."""
+        inner = reachable([optimizer], torch.optim.Optimizer)
+        for each in inner:
+            self._begin_update(each)
+            self._end_update()
         self._places.enter(OPTIMIZER)
-        optimizer.step()
+        optimizer.step(*closure)
         self._places.leave()
 
     @contextlib.contextmanager

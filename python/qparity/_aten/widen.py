@@ -11,15 +11,21 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 
 @contextlib.contextmanager
-def in_float64() -> Iterator[None]:
+def apart() -> Iterator[None]:
     """Surrounds arithmetic of ours, which no mode, autocast or autograd of the user's may see."""
-    default = torch.get_default_dtype()
     with (
         _disable_current_modes(),
         torch._C.DisableTorchFunction(),
         torch._C._DisableAutocast(),
         torch.no_grad(),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def in_float64() -> Iterator[None]:
+    default = torch.get_default_dtype()
+    with apart():
         torch.set_default_dtype(torch.float64)
         try:
             yield

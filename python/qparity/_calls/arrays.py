@@ -162,6 +162,12 @@ def is_nearer(a: Array, b: Array, share: float) -> bool:
     return max(-low, high) <= share * largest(a)
 
 
+def shows_a_percent(array: Array, bound: Any) -> bool:
+    """Whether an error of 1% in every element would exceed the bound, if there is any to make."""
+    sizes = magnitudes(array)
+    return not sizes.any() or bool((sizes / 100 > bound).any())
+
+
 def mismatch(a: Array, b: Array, bound: Any) -> _native.Finding | None:
     """The judge's word on two tensors of one shape. `bound` is a number or an array."""
     dtype = np.float64 if is_float(a) or is_float(b) else np.int64

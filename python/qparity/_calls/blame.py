@@ -18,6 +18,7 @@ from qparity._arrays import FLOAT32_EPSILON
 from qparity._calls import arrays, replay
 from qparity._calls.difference import SIDES, Blame
 from qparity._calls.graph import Graph, Node, Value, calls_in, stretch
+from qparity._calls.masks import drop_rate
 from qparity._calls.meaning import Gap
 from qparity._calls.pairs import Pair
 from qparity._lockstep.pairing import FOLLOWER, LEADER
@@ -34,7 +35,7 @@ class _Trial:
     blame: Blame
 
 
-def _fingerprint(flat: Any) -> tuple[float, ...] | None:
+def fingerprint(flat: Any) -> tuple[float, ...] | None:
     """The same for any order of the elements."""
     if not arrays.is_dense(flat):
         return None
@@ -78,7 +79,7 @@ class Blamer:
             zip(shared, next(replay.replay([shared], replay.in_float64)), strict=True)
         )
         self._prints: dict[Value, Any] = {
-            value: _fingerprint(flat) for value, flat in self._known.items()
+            value: fingerprint(flat) for value, flat in self._known.items()
         }
         for _ in replay.replay([[root] for root in self._roots], self._printing, self._known):
             pass
@@ -99,7 +100,27 @@ class Blamer:
             for trial in itertools.islice(trials, _MOST_TRIALS):
                 if self._mends(trial):
                     return trial.blame
-        return Blame([self._first(role) for role in (FOLLOWER, LEADER)])
+        return self._other_rate() or Blame([self._first(role) for role in (FOLLOWER, LEADER)])
+
+    def _other_rate(self) -> Blame | None:
+        """Masks that were drawn at other rates cannot be made alike, but say what they are."""
+        found = [
+            next(
+                (
+                    (rate, node.call)
+                    for node in nodes
+                    for leaf, _ in node.operands.values()
+                    if not leaf.shared and leaf.version and (rate := drop_rate(leaf.version.draw))
+                ),
+                None,
+            )
+            for nodes in self._nodes
+        ]
+        own, theirs = found
+        if own is None or theirs is None or math.isclose(own[0], theirs[0], rel_tol=1e-6):
+            return None
+        text = f"{SIDES[LEADER]} drops with p {theirs[0]:.6g} where {SIDES[FOLLOWER]} has {own[0]:.6g}"
+        return Blame([own[1], theirs[1]], "attribute-changed", text)
 
     def _first(self, role: int) -> Call | None:
         # Against nothing at all, every call is a suspect.
@@ -112,7 +133,7 @@ class Blamer:
 
     def _printing(self, node: Node, operands: dict[Version, Any]) -> list[Any]:
         results = replay.in_float64(node, operands)
-        self._prints |= {(node, index): _fingerprint(each) for index, each in enumerate(results)}
+        self._prints |= {(node, index): fingerprint(each) for index, each in enumerate(results)}
         return results
 
     def _without_equal(self, role: int) -> list[Node]:
@@ -286,7 +307,7 @@ class Blamer:
                 calls[1 - node.role] = (
                     self._suspects[1 - node.role] and calls[1 - node.role] or None
                 )
-                blame = Blame(calls, *self._extra(node.role, node.call))
+                blame = Blame(calls, *self._extra(node.role, node.call), extra=node.role)
                 passing = node.call.dialect.passing(node.call, node.call.args[0])
                 yield _Trial(node.role, {node: passing}, blame)
 

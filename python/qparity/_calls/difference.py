@@ -21,6 +21,8 @@ class Blame:
     explanation: str = ""
     # Pairs of the reference's and the candidate's constants that make all the difference.
     constants: list[tuple[float, float]] = dataclasses.field(default_factory=list)
+    # The side without whose call the two agree.
+    extra: int | None = None
 
     @staticmethod
     def of(role: int, call: Call | None) -> Blame:

@@ -103,10 +103,9 @@ class Graph:
             self.roots[pair] = []
             for role in (FOLLOWER, LEADER):
                 self._pairs.setdefault(pair.ref(role).version, []).append(pair)
+        _mark_quantizing_casts(runs)
         for role in (LEADER, FOLLOWER):
-            if calls := runs[role].calls:
-                calls[0].dialect.mark_quantizing_casts(calls)
-            for call in calls:
+            for call in runs[role].calls:
                 if call.outputs:
                     self._add(role, call)
             for pair in fitting:
@@ -124,8 +123,9 @@ class Graph:
             if node.call is not None:
                 known[node] = hash((_key(node.call, lambda version: 0), *operands))
             else:
-                # A tensor that only one side has may hold anything.
-                known[node] = hash((*operands,)) if operands else node.order
+                # A tensor that only one side has may hold anything, but for random numbers.
+                drawn = node.version and node.version.origin == Origin.DRAWN
+                known[node] = hash((*operands,)) if operands or drawn else node.order
         return hash((pair.key, *(known.get(node, 0) for node, _ in self.roots[pair])))
 
     def limits(self, value: Value) -> frozenset[float]:
@@ -143,6 +143,10 @@ class Graph:
         assert version.previous is not None
         self._read(role, version.previous)
         return self._values[version.previous][-1][1]
+
+    def made(self, version: Version) -> Value | None:
+        """Its value before any pair. None if nothing reads it."""
+        return self._values[version][0][1] if version in self._values else None
 
     def unshared(self) -> list[Node]:
         roots = [value for values in self.roots.values() for value in values]
@@ -216,6 +220,27 @@ class Graph:
                 value = Node(role, operands=operands, patch=pair, shared=ref.covers()), 0
             done.add((ref.geometry, ref.dtype))
             values.append((pair.time(role), value))
+
+
+def _mark_quantizing_casts(runs: list[Run]) -> None:
+    for run in (each for each in runs if each.calls):
+        run.calls[0].dialect.mark_quantizing_casts(run.calls)
+    # A decomposition casts up and down around each op. So where the other side works in a type,
+    # only that side can say which casts to it are meant.
+    for run, other in (runs, runs[::-1]):
+        if run.flat and not other.flat and any(call.quantizes for call in run.calls):
+            made = [(call, version) for call in other.calls for version in call.outputs]
+            meant = {(v.dtype, v.size) for call, v in made if call.quantizes}
+            working = {v.dtype for _, v in made} - {dtype for dtype, _ in meant}
+            lines = {_line_of(call) for call, _ in made if call.quantizes}
+            for call in (each for each in run.calls if each.quantizes):
+                result = call.outputs[0]
+                here = (result.dtype, result.size) in meant and _line_of(call) in (*lines, None)
+                call.quantizes = here or (result.dtype not in working and not meant)
+
+
+def _line_of(call: Call) -> Any:
+    return call.place.line and (call.place.line.code.co_filename, call.place.line.number)
 
 
 def _same_once_widened(a: Array, b: Array) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from qparity import _native
-from qparity._calls import arrays, opacity, rounding
+from qparity._calls import arrays, budget, opacity, rounding
 from qparity._calls.blame import Blamer
 from qparity._calls.difference import SIDES, Blame, Difference
 from qparity._calls.graph import Graph, calls_in, stretch
@@ -20,11 +20,11 @@ from qparity._calls.replay import Noise
 from qparity._calls.rounding import Rounding
 from qparity._calls.stepper import Mode
 from qparity._calls.wrong_calls import WrongCalls
-from qparity._keys import LOSS
+from qparity._keys import LOSS, ROOT
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._names import Names
 from qparity._native import Entry, Phase
-from qparity._trace import OPTIMIZER, Run, Version
+from qparity._trace import OPTIMIZER, Call, Run, Version
 from qparity._types import epsilon_of
 
 _ROLES = FOLLOWER, LEADER
@@ -50,6 +50,8 @@ class Memory:
     # The layers whose stretches differ in their calls, and why those that are opaque are so.
     replayed: set[str] = dataclasses.field(default_factory=set)
     opaque: dict[str, str] = dataclasses.field(default_factory=dict)
+    # By key, where no value is adopted: how far apart the real values were in an examined step.
+    drift: dict[str, float] = dataclasses.field(default_factory=dict)
     # Whether the last step had a difference that the cheap comparison could not excuse.
     wary: bool = False
     # What the last step has left to the next.
@@ -60,14 +62,13 @@ class StepJudge:
     def __init__(
         self, runs: list[Run], pairs: list[Pair], names: Names, memory: Memory, mode: Mode
     ) -> None:
-        self._runs, self._pairs, self._names = runs, pairs, names
+        self._runs, self._names = runs, names
         self._memory, self._mode = memory, mode
-        self._graph = Graph(runs, pairs)
-        self._anchors = Anchors(pairs)
         self._adopts = all(run.adopts for run in runs)
-        self._inputs = Inputs(runs, self._graph, self._anchors, mode, self._real)
-        self._wrong = WrongCalls(runs, pairs, names, self._real)
-        self._latest: tuple[Pair, Rounding] | None = None
+        self._take_pairs(pairs)
+        self._wrong = WrongCalls(runs, pairs, names, self._real, self._wrong_call)
+        # The keys of the pairs that have been gone through.
+        self._done: set[str] = set()
         # How far the real values of each pair that differs were allowed to.
         self._bounds: dict[Pair, Any] = {}
         self._judged: dict[tuple[Version, ...], Pair] = {}
@@ -75,28 +76,38 @@ class StepJudge:
         self.near_ties = 0
         self.compared = 0
 
+    def _take_pairs(self, pairs: list[Pair]) -> None:
+        self.pairs = pairs
+        self._graph = Graph(self._runs, pairs)
+        self._anchors = Anchors(pairs)
+        self._inputs = Inputs(self._runs, self._graph, self._anchors, self._mode, self._real)
+        self._latest: tuple[Pair, Rounding] | None = None
+
     def differences(self, rules: Rules) -> Iterator[Difference]:
         graph, memory = self._graph, self._memory
-        pairs = [p for p in self._pairs if p.point.phase == Phase.START or not p.point.given]
+        pairs = [p for p in self.pairs if p.point.phase == Phase.START or not p.point.given]
+        pairs = [pair for pair in pairs if pair.key not in self._done]
         tolerances = {pair: rules.tolerance(pair.entry) for pair in pairs}
         made = [p for p in pairs if p.fits and not (p.point.given or p.idle or tolerances[p])]
-        suspects = set() if self._mode.examined else set(filter(self._is_suspect, made))
-        memory.wary, memory.postponed = bool(suspects), ""
+        suspects = self._suspects(made)
+        memory.wary, memory.postponed = self._is_wary(suspects), ""
+        for run in self._runs:
+            if run.compiler and (doubt := run.compiler.examine(bool(suspects))):
+                rules.cannot_compare(Entry(f"{ROOT}/kernels", ROOT, Phase.FORWARD), doubt)
         replayable = made if self._runs[LEADER].has_calls else []
         signatures = {p: graph.signature(p) for p in replayable if not graph.is_identical(p)}
         asked = {
             pair: distance
             for pair, signature in signatures.items()
-            if (distance := pair.distance()) > 2 * memory.equal.get(signature, -1)
+            if (distance := self._distance(pair)) > 2 * memory.equal.get(signature, -1)
             or self._mode.examined
             or pair in suspects
         }
         meaning = Meaning(graph, list(asked), memory.noise)
         for pair in pairs:
             if pair in suspects:
-                self._wrong.examine_again(pair)
+                self._examine_again(pair)
             yield from _beyond_tolerance(self._wrong.up_to(pair), rules)
-            self.compared += 1
             if pair.idle or (pair.point.given and not pair.was_read()):
                 found = self._never_read(pair)
             elif not pair.fits:
@@ -114,6 +125,8 @@ class StepJudge:
                     if gap is None and pair in asked and not self._has_other_limits(pair):
                         known = memory.equal.get(signatures[pair], 0)
                         memory.equal[signatures[pair]] = max(known, asked[pair])
+            self.compared += 1
+            self._done.add(pair.key)
             if not pair.same:
                 memory.differing.add(pair.key)
             if found is not None:
@@ -128,10 +141,7 @@ class StepJudge:
 
     def _judge(self, pair: Pair, gap: Gap | None, rules: Rules) -> Difference | None:
         why, key = "", pair.entry.key
-        # Where nothing is adopted, a tensor that was let through differs under its next name too.
-        versions = tuple(pair.ref(role).version for role in _ROLES)
-        if not self._adopts and self._judged.setdefault(versions, pair) is not pair:
-            self._bounds[pair] = self._bounds.get(self._judged[versions])
+        if self._is_judged(pair):
             return None
         if gap is not None:
             # On a CPU the same step gets the same numbers.
@@ -139,11 +149,7 @@ class StepJudge:
             alike = self._mode.lockstep and on_cpu
             chance = self._names.pairing.across and opacity.may_be_chance(self._graph, pair)
             if chance or (not alike and opacity.draws_differently(self._graph, pair)):
-                rules.cannot_compare(
-                    pair.entry,
-                    f"{key} differs, but it depends on random numbers that the sides draw in "
-                    "different ways; switch dropout off in before_step",
-                )
+                self._by_chance(pair, rules)
                 return None
             if not (why := self._why_opaque(pair, gap)):
                 return self._other_meaning(pair, gap)
@@ -154,6 +160,9 @@ class StepJudge:
                 )
                 return None
             self._memory.opaque.setdefault(pair.entry.layer, why)
+            if any(run.unseen and run.compiler for run in self._runs) and not pair.same:
+                if not arrays.shows_a_percent(pair.value(FOLLOWER), self.bound(pair)):
+                    self._could_hide(pair, why, rules)
         if pair in self._excused or self._within_last_digits(pair) or self._wrong.lead_to(pair):
             return None
         if why and (self._inputs.are_equal(pair) or self._starts_near(pair)):
@@ -182,6 +191,27 @@ class StepJudge:
             # Flips have spread, but no rounding makes a number of an infinity.
             finding = arrays.mismatch(*pair.values(), 1e300)
         return None if finding is None else self._other_values(pair, finding, gap)
+
+    def _is_judged(self, pair: Pair) -> bool:
+        """Where nothing is adopted, a tensor that was let through differs under its next name too."""
+        versions = tuple(pair.ref(role).version for role in _ROLES)
+        if self._adopts or self._judged.setdefault(versions, pair).key == pair.key:
+            return False
+        if (first := self._judged[versions]).key not in self._done:
+            self._judged[versions] = pair
+            return False
+        self._bounds[pair] = self._bounds.get(first)
+        return True
+
+    def _could_hide(self, pair: Pair, why: str, rules: Rules) -> None:
+        rules.cannot_compare(pair.entry, f"an error of 1% could hide in {pair.key}, since {why}")
+
+    def _by_chance(self, pair: Pair, rules: Rules) -> None:
+        rules.cannot_compare(
+            pair.entry,
+            f"{pair.entry.key} differs, but it depends on random numbers that the sides draw in "
+            "different ways; switch dropout off in before_step",
+        )
 
     def _has_other_limits(self, pair: Pair) -> bool:
         """Such stretches may be equal on one step's data, and not on the next's."""
@@ -260,8 +290,26 @@ class StepJudge:
         self._bounds[pair] = bound if isinstance(bound, float) else float(bound.max())
         rounds = any(call.dialect.rounds(call) for calls in real.calls for call in calls)
         if rounds and pair.entry.phase == Phase.FORWARD:
-            self.near_ties += int((arrays.gap(*values) > 2 * real.floor(values[0])).sum())
+            ties = int((arrays.gap(*values) > 2 * real.floor(values[0])).sum())
+            self.near_ties += ties
+            if ties and real.ends_in_a_choice():
+                return budget.exceeded(*values, f"the {SIDES[LEADER]}'s calls")
         return None
+
+    def _suspects(self, pairs: list[Pair]) -> set[Pair]:
+        return set() if self._mode.examined else set(filter(self._is_suspect, pairs))
+
+    def _is_wary(self, suspects: set[Pair]) -> bool:
+        return bool(suspects)
+
+    def _distance(self, pair: Pair) -> float:
+        return pair.distance()
+
+    def _examine_again(self, pair: Pair) -> None:
+        self._wrong.examine_again(pair)
+
+    def _starts_equal(self, pair: Pair) -> bool:
+        return self._inputs.are_equal(pair)
 
     def _is_suspect(self, pair: Pair) -> bool:
         """In a step that was not examined: whether the cheap comparison fails to excuse a pair."""
@@ -279,12 +327,17 @@ class StepJudge:
 
     # Findings
 
+    def _wrong_call(self, role: int, call: Call) -> Call:
+        """The one to show for a call whose result is wrong."""
+        compiler = self._runs[role].compiler
+        return call if compiler is None else compiler.culprit(call)
+
     def _other_meaning(self, pair: Pair, gap: Gap) -> Difference:
         assert gap.finding is not None
         real, values = self._real(pair), pair.values()
         bound = self._bounds[pair] = real.floor(values[0])
         # The real values, where they show it, are the ones that the user knows.
-        finding = arrays.mismatch(*values, bound) if self._inputs.are_equal(pair) else None
+        finding = arrays.mismatch(*values, bound) if self._starts_equal(pair) else None
         replayed = None
         if finding is None or 8 * finding.differing < gap.finding.differing:
             finding, replayed = gap.finding, (*gap.values, gap.bound)

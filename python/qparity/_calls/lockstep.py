@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from qparity import _native
@@ -13,7 +13,7 @@ from qparity._calls import arrays, worth
 from qparity._calls.findings import Findings
 from qparity._calls.generators import Generators
 from qparity._calls.judge import Memory
-from qparity._calls.review import Review
+from qparity._calls.review import Review, uncompiled
 from qparity._calls.stepper import Mode, Start, Stepper
 from qparity._calls.tally import Tally
 from qparity._lockstep.coverage import Seen
@@ -21,12 +21,17 @@ from qparity._lockstep.doubts import no_gradients, shared_modules
 from qparity._lockstep.journal import Journal
 from qparity._lockstep.pairing import FOLLOWER, LEADER, Pairing
 from qparity._names import Names
+from qparity._native import Phase
 from qparity._restore import restoring
-from qparity._trace import Run
+from qparity._trace import Call, Run
 
 _log = logging.getLogger("qparity")
 # Every call is examined in one step of this many.
 INTERVAL = 16
+NOT_COMPILED = (
+    "torch.compile ran no compiled graph in training or in evaluation, so eager was compared with "
+    "eager; TORCH_LOGS=graph_breaks,recompiles says why, and fullgraph=True makes it an error"
+)
 
 
 class CallLockstep:
@@ -52,6 +57,10 @@ class CallLockstep:
         self._examined_steps = 0
         self._work = 0
         self._names: Names | None = None
+        # Each side's calls in the step before, if one side is compiled.
+        self._last_calls: list[list[Call]] = []
+        # By mode: whether a compiled side has run any graph.
+        self._has_compiled: dict[bool, bool] = {}
 
     @property
     def pairing(self) -> Pairing:
@@ -74,10 +83,11 @@ class CallLockstep:
             if must_train and not seen.gradients_compared:
                 untrained = no_gradients(self._sides[LEADER], seen.steps_by_mode[True])
             doubt = self._findings.doubt or self._memory.postponed
+            doubt = doubt or ("" if all(self._has_compiled.values()) else NOT_COMPILED)
             verdict.reason = shared or seen.blanks.reason() or doubt or untrained
 
     def lines(self) -> list[tuple[str, str]]:
-        return worth.lines_on_meaning(self._memory)
+        return worth.lines_on_compiling(self._tally) + worth.lines_on_meaning(self._memory)
 
     def _step(self, batch: Any) -> bool:
         """False once the verdict is settled."""
@@ -91,10 +101,15 @@ class CallLockstep:
             or self._memory.wary
         )
         mode = Mode(training, examined, self._lockstep)
+        compiled = self._tally.compiled_ops
         runs = self._run_both(starts, batch, mode)
+        if any(run.flat and run.compiler for run in runs):
+            ran = self._tally.compiled_ops > compiled or any(run.unseen for run in runs)
+            self._has_compiled[training] = self._has_compiled.get(training) or ran
         try:
             return self._judge(runs, batch, mode)
         finally:
+            self._last_calls = [run.calls for run in runs] if self._has_compiled else []
             for run in runs:
                 run.release()
 
@@ -105,7 +120,7 @@ class CallLockstep:
         if reason := runs[LEADER].failure or runs[FOLLOWER].failure:
             verdict.reason = reason
             return False
-        for note in filter(None, (run.note for run in runs)):
+        for note in filter(None, [*(run.note for run in runs), *(n for s in self._sides for n in s.notes)]):
             verdict.note(note)
         self._examined_steps += mode.examined
         self._work = max(run.work for run in runs)
@@ -113,7 +128,7 @@ class CallLockstep:
         count = len(findings.all)
         try:
             review = Review(self._steppers, runs, self._known_names(), self._memory, mode)
-            review.settle(findings, self.seen, functools.partial(self._vanishes, batch))
+            review.settle(findings, self.seen, _Retakes(self, runs, batch))
             if not findings.settled and runs[LEADER].error is None:
                 with arrays.quietly():
                     worth.take_stock(review, runs, findings, self.seen)
@@ -176,17 +191,18 @@ class CallLockstep:
         self._generators.end_step(second)
         return [second, first]
 
-    def _vanishes(self, batch: Any, key: str, change: Callable[[], object]) -> bool:
-        return self._differs(batch, key, None) and not self._differs(batch, key, change)
-
-    def _differs(self, batch: Any, key: str, change: Callable[[], object] | None) -> bool:
-        """Whether the passes differ at a key, from the present state and after a change to the
-        models. A step of the user's cannot be taken again, and gives no answer."""
+    @contextlib.contextmanager
+    def _again(
+        self, runs: list[Run], batch: Any, change: Callable[[], object] | None
+    ) -> Iterator[Review | None]:
+        """The passes once more, with no compiler and after a change to the models. None if they
+        fail, or if the step is the user's, which cannot be taken again."""
         if self._steppers[FOLLOWER].step is not None:
-            return False
+            yield None
+            return
         start = Start(self._steppers[FOLLOWER], False)
         try:
-            with restoring(self._sides):
+            with restoring(self._sides), uncompiled(runs):
                 if change is not None:
                     change()
                 steppers = [each.without_updates() for each in self._steppers]
@@ -194,8 +210,47 @@ class CallLockstep:
                 training = bool(self._sides[FOLLOWER].root.training)
                 mode = Mode(training, examined=False, lockstep=True)
                 runs = again._run_both(again._prepare(), batch, mode)
-                if any(run.error or run.failure for run in runs):
-                    return change is not None
-                return Review(steppers, runs, again._known_names(), Memory(), mode).differs_at(key)
+                failed = any(run.error or run.failure for run in runs)
+                names = again._known_names()
+                yield None if failed else Review(steppers, runs, names, Memory(), mode)
         finally:
             start.restore()
+
+
+class _Retakes:
+    def __init__(self, lockstep: CallLockstep, runs: list[Run], batch: Any) -> None:
+        self._lockstep, self._runs, self._batch = lockstep, runs, batch
+
+    def vanishes(self, key: str, change: Callable[[], object]) -> bool:
+        return self._differs(key, None) and not self._differs(key, change)
+
+    def _differs(self, key: str, change: Callable[[], object] | None) -> bool:
+        """From the present state."""
+        with self._lockstep._again(self._runs, self._batch, change) as review:
+            return change is not None if review is None else review.differs_at(key)
+
+    def uncompiled(self) -> list[_native.Finding] | None:
+        return self._uncompiled
+
+    @functools.cached_property
+    def _uncompiled(self) -> list[_native.Finding] | None:
+        with self._lockstep._again(self._runs, self._batch, self._rewind) as review:
+            if review is None:
+                return None
+            findings = Findings(_native.Rules(), keep_going=True)
+            review.settle(findings, Seen(), self)
+            return findings.all
+
+    def _rewind(self) -> None:
+        for side, run in zip(self._lockstep._sides, self._runs, strict=True):
+            state = side.tensors()
+            for point in run.points:
+                if point.name == "@before" and point.owner in state:
+                    side.assign(state[point.owner], point.value())
+
+    def has_changed(self, role: int) -> bool:
+        def passes(calls: list[Call]) -> list[Any]:
+            return [(c.name, c.numbers()) for c in calls if c.place.phase == Phase.FORWARD]
+
+        last = self._lockstep._last_calls
+        return bool(last) and passes(last[role]) != passes(self._runs[role].calls)

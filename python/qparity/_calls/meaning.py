@@ -77,7 +77,7 @@ def _slack_of_tensors(nodes: list[Node]) -> dict[Node, float]:
             readers |= {operand: node.call.place.layer for operand, _ in node.operands.values()}
     leaves = {node: node.version for node in nodes if node.version is not None and node in readers}
     kinds = {(node.role, readers[node], v.dtype, v.size) for node, v in leaves.items()}
-    draws = {node.role for node, version in leaves.items() if version.origin == Origin.DRAWN}
+    draws = {node.role for node, version in leaves.items() if version.draw}
     slack = {}
     for node, version in leaves.items():
         epsilon, layer = epsilon_of(version.dtype), readers[node]

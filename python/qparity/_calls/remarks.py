@@ -19,11 +19,14 @@ def add_remarks(found: Difference, runs: list[Run], names: Names) -> None:
     remarks += _other_settings(found, runs, names)
     remarks += _blame_the_executor(found, runs, names) or _other_places(found, runs)
     finding.explanation = "; ".join(filter(None, [finding.explanation, *remarks]))
-    compiled = [role for role in _ROLES if runs[role].compiled]
+    # Where the compiler can be switched off, that has shown whose difference it is.
+    compiled = [role for role in _ROLES if runs[role].compiled and not runs[role].compiler]
     in_the_model = found.entry.layer != LOSS and found.entry.phase not in (Phase.START, Phase.END)
     if not finding.side and len(compiled) == 1 and in_the_model and not names.pairing.across:
         finding.side = SIDES[compiled[0]]
         finding.side_reason = "a static program has to do what the dygraph does"
+        if runs[compiled[0]].flat:
+            finding.side_reason = "a recorded graph has to do what the eager model does"
 
 
 def _blame_the_executor(found: Difference, runs: list[Run], names: Names) -> list[str]:

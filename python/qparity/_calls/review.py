@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from typing import Protocol
 
 import numpy as np
 
 from qparity import _native
-from qparity._calls import arrays, listing, rows, sharing
+from qparity._calls import arrays, listing, origin, rows, sharing
 from qparity._calls.difference import SIDES, Blame, Difference
 from qparity._calls.findings import Findings
+from qparity._calls.flat import FlatJudge
 from qparity._calls.judge import Memory, StepJudge
 from qparity._calls.pairs import Pair, pairs_of
 from qparity._calls.remarks import add_remarks
@@ -18,7 +21,7 @@ from qparity._calls.stepper import Mode, Stepper
 from qparity._causes import explain
 from qparity._causes.case import Case
 from qparity._keys import LOSS_KEY, ROOT, is_within
-from qparity._lockstep.audit import Doubt, audit
+from qparity._lockstep.audit import Doubt, SideRun, audit
 from qparity._lockstep.coverage import Seen
 from qparity._lockstep.noise import ABSENT, Row
 from qparity._lockstep.pairing import FOLLOWER, LEADER
@@ -30,6 +33,25 @@ from qparity._trace import Call, Run
 _ROLES = FOLLOWER, LEADER
 # Whether the difference at a key goes away after a change to the models.
 Vanishes = Callable[[str, Callable[[], object]], bool]
+
+
+class Retakes(Protocol):
+    """Takes the step again, to test what is suspected of a difference."""
+
+    def vanishes(self, key: str, change: Callable[[], object]) -> bool: ...
+
+    def uncompiled(self) -> list[_native.Finding] | None: ...
+
+    def has_changed(self, role: int) -> bool: ...
+
+
+@contextlib.contextmanager
+def uncompiled(runs: list[Run]) -> Iterator[None]:
+    """Other inputs would have a compiled side compile anew."""
+    with contextlib.ExitStack() as stack:
+        for compiler in filter(None, (run.compiler for run in runs)):
+            stack.enter_context(compiler.switched_off())
+        yield
 
 
 class Review:
@@ -48,17 +70,47 @@ class Review:
                 [rows.trace_of(role, runs[role], names, set())[0] for role in _ROLES]
             ):
                 mode.misled = True
-            self.pairs = pairs_of(runs, names, self._statistics(), mode.lockstep)
-            sure = [p for p in self.pairs if not any(each and each.doubtful for each in p.points)]
-            if len(sure) < len(self.pairs):
-                trial = StepJudge(runs, sure, names, Memory(memory.noise), mode)
-                if next(trial.differences(Findings(_native.Rules(), True)), None) is None:
-                    self.pairs = sure
-            self._judge = StepJudge(runs, self.pairs, names, memory, mode)
-        self.side_runs = rows.side_runs(self._sides, runs, names, self.pairs)
-        # The user's own step may change a quantizer's state between its calls.
-        for side_run in self.side_runs if steppers[FOLLOWER].step else ():
-            side_run.trace.unframed.update(side_run.trace.calls)
+            self._judge = self._judge_for(memory)
+        self._side_runs: tuple[list[Pair], list[SideRun]] | None = None
+
+    def _judge_for(self, memory: Memory) -> StepJudge:
+        runs, names, mode = self._runs, self._names, self._mode
+        flat = any(run.flat for run in runs)
+        # In a step of the user's, nothing shows where a compiled model is called.
+        alike = mode.lockstep and not (flat and self._steppers[FOLLOWER].step)
+        find = functools.partial(pairs_of, runs, names, self._statistics(), alike)
+        if flat:
+            self._lend_calls()
+            return FlatJudge(runs, find, names, memory, mode)
+        pairs = find()
+        sure = [p for p in pairs if not any(each and each.doubtful for each in p.points)]
+        if len(sure) < len(pairs):
+            trial = StepJudge(runs, sure, names, Memory(memory.noise), mode)
+            if next(trial.differences(Findings(_native.Rules(), True)), None) is None:
+                pairs = sure
+        return StepJudge(runs, pairs, names, memory, mode)
+
+    def _lend_calls(self) -> None:
+        """A graph stands for the other side's calls of modules, though not for their state."""
+        for role in (each for each in _ROLES if self._runs[each].flat):
+            run, paths = self._runs[role], self._names.pairing.path_on
+            for path, count in self._runs[1 - role].counts.items():
+                run.counts.setdefault(paths(role, path), count)
+            run.recomputed.update(run.counts)
+
+    @property
+    def pairs(self) -> list[Pair]:
+        return self._judge.pairs
+
+    @property
+    def side_runs(self) -> list[SideRun]:
+        if self._side_runs is None or self._side_runs[0] is not self.pairs:
+            found = rows.side_runs(self._sides, self._runs, self._names, self.pairs)
+            # The user's own step may change a quantizer's state between its calls.
+            for side_run in found if self._steppers[FOLLOWER].step else ():
+                side_run.trace.unframed.update(side_run.trace.calls)
+            self._side_runs = self.pairs, found
+        return self._side_runs[1]
 
     def _statistics(self) -> set[str]:
         """The keys of the state that is neither trained nor a frozen weight."""
@@ -88,7 +140,7 @@ class Review:
         found = self._differences(Findings(_native.Rules(), True))
         return any(each.pair is not None and each.pair.key == key for each in found)
 
-    def settle(self, findings: Findings, seen: Seen, vanishes: Vanishes) -> None:
+    def settle(self, findings: Findings, seen: Seen, retakes: Retakes) -> None:
         left = sharing.left_by_the_candidate(self._runs)
         if entangled := sharing.entangled_call(self._runs, self.pairs, not findings.verdict.steps):
             layer = self._names.layer(entangled[0], entangled[1].place.layer)
@@ -102,7 +154,8 @@ class Review:
                 )
             elif not findings.follows(found):
                 if found.pair is not None:
-                    self._explain(found, found.pair, findings, vanishes)
+                    self._explain(found, found.pair, findings, retakes.vanishes)
+                    self._attribute(found, retakes)
                 add_remarks(found, self._runs, self._names)
                 if findings.add(found) and found.pair and found.replayed:
                     self._replay_rows[found.pair] = [rows.replayed(found.pair, *found.replayed)]
@@ -110,6 +163,13 @@ class Review:
                 break
         findings.verdict.compared += self._judge.compared
         findings.verdict.near_ties += self._judge.near_ties
+
+    def _attribute(self, found: Difference, retakes: Retakes) -> None:
+        compiled = [role for role in _ROLES if self._runs[role].compiler]
+        if len(compiled) == 1 and found.entry.phase != Phase.START:
+            (role,) = compiled
+            uncompiled, changed = retakes.uncompiled, retakes.has_changed(1 - role)
+            origin.attribute(found, self._runs[role], self.side_runs[role], uncompiled, changed)
 
     def _all_differences(self, findings: Findings, seen: Seen) -> Iterator[Difference]:
         yield from self._differences(findings)
@@ -141,6 +201,9 @@ class Review:
     def _other_random_state(self) -> Iterator[Difference]:
         """Each step starts both sides from one state, and so would hide a side that resets it."""
         own, theirs = self._runs
+        # A compiler draws seeds in place of numbers, and drops a draw that nothing uses.
+        if own.compiler or theirs.compiler:
+            return
         ends = own.generator_ends
         if all(ends.get(key, end) == end for key, end in theirs.generator_ends.items()):
             return
@@ -174,7 +237,8 @@ class Review:
         self, prober: Prober, findings: Findings, doubt: Doubt, only: str | None = None
     ) -> Iterator[Difference]:
         random = [side.random_state() for side in self._sides]
-        probes = list(prober.probes(self.side_runs, doubt, only))
+        with uncompiled(self._runs):
+            probes = list(prober.probes(self.side_runs, doubt, only))
         for side, state in zip(self._sides, random, strict=True):
             side.set_random_state(state)
         for probe in probes:
@@ -195,7 +259,8 @@ class Review:
             row = rows.row_of(pair)
         # Where nothing is adopted, the real gradients carry every flip before them.
         adopts = all(run.adopts for run in self._runs)
-        if found.replayed and pair.entry.phase == Phase.BACKWARD and not adopts:
+        flat = any(run.flat for run in self._runs)
+        if found.replayed and (flat or pair.entry.phase == Phase.BACKWARD) and not adopts:
             row = Row(row.entry, rows.replayed(pair, *found.replayed).values)
         no_gradient = not pair.point.at_border and None in pair.refs
         if no_gradient:
@@ -204,6 +269,8 @@ class Review:
                 np.zeros_like(present) if each is ABSENT else each for each in row.values
             )
             row = Row(row.entry, (own, theirs))
+        if flat and pair.entry.phase != Phase.OBSERVE:
+            row = Row(found.entry, row.values)
         key, step = pair.key.partition("@")[0], findings.verdict.steps
         case = Case(key, row, self.side_runs, step, self._mode.training, blame.constants)
         case.vanishes = functools.partial(vanishes, pair.key)

@@ -20,7 +20,7 @@ from qparity._calls import arrays, replay
 from qparity._calls.graph import Node, calls_in, real_stretch, stretch
 from qparity._calls.pairs import Anchors, Pair
 from qparity._lockstep.pairing import FOLLOWER, LEADER
-from qparity._trace import Version
+from qparity._trace import Call, Ref, Version
 from qparity._types import epsilon_of
 
 # The sizes of the noise, in turn. Each is tried with both signs, until all is explained.
@@ -51,6 +51,14 @@ class Rounding:
     def is_in_one_type(self) -> bool:
         own, theirs = ([each.outputs[0].dtype for each in calls] for calls in self.calls)
         return own == theirs
+
+    def ends_in_a_choice(self) -> bool:
+        """Whether each near-tie reaches one element, in float32. A sum would spread a single one."""
+        calls = self.calls[FOLLOWER]
+        first = next((at for at, call in enumerate(calls) if call.dialect.rounds(call)), None)
+        size = self._pair.ref(FOLLOWER).version.size
+        later = [] if first is None or self._half else calls[first:]
+        return bool(later) and all(_is_elementwise(call, size) for call in later)
 
     def floor(self, value: Any) -> Any:
         """A few rounding errors of the largest element, and those of summing in another order."""
@@ -151,3 +159,9 @@ class Rounding:
             return None
         value = self._pair.ref(role).view(flat)
         return value if role == FOLLOWER else self._pair.fit(value, self._pair.value(FOLLOWER))
+
+
+def _is_elementwise(call: Call, size: int) -> bool:
+    shapes = [ref.geometry.shape for ref in call.leaves() if isinstance(ref, Ref) and ref.geometry]
+    mixes = any(word in call.name for word in ("mm", "matmul", "conv", "norm", "softmax", "sum"))
+    return not mixes and all(math.prod(shape) <= size for shape in shapes)

@@ -6,6 +6,7 @@ from qparity._calls import arrays, rows
 from qparity._calls.findings import Findings
 from qparity._calls.judge import Memory
 from qparity._calls.review import Review
+from qparity._calls.tally import Tally
 from qparity._keys import layer_of
 from qparity._lockstep.audit import SideRun
 from qparity._lockstep.coverage import Seen, some
@@ -94,3 +95,11 @@ def lines_on_meaning(memory: Memory) -> list[tuple[str, str]]:
         layers = some([layer for layer, each in memory.opaque.items() if each == why])
         lines.append(("opaque", f"{layers}: held only to measured noise, since {why}"))
     return lines or [("meaning", "the sides make the same calls, if perhaps in other types")]
+
+
+def lines_on_compiling(tally: Tally) -> list[tuple[str, str]]:
+    if not tally.compiled_ops:
+        return []
+    words = f"{tally.compiled_ops} forward ops ran in graphs, and {tally.eager_ops.total()} eagerly"
+    layers = [layer for layer, _ in tally.eager_ops.most_common()]
+    return [("compiled", words + (f": in {some(layers)}" if layers else ""))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,12 +20,25 @@ from qparity._trace import OPTIMIZER, Call, Run, Version
 
 class WrongCalls:
     def __init__(
-        self, runs: list[Run], pairs: list[Pair], names: Names, real: Callable[[Pair], Rounding]
+        self,
+        runs: list[Run],
+        pairs: list[Pair],
+        names: Names,
+        real: Callable[[Pair], Rounding],
+        shown: Callable[[int, Call], Call],
     ) -> None:
-        self._pairs, self._names, self._real = pairs, names, real
-        self._waiting = [list(run.wrong) for run in runs]
-        self._wrong = {call for run in runs for call, _ in run.wrong}
+        self._runs, self._pairs, self._names = runs, pairs, names
+        self._real, self._shown = real, shown
         self._examined_again: set[Call] = set()
+
+    @functools.cached_property
+    def _waiting(self) -> list[list[tuple[Call, _native.Finding]]]:
+        """Not before it is needed, since kernels are examined late."""
+        return [list(run.wrong) for run in self._runs]
+
+    @functools.cached_property
+    def _wrong(self) -> set[Call]:
+        return {call for run in self._runs for call, _ in run.wrong}
 
     def lead_to(self, pair: Pair) -> bool:
         return bool(self._wrong) and not all(map(self._wrong.isdisjoint, self._real(pair).calls))
@@ -59,7 +73,8 @@ class WrongCalls:
                 yield self._difference(role, *waiting.pop(0))
 
     def _difference(self, role: int, call: Call, finding: _native.Finding) -> Difference:
-        layer = self._names.layer(role, call.place.layer)
+        shown = self._shown(role, call)
+        layer = self._names.layer(role, shown.place.layer)
         finding.against_oracle(role)
         finding.side = SIDES[role]
         finding.side_reason = "its result is not what its own operands give in float64"
@@ -75,5 +90,5 @@ class WrongCalls:
             ends = (each for each in self._pairs if each.fits and each.entry.phase == Phase.END)
             moved = (each for each in ends if call in self._real(each).calls[role])
             layer = next((each.entry.layer for each in moved), layer)
-        entry = Entry(f"{layer}/{call.dialect.short_name(call)}", layer, call.place.phase)
-        return Difference(entry, finding, Blame.of(role, call), inputs={call})
+        entry = Entry(f"{layer}/{call.dialect.short_name(shown)}", layer, call.place.phase)
+        return Difference(entry, finding, Blame.of(role, shown), inputs={call})

@@ -32,21 +32,29 @@ def split(call: Call) -> list[Call] | None:
     """None if it is no such call, or if its parts have no op of their own."""
     if not call.name.startswith(_PREFIX):
         return None
-    name, arguments = call.name.removeprefix(_PREFIX), dict(call.arguments)
     results = call.after.get("self", call.results)
+    if (found := parts(call.name, call.arguments)) is None or any(r is None for r in results):
+        return None
+    calls = [before(op, (), arguments) for op, arguments in found]
+    for part, result in zip(calls, results, strict=True):
+        part.results = [result]
+    return calls
+
+
+def parts(name: str, arguments: dict[str, Any]) -> list[tuple[Any, dict[str, Any]]] | None:
+    """For each element of the lists: an op that changes nothing in place, and its arguments."""
+    name, arguments = name.removeprefix(_PREFIX).removesuffix("_"), dict(arguments)
     if isinstance(arguments.get("scalars"), torch.Tensor):
         arguments["scalars"] = values(arguments["scalars"]).tolist()
     if name == "norm":
         arguments.pop("dtype", None)
-    parts = []
-    for index, result in enumerate(results):
+    found = []
+    for index in range(max(len(v) for v in arguments.values() if isinstance(v, (list, tuple)))):
         operands = [v[index] if isinstance(v, (list, tuple)) else v for v in arguments.values()]
         by_number = not isinstance(operands[-1], torch.Tensor)
         op = _overload((_RENAMED | (_BY_A_NUMBER if by_number else {})).get(name, name), operands)
-        if op is None or result is None:
+        if op is None:
             return None
         names = [each.name for each in op._schema.arguments]
-        part = before(op, (), dict(zip(names, operands, strict=False)))
-        part.results = [result]
-        parts.append(part)
-    return parts
+        found.append((op, dict(zip(names, operands, strict=False))))
+    return found

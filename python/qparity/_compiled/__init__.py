@@ -1,0 +1,1 @@
+"""Sees inside torch.compile, and leaves the compiled program as it is."""

@@ -1,0 +1,242 @@
+"""Which stage of the compiler changes what a captured graph means.
+
+The graph is compiled with ever more of the stages, and each result is run in float64 on the inputs
+that it was captured with. No kernel is generated, and nothing enters Dynamo's cache.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from qparity._aten import choices, tensors
+from qparity._aten.ops import facts_of, tensors_in
+from qparity._aten.places import in_backward
+from qparity._aten.widen import wide_type, widened
+from qparity._calls import arrays
+from qparity._compiled import inductor, interpreter
+from qparity._compiled.inductor import Capture
+
+Backend = Callable[[Any, list[Any]], Any]
+# Far above what constants that were rounded to float32 do, and below a fault of 1e-5.
+_EQUAL = 2.0**-19
+_PARTITIONER = (
+    ("activation_memory_budget", 1.0),
+    ("aggressive_recomputation", False),
+    ("cse", False),
+)
+
+
+@dataclasses.dataclass
+class Stage:
+    name: str
+    reason: str
+
+
+class _InFloat64(TorchDispatchMode):  # type: ignore[misc]
+    """Random numbers go by their shape alone, so that every stage gets the same."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.late_draws = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not isinstance(op, torch._ops.OpOverload):
+            return op(*args, **(kwargs or {}))
+        facts = facts_of(op)
+        if facts.is_view:
+            return op(*args, **(kwargs or {}))
+        args, kwargs = tuple(widened(args)), {k: widened(v) for k, v in (kwargs or {}).items()}
+        named = facts.named(args, kwargs)
+        seeded = facts.name in interpreter.SEEDED
+        if not seeded and not facts.draws(named):
+            return choices.steadily(op, args, kwargs)
+        self.late_draws += in_backward() and not seeded
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            made = op(*args, **kwargs)
+            like = made[0] if facts.short == "native_dropout" else made
+            if not torch.is_tensor(like) or not like.is_floating_point():
+                return made
+            normal = "randn" in f"{facts.short}{named.get('mode')}" or "normal" in facts.short
+            torch.default_generator.manual_seed(0)
+            numbers = (torch.randn if normal else torch.rand)(like.shape, dtype=torch.float64).to(like.device)
+        if facts.short == "native_dropout":
+            return args[0] * (numbers > named["p"]) / (1 - named["p"]), numbers > named["p"]
+        if facts.short.startswith("bernoulli"):
+            return made.copy_(numbers > 1 - named.get("p", args[0]))
+        return numbers if seeded else made.copy_(numbers)
+
+
+class Stages:
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+        self._expected = self._results(lambda graph, _: graph)
+        self._reaches_inductor = False
+        self._passes: dict[str, None] = {}
+
+    def first_wrong(self) -> Stage | None:
+        """None if the whole back end keeps the meaning."""
+        from torch._dynamo.backends.common import aot_autograd
+        from torch._functorch.partitioners import min_cut_rematerialization_partition
+        from torch._inductor.decomposition import select_decomp_table
+
+        def traced(**options: Any) -> Backend:
+            backend: Backend = aot_autograd(fw_compiler=_boxed, keep_inference_input_mutations=True, **options)
+            return backend
+
+        if not self._differs(self._without(None)):
+            return None
+        if self._differs(traced()):
+            reason = "the captured graph is right, and AOTAutograd's trace of it is not"
+            return Stage("functionalization", reason)
+        cutting = functools.partial(traced, partition_fn=min_cut_rematerialization_partition)
+        table = dict(select_decomp_table()) if self._reaches_inductor else {}
+        if self._reaches_inductor and self._differs(traced(decompositions=table)):
+            return self._decomposition(table, lambda each: traced(decompositions=each))
+        if self._differs(cutting(decompositions=table)):
+            reason = "the joint graph is right, and its forward and backward parts are not"
+            return Stage("partitioner", reason + self._setting("_functorch", _PARTITIONER))
+        for name in sorted(self._passes, key=lambda each: "custom" not in each):
+            if not self._differs(self._without(name)):
+                options = [(name, None)] if "custom" in name else [("pattern_matcher", False)]
+                setting = self._setting("_inductor", tuple(options))
+                return Stage(name, f"the difference goes away without this pass{setting}")
+        if self._reaches_inductor:
+            setting = self._setting("_inductor", (("pattern_matcher", False), ("freezing", False)))
+            return Stage("Inductor's passes", f"the graph that they are given is right{setting}")
+        return Stage("back end", "the graph that it is given is right")
+
+    def _decomposition(self, table: dict[Any, Any], backend: Callable[[Any], Backend]) -> Stage:
+        used: dict[Any, None] = {}
+
+        def noting(op: Any, *args: Any, **kwargs: Any) -> Any:
+            used[op] = None
+            return table[op](*args, **kwargs)
+
+        self._results(backend({op: functools.partial(noting, op) for op in table}))
+        ops = list(used)
+        right, wrong = 0, len(ops)
+        while wrong - right > 1:
+            middle = (right + wrong) // 2
+            if self._differs(backend({op: table[op] for op in ops[:middle]})):
+                wrong = middle
+            else:
+                right = middle
+        name = f"decomposition of {facts_of(ops[right]).name}" if ops else "decomposition"
+        return Stage(name, "the traced graph is right until this op is decomposed")
+
+    def _setting(self, package: str, options: tuple[tuple[str, Any], ...]) -> str:
+        config = getattr(torch, package).config
+        for name, value in options:
+            own = self._own_options()
+            with contextlib.ExitStack() as stack:
+                if name in own:
+                    stack.enter_context(mock.patch.dict(own, {name: value}))
+                elif getattr(config, name, value) == value:
+                    continue
+                stack.enter_context(config.patch({name: value}))
+                if not self._differs(self._without(None)):
+                    return f"; torch.{package}.config.{name} = {value} avoids it"
+        return ""
+
+    def _own_options(self) -> dict[str, Any]:
+        """Those given to torch.compile."""
+        options = getattr(inductor.unwrapped(self._capture.backend), "config", None)
+        return options if isinstance(options, dict) else {}
+
+    def _without(self, skipped: str | None) -> Backend:
+        """The user's own back end, up to the graph that Inductor would lower."""
+
+        def run_pass(name: str, run: Callable[[], bool]) -> None:
+            if name != skipped and run():
+                self._passes[name] = None
+
+        def backend(graph: Any, inputs: list[Any]) -> Any:
+            with inductor.passes_alone(run_pass, self._interpreted):
+                return self._capture.backend(graph, inputs)
+
+        return backend
+
+    def _interpreted(self, graph: Any) -> Any:
+        self._reaches_inductor = True
+        return _boxed(graph, [])
+
+    def _differs(self, backend: Backend) -> bool:
+        results, late_draws = self._results(backend)
+        if late_draws > self._expected[1] or len(results) != len(self._expected[0]):
+            return True
+        with arrays.quietly():
+            # A gradient may be 0 but for rounding errors.
+            least = 2.0**-24 * max(map(arrays.largest, results), default=0)
+            return any(
+                a.shape != b.shape or arrays.mismatch(a, b, _EQUAL * arrays.size_of(a, least))
+                for a, b in zip(self._expected[0], results, strict=True)
+            )
+
+    def _results(self, backend: Backend) -> tuple[list[Any], int]:
+        """The outputs, the inputs afterwards and their gradients; and the backward pass's draws."""
+        capture, mode = self._capture, _InFloat64()
+        with _apart(capture.gradients):
+            graph = torch.fx.GraphModule(capture.graph, copy.deepcopy(capture.graph.graph))
+            function = backend(graph, _copies(capture.inputs, lambda dtype: dtype)[1])
+            leaves, inputs = _copies(capture.inputs, wide_type)
+            with mode:
+                outputs = tensors_in(function(*inputs))
+                found = [*outputs, *tensors_in(inputs)]
+                roots = [each for each in outputs if each.requires_grad]
+                if roots and leaves:
+                    weights = [_ramp(each) for each in roots]
+                    gradients = torch.autograd.grad(roots, leaves, weights, materialize_grads=True)
+                    found += gradients
+        return [tensors.to_array(each) for each in found], mode.late_draws
+
+
+@contextlib.contextmanager
+def _apart(gradients: bool) -> Iterator[None]:
+    with _disable_current_modes(), torch.random.fork_rng([]), inductor.uncounted():
+        with torch.set_grad_enabled(gradients):
+            yield
+
+
+def _ramp(like: Any) -> Any:
+    """Ones would be blind behind a softmax or a norm."""
+    steps = torch.arange(like.numel(), dtype=torch.float64, device=like.device)
+    return (steps * 2.399).cos().view(like.shape)
+
+
+def _copies(inputs: list[Any], cast: Callable[[Any], Any]) -> tuple[list[Any], list[Any]]:
+    """Gives the leaves that need a gradient, and the inputs, which a graph may write to."""
+    leaves, copies = [], []
+    for each in inputs:
+        if torch.is_tensor(each):
+            needed = each.requires_grad
+            each = each.detach().to(cast(each.dtype), copy=True)
+            if needed and torch.is_grad_enabled():
+                leaves.append(each.requires_grad_())
+                each = each.clone()
+        copies.append(each)
+    return leaves, copies
+
+
+def _boxed(graph: Any, _: list[Any]) -> Any:
+    def run(inputs: list[Any]) -> Any:
+        def call(node: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            if interpreter.name_of(node).startswith("prims.inductor_") and "stride" not in node.name:
+                return node.target(*args, **kwargs)
+            return interpreter.apply(node.target, args, kwargs)
+
+        return interpreter.run(graph, list(inputs), call)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run

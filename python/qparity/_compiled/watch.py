@@ -1,0 +1,232 @@
+"""Puts the compiled graphs that run in one side's step into its trace."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from qparity import _native
+from qparity._aten import tensors, widen
+from qparity._aten.dialect import ATEN
+from qparity._aten.ops import results_in, tensors_in
+from qparity._aten.oracles.judging import judge
+from qparity._aten.places import Places
+from qparity._aten.recorder import Recorder
+from qparity._aten.storages import Storages
+from qparity._aten.tensors import unseen
+from qparity._calls.tally import Tally
+from qparity._compiled import culprit, inductor
+from qparity._compiled.execution import Execution
+from qparity._compiled.inductor import Capture
+from qparity._compiled.kernels import Fault, KernelCheck
+from qparity._compiled.program import Opaque
+from qparity._frameworks.side import Side
+from qparity._native import Phase
+from qparity._trace import Call, Origin, Place, Run
+
+_log = logging.getLogger("qparity")
+# By model, since a later check finds its graphs compiled already.
+_captures: weakref.WeakKeyDictionary[Any, list[Capture]] = weakref.WeakKeyDictionary()
+
+
+class CompilerWatch:
+    def __init__(
+        self,
+        side: Side,
+        run: Run,
+        places: Places,
+        storages: Storages,
+        recorder: Recorder,
+        tally: Tally,
+        examined: bool,
+    ) -> None:
+        self._side, self._run, self._places = side, run, places
+        self._storages, self._recorder = storages, recorder
+        self._tally, self._examined = tally, examined
+        self._captures = _captures.setdefault(side.model, [])
+        self._earlier_captures = len(self._captures)
+        self.hooks = inductor.Hooks(self._execute, self._captures)
+        self._waiting: list[Execution] = []
+        self._faults: dict[Call, tuple[Execution, Fault]] = {}
+        self.graphs = 0
+
+    def is_inductor(self) -> bool:
+        """Any other back end may write to the state with no call that shows it."""
+        return bool(self._captures) and all(inductor.is_backend(x.backend) for x in self._captures)
+
+    def _execute(self, compiled: Any, inputs: list[Any], call: Callable[[list[Any]], Any]) -> Any:
+        recorder, storages = self._recorder, self._storages
+        if not recorder.is_recording() or self._run.failure:
+            return call(inputs)
+        self.graphs += 1
+        place, kept, why = self._places.now(), list(inputs), ""
+        execution = None
+        with recorder.guard("a compiled graph"), unseen():
+            try:
+                execution = Execution(inductor.program_of(compiled), place, self._run, storages)
+            except Opaque as error:
+                why = str(error)
+            written = inductor.written_inputs(compiled)
+            given = [self._take(each, written is None or i in written) for i, each in enumerate(kept)]
+        if self._run.failure:
+            return call(inputs)
+        state = torch.get_rng_state()
+        with (
+            recorder.standing_by(execution.external if execution else None),
+            execution.watching() if execution else contextlib.nullcontext(),
+        ):
+            outputs = call(inputs)
+        with recorder.guard("a compiled graph"):
+            if execution is not None:
+                why = self._record(execution, kept, given, results_in(outputs))
+            with unseen():
+                if why:
+                    changed = [t for i, t in enumerate(kept) if written is None or i in written]
+                    self._take_as_opaque(why, place, tensors_in(kept), changed, tensors_in(outputs))
+                if not state.equal(now := torch.get_rng_state()):
+                    self._run.draws[tensors.to_array(now).tobytes()] = self._named(place)
+        return outputs
+
+    def _take(self, value: Any, written: bool) -> Any:
+        if not torch.is_tensor(value):
+            return value
+        ref = self._storages.ref(value)
+        ref.version.touched = True
+        self._storages.hold(value, ref.version)
+        if self._examined:
+            self._require_unchanged(value, ref.version.call)
+        if written or self._examined:
+            self._storages.protect(value)
+        return ref
+
+    def _require_unchanged(self, tensor: Any, blamed: Call | None) -> None:
+        """A kernel may write where its graph does not, as over a tensor that is still needed."""
+        ref = self._storages.ref(tensor)
+        if blamed is None or ref.version.held is None or ref.geometry is None:
+            return
+        before = tensors.view(ref.version.held.flat, ref)
+        if before.data_ptr() != tensor.data_ptr() and not tensors.same_bits(before, tensor):
+            if finding := judge(tensor, tensors.to_array(before)).finding:
+                finding.explanation = "its memory was written over, and no op of a graph does that"
+                finding.compiler_pass = "code generation"
+                finding.pass_reason = "the graphs leave this tensor as it is"
+                self._run.wrong.append((blamed, finding))
+
+    def _record(
+        self, execution: Execution, inputs: list[Any], given: list[Any], outputs: list[Any]
+    ) -> str:
+        """Gives the reason if the graph is opaque."""
+        count, fresh = len(self._run.calls), not execution.program.templates
+        try:
+            execution.prepare(given)
+            with unseen():
+                execution.record(inputs, outputs, self._side.modules())
+        except Exception as error:
+            if len(self._run.calls) > count:
+                raise
+            _log.debug("a compiled graph is opaque", exc_info=True)
+            return str(error) if isinstance(error, Opaque) else inductor.failure(error)
+        self._waiting.append(execution)
+        self._examined |= fresh
+        if execution.place.phase == Phase.FORWARD:
+            self._tally.compiled_ops += len(execution.calls)
+        # A backward graph is free to use up what was saved for it.
+        with unseen():
+            for each in tensors_in(inputs) if self._examined and execution.calls else ():
+                if execution.place.phase != Phase.BACKWARD or each.is_leaf and each.requires_grad:
+                    self._require_unchanged(each, execution.calls[-1])
+        return ""
+
+    def _named(self, place: Place) -> Call:
+        return Call(ATEN, None, "a compiled graph", (), {}, place, len(self._run.calls), [])
+
+    def _take_as_opaque(
+        self, why: str, place: Place, inputs: list[Any], changed: list[Any], outputs: list[Any]
+    ) -> None:
+        storages = self._storages
+        self._run.unseen = self._run.unseen or f"a compiled graph is opaque: {why}"
+        self._tally.by_oracle["none"] += 1
+        self._tally.without_oracle.add(self._named(place).name)
+        self._tally.compiled_ops += 1
+        done = set(map(storages.address, inputs)) - set(map(storages.address, tensors_in(changed)))
+        for each in (*tensors_in(changed), *outputs):
+            if (address := storages.address(each)) not in done:
+                done.add(address)
+                storages.restart(each, Origin.OUTSIDE)
+                storages.protect(each)
+
+    # What the judge asks
+
+    def examine(self, suspected: bool) -> str:
+        doubt = ""
+        while self._waiting and (suspected or self._examined):
+            execution = self._waiting.pop(0)
+            check = KernelCheck(execution.calls, execution.stored, self._tally, execution)
+            with widen.in_float64():
+                for fault in check.faults():
+                    self._faults.setdefault(fault.call, (execution, fault))
+                    self._run.wrong.append((fault.call, fault.finding))
+            if (call := check.unchecked) is not None:
+                doubt = doubt or (
+                    f"nothing bounds what a kernel made of {call.name} in {call.place.layer}, so "
+                    "an error could hide in it"
+                )
+        self._run.wrong.sort(key=lambda each: each[0].time)
+        return doubt
+
+    def culprit(self, call: Call) -> Call:
+        if call not in self._faults:
+            return call
+        with widen.apart():
+            return culprit.blame(*self._faults[call])
+
+    def has_captured(self) -> bool:
+        return len(self._captures) > self._earlier_captures
+
+    def name_stage(self, finding: _native.Finding, calls: list[Call]) -> bool | None:
+        from qparity._compiled.stages import Stages
+
+        sites = {f'", line {call.place.line.number}, ' for call in calls if call.place.line}
+
+        def is_elsewhere(capture: Capture) -> bool:
+            stacks = (node.meta.get("stack_trace") or "" for node in capture.graph.graph.nodes)
+            return not any(site in stack for stack in stacks for site in sites)
+
+        tried = bool(self._captures)
+        for capture in sorted(reversed(self._captures), key=is_elsewhere):
+            try:
+                stage = Stages(capture).first_wrong()
+            except Exception:
+                _log.debug("the stages of a graph could not be tried", exc_info=True)
+                tried = False
+                continue
+            if stage is not None:
+                finding.compiler_pass, finding.pass_reason = stage.name, stage.reason
+                return True
+        return False if tried else None
+
+    def guards_hooks(self) -> str:
+        module, calls = torch.nn.Identity(), []
+
+        def model(x: Any) -> Any:
+            return module(x) + 1
+
+        with widen.apart(), inductor.uncounted():
+            with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
+                model.__code__ = model.__code__.replace()
+                compiled = torch.compile(model, backend="eager")
+                compiled(torch.zeros(1))
+                module.register_forward_hook(lambda *_: calls.append(None))
+                compiled(torch.zeros(1))
+        return "; torch._dynamo.config.skip_nnmodule_hook_guards = False avoids it" * bool(calls)
+
+    def switched_off(self) -> contextlib.AbstractContextManager[Any]:
+        return getattr(self._side, "uncompiled", contextlib.nullcontext)()
+
+    def release(self) -> None:
+        self._waiting, self._faults = [], {}
