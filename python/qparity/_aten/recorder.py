@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -90,6 +91,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
     def fail(self, what: str, error: Exception) -> None:
         """The step runs on unrecorded, and the check is inconclusive."""
         reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+        logging.getLogger("qparity").debug("a call could not be recorded", exc_info=error)
         self._run.failure = self._run.failure or (
             f"{what} in {self._places.layer} could not be recorded ({reason})"
         )

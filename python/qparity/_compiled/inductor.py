@@ -273,10 +273,10 @@ class _Lowering(Exception):
 
 @contextlib.contextmanager
 def passes_alone(
-    run_pass: Callable[[str, Callable[[], bool]], None], compiled: Callable[[Any], Any]
+    run_pass: Callable[[str, Callable[[], str | None]], None], compiled: Callable[[Any], Any]
 ) -> Iterator[None]:
-    """`run_pass` gets each pass's name, and what runs it and says whether it changed the graph.
-    `compiled` makes a function of the graph that they leave."""
+    """`run_pass` gets each pass's name, and what runs it. That gives the names of its rewrites, or
+    None if it left the graph as it was. `compiled` makes a function of the graph that they leave."""
     compile_fx = _module("_inductor.compile_fx")
     observer = _module("fx.passes.graph_transform_observer").GraphTransformObserver
     inner, graphs = compile_fx._compile_fx_inner, []
@@ -298,10 +298,12 @@ def passes_alone(
         def apply(self: Any, function: Any) -> Any:
             results = []
 
-            def run() -> bool:
-                before = str(self.gm.graph)
+            def run() -> str | None:
+                counts = _module("_dynamo.utils").counters["inductor"]
+                before, counted = str(self.gm.graph), counts.copy()
                 results.append(original(self, function))
-                return before != str(self.gm.graph)
+                names = (each for each in counts - counted if "pattern_matcher" not in each)
+                return None if before == str(self.gm.graph) else ", ".join(names)
 
             stage = (self.subsystem or "").removesuffix("_passes")
             plain = not stage or stage.partition("_")[0] in self.passname

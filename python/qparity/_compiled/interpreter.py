@@ -62,13 +62,17 @@ def apply(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         made = op(*args, **kwargs)
         return made.fill_(math.nan if made.is_floating_point() else 0)
     if facts.short.startswith("_foreach_"):
-        parts = foreach.parts(facts.short, facts.named(args, kwargs))
+        named = facts.named(args, kwargs)
+        parts = foreach.parts(facts.short, {name: named[name] for name in facts.arguments})
         if parts is not None:
-            results = [by_name(each, named) for each, named in parts]
+            results = [by_name(*each) for each in parts]
             if not facts.writes:
                 return results
             for target, result in zip(args[0], results, strict=True):
                 target.copy_(result)
+            return args[0]
+        if facts.writes:
+            op(*args, **kwargs)
             return args[0]
     return _PRIMS.get(facts.name, getattr(op, "impl_aten", op))(*args, **kwargs)
 

@@ -83,7 +83,8 @@ class Stages:
         self._capture = capture
         self._expected = self._results(lambda graph, _: graph)
         self._reaches_inductor = False
-        self._passes: dict[str, None] = {}
+        # Those that change a graph, with the names of their rewrites.
+        self._passes: dict[str, str] = {}
 
     def first_wrong(self) -> Stage | None:
         """None if the whole back end keeps the meaning."""
@@ -107,11 +108,13 @@ class Stages:
         if self._differs(cutting(decompositions=table)):
             reason = "the joint graph is right, and its forward and backward parts are not"
             return Stage("partitioner", reason + self._setting("_functorch", _PARTITIONER))
-        for name in sorted(self._passes, key=lambda each: "custom" not in each):
+        # An earlier pass may only prepare what a later one gets wrong.
+        for name in sorted(reversed(self._passes), key=lambda each: "custom" not in each):
             if not self._differs(self._without(name)):
                 options = [(name, None)] if "custom" in name else [("pattern_matcher", False)]
                 setting = self._setting("_inductor", tuple(options))
-                return Stage(name, f"the difference goes away without this pass{setting}")
+                rewrites = self._passes[name] and f" ({self._passes[name]})"
+                return Stage(name, f"the difference goes away without it{rewrites}{setting}")
         if self._reaches_inductor:
             setting = self._setting("_inductor", (("pattern_matcher", False), ("freezing", False)))
             return Stage("Inductor's passes", f"the graph that they are given is right{setting}")
@@ -158,9 +161,9 @@ class Stages:
     def _without(self, skipped: str | None) -> Backend:
         """The user's own back end, up to the graph that Inductor would lower."""
 
-        def run_pass(name: str, run: Callable[[], bool]) -> None:
-            if name != skipped and run():
-                self._passes[name] = None
+        def run_pass(name: str, run: Callable[[], str | None]) -> None:
+            if name != skipped and (rewrites := run()) is not None:
+                self._passes[name] = rewrites or self._passes.get(name, "")
 
         def backend(graph: Any, inputs: list[Any]) -> Any:
             with inductor.passes_alone(run_pass, self._interpreted):
