@@ -307,6 +307,8 @@ class Point:
     doubtful: bool = False
     # What the front end knows of why it may differ.
     remark: str = ""
+    # For a tensor of true integers, which is taken as floats: the distance between its levels.
+    level: float = 0.0
 
     def date(self) -> Point:
         """Causes come before effects, so a point goes by when its value was made."""

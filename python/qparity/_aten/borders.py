@@ -110,7 +110,9 @@ class Borders:
         seen: dict[int, Any] = {}
 
         def take(name: str, value: Any) -> Any:
-            if not isinstance(value, torch.Tensor) or not tensors.is_float(value.dtype):
+            if not torch.is_tensor(value) or not (
+                tensors.is_float(value.dtype) or value.is_quantized
+            ):
                 return value
             if id(value) not in seen:
                 if id(value) in self._transposed:
@@ -168,6 +170,7 @@ class Borders:
             returned = path == ROOT and phase == Phase.FORWARD and name.startswith("output")
             point.required = returned and self._compared
             with unseen():
+                point.level = self._side.level(part)
                 value = (self._points.adopt if self._compared else self._points.take)(point, dense)
             if value is not None and dense is tensor and self._compared:
                 tensor = tensor.clone()

@@ -14,6 +14,7 @@ from qparity._calls.blame import Blamer
 from qparity._calls.difference import SIDES, Blame, Difference
 from qparity._calls.graph import Graph, calls_in, stretch
 from qparity._calls.inputs import Inputs
+from qparity._calls.integers import kernels, one_level
 from qparity._calls.meaning import Gap, Meaning
 from qparity._calls.pairs import Anchors, Pair
 from qparity._calls.replay import Noise
@@ -78,7 +79,7 @@ class StepJudge:
     def differences(self, rules: Rules) -> Iterator[Difference]:
         graph, memory = self._graph, self._memory
         pairs = [p for p in self._pairs if p.point.phase == Phase.START or not p.point.given]
-        tolerances = {pair: rules.tolerance(pair.entry) for pair in pairs}
+        tolerances = {pair: rules.tolerance(pair.entry) or one_level(pair) for pair in pairs}
         made = [p for p in pairs if p.fits and not (p.point.given or p.idle or tolerances[p])]
         suspects = set() if self._mode.examined else set(filter(self._is_suspect, made))
         memory.wary, memory.postponed = bool(suspects), ""
@@ -353,8 +354,9 @@ class StepJudge:
             return None
         values = pair.values()
         sizes = np.maximum(*map(arrays.magnitudes, values))
-        finding = arrays.mismatch(*values, atol + rtol * sizes)
-        return None if finding is None else self._blamed(pair, finding, Blame())
+        self._bounds[pair] = atol + rtol * sizes if rtol else atol
+        finding = arrays.mismatch(*values, self._bounds[pair])
+        return None if finding is None else self._blamed(pair, finding, Blame(kernels(pair)))
 
     def _at_start(self, pair: Pair) -> Difference | None:
         if pair.same:
