@@ -148,7 +148,7 @@ class CallLockstep:
             starts.append(Start(stepper, entangled))
         return starts
 
-    def _run_both(self, starts: list[Start], batch: Any, mode: Mode) -> list[Run]:
+    def _present_names(self) -> Names:
         states = [each.state() for each in self._steppers]
         if self._names is None or self.pairing.keys != [set(state) for state in states]:
             arrays = [
@@ -156,7 +156,13 @@ class CallLockstep:
                 for side, state in zip(self._sides, states, strict=True)
             ]
             self._names = Names(Pairing(self._sides, arrays))
-        names, (own, theirs) = self._names, (each.float_types() for each in self._steppers)
+        return self._names
+
+    def _run_both(self, starts: list[Start], batch: Any, mode: Mode) -> list[Run]:
+        names, (own, theirs) = (
+            self._present_names(),
+            (each.float_types() for each in self._steppers),
+        )
         mode.cast = len(own) == len(theirs) == 1 and own != theirs
         mode.entangled = starts[LEADER].entangled
 
@@ -190,7 +196,7 @@ class CallLockstep:
                 if change is not None:
                     change()
                 steppers = [each.without_updates() for each in self._steppers]
-                again = CallLockstep(steppers, _native.Rules())
+                again = type(self)(steppers, _native.Rules())
                 training = bool(self._sides[FOLLOWER].root.training)
                 mode = Mode(training, examined=False, lockstep=True)
                 runs = again._run_both(again._prepare(), batch, mode)
