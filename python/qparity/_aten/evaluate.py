@@ -161,6 +161,8 @@ def _evaluate(
             return tensors.view(row(value.version), value, types.get(value.version))
         if isinstance(value, Device):
             return torch.device(value)
+        if isinstance(value, tensors.Handle):
+            return value.target
         return cast(value) if isinstance(value, DType) else value
 
     outputs: dict[Version, Any] = {}

@@ -15,7 +15,7 @@ from qparity._aten.oracles.precision import declared_loss
 from qparity._aten.places import Places
 from qparity._aten.points import Drawn
 from qparity._aten.storages import Storages
-from qparity._aten.tensors import is_dense, is_wrapper, type_of, unseen
+from qparity._aten.tensors import Handle, is_dense, is_wrapper, type_of, unseen
 from qparity._calls.tally import Examined, Tally
 from qparity._trace import Call, Origin, Place, Ref, Run, Version
 from qparity._types import Device
@@ -184,6 +184,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 return type_of(value)
             if isinstance(value, torch.device):
                 return Device(value)
+            if isinstance(value, torch.ScriptObject):
+                return Handle(value)
             if not isinstance(value, torch.Tensor):
                 return value
             read = name not in facts.ignores

@@ -29,6 +29,13 @@ def unseen() -> Iterator[None]:
             yield
 
 
+@dataclasses.dataclass(eq=False)
+class Handle:
+    """Among a call's arguments, for a ScriptObject such as packed weights, which refuses `==`."""
+
+    target: Any
+
+
 def is_wrapper(kind: Any) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
