@@ -183,7 +183,7 @@ def _is_of_scalars(version: Version) -> bool:
 def _is_close(own: Any, theirs: Any) -> bool:
     """Within a few roundings; or for a mask or indices, equal but for some near-ties."""
     if not tensors.is_float(own.dtype):
-        return bool(8 * int((own != theirs).sum()) <= own.numel())
+        return bool(8 * int((own != theirs.to(own.device)).sum()) <= own.numel())
     epsilon = max(epsilon_of(tensors.type_of(each.dtype)) for each in (own, theirs))
     a, b = tensors.to_array(own), tensors.to_array(theirs)
     with arrays.quietly():
