@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from qparity import _folder, _native
 from qparity._calls.lockstep import CallLockstep
+from qparity._calls.reference_first import ReferenceFirst
 from qparity._calls.stepper import Stepper
 from qparity._dump import PathLike
 from qparity._frameworks import side_for
@@ -17,10 +18,6 @@ from qparity._keys import escaped
 from qparity._lockstep.coverage import counted, some
 from qparity._lockstep.doubts import COPY_ADVICE
 from qparity._lockstep.journal import Journal
-from qparity._lockstep.lockstep import Lockstep
-from qparity._lockstep.narrow import narrow_down
-from qparity._lockstep.pairing import class_name
-from qparity._lockstep.player import Player
 from qparity._restore import restoring
 from qparity._result import Result
 
@@ -80,16 +77,9 @@ def check(
         raise ValueError("a step computes its own loss; pass step= or loss=, not both")
     if optimizer is not None and loss is None and step is None:
         raise ValueError("an optimizer needs a loss to minimize; pass loss= or step=")
-    frameworks = {side.framework for side in sides}
-    by_calls = all(side.shows_calls for side in sides) and (
-        len(frameworks) == 1 or _meet_by_calls(sides)
-    )
-    if step is not None and not (by_calls and frameworks == {"torch"}):
-        raise ValueError("step= needs two eager PyTorch models; for any other pair pass loss=")
-    if keep_going and not by_calls:
-        raise ValueError("keep_going= needs models that are judged by their calls; leave it out")
-    # Only on the CPU is it known that every kernel stays within its oracle's bound.
-    by_calls &= step is not None or keep_going or all(map(_is_on_cpu, sides))
+    in_floats = all(side.trains() for side in sides)
+    if step is not None and not (in_floats and all(side.framework == "torch" for side in sides)):
+        raise ValueError("step= needs two PyTorch models that can train; for any other pass loss=")
     if sides[0].is_tensor(batches) or sides[1].is_tensor(batches):
         raise TypeError("batches is a tensor; pass a list of (input, target) pairs")
     rules = make_rules(tolerance, accept)
@@ -98,30 +88,19 @@ def check(
         _folder.require_replaceable(folder)
 
     with restoring(sides):
-        # Only eager code in floats can adopt the other side's values.
-        adopts = [side.eager and side.trains() for side in sides]
-        swapped = adopts[1] and not adopts[0] and not by_calls
-        order = slice(None, None, -1 if swapped else 1)
-        journal = None if folder is None else Journal(folder, sides[order], rules)
-        lockstep: Lockstep | CallLockstep
-        if by_calls:
-            steppers = [
-                _stepper(*each) for each in zip(sides, losses, optimizers, steps, strict=True)
-            ]
-            lockstep = CallLockstep(steppers, rules, before_step, journal, keep_going)
-        else:
-            players = [Player(*each) for each in zip(sides, losses, optimizers, strict=True)]
-            lockstep = Lockstep(players[order], rules, before_step, journal)
-        if reference is candidate:
-            reason = f"the reference and the candidate are one object; {COPY_ADVICE}"
+        journal = None if folder is None else Journal(folder, sides, rules)
+        steppers = [
+            _stepper(*each, in_floats)
+            for each in zip(sides, losses, optimizers, steps, strict=True)
+        ]
+        kind = ReferenceFirst if _only_the_candidate_adopts(*sides) else CallLockstep
+        lockstep = kind(steppers, rules, before_step, journal, keep_going)
+        if reason := _why_not_run(*sides, reference is candidate):
             lockstep.verdict.reason, batches = reason, ()
         try:
             lockstep.run(batches, must_train=optimizer is not None)
-            whole = not (by_calls or sides[order][1].tappable)
-            if lockstep.verdict.first is not None and isinstance(lockstep, Lockstep) and whole:
-                narrow_down(lockstep, players[order], rules)
-            lines = _summary(lockstep, sides[order], optimizer is not None)
-            result = Result(lockstep.verdict, folder, lines, not whole)
+            lines = _summary(lockstep, sides, optimizer is not None)
+            result = Result(lockstep.verdict, folder, lines)
             if journal is not None:
                 journal.close(lockstep.verdict)
         finally:
@@ -133,27 +112,29 @@ def check(
 
 
 def _stepper(
-    side: Side, loss: Loss | None, optimizer: Optimizer | None, step: Step | None
+    side: Side, loss: Loss | None, optimizer: Optimizer | None, step: Step | None, in_floats: bool
 ) -> Stepper:
     if side.framework == "paddle":
         from qparity._paddle.stepper import PaddleStepper
 
         return PaddleStepper(side, loss, optimizer)
+    from qparity._aten.forward_only import ForwardStepper
     from qparity._aten.stepper import TorchStepper
 
-    return TorchStepper(side, loss, optimizer, step)
+    return (TorchStepper if in_floats else ForwardStepper)(side, loss, optimizer, step)
 
 
-def _meet_by_calls(sides: list[Side]) -> bool:
-    """For two frameworks. A static program gets its layers from its model in dygraph mode, and
-    cannot take the candidate's dropout masks."""
-    names = map(class_name, sides[0].modules().values())
-    follows = sides[0].eager or "Dropout" not in names
-    return follows and all(side.tappable and _is_on_cpu(side) for side in sides)
+def _only_the_candidate_adopts(reference: Side, candidate: Side) -> bool:
+    """Two Paddle models draw the same masks, and need adopt none."""
+    if not (candidate.framework == "torch" and candidate.eager and candidate.trains()):
+        return False
+    return not reference.trains() or (reference.framework == "paddle" and not reference.eager)
 
 
-def _is_on_cpu(side: Side) -> bool:
-    return side.device() in ("cpu", "Place(cpu)")
+def _why_not_run(reference: Side, candidate: Side, one_object: bool) -> str:
+    if one_object:
+        return f"the reference and the candidate are one object; {COPY_ADVICE}"
+    return reference.why_unseen() or candidate.why_unseen()
 
 
 def make_rules(
@@ -183,15 +164,13 @@ def _for_each_side(given: T | tuple[T, T] | None, name: str) -> tuple[T | None, 
     return pair
 
 
-def _summary(
-    lockstep: Lockstep | CallLockstep, sides: list[Side], optimized: bool
-) -> list[tuple[str, str]]:
+def _summary(lockstep: CallLockstep, sides: list[Side], optimized: bool) -> list[tuple[str, str]]:
     """Adds notes to the verdict, and gives lines on what was covered and what was not."""
     verdict, seen = lockstep.verdict, lockstep.seen
     if verdict.steps == 0:
         return []
     for side, keys in zip(sides, lockstep.pairing.unpaired, strict=True):
-        if keys and sides[1].trains():
+        if keys and all(each.trains() for each in sides):
             verdict.note(f"only the {side.name} has {some(keys)}")
     if verdict.first is not None:
         return []
@@ -212,4 +191,8 @@ def _summary(
     if seen.never_called:
         gaps.append(f"{some(sorted(seen.never_called))} (never called)")
     lines = [*lockstep.lines(), ("covered", ", ".join(covered))]
+    if sides[0].trains() != sides[1].trains():
+        lines.insert(
+            0, ("integers", "held to one level of the other side's floats, at each module")
+        )
     return lines + [("gaps", "not tested: " + ", ".join(gaps))] if gaps else lines

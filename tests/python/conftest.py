@@ -10,14 +10,6 @@ import pytest
 sys.path.insert(0, str(Path(__file__).parent))
 
 
-@pytest.fixture(params=["calls", "modules"])
-def either_judge(request, monkeypatch):
-    """Eager models are judged by their calls on the CPU, and module by module on a GPU."""
-    if request.param == "modules":
-        monkeypatch.setattr("qparity._check._is_on_cpu", lambda side: False)
-    return request.param
-
-
 @pytest.fixture
 def command():
     """Runs the command that the package carries, and gives what it printed with --json."""

@@ -122,3 +122,17 @@ def static(model, full_graph=True):
 def found(result):
     assert result.verdict == "diverge", result
     return result.first.step, result.first.layer, result.first.cause
+
+
+def program_of(make, shape=(1, 8, 8)):
+    """With the seed that the layer had, and so with its weights."""
+    paddle.seed(0)
+    paddle.enable_static()
+    try:
+        main, startup = paddle.static.Program(), paddle.static.Program()
+        with paddle.static.program_guard(main, startup):
+            output = make()(paddle.static.data("x", [None, *shape]))
+        paddle.static.Executor().run(startup)
+    finally:
+        paddle.disable_static()
+    return main, output

@@ -12,8 +12,10 @@ from models import HomeMade, QLinear, batches, found
 import paddle
 from paddle.nn.quant.quant_layers import FakeQuantMovingAverageAbsMax
 from paddle.quantization.quanters.abs_max import FakeQuanterWithAbsMaxObserverLayer
+from paddle_models import program_of
 
 import qparity
+from qparity._frameworks.paddle_side import PaddleSide
 
 
 class LikePaddle(HomeMade):
@@ -82,8 +84,7 @@ def test_the_same_model_agrees():
     assert not result.notes
 
 
-@pytest.mark.parametrize("either_judge", ["modules"], indirect=True)
-def test_dropout_is_followed_in_the_run_without_taps_too(either_judge):
+def test_dropout_is_followed_beside_a_layer_that_varies():
     class Unsteady(paddle.nn.Layer):
         """Differs in the last bit from one run to the next, as a GPU's atomic sums do."""
 
@@ -95,9 +96,7 @@ def test_dropout_is_followed_in_the_run_without_taps_too(either_judge):
     ours, theirs = pair()
     ours.append(torch.nn.Identity())
     theirs.add_sublayer("4", Unsteady())
-    result = check(ours, theirs)
-    result.assert_agree()
-    assert "also judged untapped" in result.notes[0]
+    check(ours, theirs).assert_agree()
 
 
 @pytest.mark.parametrize(
@@ -242,3 +241,44 @@ def test_small_updates(only_on_one_side):
         ),
     )
     assert result.verdict == ("diverge" if only_on_one_side else "agree"), result
+
+
+def with_a_program(form, folder, factor=1.0, rate=0.0):
+    """Its biases are all 0 and its norms all alike, so their values do not say which is which."""
+
+    def make():
+        nn = paddle.nn
+        layers = nn.Linear(10, 12), nn.LayerNorm(12), nn.Linear(12, 12), nn.LayerNorm(12)
+        scaled = PaddleCall(lambda x: paddle.nn.functional.relu(x) * factor)
+        return nn.Sequential(*layers, scaled, nn.Dropout(rate), nn.Linear(12, 12))
+
+    paddle.seed(0)
+    theirs, nn = make(), torch.nn
+    layers = nn.Linear(10, 12), nn.LayerNorm(12), nn.Linear(12, 12), nn.LayerNorm(12)
+    ours = nn.Sequential(*layers, nn.ReLU(), nn.Dropout(rate), nn.Linear(12, 12))
+    ours.load_state_dict({k: torch.tensor(v.numpy().T) for k, v in theirs.state_dict().items()})
+    if form == "raw":
+        return ours, program_of(make, [10])
+    paddle.jit.save(theirs, str(folder / "m"), [paddle.static.InputSpec([None, 10])])
+    return ours, paddle.jit.load(str(folder / "m"))
+
+
+@ORDERS
+@pytest.mark.parametrize("form", ["raw", "loaded"])
+def test_a_program_without_layers(form, order, tmp_path):
+    result = check(*with_a_program(form, tmp_path), order, optimizer=MOMENTUM)
+    result.assert_agree()
+    assert not result.notes
+    result = check(*with_a_program(form, tmp_path, 1.00001), order, optimizer=MOMENTUM)
+    assert found(result) == (0, "", "operand-scaled")
+
+
+@ORDERS
+def test_dropout_in_a_raw_program_is_inconclusive(order, tmp_path):
+    result = check(*with_a_program("raw", tmp_path, rate=0.3), order, optimizer=MOMENTUM)
+    assert "random numbers" in result.reason
+
+
+def test_paddle_on_a_gpu_is_inconclusive(monkeypatch):
+    monkeypatch.setattr(PaddleSide, "device", lambda side: "Place(gpu:0)")
+    assert "the candidate is on Place(gpu:0)" in check(*pair()).reason

@@ -9,6 +9,7 @@ from paddle_models import EVAL_STEP, F, batches, check, found, nn, paddle, with_
 # isort: split
 from paddle.nn.quant import quant_layers
 from paddle.quantization.quanters import FakeQuanterWithAbsMaxObserver
+from paddle_models import program_of
 
 import qparity
 
@@ -151,20 +152,6 @@ def test_a_saved_program(tmp_path):
     )
     loaded = paddle.jit.load(str(tmp_path / "m"))
     check(reference, loaded, optimizer=None, before_step=None).assert_agree()
-
-
-def program_of(make, shape=(1, 8, 8)):
-    """With the seed that the layer had, and so with its weights."""
-    paddle.seed(0)
-    paddle.enable_static()
-    try:
-        main, startup = paddle.static.Program(), paddle.static.Program()
-        with paddle.static.program_guard(main, startup):
-            output = make()(paddle.static.data("x", [None, *shape]))
-        paddle.static.Executor().run(startup)
-    finally:
-        paddle.disable_static()
-    return main, output
 
 
 def test_a_raw_program_is_trained_and_put_back():

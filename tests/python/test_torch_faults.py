@@ -33,8 +33,6 @@ from models import (
 from torch import nn
 from torch.ao import quantization as ao
 
-pytestmark = pytest.mark.usefixtures("either_judge")
-
 
 def planted(quantizer, plant, side="candidate", **options):
     """The sides also add up in different orders, as two real implementations would."""
@@ -375,20 +373,6 @@ def test_the_referee_finds_a_fault_that_both_sides_share(monkeypatch):
     result = check(*twins(Net, stock))
     assert found(result)[:2] == (0, "conv.input_quant")
     assert result.first.side == "both"
-
-
-def test_an_unmodified_release_converts_with_another_scale_formula():
-    """The fused quantizer trains on one grid, and convert() asks its observer for another."""
-    torch.manual_seed(0)
-    model = nn.Sequential(ao.QuantStub(), nn.Linear(10, 10), ao.DeQuantStub())
-    model.qconfig = ao.get_default_qat_qconfig("x86")
-    ao.prepare_qat(model, inplace=True)
-    data = batches(shape=(8, 10))
-    for x, _ in data:
-        model(x)
-    model.eval().apply(ao.disable_observer)
-    result = check(model, ao.convert(model), data, before_step=None)
-    assert found(result) == (0, "1.weight_fake_quant", "scale-formula")
 
 
 def test_the_report_shows_a_finding_that_the_tensors_do_not(tmp_path):

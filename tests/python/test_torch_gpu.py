@@ -42,6 +42,13 @@ def defaults():
     allow_tf32(True, False)
 
 
+def steady(quantizer=HomeMade):
+    """Without dropout, whose masks differ between devices and between types."""
+    model = wide(quantizer)
+    model[10].p = 0.0
+    return model
+
+
 def per_channel(kind):
     def make():
         observer = ao.MovingAveragePerChannelMinMaxObserver
@@ -66,14 +73,12 @@ QUANTIZERS = {
 @pytest.mark.parametrize("quantizer", QUANTIZERS)
 def test_the_cpu_against_the_gpu(quantizer, tf32):
     allow_tf32(*tf32)
-    reference, candidate = twins(wide, QUANTIZERS[quantizer])
-    result = check(reference, candidate.cuda(), WIDE)
-    result.assert_agree()
-    assert any("TF32" in note for note in result.notes) == any(tf32)
+    reference, candidate = twins(steady, QUANTIZERS[quantizer])
+    check(reference, candidate.cuda(), WIDE).assert_agree()
 
 
 def test_the_gpu_as_the_reference():
-    reference, candidate = twins(wide)
+    reference, candidate = twins(steady)
     check(reference.cuda(), candidate, WIDE, optimizer=torch.optim.Adam).assert_agree()
 
 
@@ -114,9 +119,10 @@ def test_fused_kernels(kind, matmuls):
     check(reference, candidate.cuda(), batches(shape=(16, 12, 64))).assert_agree()
 
 
-def test_dropout_that_cannot_be_followed_is_inconclusive():
+@pytest.mark.parametrize("dropout", [nn.Dropout, nn.Dropout2d])
+def test_dropout_on_two_devices_is_inconclusive(dropout):
     reference, candidate = twins(
-        lambda: nn.Sequential(nn.Conv2d(1, 10, 8), nn.Dropout2d(), nn.Flatten())
+        lambda: nn.Sequential(nn.Conv2d(1, 10, 8), dropout(), nn.Flatten())
     )
     assert "random numbers" in check(reference, candidate.cuda()).reason
 
@@ -165,7 +171,7 @@ def test_twins_on_the_gpu(quantizer):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_a_half_type_against_float32(dtype, device):
-    reference, candidate = twins(wide, lambda: HomeMade(4))
+    reference, candidate = twins(steady, lambda: HomeMade(4))
     check(reference.to(device), candidate.to("cuda", dtype), WIDE).assert_agree()
 
 
@@ -173,7 +179,7 @@ def test_a_half_type_against_float32(dtype, device):
 @pytest.mark.parametrize("quantizer", [HomeMade, stock])
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_autocast(dtype, quantizer, device):
-    reference, candidate = twins(wide, quantizer)
+    reference, candidate = twins(steady, quantizer)
     with torch.autocast("cuda", dtype):
         check(reference.to(device), reorder_sums(candidate).cuda(), WIDE).assert_agree()
 
@@ -203,7 +209,7 @@ def test_a_fault_under_autocast(dtype, fault):
     ],
 )
 def test_against_triton(quantizer, device, mode, dtype):
-    reference, candidate = twins(wide, quantizer)
+    reference, candidate = twins(steady, quantizer)
     compiled = torch.compile(candidate.cuda(), mode=mode)
     with torch.autocast("cuda", dtype, enabled=dtype is not None):
         check(reference.to(device), compiled, WIDE).assert_agree()

@@ -27,7 +27,6 @@ from torch.ao import quantization as ao
 from torch.ao.quantization.quantize_fx import prepare_qat_fx
 from torch.utils.checkpoint import checkpoint
 
-pytestmark = pytest.mark.usefixtures("either_judge")
 FORWARD_ONLY = {"optimizer": None, "before_step": None}
 
 
@@ -139,7 +138,7 @@ def test_autocast_around_the_check():
     torch.testing.assert_close(last.seen, plain.state_dict(), rtol=0, atol=0)
 
 
-def test_tf32_is_allowed_for_only_where_the_settings_declare_it(monkeypatch, either_judge):
+def test_tf32_that_no_setting_declares_is_found():
     """The candidate cuts its operands to TF32 by hand, as a GPU would. In calls, that shows."""
 
     def cut(x):
@@ -150,24 +149,9 @@ def test_tf32_is_allowed_for_only_where_the_settings_declare_it(monkeypatch, eit
             x, weight = self.input_quant(x), self.weight_quant(self.weight)
             return F.conv2d(cut(x), cut(weight), self.bias, padding=self.padding)
 
-    def run(error=1.0):
-        reference, candidate = twins()
-        candidate.conv.__class__ = Coarse
-        candidate.fc1.register_forward_hook(lambda module, args, output: output * error)
-        return check(reference, candidate)
-
-    assert run().first.layer == "conv"
-    monkeypatch.setattr(
-        "qparity._frameworks.torch_products.errors",
-        lambda model, device: {"convolution": 2**-10} if type(model.conv) is Coarse else {},
-    )
-    result = run()
-    if either_judge == "calls":
-        assert result.first.layer == "conv"
-        return
-    result.assert_agree()
-    assert "candidate may compute convolutions in TF32" in result.notes[0]
-    assert run(error=1.0002).first.layer == "fc1"
+    reference, candidate = twins()
+    candidate.conv.__class__ = Coarse
+    assert check(reference, candidate).first.layer == "conv"
 
 
 def test_sparse_gradients():
@@ -283,18 +267,6 @@ def test_before_against_after_folding():
     reference(batches()[0][0])
     candidate = ao.fuse_modules(reference.eval(), [["conv", "bn", "relu"]])
     check(reference, candidate, **FORWARD_ONLY).assert_agree()
-
-
-def test_fake_quantized_against_true_int8():
-    reference, _ = twins(Blocks)
-    reference = ao.fuse_modules_qat(reference, [["conv", "bn", "relu"]])
-    reference.qconfig = ao.get_default_qat_qconfig("x86", version=0)
-    ao.prepare_qat(reference, inplace=True)
-    for x, _ in batches():
-        reference(x)
-    reference.eval().apply(ao.disable_observer)
-    candidate = ao.convert(copy.deepcopy(reference))
-    check(reference, candidate, batches(shape=(64, 1, 8, 8)), **FORWARD_ONLY).assert_agree()
 
 
 class Counting(nn.Module):

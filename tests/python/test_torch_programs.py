@@ -74,7 +74,7 @@ def test_packed_words_are_compared_to_the_last_bit(place, dtype):
 
 
 @pytest.mark.parametrize("alias", [lambda x: (x, x), lambda x: (x[:, :6], x[:, 4:])])
-def test_inputs_that_alias_each_other(alias, either_judge):
+def test_inputs_that_alias_each_other(alias):
     class Careful(nn.Module):
         def forward(self, a, b):
             return 2 * a + b

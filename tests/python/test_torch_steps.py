@@ -314,9 +314,6 @@ def test_a_step_that_does_nothing_is_inconclusive():
 def test_what_a_step_cannot_go_with():
     with pytest.raises(ValueError, match="not both"):
         qparity.check(*mlps(), DATA, step=whole_batch, loss=F.cross_entropy)
-    model = mlps()[0]
-    with pytest.raises(ValueError, match="two eager PyTorch models"):
-        qparity.check(model, torch.jit.script(model), DATA, step=whole_batch)
 
 
 def test_a_candidate_that_raises():

@@ -147,9 +147,12 @@ def attributes(case: Case) -> Cause | None:
         own, other = (settings_of(each, *ignored) for each in modules)
         differing = [name for name in own if other.get(name, own[name]) != own[name]]
         constants = [name for name in differing if (own[name], other[name]) in case.constants]
-        taken = {name: other[name] for name in differing}
-        if not constants and not (taken and case.vanishes(partial(vars(modules[0]).update, taken))):
-            continue
+        # A program that has been built no longer reads its attributes.
+        side = 0 if case.side_runs[0].side.eager else 1
+        taken = {name: (other, own)[side][name] for name in differing}
+        if not constants:
+            if not (taken and case.vanishes(partial(vars(modules[side]).update, taken))):
+                continue
         text = "; ".join(
             f"{path}.{name} is {_shown(own[name])} in {first} and {_shown(other[name])} in {second}"
             for name in differing

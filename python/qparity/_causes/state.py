@@ -19,10 +19,6 @@ from qparity._native import Phase
 def start(case: Case) -> Cause | None:
     if case.phase != Phase.START:
         return None
-    for side, side_run in enumerate(case.side_runs):
-        if case.key in side_run.side.frozen_state():
-            text = f"{case.names[side]} was converted with another grid than training used"
-            return Cause("scale-formula", text)
     if case.step == 0:
         return Cause("start-values", "the models start from different state")
     return Cause("", "before_step left the models in different state")

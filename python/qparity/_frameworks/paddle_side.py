@@ -73,7 +73,6 @@ class PaddleSide(Side):
         self.tappable = self.shows_hooks = self.has_names = not self._loaded
         places = (each.place for each in self.tensors().values())
         self._place = next(places, None)
-        self.shows_calls = "cpu" in self.device()
 
     def named_modules(self) -> Iterator[tuple[str, Any]]:
         yield from self.root.named_sublayers(include_self=True)
@@ -143,6 +142,14 @@ class PaddleSide(Side):
         )
         with dygraph_only():
             return super().call_tapped(tap, args, kwargs)
+
+    def why_unseen(self) -> str:
+        if "cpu" in self.device():
+            return ""
+        return (
+            f"the {self.name} is on {self.device()}, and Paddle's calls can be judged on the CPU "
+            "only; call paddle.set_device('cpu') before you build it"
+        )
 
     def why_not_compiled(self, run: Callable[[], object]) -> str | None:
         if not self._static:

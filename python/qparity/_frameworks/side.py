@@ -53,8 +53,6 @@ class Side(abc.ABC):
     framework: str
     # Runs its Python line by line, so that it can adopt the other side's values.
     eager = True
-    # Whether each call that it makes can be recorded.
-    shows_calls = False
     # Whether values inside it can be seen at all.
     tappable = True
     # Whether a module that changes its input in place still does so under a tap.
@@ -132,16 +130,22 @@ class Side(abc.ABC):
             if key in tensors and not same(self.peek(tensors[key]), array):
                 self.assign(tensors[key], array)
 
-    def frozen_state(self) -> dict[str, Array]:
-        """What a conversion to integers made of the quantizers' state, under their keys."""
+    def frozen_state(self) -> dict[str, Any]:
+        """What a conversion to integers made of the quantizers' state, under their keys. These
+        tensors are copies, and count among `tensors`."""
         return {}
 
     def trains(self) -> bool:
         """False for a model that was converted to integers."""
         return not self.frozen_state()
 
+    def output_quantizers(self) -> dict[str, tuple[str, bool]]:
+        """By a layer's path, the quantizer that follows it from outside, and whether that one's
+        first call has the layer's only output."""
+        return {}
+
     def reduced_ceiling(self, module: Any) -> float | None:
-        """The largest output of a module that trains on half the levels that it will infer on."""
+        """The largest output of a quantizer that trains on half of its integer type's levels."""
         return None
 
     def stock(self, module: Any) -> Stock | None:
@@ -193,6 +197,10 @@ class Side(abc.ABC):
     def hook(self, module: Any, enter: Callable[..., Any], leave: Callable[..., Any]) -> list[Any]:
         """enter(module, args, kwargs) runs first, and leave(module, args, output) last."""
 
+    def why_unseen(self) -> str:
+        """Why its calls cannot be judged. Empty if they can."""
+        return ""
+
     def why_not_compiled(self, run: Callable[[], object]) -> str | None:
         """For a model that claims to be compiled. `run` calls it, untouched."""
         return None
@@ -214,7 +222,7 @@ class Side(abc.ABC):
         return {}
 
     def in_float32(self, module: Any) -> contextlib.AbstractContextManager[Any]:
-        """Widens the state of a module in a half type, for a side that shows its calls."""
+        """Widens the state of a module in a half type."""
         return contextlib.nullcontext()
 
     def shaking(self, shake: Shake) -> contextlib.AbstractContextManager[Any]:

@@ -8,10 +8,9 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import numpy as np
 import torch
 
-from qparity._arrays import FLOAT32_EPSILON, Array
+from qparity._arrays import FLOAT32_EPSILON
 from qparity._frameworks.side import Stock
 
 _OBSERVERS = {
@@ -114,36 +113,3 @@ def _torchao(module: Any) -> Stock | None:
         size = int(config.granularity.group_size)
         return Stock("torchao.per_group", {"bits": int(digits), "group_size": size}, {}, *trust)
     return None
-
-
-def reduced_ceiling(module: Any) -> float | None:
-    quantizer: Any = getattr(module, "activation_post_process", module)
-    observer: Any = getattr(quantizer, "activation_post_process", None)
-    if not getattr(observer, "reduce_range", False) or quantizer.scale.numel() != 1:
-        return None
-    return float((observer.quant_max - quantizer.zero_point) * quantizer.scale)
-
-
-def converted_state(modules: dict[str, Any]) -> dict[str, Array]:
-    """The grids that convert() froze, under the keys of the quantizers that they came from."""
-    state: dict[str, Array] = {}
-
-    def add(quantizer: str, scale: Any, zero_point: Any) -> None:
-        state[f"{quantizer}/scale"] = np.array(torch.as_tensor(scale).tolist(), np.float32)
-        state[f"{quantizer}/zero_point"] = np.array(torch.as_tensor(zero_point).tolist())
-
-    for path, module in modules.items():
-        home = type(module).__module__
-        if not home.startswith("torch.ao.nn") or ".quantized" not in home or "dynamic" in home:
-            continue
-        if hasattr(module, "scale") and hasattr(module, "zero_point"):
-            add(f"{path}.activation_post_process", module.scale, module.zero_point)
-        weight = module.weight() if callable(getattr(module, "weight", None)) else None
-        if weight is None or not weight.is_quantized:
-            continue
-        if weight.qscheme() == torch.per_tensor_affine:
-            add(f"{path}.weight_fake_quant", weight.q_scale(), weight.q_zero_point())
-        else:
-            grid = weight.q_per_channel_scales(), weight.q_per_channel_zero_points()
-            add(f"{path}.weight_fake_quant", *grid)
-    return state

@@ -15,7 +15,7 @@ def shared_modules(sides: list[Side]) -> str:
     """An in-place rewrite of a shallow copy rewrites the original too. Other code around the same
     modules, such as a compiler, a wrapper or a trace, is worth comparing."""
     a, b = sides
-    if a.root is b.root or a.eager != b.eager or a.may_lose_taps or b.may_lose_taps:
+    if a.root is b.root or a.eager != b.eager:
         return ""
     tables = [
         (vars(a.root).get(name), vars(b.root).get(name)) for name in ("_parameters", "_graph")
@@ -58,8 +58,9 @@ def _identity(module: Any) -> int:
 
 def no_gradients(leader: Side, training_steps: int) -> str:
     """For a check with an optimizer in which no gradient was compared."""
-    if not leader.trains():
-        why = f"the {leader.name} runs in integers; leave out the optimizer"
+    converted = [side for side in (leader, leader.other) if side and not side.trains()]
+    if converted:
+        why = f"the {converted[0].name} runs in integers; leave out the optimizer"
     elif not training_steps:
         why = "every step ran in eval mode; call train() on both models, or leave out the optimizer"
     else:

@@ -16,6 +16,8 @@ from qparity._lockstep.trace import Trace
 FOLLOWER, LEADER = 0, 1
 
 _SYNONYMS = {"mean": "running_mean", "variance": "running_var"}
+# How Paddle ends the name of a layer's tensor.
+_MADE_UP = {"w_0": "weight", "b_0": "bias", "w_1": "running_mean", "w_2": "running_var"}
 _LAYER_STATE = ("weight", "bias", "running_mean", "running_var", "num_batches_tracked")
 
 
@@ -49,6 +51,13 @@ class Pairing:
         self.state: dict[str, str] = {}
         self.twins = {path: path for path in self._modules[LEADER] if path in self._modules[0]}
         self._transposed: set[str] = set()
+        # For each side, outputs that go under another name or none.
+        self._outputs: list[dict[str, str | None]] = [{}, {}]
+        # The quantizers that a conversion has moved into the kernel before them.
+        self._absorbed: set[str] = set()
+        for role in (FOLLOWER, LEADER):
+            if sides[role].trains() and not sides[1 - role].trains():
+                self._pair_with_converted(role, sides[role])
         self._pair_state(sides)
         self._paired = set(self.state.values())
         self.unpaired = [self._left(FOLLOWER), self._left(LEADER)]
@@ -56,12 +65,27 @@ class Pairing:
         self._states = []
 
         # Learnt from running the two: modules whose calls do not correspond, those that get a
-        # transposed weight, and for each side, outputs that go under another name or none.
+        # transposed weight, and those that were fused into a layer.
         self.untapped: set[str] = set()
         self.transposed_calls: set[str] = set()
-        self._outputs: list[dict[str, str | None]] = [{}, {}]
         self.fused: dict[str, set[str]] = defaultdict(set)
         self._leader_paths = {own: other for other, own in self.twins.items()}
+
+    def _pair_with_converted(self, role: int, trained: Side) -> None:
+        """An integer kernel rounds and clips its own output, which in training a quantizer does."""
+        for path, module in self._modules[role].items():
+            gone = class_name(self._modules[1 - role].get(path)) == "Identity"
+            if gone and hasattr(module, "fake_quant_enabled"):
+                self._absorbed.add(path)
+        for layer, (quantizer, first) in trained.output_quantizers().items():
+            for name in ("scale", "zero_point"):
+                own, frozen = f"{quantizer}/{name}", f"{layer}.activation_post_process/{name}"
+                if own not in self._states[role] or frozen not in self._states[1 - role]:
+                    continue
+                self._outputs[role][layer] = None
+                if first:
+                    self._outputs[role][quantizer] = layer
+                    self._pair(*((own, frozen) if role == FOLLOWER else (frozen, own)))
 
     def _pair_state(self, sides: list[Side]) -> None:
         own, other = self._states
@@ -70,11 +94,15 @@ class Pairing:
                 self._pair(key, key)
         self._pair_by(lambda side, key: (layer_of(key), _plain_name(key)))
         self._pair_by_values()
-        if not all(side.has_names for side in sides):
-            self._pair_by_origin([side.origins() for side in sides])
-        self._pair_by(self._place_in_twin)
-        self._pair_by(self._kind, in_order=True)
-        self._pair_by(self._place_in_twin)
+        nameless = [role for role in (FOLLOWER, LEADER) if not sides[role].has_names]
+        if nameless and self.across:
+            self._pair_by_layers(nameless[0], sides[nameless[0]].origins())
+        else:
+            if nameless:
+                self._pair_by_origin([side.origins() for side in sides])
+            self._pair_by(self._place_in_twin)
+            self._pair_by(self._kind, in_order=True)
+            self._pair_by(self._place_in_twin)
         self._unpair_folded()
 
     def _pair(self, key: str, other_key: str) -> None:
@@ -123,6 +151,41 @@ class Pairing:
         for own, other in groups.values():
             for key, other_key in zip(own, other, strict=True) if len(own) == len(other) else ():
                 self._pair(key, other_key)
+
+    def _pair_by_layers(self, role: int, origins: dict[str, tuple[str, int]]) -> None:
+        """For a program against another framework. Biases and norms start alike, so a tensor goes
+        with a weight of its layer, or else its layer by the order in which those were made."""
+        layers: list[dict[Any, dict[str, str]]] = [defaultdict(dict), defaultdict(dict)]
+        for key in self._states[1 - role]:
+            layers[1 - role][layer_of(key)][_plain_name(key)] = key
+        for key, (kind, serial) in sorted(origins.items(), key=lambda item: item[1][1]):
+            maker, _, name = kind.partition(".")
+            # Loading adds a number of its own.
+            layers[role][maker, serial][_MADE_UP.get(name[:3], name)] = key
+
+        def label(side: int, tensors: dict[str, str]) -> Hashable:
+            """A paired tensor of the layer, or else what it holds."""
+            for name in _MADE_UP.values():
+                key = tensors.get(name, "")
+                if key in (self.state if side == LEADER else self.state.values()):
+                    return self.state[key] if side == LEADER else key
+            held = (name for name in _MADE_UP.values() if name in tensors)
+            return tuple((name, self._states[side][tensors[name]].size) for name in held)
+
+        groups: dict[Hashable, tuple[list[Any], list[Any]]] = defaultdict(lambda: ([], []))
+        for side in (FOLLOWER, LEADER):
+            for layer, tensors in layers[side].items():
+                groups[label(side, tensors)][side].append(layer)
+        left = [set(self._left(side)) for side in (FOLLOWER, LEADER)]
+        for group in groups.values():
+            # Each class of layer has a count of its own.
+            if len(group[0]) != len(group[1]) or len({maker for maker, _ in group[role]}) > 1:
+                continue
+            for own, other in zip(*group, strict=True):
+                for name in _MADE_UP.values():
+                    keys = layers[FOLLOWER][own].get(name, ""), layers[LEADER][other].get(name, "")
+                    if keys[FOLLOWER] in left[FOLLOWER] and keys[LEADER] in left[LEADER]:
+                        self._pair(*keys)
 
     def _place_in_twin(self, side: int, key: str) -> Hashable:
         path = layer_of(key)
@@ -176,6 +239,8 @@ class Pairing:
         """The layer under which a module's tensor is compared; None if it is not."""
         if name.startswith("output") and path in self._outputs[side]:
             return self._outputs[side][path]
+        if name.startswith("input") and path in self._absorbed:
+            return None
         shared = self.twins.get(path) if side == LEADER else path
         return shared if shared in self._leader_paths and shared not in self.untapped else None
 

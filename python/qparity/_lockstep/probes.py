@@ -218,9 +218,7 @@ class Prober:
                 if not (named or _may_quantize(x, y)):
                     continue
             half = any(each.has_half_state(layer) for each in side_runs)
-            if half and not all(
-                each.side.shows_calls and each.side.framework == "torch" for each in side_runs
-            ):
+            if half and not all(each.side.framework == "torch" for each in side_runs):
                 continue
             self._settings[layer] = settings
             with np.errstate(all="ignore"), contextlib.ExitStack() as stack:
@@ -254,7 +252,9 @@ class Prober:
                 benches = [Bench(each, side_runs[0], layer, x, layout) for each in side_runs]
                 if spacing := _spacing(benches[0].run(benches[0].ramp())):
                     has_levels = True
-                    for probe in (_probe_ties, _probe_infinity):
+                    # No cast to an integer is defined for an infinity.
+                    in_floats = all(each.side.trains() for each in side_runs)
+                    for probe in (_probe_ties, _probe_infinity) if in_floats else (_probe_ties,):
                         found += filter(None, [probe(benches, layer, spacing)])
                     self.probed.add(layer)
                     return found, None

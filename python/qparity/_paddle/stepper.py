@@ -93,8 +93,9 @@ class PaddleStepper:
         yield watcher.run
 
     def _guide(self, names: Names, batch: Any, mode: Mode) -> Timeline | None:
-        """The passes in dygraph mode, where the other side cannot show a program's layers."""
-        if self.side.eager or not names.pairing.across:
+        """The passes in dygraph mode, where the other side cannot show a program's layers. A raw
+        or loaded program has no such mode."""
+        if self.side.eager or not (self.side.tappable and names.pairing.across):
             return None
         start, watcher = Start(self, True), Watcher(self.side, names, None, None, {})
         stepper = self.without_updates()
