@@ -160,3 +160,16 @@ def test_the_dumps_and_the_models_afterwards(order, tmp_path, command):
     again = command("diff", tmp_path / "reference.h5", tmp_path / "candidate.h5")
     assert again["first"]["tensor"] == result.first.tensor == "quant/output"
     assert all(torch.equal(model(NEW[0][0]), y) for model, y in zip(models, before, strict=True))
+
+
+def test_calibration_against_its_conversion():
+    """The observers go on observing, and the integers have nothing of the kind."""
+    torch.manual_seed(0)
+    model = nn.Sequential(ao.QuantStub(), nn.Linear(8, 4), ao.DeQuantStub()).eval()
+    model.qconfig = ao.get_default_qconfig("qnnpack")
+    model = ao.prepare(model)
+    x = NEW[0][0]
+    model(4 * x)
+    models = model, ao.convert(model)
+    qparity.check(*models, [x]).assert_agree()
+    assert qparity.check(*models, [8 * x]).first.layer == "0"

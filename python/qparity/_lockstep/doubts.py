@@ -75,7 +75,9 @@ def lone_state(
     side: Side, keys: list[str], training: bool, changed: Callable[[str], bool]
 ) -> Iterator[tuple[str, str]]:
     """Of the `keys` that have no counterpart, those that matter, and why. A constant shows in the
-    outputs. A gradient or an update does not."""
+    outputs. A gradient or an update does not, but a conversion is meant to leave both behind."""
+    if side.other is not None and not side.other.trains():
+        return
     tensors = side.tensors() if keys else {}
     for key in keys:
         if key not in tensors or name_of(key) == "num_batches_tracked":
