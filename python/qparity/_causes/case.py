@@ -32,7 +32,7 @@ class Case:
     training: bool
     # The reference's and the candidate's constants that are known to make all the difference.
     constants: list[tuple[float, float]] = dataclasses.field(default_factory=list)
-    # Whether the difference goes away after a change to the models. Not every judge can try.
+    # Whether the difference goes away after a change to the models.
     vanishes: Callable[[Callable[[], object]], bool] = lambda change: True
 
     def __post_init__(self) -> None:

@@ -200,7 +200,7 @@ class ProgramSide(PaddleSide):
         if not paddle.in_dynamic_mode():
             raise ValueError("Paddle is in static mode; call paddle.disable_static() before check")
         super().__init__(ProgramLayer(program, outputs), name)
-        self.eager = self.shares_generator = self.tappable = False
+        self.eager = self.tappable = False
         self.shows_hooks = self.has_names = False
 
     def save(self, value: Any) -> Saved | None:

@@ -13,7 +13,7 @@ import paddle
 
 from qparity._arrays import Array
 from qparity._frameworks import paddle_saving
-from qparity._frameworks.side import Listener, Saved, Side, Stock
+from qparity._frameworks.side import Saved, Side, Stock
 from qparity._keys import escaped, map_outputs
 
 _EPSILONS = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
@@ -67,10 +67,9 @@ class PaddleSide(Side):
         super().__init__(model, name)
         if isinstance(model, paddle.DataParallel):
             self.root = model._layers
-        self._loaded = hasattr(self.root, "program")  # From paddle.jit.load.
-        self._static = any(map(_is_static, self.modules().values()))
-        self.eager = self.shares_generator = not (self._static or self._loaded)
-        self.tappable = self.shows_hooks = self.has_names = not self._loaded
+        loaded = hasattr(self.root, "program")  # From paddle.jit.load.
+        self.eager = not (loaded or any(map(_is_static, self.modules().values())))
+        self.tappable = self.shows_hooks = self.has_names = not loaded
         places = (each.place for each in self.tensors().values())
         self._place = next(places, None)
 
@@ -133,16 +132,6 @@ class PaddleSide(Side):
             module.register_forward_post_hook(leave),
         ]
 
-    def call_tapped(self, tap: Listener, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._static:
-            return super().call_tapped(tap, args, kwargs)
-        self.notes.append(
-            f"the {self.name}'s layers were tapped in dygraph mode, and its static graph was "
-            "judged as a whole"
-        )
-        with dygraph_only():
-            return super().call_tapped(tap, args, kwargs)
-
     def why_unseen(self) -> str:
         if "cpu" in self.device():
             return ""
@@ -150,26 +139,6 @@ class PaddleSide(Side):
             f"the {self.name} is on {self.device()}, and Paddle's calls can be judged on the CPU "
             "only; call paddle.set_device('cpu') before you build it"
         )
-
-    def why_not_compiled(self, run: Callable[[], object]) -> str | None:
-        if not self._static:
-            return None
-        # Every program that to_static builds is run through one of these.
-        package = paddle.jit.dy2static
-        programs = [
-            getattr(package, each, None) for each in ("pir_partial_program", "partial_program")
-        ]
-        with contextlib.ExitStack() as stack:
-            spies = [
-                stack.enter_context(
-                    mock.patch.object(kind, name, autospec=True, side_effect=method)
-                )
-                for kind in [each.PartialProgramLayer for each in programs if each]
-                for name, method in list(vars(kind).items())
-                if name in ("__call__", "sot_call")
-            ]
-            run()
-        return None if any(spy.called for spy in spies) else nothing_made_static(self.name)
 
     def running(self, gradients: bool) -> contextlib.AbstractContextManager[Any]:
         context: contextlib.AbstractContextManager[Any] = paddle.set_grad_enabled(gradients)
@@ -183,9 +152,6 @@ class PaddleSide(Side):
 
     def set_random_state(self, state: Any) -> None:
         paddle.set_rng_state(state)
-
-    def reseed(self, seed: int) -> None:
-        paddle.seed(seed)
 
     def device(self) -> str:
         return str(self._place or paddle.get_device())

@@ -20,9 +20,6 @@ class Listener(Protocol):
     """What a side reports a tapped run to."""
 
     def hooks(self, path: str) -> tuple[Callable[..., Any], Callable[..., Any]]: ...
-    def record_at(self, path: str, name: str, tensor: Any) -> None: ...
-    def count_calls(self, calls: dict[str, int]) -> None: ...
-    def keep_open(self, context: contextlib.AbstractContextManager[Any]) -> None: ...
 
 
 @dataclasses.dataclass
@@ -53,16 +50,12 @@ class Side(abc.ABC):
     framework: str
     # Runs its Python line by line, so that it can adopt the other side's values.
     eager = True
-    # Whether values inside it can be seen at all.
+    # Whether the values at its modules' borders can be seen.
     tappable = True
     # Whether a module that changes its input in place still does so under a tap.
     keeps_aliases = False
     # Whether the user's forward hooks can be counted; a recorded graph has them baked in.
     shows_hooks = True
-    # Whether a compiler stands between our taps and us.
-    may_lose_taps = False
-    # Whether it draws the same random numbers as eager code of its framework.
-    shares_generator = True
     # Whether `shaking` does anything.
     shakes_products = False
     # False if its state has no names but those that the framework made up.
@@ -124,12 +117,6 @@ class Side(abc.ABC):
         """Of the coarsest type in the state. Nothing is compared more finely than in float32."""
         return max([FLOAT32_EPSILON, *map(self.epsilon, self.tensors().values())])
 
-    def load(self, state: dict[str, Array]) -> None:
-        tensors = self.tensors()
-        for key, array in state.items():
-            if key in tensors and not same(self.peek(tensors[key]), array):
-                self.assign(tensors[key], array)
-
     def frozen_state(self) -> dict[str, Any]:
         """What a conversion to integers made of the quantizers' state, under their keys. These
         tensors are copies, and count among `tensors`."""
@@ -176,12 +163,7 @@ class Side(abc.ABC):
         before_step(self.model, step)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Untouched."""
         return self.model(*args, **kwargs)
-
-    def call_tapped(self, tap: Listener, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self.hooked(tap):
-            return self.call(args, kwargs)
 
     @contextlib.contextmanager
     def hooked(self, tap: Listener) -> Iterator[None]:
@@ -200,10 +182,6 @@ class Side(abc.ABC):
     def why_unseen(self) -> str:
         """Why its calls cannot be judged. Empty if they can."""
         return ""
-
-    def why_not_compiled(self, run: Callable[[], object]) -> str | None:
-        """For a model that claims to be compiled. `run` calls it, untouched."""
-        return None
 
     @abc.abstractmethod
     def running(self, gradients: bool) -> contextlib.AbstractContextManager[Any]:
@@ -237,9 +215,6 @@ class Side(abc.ABC):
 
     @abc.abstractmethod
     def set_random_state(self, state: Any) -> None: ...
-
-    @abc.abstractmethod
-    def reseed(self, seed: int) -> None: ...
 
     @abc.abstractmethod
     def device(self) -> str: ...

@@ -32,8 +32,6 @@ class TorchSide(Side):
             self.root = self.root.module if isinstance(self.root, wrappers) else self.root._orig_mod
         self._frozen: dict[str, Any] | None = None
         self._device = next((each.device for each in self.tensors().values()), torch.device("cpu"))
-        # On a GPU, which element gets which number depends on the tensor's type and layout.
-        self.shares_generator &= self._device.type == "cpu"
 
     def named_modules(self) -> Iterator[tuple[str, Any]]:
         yield from self.root.named_modules()
@@ -139,11 +137,6 @@ class TorchSide(Side):
         torch.set_rng_state(state[0])
         if len(state) > 1:
             torch.get_device_module(self._device.type).set_rng_state(state[1], self._device)
-
-    def reseed(self, seed: int) -> None:
-        # torch.manual_seed would reseed the other side's device too.
-        devices = ["cpu"] if self._device.type == "cpu" else ["cpu", self._device]
-        self.set_random_state([torch.Generator(at).manual_seed(seed).get_state() for at in devices])
 
     def device(self) -> str:
         return str(self._device)

@@ -4,20 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import inspect
-import random
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-import numpy as np
-
-from qparity._arrays import Array
 from qparity._frameworks.side import Side
-from qparity._keys import ROOT, is_within, layer_of
+from qparity._keys import is_within, layer_of
 from qparity._lockstep.snapshot import Snapshot
-from qparity._lockstep.tap import Tap
-from qparity._lockstep.trace import Trace
 from qparity._shake import Shake
 
 
@@ -68,75 +61,3 @@ def shake_state(side: Side, start: Snapshot, shake: Shake, paths: Collection[str
             # An expanded constant cannot be written to.
             with contextlib.suppress(RuntimeError):
                 side.assign(tensor, moved)
-
-
-class Player:
-    def __init__(
-        self,
-        side: Side,
-        loss: Callable[[Any, Any], Any] | None,
-        optimizer: Callable[[list[Any]], Any] | None,
-    ) -> None:
-        self.side = side
-        self._loss = loss
-        self.optimizer = side.new_optimizer(optimizer)
-
-    def begin(self, batch: Batch, source: Side, cast: bool, training: bool) -> None:
-        """`source` is the side whose framework the batch may be of instead."""
-        parts = batch.args, batch.kwargs, batch.target
-        self._batch = functools.partial(self.side.take, parts, source, cast)
-        self.training = training and self._loss is not None
-
-    def mark_start(self, like: Snapshot | None = None) -> None:
-        self.start = Snapshot(self.side, like=like)
-        self.random = self.side.random_state()
-        self._other_random = random.getstate(), np.random.get_state(legacy=False)
-
-    def now(self) -> Snapshot:
-        return Snapshot(self.side, like=self.start)
-
-    def slots(self, like: dict[str, Array] | None = None) -> dict[str, Array]:
-        known, slots = like or {}, self.side.slots(self.optimizer)
-        return {key: self.side.keep(each, known.get(key)) for key, each in slots.items()}
-
-    def rewind(self) -> None:
-        self.start.restore()
-        self.side.set_random_state(self.random)
-        random.setstate(self._other_random[0])
-        np.random.set_state(self._other_random[1])
-        self.clear_gradients()
-
-    def clear_gradients(self) -> None:
-        for tensor in self.side.tensors().values():
-            if self.side.needs_gradient(tensor):
-                self.side.set_gradient(tensor, None)
-
-    def run(self, tap: Tap, hooked: bool = True, shake: Shake | None = None) -> Trace:
-        """A forward and a backward pass from the start of the step."""
-        side = self.side
-        self.rewind()
-        args, kwargs, target = self._batch()
-        with contextlib.ExitStack() as stack:
-            stack.callback(tap.close)
-            stack.enter_context(side.running(self.training))
-            if shake is not None:
-                shake_state(side, self.start, shake)
-                stack.enter_context(side.shaking(shake))
-            args, kwargs = tap.enter(ROOT, args, kwargs)
-            output = side.call_tapped(tap, args, kwargs) if hooked else side.call(args, kwargs)
-            output = tap.leave(ROOT, output)
-            if self._loss is not None:
-                loss = self._loss(output, target)
-                if not side.is_tensor(loss):
-                    raise TypeError(f"the loss is a {type(loss).__name__}; it must be a tensor")
-                tap.loss(loss)
-                if self.training and side.needs_gradient(loss):
-                    tap.backward(loss)
-            tap.record_statistics()
-        return tap.finish()
-
-    def run_forward(self) -> None:
-        self.rewind()
-        args, kwargs, _ = self._batch()
-        with self.side.running(self.training):
-            self.side.call(args, kwargs)

@@ -81,10 +81,6 @@ class Tap:
         self._stack: list[tuple[str, int, list[tuple[Any, Any, int]]]] = []
         self._open = contextlib.ExitStack()
 
-    def keep_open(self, context: contextlib.AbstractContextManager[Any]) -> None:
-        """Until the backward pass is over."""
-        self._open.enter_context(context)
-
     def close(self) -> None:
         self._open.close()
 
@@ -231,14 +227,6 @@ class Tap:
         if level := self._side.level(tensor):
             self.trace.levels[key] = level
         return array
-
-    def record_at(self, path: str, name: str, tensor: Any) -> None:
-        """For compiled code, which leads and so only reports."""
-        if (layer := self._pairing.site(self._role, path, name)) is not None:
-            self._record(f"{layer}/{name}", tensor)
-
-    def count_calls(self, calls: dict[str, int]) -> None:
-        self.trace.calls.update(calls)
 
     def _with_leaders_mask(self, path: str, call: int, x: Any, own: Any, rate: float) -> Any:
         """Dropout for sides with different generators, if the leader drops as many as it should."""
