@@ -95,7 +95,7 @@ def check(
         ]
         kind = ReferenceFirst if _only_the_candidate_adopts(*sides) else CallLockstep
         lockstep = kind(steppers, rules, before_step, journal, keep_going)
-        if reason := _why_not_run(*sides, reference is candidate):
+        if reason := _why_not_run(sides[0], sides[1], reference is candidate):
             lockstep.verdict.reason, batches = reason, ()
         try:
             lockstep.run(batches, must_train=optimizer is not None)
