@@ -312,6 +312,8 @@ class Point:
     remark: str = ""
     # Its value comes from a replay, since no kernel need have stored it.
     replayed: bool = False
+    # For a tensor of true integers, which is taken as floats: the distance between its levels.
+    level: float = 0.0
 
     def date(self) -> Point:
         """Causes come before effects, so a point goes by when its value was made."""

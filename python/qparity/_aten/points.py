@@ -91,6 +91,9 @@ class Points:
             return None
         if tensors.same_bits(tensor, value.to(tensor.dtype)):
             return None
+        # An integer kernel's value may well be a level away.
+        theirs = self.counterpart(point)
+        named &= not (theirs and theirs.level and version.call)
         if tensors.repeats_elements(tensor) or (named and not _is_close(tensor, value)):
             return value
         if version.call is not None:
@@ -193,7 +196,7 @@ def _is_of_scalars(version: Version) -> bool:
 def _is_close(own: Any, theirs: Any) -> bool:
     """Within a few roundings; or for a mask or indices, equal but for some near-ties."""
     if not tensors.is_float(own.dtype):
-        return bool(8 * int((own != theirs).sum()) <= own.numel())
+        return bool(8 * int((own != theirs.to(own.device)).sum()) <= own.numel())
     epsilon = max(epsilon_of(tensors.type_of(each.dtype)) for each in (own, theirs))
     a, b = tensors.to_array(own), tensors.to_array(theirs)
     with arrays.quietly():

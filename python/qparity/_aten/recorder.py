@@ -18,7 +18,7 @@ from qparity._aten.oracles.precision import declared_loss
 from qparity._aten.places import Places
 from qparity._aten.points import Drawn
 from qparity._aten.storages import Storages
-from qparity._aten.tensors import is_dense, is_wrapper, type_of, unseen
+from qparity._aten.tensors import Handle, is_dense, is_wrapper, type_of, unseen
 from qparity._calls.tally import Examined, Tally
 from qparity._keys import LOSS
 from qparity._native import Phase
@@ -96,6 +96,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             f"{what} in {self._places.layer} could not be recorded ({reason})"
         )
 
+    # After a graph break, Dynamo would compile it.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self._in_its_place is not None:
@@ -225,6 +227,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 return type_of(value)
             if isinstance(value, torch.device):
                 return Device(value)
+            if isinstance(value, torch.ScriptObject):
+                return Handle(value)
             if not isinstance(value, torch.Tensor):
                 return value
             read = name not in facts.ignores

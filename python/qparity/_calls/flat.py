@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from qparity import _native
-from qparity._calls import arrays, opacity
+from qparity._calls import arrays, opacity, replay
 from qparity._calls.difference import Blame, Difference
 from qparity._calls.graph import calls_in, stretch
 from qparity._calls.judge import Memory, Rules, StepJudge
 from qparity._calls.matching import Matching, role_without_borders
-from qparity._calls.meaning import Gap
+from qparity._calls.meaning import Gap, views
 from qparity._calls.pairs import Pair
 from qparity._calls.spread import Spread
 from qparity._calls.stepper import Mode
@@ -76,7 +76,7 @@ class FlatJudge(StepJudge):
     def _suspects(self, pairs: list[Pair]) -> set[Pair]:
         known = self._memory.drift
         passes = [each for each in pairs if not self._is_update(each)]
-        drifts = {pair: _drift(pair) for pair in passes if not pair.point.replayed}
+        drifts = {pair: _drift(pair) for pair in passes if not pair.replayed}
         usual = statistics.median(known.values()) if known else 0.0
 
         def is_suspect(pair: Pair) -> bool:
@@ -129,7 +129,7 @@ class FlatJudge(StepJudge):
         if self._is_judged(pair):
             return None
         if gap is None:
-            if pair.same or pair.point.replayed or any(run.wrong for run in self._runs):
+            if pair.same or pair.replayed or any(run.wrong for run in self._runs):
                 return None
             # No rounding makes a number of an infinity.
             finding = arrays.mismatch(*pair.values(), 1e300)
@@ -144,6 +144,11 @@ class FlatJudge(StepJudge):
             why = "a call cannot be made again, or only one side has a constant that was rounded"
         self._memory.opaque.setdefault(pair.entry.layer, why)
         return self._by_noise(pair, why, rules)
+
+    def _values_to_tolerate(self, pair: Pair) -> tuple[Any, Any]:
+        if not pair.replayed:
+            return pair.values()
+        return views(pair, next(replay.replay([self._graph.roots[pair]], replay.in_float64)))
 
     def _starts_equal(self, pair: Pair) -> bool:
         return self._is_update(pair) and super()._starts_equal(pair)
@@ -169,14 +174,13 @@ class FlatJudge(StepJudge):
         if self._spread is None:
             role = FOLLOWER if self._role != FOLLOWER else LEADER
             pairs = [p for p in self._graph.roots if not (p.same or p.point.given or self._is_update(p))]
-            self._spread = Spread(self._graph, pairs, role, self._memory.noise)
+            self._spread = Spread(self._graph, pairs, role, self._runs[1 - role].calls, self._memory.noise)
         values, bound = pair.values(), self._spread.bound(pair)
         self._bounds[pair] = bound
-        replayed = any(each and each.replayed for each in pair.points)
-        if bound is not None and not replayed:
+        if bound is not None and not pair.replayed:
             if (finding := arrays.mismatch(*values, bound)) is not None:
                 return self._blamed(pair, finding, Blame())
-            if arrays.shows_a_percent(values[FOLLOWER], bound):
+            if self._spread.in_integers or arrays.shows_a_percent(values[FOLLOWER], bound):
                 return None
             # All of it is noise, as the gradient of a bias before a batch norm is.
             if pair.entry.phase == Phase.BACKWARD and self._spread.is_negligible(pair):

@@ -30,6 +30,7 @@ class Pair:
         self.point = next(each for each in self.points if each is not None)
         self.same = self.point.same and None not in self.refs
         self.idle = all(each is not None and each.idle for each in self.points)
+        self.replayed = any(each is not None and each.replayed for each in self.points)
         self.fits = None not in self.refs and arrays.fits(
             self._point(LEADER).shape(), self._point(FOLLOWER).shape(), self.transposed
         )

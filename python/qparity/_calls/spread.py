@@ -13,20 +13,26 @@ from qparity._calls.graph import Graph, Node, ancestors, calls_in
 from qparity._calls.pairs import Pair
 from qparity._lockstep.pairing import FOLLOWER
 from qparity._native import Phase
-from qparity._trace import Version
+from qparity._trace import Call, Version
 from qparity._types import epsilon_of
 
 _SIZES = (1, 2, 2)
 
 
 class Spread:
-    def __init__(self, graph: Graph, pairs: list[Pair], role: int, noise: replay.Noise) -> None:
-        """The calls of `role` are replayed for all the pairs at once, since they share most."""
+    def __init__(
+        self, graph: Graph, pairs: list[Pair], role: int, others: list[Call], noise: replay.Noise
+    ) -> None:
+        """The calls of `role` are replayed for all the pairs at once, since they share most.
+        `others` are those of the other side."""
         groups = [[graph.roots[pair][role]] for pair in pairs]
         nodes = ancestors([value for (value,) in groups], lambda node: False)
         calls = [call for call in calls_in(nodes) if not call.quantizes]
         made = (epsilon_of(version.dtype) for call in calls for version in call.outputs)
         self._epsilon = max(FLOAT32_EPSILON, *made, *(call.operand_loss for call in calls))
+        # An integer kernel moves a value by up to a level, as this much noise does.
+        self.in_integers = any(call.name.startswith("quantized.") for call in others)
+        self._epsilon = max(self._epsilon, 2.0**-9 * self.in_integers)
         self._half = self._epsilon > FLOAT32_EPSILON
         places = {node: index for index, node in enumerate(nodes)}
 

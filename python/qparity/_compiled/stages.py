@@ -42,13 +42,14 @@ class Stage:
 
 
 class _InFloat64(TorchDispatchMode):  # type: ignore[misc]
-    """Random numbers go by their shape alone, so that every stage gets the same."""
+    """Random numbers go by their shape, so that every stage gets the same. A backward pass gets
+    others, unless it draws from the generator's earlier state or from an earlier seed."""
 
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()
-        self.late_draws = 0
+        self._sources: set[Any] = set()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not isinstance(op, torch._ops.OpOverload):
@@ -61,16 +62,17 @@ class _InFloat64(TorchDispatchMode):  # type: ignore[misc]
         seeded = facts.name in interpreter.SEEDED
         if not seeded and not facts.draws(named):
             return choices.steadily(op, args, kwargs)
-        self.late_draws += in_backward() and not seeded
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(0)
-            made = op(*args, **kwargs)
-            like = made[0] if facts.short == "native_dropout" else made
-            if not torch.is_tensor(like) or not like.is_floating_point():
-                return made
-            normal = "randn" in f"{facts.short}{named.get('mode')}" or "normal" in facts.short
-            torch.default_generator.manual_seed(0)
-            numbers = (torch.randn if normal else torch.rand)(like.shape, dtype=torch.float64).to(like.device)
+        source = int(named["seed"]) if seeded else tensors.to_array(torch.get_rng_state()).tobytes()
+        if not in_backward():
+            self._sources.add(source)
+        made = op(*args, **kwargs)
+        like = made[0] if facts.short == "native_dropout" else made
+        if not torch.is_tensor(like) or not like.is_floating_point():
+            return made
+        normal = "randn" in f"{facts.short}{named.get('mode')}" or "normal" in facts.short
+        generator = torch.Generator().manual_seed(int(source in self._sources))
+        draw = torch.randn if normal else torch.rand
+        numbers = draw(like.shape, generator=generator, dtype=torch.float64).to(like.device)
         if facts.short == "native_dropout":
             return args[0] * (numbers > named["p"]) / (1 - named["p"]), numbers > named["p"]
         if facts.short.startswith("bernoulli"):
@@ -176,25 +178,25 @@ class Stages:
         return _boxed(graph, [])
 
     def _differs(self, backend: Backend) -> bool:
-        results, late_draws = self._results(backend)
-        if late_draws > self._expected[1] or len(results) != len(self._expected[0]):
+        results = self._results(backend)
+        if len(results) != len(self._expected):
             return True
         with arrays.quietly():
             # A gradient may be 0 but for rounding errors.
             least = 2.0**-24 * max(map(arrays.largest, results), default=0)
             return any(
                 a.shape != b.shape or arrays.mismatch(a, b, _EQUAL * arrays.size_of(a, least))
-                for a, b in zip(self._expected[0], results, strict=True)
+                for a, b in zip(self._expected, results, strict=True)
             )
 
-    def _results(self, backend: Backend) -> tuple[list[Any], int]:
-        """The outputs, the inputs afterwards and their gradients; and the backward pass's draws."""
-        capture, mode = self._capture, _InFloat64()
+    def _results(self, backend: Backend) -> list[Any]:
+        """The outputs, the inputs afterwards and their gradients."""
+        capture = self._capture
         with _apart(capture.gradients):
             graph = torch.fx.GraphModule(capture.graph, copy.deepcopy(capture.graph.graph))
             function = backend(graph, _copies(capture.inputs, lambda dtype: dtype)[1])
             leaves, inputs = _copies(capture.inputs, wide_type)
-            with mode:
+            with _InFloat64():
                 outputs = tensors_in(function(*inputs))
                 found = [*outputs, *tensors_in(inputs)]
                 roots = [each for each in outputs if each.requires_grad]
@@ -202,7 +204,7 @@ class Stages:
                     weights = [_ramp(each) for each in roots]
                     gradients = torch.autograd.grad(roots, leaves, weights, materialize_grads=True)
                     found += gradients
-        return [tensors.to_array(each) for each in found], mode.late_draws
+        return [tensors.to_array(each) for each in found]
 
 
 @contextlib.contextmanager

@@ -43,10 +43,6 @@ class DynamoSide(TorchSide):
 
     eager = False
 
-    def __init__(self, model: Any, name: str) -> None:
-        super().__init__(model, name)
-        self.shows_calls = True
-
     @contextlib.contextmanager
     def uncompiled(self) -> Iterator[None]:
         with torch.compiler.set_stance("force_eager"), mock.patch.object(self, "eager", True):
@@ -60,10 +56,6 @@ class GraphSide(TorchSide):
     tappable = False
     shows_hooks = False
     runs_modules = False
-
-    def __init__(self, model: Any, name: str) -> None:
-        super().__init__(model, name)
-        self.shows_calls = True
 
 
 class ExportedSide(GraphSide):
