@@ -256,7 +256,8 @@ class _Retakes:
 
     def has_changed(self, role: int) -> bool:
         def passes(calls: list[Call]) -> list[Any]:
-            return [(c.name, c.numbers()) for c in calls if c.place.phase == Phase.FORWARD]
+            forward = (each for each in calls if each.place.phase == Phase.FORWARD)
+            return [(c.name, c.numbers()) for c in forward if not c.dialect.is_move(c)]
 
         last = self._lockstep._last_calls
         return bool(last) and passes(last[role]) != passes(self._runs[role].calls)

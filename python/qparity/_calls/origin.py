@@ -44,7 +44,7 @@ def attribute(
     if _draws_again(found, run):
         finding.cause = "mask-redrawn"
         finding.explanation = f"{name}'s backward pass draws its random numbers anew"
-    if staged:
+    if staged or not found.replayed:
         return
     if hooks := _hooks_near(side_run, finding.layer) if not compiler.has_captured() else "":
         finding.cause = "hook-lost"
@@ -58,6 +58,12 @@ def attribute(
     elif changed and not compiler.has_captured():
         finding.compiler_pass = _GUARDS
         finding.pass_reason = "the model's calls have changed, and nothing was compiled anew"
+    elif staged is None:
+        finding.compiler_pass = "a stage before lowering"
+        finding.pass_reason = (
+            "the kernels compute their graph, and the stages could not be tried, as for a model "
+            "that was compiled before the check; call torch.compiler.reset() first"
+        )
 
 
 def _hooks_near(side_run: SideRun, layer: str) -> str:

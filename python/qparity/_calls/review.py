@@ -275,7 +275,12 @@ class Review:
         case = Case(key, row, self.side_runs, step, self._mode.training, blame.constants)
         case.vanishes = functools.partial(vanishes, pair.key)
         side, reason = finding.side, finding.side_reason
-        explain(case, finding)
+        # State that differs only because of an earlier layer would fit a hypothesis of its own.
+        follows = flat and found.entry.layer != pair.entry.layer and row.entry is pair.entry
+        if follows or (flat and blame.extra is not None and blame.cause and row.entry is not pair.entry):
+            finding.explanation = "no hypothesis explains the numbers"
+        else:
+            explain(case, finding)
         if side:
             finding.side, finding.side_reason = side, reason
         elif not finding.side:

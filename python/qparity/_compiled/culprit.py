@@ -73,7 +73,10 @@ def _fault_in(
         if node not in copies:
             if (ref := ref_of(node)) is None:
                 return values[node]
-            inputs.append(tensors.view(fault.rows[ref.version].clone(), ref))
+            # A _foreach_ op has more operands than the one that matters.
+            ones = torch.ones(ref.version.size, dtype=tensors.torch_type(ref.version.dtype))
+            row = fault.rows.get(ref.version, ones.to(ref.version.device))
+            inputs.append(tensors.view(row.clone(), ref))
             with graph.inserting_before(next(iter(graph.nodes), None)):
                 copies[node] = graph.placeholder(f"x{len(inputs)}")
         return copies[node]

@@ -228,11 +228,12 @@ class Execution:
     def _tie(self, inputs: list[Any], outputs: list[Any]) -> None:
         """The real tensors become copies of the graph's values."""
         storages, template = self._storages, self.template
-        covered = set()
+        # By address: the version that each input ends at.
+        ends: dict[int, Version] = {}
         for tensor, start, end in zip(inputs, template.inputs, template.ends, strict=True):
-            if start is None or end is None or (address := storages.address(tensor)) in covered:
+            if start is None or end is None or (address := storages.address(tensor)) in ends:
                 continue
-            covered.add(address)
+            ends[address] = self._version(end.version)
             if end.version is not start.version:
                 whole = Geometry((end.version.size,), (1,), 0)
                 ref = Ref(self._version(end.version), end.version.dtype, whole)
@@ -241,6 +242,8 @@ class Execution:
                 self._copy(ref, row, False)
                 self._store(Stored(ref, self._kept(row)))
         pairs = [(t, self.ref(r)) for t, r in zip(outputs, template.outputs, strict=True) if r]
+        # Any other output in an input's memory has taken that over.
+        covered = {storages.address(t) for t, r in pairs if ends.get(storages.address(t)) is r.version}
         started = set()
         for tensor, ref in sorted(pairs, key=lambda pair: -pair[0].numel()):
             if (address := storages.address(tensor)) not in covered:

@@ -17,6 +17,8 @@ _NAMES = {"torch": torch, "device": torch.device, "inf": math.inf, "nan": math.n
 
 
 def graph_of(text: str, constants: Mapping[str, Any] | None) -> Any:
+    # The class may be called <lambda>.
+    text = re.sub(r"class \S+\(torch", "class Graph(torch", text)
     functions = [each for each in ast.walk(ast.parse(text)) if isinstance(each, ast.FunctionDef)]
     if len(functions) != 1:
         raise Opaque("it has graphs within it, as for torch.cond")

@@ -138,7 +138,7 @@ class CompilerWatch:
         # A backward graph is free to use up what was saved for it.
         with unseen():
             for each in tensors_in(inputs) if self._examined and execution.calls else ():
-                if execution.place.phase != Phase.BACKWARD or each.is_leaf and each.requires_grad:
+                if execution.place.phase != Phase.BACKWARD or isinstance(each, torch.nn.Parameter):
                     self._require_unchanged(each, execution.calls[-1])
         return ""
 
