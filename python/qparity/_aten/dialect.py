@@ -110,7 +110,7 @@ class Aten:
 
     def passing(self, call: Call, operand: Ref) -> Call:
         op = torch.ops.aten.alias.default if call.written else torch.ops.aten.clone.default
-        return dataclasses.replace(call, op=op, args=(operand,), kwargs={})
+        return dataclasses.replace(call, op=op, args=(operand,), kwargs={}, quantizes=False)
 
     def idle_reads(self, call: Call) -> set[Version]:
         statistics = call.written if "batch_norm" in call.name else ()

@@ -102,6 +102,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if self._in_its_place is not None:
             return self._in_its_place(op, args, kwargs)
+        if op is torch.ops.aten.equal.default and not all(map(torch.is_tensor, args)):
+            # TorchScript compares its constants, some of which reach a mode as plain numbers.
+            return bool(args[0] == args[1])
         if self._run.failure or not isinstance(op, torch._ops.OpOverload):
             return op(*args, **kwargs)
         if any(map(is_wrapper, types)):

@@ -142,6 +142,9 @@ class FlatJudge(StepJudge):
             if gap.finding is not None:
                 return self._other_meaning(pair, gap)
             why = "a call cannot be made again, or only one side has a constant that was rounded"
+        if opacity.has_lone_draws(self._graph, pair):
+            self._by_chance(pair, rules)
+            return None
         self._memory.opaque.setdefault(pair.entry.layer, why)
         return self._by_noise(pair, why, rules)
 

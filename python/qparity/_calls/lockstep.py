@@ -101,10 +101,13 @@ class CallLockstep:
             or self._memory.wary
         )
         mode = Mode(training, examined, self._lockstep)
-        compiled = self._tally.compiled_ops
+        compiled, eager = self._tally.compiled_ops, self._tally.eager_ops.total()
         runs = self._run_both(starts, batch, mode)
         if any(run.flat and run.compiler for run in runs):
             ran = self._tally.compiled_ops > compiled or any(run.unseen for run in runs)
+            # A back end's own kernels make no call at all.
+            ran |= self._tally.eager_ops.total() == eager
+            ran |= any(run.compiler and run.compiler.has_captured() for run in runs)
             self._has_compiled[training] = self._has_compiled.get(training) or ran
         try:
             return self._judge(runs, batch, mode)

@@ -18,7 +18,7 @@ from qparity._calls import arrays, replay
 from qparity._calls.blame import fingerprint
 from qparity._calls.graph import Graph, Node, Value, stretch
 from qparity._calls.pairs import Pair
-from qparity._keys import ROOT
+from qparity._keys import ROOT, is_within
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._names import Names
 from qparity._native import Phase
@@ -108,6 +108,7 @@ class Matching:
         guide = 1 - self._role
         root = self._graph.roots[pair][guide]
         inside, lone = set(stretch(root)), self._lone(root, self._own)
+        wrong = self._lone(self._graph.roots[pair][self._role], self._theirs)
         points, layer, grafted = [], None, False
         for point in sorted(self._guide.points, key=lambda each: each.time):
             if point in paired or not _is_border(point):
@@ -120,16 +121,35 @@ class Matching:
             if value == root and pair.point.owner != ROOT:
                 continue
             if equals := self._equals(value, self._own):
-                points.append((point, equals[:4], _EQUAL * 1e3))
+                if not grafted and (changed := self._changed_within(point, equals, wrong)):
+                    points.append((point, [changed], _FARTHEST))
+                    layer, grafted = point.owner, True
+                else:
+                    points.append((point, equals[:4], _EQUAL * 1e3))
             elif value in lone and not grafted and (point.phase == Phase.BACKWARD) == _is_late(pair):
                 key = self._names.key(guide, point)
                 layer = self._names.entry(key, point).layer if key else None
-                wrong = self._lone(self._graph.roots[pair][self._role], self._theirs)
                 versions, _ = self._own.get(point.ref.version.size, ([], None))
                 options = [each for each in versions if self._graph.made(each) in wrong]
                 points.append((point, options[:64], _FARTHEST))
                 grafted = True
         return Match(list(self._counterparts(points)), layer)
+
+    def _changed_within(
+        self, point: Point, equals: list[Version], wrong: set[Value]
+    ) -> Version | None:
+        """A module's output, if the graph goes on to change it within that module, as by a hook."""
+        if not point.name.startswith("output") or point.phase != Phase.FORWARD:
+            return None
+        owner, reached, found = self._names.pairing.path_on(self._role, point.owner), {*equals}, None
+        for call in self._run.calls:
+            inside = call.placed and is_within(call.place.layer, owner)
+            if inside and call.place.phase == Phase.FORWARD and not reached.isdisjoint(call.reads):
+                reached.update(call.outputs)
+                for version in call.outputs:
+                    if version.size == equals[0].size and self._graph.made(version) in wrong:
+                        found = version
+        return found
 
     def _lone(self, root: Value, others: Any) -> set[Value]:
         """The values that lead to the root from the last ones that the other side has too."""

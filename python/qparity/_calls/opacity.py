@@ -90,6 +90,10 @@ def may_be_chance(graph: Graph, pair: Pair) -> bool:
     )
 
 
+def has_lone_draws(graph: Graph, pair: Pair) -> bool:
+    return any(_draws([stretch(root) for root in graph.roots[pair]]))
+
+
 def draws_differently(graph: Graph, pair: Pair) -> bool:
     """Whether both sides draw random numbers of their own, and not merely at another rate."""
     stretches = [stretch(root) for root in graph.roots[pair]]

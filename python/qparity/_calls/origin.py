@@ -52,7 +52,7 @@ def attribute(
         finding.compiler_pass = _GUARDS
         finding.pass_reason = "the code was compiled without the hook, and is still taken as valid"
         finding.pass_reason += compiler.guards_hooks()
-    elif compiler.has_captured() and staged is not None:
+    elif compiler.has_captured() and staged is not None and not _has_casts(found):
         finding.compiler_pass = "Dynamo's capture"
         finding.pass_reason = "the back end keeps the meaning of each graph that it was given"
     elif changed and not compiler.has_captured():
@@ -64,6 +64,11 @@ def attribute(
             "the kernels compute their graph, and the stages could not be tried, as for a model "
             "that was compiled before the check; call torch.compiler.reset() first"
         )
+
+
+def _has_casts(found: Difference) -> bool:
+    """In a model of a half type, a trial of the stages does not see a cast that is meant."""
+    return any(isinstance(each, Call) and each.quantizes for each in found.inputs)
 
 
 def _hooks_near(side_run: SideRun, layer: str) -> str:

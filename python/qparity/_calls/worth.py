@@ -26,8 +26,12 @@ def take_stock(review: Review, runs: list[Run], findings: Findings, seen: Seen) 
     if not any(pair.point.required for pair in passes) and not _has_trained(own, run):
         verdict.reason = "the models return nothing to compare; return tensors, or give a loss"
     passes = [pair for pair in passes if pair.fits]
-    seen.blanks.see(verdict.steps, [rows.glimpse(pair) for pair in passes], own.trace.outputs)
+    keys = {pair.key for pair in passes}
+    outputs = [key for key in own.trace.outputs if key in keys or not any(r.flat for r in runs)]
+    seen.blanks.see(verdict.steps, [rows.glimpse(pair) for pair in passes], outputs)
     seen.modules |= {layer_of(pair.key) for pair in passes} & run.counts.keys()
+    # A graph has no borders, and stands for every module that the other side calls.
+    seen.modules |= run.counts.keys() if any(each.flat for each in runs) else set()
     leaves = {path for path, module in own.modules.items() if not [*module.children()]}
     seen.never_called = (leaves if seen.never_called is None else seen.never_called) - {*run.counts}
     if not seen.gradients_compared:

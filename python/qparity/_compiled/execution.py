@@ -54,6 +54,7 @@ class Execution:
         self._buffers: dict[str, Any] = {}
         self._drawn: list[External] = []
         self._items: list[Any] = []
+        self._random_state = torch.get_rng_state()
         # The storages whose buffer is no node's, such as a copy in another layout.
         self._nameless: set[int] = set()
         # Those that read one of these, and all where the buffers cannot be read.
@@ -124,8 +125,8 @@ class Execution:
         self._tie(inputs, outputs)
         wrapper = self.program.wrapper
         for name, value in self._buffers.items():
-            own = template.values.get(self.program.nodes[name])
-            if not isinstance(own, Ref) or own.version.call is None:
+            own = template.values.get(node := self.program.nodes[name])
+            if not isinstance(own, Ref) or own.version.call is None or "empty" in node.name:
                 continue
             ref, kernel = self.ref(own), wrapper.kernels[name]
             if value is None:
@@ -208,6 +209,12 @@ class Execution:
             if each.name.removesuffix("_") == name and value.shape == draw.ref.geometry.shape:
                 self._drawn = [other for other in self._drawn if other is not each]
                 return value
+        if name == "aten.randint":
+            # A wrapper in C++ draws its seeds unseen.
+            generator = torch.Generator().set_state(self._random_state)
+            seeds = torch.randint(-(2**63), 2**63 - 1, draw.ref.geometry.shape, generator=generator)
+            if generator.get_state().equal(torch.get_rng_state()):
+                return seeds
         raise Opaque(f"the random numbers of {name} were not seen")
 
     def _generator(self, draw: Draw) -> Callable[[list[Any]], Any]:

@@ -38,6 +38,7 @@ class Capture:
     inputs: list[Any]
     backend: Any
     gradients: bool
+    autocast: bool
 
 
 def _module(name: str) -> Any:
@@ -64,7 +65,7 @@ def program_of(compiled: Any) -> Program:
         program = _programs[id(compiled)]
         if isinstance(program, Program) and program.nodes and program.wrapper is None:
             if (function := _generated_function(compiled)) is None:
-                program.nodes = {}
+                program.nodes, program.reads = {}, {}
             else:
                 program.wrapper = Wrapper(function, compiled.source_code)
     except Exception as error:
@@ -189,9 +190,8 @@ class Hooks:
         with contextlib.suppress(Exception):
             kept = [_example(each) for each in inputs]
             copied = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))
-            self._captures.append(
-                Capture(copied, kept, output.compiler_fn, torch.is_grad_enabled())
-            )
+            modes = torch.is_grad_enabled(), torch._C._is_any_autocast_enabled()
+            self._captures.append(Capture(copied, kept, output.compiler_fn, *modes))
         return original(output, graph, inputs, **kwargs)
 
     def _call(self, original: Any, compiled: Any, inputs: list[Any]) -> Any:

@@ -101,7 +101,7 @@ class KernelCheck:
                     yield from filter(None, [fault])
             elif examined.finding is not None:
                 yield Fault(call, examined.finding, [call], self._rows_for([call]))
-            if examined.smallest_error <= 0:
+            if not 0 < examined.smallest_error < 1e100:
                 examined.smallest_error = math.inf
             self._tally.add(call, examined)
             uses.subtract(call.reads)

@@ -47,8 +47,10 @@ class _InFloat64(TorchDispatchMode):  # type: ignore[misc]
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, meant: tuple[Any, ...]) -> None:
+        """A cast to one of the `meant` types still rounds."""
         super().__init__()
+        self._meant = meant
         self._sources: set[Any] = set()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -57,6 +59,10 @@ class _InFloat64(TorchDispatchMode):  # type: ignore[misc]
         facts = facts_of(op)
         if facts.is_view:
             return op(*args, **(kwargs or {}))
+        narrow = (kwargs or {}).get("dtype") if facts.short == "_to_copy" else None
+        if narrow is not None and narrow.is_floating_point:
+            if narrow.itemsize == 1 or narrow in self._meant:
+                return args[0].float().to(narrow).double()
         args, kwargs = tuple(widened(args)), {k: widened(v) for k, v in (kwargs or {}).items()}
         named = facts.named(args, kwargs)
         seeded = facts.name in interpreter.SEEDED
@@ -83,6 +89,9 @@ class _InFloat64(TorchDispatchMode):  # type: ignore[misc]
 class Stages:
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
+        working = {each.dtype for each in tensors_in(capture.inputs)}
+        mixed = capture.autocast or "autocast" in capture.graph.code
+        self._meant = () if mixed else tuple({torch.float16, torch.bfloat16} - working)
         self._expected = self._results(lambda graph, _: graph)
         self._reaches_inductor = False
         # Those that change a graph, with the names of their rewrites.
@@ -192,11 +201,11 @@ class Stages:
     def _results(self, backend: Backend) -> list[Any]:
         """The outputs, the inputs afterwards and their gradients."""
         capture = self._capture
-        with _apart(capture.gradients):
+        with _apart(capture):
             graph = torch.fx.GraphModule(capture.graph, copy.deepcopy(capture.graph.graph))
             function = backend(graph, _copies(capture.inputs, lambda dtype: dtype)[1])
             leaves, inputs = _copies(capture.inputs, wide_type)
-            with _InFloat64():
+            with _InFloat64(self._meant):
                 outputs = tensors_in(function(*inputs))
                 found = [*outputs, *tensors_in(inputs)]
                 roots = [each for each in outputs if each.requires_grad]
@@ -208,9 +217,9 @@ class Stages:
 
 
 @contextlib.contextmanager
-def _apart(gradients: bool) -> Iterator[None]:
+def _apart(capture: Capture) -> Iterator[None]:
     with _disable_current_modes(), torch.random.fork_rng([]), inductor.uncounted():
-        with torch.set_grad_enabled(gradients):
+        with torch.set_grad_enabled(capture.gradients):
             yield
 
 
