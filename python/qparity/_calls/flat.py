@@ -81,7 +81,7 @@ class FlatJudge(StepJudge):
 
         def is_suspect(pair: Pair) -> bool:
             least = arrays.last_digits(max(map(epsilon_of, pair.dtypes())))
-            return drifts[pair] > max(_DRIFT * known.get(pair.key, 0), usual, least)
+            return drifts[pair] > max(_DRIFT * max(known.get(pair.key, 0), usual), least)
 
         updates = super()._suspects([each for each in pairs if self._is_update(each)])
         suspects = set(drifts) if self._mode.examined or any(map(is_suspect, drifts)) else set()
@@ -132,7 +132,10 @@ class FlatJudge(StepJudge):
             if pair.same or pair.replayed or any(run.wrong for run in self._runs):
                 return None
             # No rounding makes a number of an infinity.
-            finding = arrays.mismatch(*pair.values(), 1e300)
+            values = pair.values()
+            if all(np.isfinite(each).all() for each in values):
+                return None
+            finding = arrays.mismatch(*values, 1e300)
             return None if finding is None else self._blamed(pair, finding, Blame())
         if opacity.draws_differently(self._graph, pair) and gap.finding is not None:
             self._by_chance(pair, rules)

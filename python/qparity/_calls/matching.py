@@ -16,7 +16,7 @@ import numpy as np
 
 from qparity._calls import arrays, replay
 from qparity._calls.blame import fingerprint
-from qparity._calls.graph import Graph, Node, Value, stretch
+from qparity._calls.graph import Graph, Node, Value, line_of, stretch
 from qparity._calls.pairs import Pair
 from qparity._keys import ROOT, is_within
 from qparity._lockstep.pairing import FOLLOWER, LEADER
@@ -49,6 +49,7 @@ class Matching:
         for _ in replay.replay([graph.roots[pair] for pair in pairs], self._printing):
             pass
         self._own, self._theirs = self._index(self._run), self._index(self._guide)
+        self._lines = set(map(line_of, self._guide.calls))
         self._refs: dict[Version, list[Ref]] = collections.defaultdict(list)
         for call in self._run.calls:
             for ref in (*(r for _, r in (*call.made, *call.written)), *call.leaves()):
@@ -143,7 +144,9 @@ class Matching:
             return None
         owner, reached, found = self._names.pairing.path_on(self._role, point.owner), {*equals}, None
         for call in self._run.calls:
-            inside = call.placed and is_within(call.place.layer, owner)
+            # A hook's ops have no layer of their own, but lines that the other side never ran.
+            foreign = not call.placed and call.place.line and line_of(call) not in self._lines
+            inside = (call.placed or foreign) and is_within(call.place.layer, owner)
             if inside and call.place.phase == Phase.FORWARD and not reached.isdisjoint(call.reads):
                 reached.update(call.outputs)
                 for version in call.outputs:

@@ -62,7 +62,7 @@ class _InFloat64(TorchDispatchMode):  # type: ignore[misc]
         narrow = (kwargs or {}).get("dtype") if facts.short == "_to_copy" else None
         if narrow is not None and narrow.is_floating_point:
             if narrow.itemsize == 1 or narrow in self._meant:
-                return args[0].float().to(narrow).double()
+                return args[0].float().to(narrow)
         args, kwargs = tuple(widened(args)), {k: widened(v) for k, v in (kwargs or {}).items()}
         named = facts.named(args, kwargs)
         seeded = facts.name in interpreter.SEEDED
