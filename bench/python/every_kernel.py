@@ -5,6 +5,7 @@ import argparse
 import contextlib
 import copy
 import dataclasses
+import itertools
 import random
 import re
 from collections.abc import Iterator
@@ -24,8 +25,10 @@ _CALL = re.compile(r"^ +(cpp_fused\w+)\((.*)\)$", re.MULTILINE)
 
 @dataclasses.dataclass
 class Target:
-    module: Any
+    module: Any = dataclasses.field(repr=False)
     kernel: str
+    # Which call of it in a step, since equal layers share one.
+    number: int
     argument: int
     # The last names of the module's path, as Dynamo noted it, if it did.
     path: str | None
@@ -47,7 +50,8 @@ def listing(targets: list[Target]) -> Iterator[None]:
                 if name in graph.name_to_buffer and word.search(later) and not word.search(earlier):
                     buffer = graph.name_to_buffer[name]
                     if buffer.get_dtype().is_floating_point:
-                        targets.append(Target(module, call[1], index, path_of(buffer)))
+                        number = source[: call.start()].count(f" {call[1]}(")
+                        targets.append(Target(module, call[1], number, index, path_of(buffer)))
         return module
 
     with mock.patch.object(GraphLowering, "compile_to_module", compile_to_module):
@@ -61,19 +65,28 @@ def path_of(buffer: Any) -> str | None:
 
 
 @contextlib.contextmanager
-def planted(target: Target, error: float, changed: list[bool]) -> Iterator[None]:
-    sound = getattr(target.module, target.kernel)
+def planted(target: Target, error: float) -> Iterator[None]:
+    sound, numbers = getattr(target.module, target.kernel), itertools.count()
 
     def wrong(*args: Any) -> None:
         sound(*args)
-        with torch._C._DisableTorchDispatch():
-            result = args[target.argument]
-            off = (result.double() * (1 + error)).to(result.dtype)
-            changed.append(not off.equal(result))
-            result.copy_(off)
+        if next(numbers) == target.number:
+            with torch._C._DisableTorchDispatch():
+                args[target.argument].copy_(args[target.argument].double() * (1 + error))
 
     with mock.patch.object(target.module, target.kernel, wrong):
         yield
+
+
+def outcome(model: Any, batch: Any, loss: Any) -> list[Any]:
+    """Of a step without a check: its loss, gradients and buffers."""
+    state = copy.deepcopy(model.state_dict())
+    (value := loss(model(batch[0]), batch[1])).backward()
+    found = [value, *(each.grad for each in model.parameters()), *model.buffers()]
+    found = [each.detach().clone() for each in found if each is not None]
+    model.load_state_dict(state)
+    model.zero_grad()
+    return found
 
 
 def fresh_batches(batch: Any, count: int) -> list[Any]:
@@ -96,13 +109,15 @@ def measure(name: str, dtype: Any, arguments: argparse.Namespace) -> str:
     with listing(targets):
         qparity.check(reference, candidate, [batch], **options).assert_agree()
     sample = random.Random(0).sample(targets, min(arguments.faults, len(targets)))
+    sound = outcome(candidate, batch, options["loss"])
     planted_count = found = placed = 0
     for target in sample:
-        changed: list[bool] = []
-        with planted(target, ERRORS[dtype], changed):
+        # A buffer may be dead by then, or the error may be rounded away.
+        with planted(target, ERRORS[dtype]):
+            if all(map(torch.equal, sound, outcome(candidate, batch, options["loss"]))):
+                continue
+        with planted(target, ERRORS[dtype]):
             result = qparity.check(reference, candidate, [batch], **options)
-        if not any(changed):
-            continue
         first, kernel = result.first, (result.to_dict()["first"] or {}).get("kernel")
         right = first is not None and (first.side, kernel) == ("candidate", target.kernel)
         right = right and first is not None and first.layer.endswith(target.path or "")

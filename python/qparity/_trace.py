@@ -381,6 +381,9 @@ class Compiler(Protocol):
         """Sets the pass, if a stage changes the meaning of a captured graph. It looks first at the
         graphs with these calls' lines. None if it could not try every graph."""
 
+    def has_made(self, calls: set[Any]) -> bool:
+        """Whether any of these is an op of a compiled graph."""
+
     def has_captured(self) -> bool:
         """Whether a graph was captured in this step."""
 

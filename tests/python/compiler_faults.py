@@ -66,11 +66,12 @@ def wrong_pass(rewrite, name="post_grad_custom_post_pass"):
 
 
 @contextlib.contextmanager
-def wrong_lowering(error, op=aten.tanh.default):
+def wrong_lowering(error, op=aten.tanh.default, cached=False):
     sound, multiply = lowering.lowerings[op], lowering.lowerings[aten.mul.Tensor]
 
     def wrong(*args):
         return multiply(sound(*args), 1 + error)
 
-    with uncached(), mock.patch.dict(lowering.lowerings, {op: wrong}):
-        yield
+    with contextlib.nullcontext() if cached else uncached():
+        with mock.patch.dict(lowering.lowerings, {op: wrong}):
+            yield

@@ -15,12 +15,16 @@ from models import (
     check,
     found,
     fused,
+    sgd,
     stock,
     twins,
 )
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch.ao import quantization as ao
+from torch.nn.utils import prune
+
+import qparity
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +48,7 @@ def test_a_compiled_model_that_shares_the_references_tensors():
     result = check(model, torch.compile(model, backend="aot_eager"), data)
     result.assert_agree()
     assert "12 modules tapped" in str(result)
-    # Four runs of each step left the state where one does.
+    # Both sides' runs of each step left the state where one does.
     expected = 1.0
     for _ in range(5):
         expected = 0.9 * expected + 1
@@ -120,39 +124,139 @@ def test_a_compiler_fault_is_found_in_its_layer():
     assert found(result)[:2] == (0, "2.weight_quant")
 
 
-def test_a_compiler_fault_that_taps_hide():
-    def drop_relu_if_untapped(graph):
-        if not nodes(graph, "qparity"):
-            nodes(graph, "aten.relu")[0].target = torch.ops.aten.abs.default
+def test_a_back_end_that_swaps_an_op_across_modules():
+    def drop_relu(graph):
+        nodes(graph, "aten.relu")[0].target = torch.ops.aten.abs.default
 
     reference, candidate = twins(small)
-    result = check(
-        reference, torch.compile(candidate, backend=rewriting(drop_relu_if_untapped)), FLAT
-    )
-    assert found(result)[0] == 0
-    assert "without taps" in str(result)
+    result = check(reference, torch.compile(candidate, backend=rewriting(drop_relu)), FLAT)
+    assert found(result)[:2] == (0, "1")
+    assert (result.first.side, result.first.compiler_pass) == ("candidate", "back end")
 
 
-def test_rounding_that_taps_hide_is_noted():
-    def nudge_if_untapped(graph):
-        if not nodes(graph, "qparity"):
-            nodes(graph, "aten.addmm")[0].kwargs = {"alpha": 1 + 2**-23}
+def test_a_back_end_with_kernels_of_its_own_is_held_to_noise():
+    def through_numpy(error):
+        def backend(graph, inputs):
+            def run(*args):
+                with torch._C._DisableTorchDispatch():
+                    return [torch.from_numpy(x.numpy() * (1 + error)) for x in graph(*args)]
 
-    reference, candidate = twins(small)
-    result = check(reference, torch.compile(candidate, backend=rewriting(nudge_if_untapped)), FLAT)
+            return run
+
+        torch.compiler.reset()
+        reference, candidate = twins(lambda: nn.Sequential(nn.Linear(10, 10), nn.Tanh()))
+        return qparity.check(reference, torch.compile(candidate, backend=backend), FLAT)
+
+    clean = through_numpy(0)
+    assert clean and "opaque" in str(clean)
+    assert through_numpy(1e-4).first.side == "candidate"
+
+
+def test_what_ran_eagerly_is_counted():
+    class Partly(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc, self.act = nn.Linear(10, 10), nn.Tanh()
+            self.act.forward = torch.compiler.disable(torch.tanh)
+
+        def forward(self, x):
+            return self.act(self.fc(x))
+
+    reference, candidate = twins(Partly)
+    result = check(reference, torch.compile(candidate, backend="eager"), FLAT)
     result.assert_agree()
-    assert any("taps changed" in note for note in result.notes)
+    worth = result.to_dict()["worth"]
+    assert (worth["compiled_ops"], worth["eager_ops"]) == (4, 4)
+    assert "4 eagerly: in act" in str(result)
 
 
-def test_taps_that_a_compiler_deletes_are_inconclusive():
-    def delete_taps(graph):
-        for node in nodes(graph, "qparity"):
-            node.target, node.args = torch.ops.aten.clone.default, node.args[:1]
+def test_a_hook_that_is_added_after_compiling():
+    class Two(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc1, self.fc2 = nn.Linear(10, 10), nn.Linear(10, 10)
 
+        def forward(self, x):
+            return self.fc2(self.fc1(x).relu())
+
+    def run(start):
+        def before_step(model, step):
+            if step == start:
+                model.fc1.register_forward_hook(lambda module, args, y: y.clamp(-0.5, 0.5))
+
+        torch.compiler.reset()
+        reference, candidate = twins(Two)
+        compiled = torch.compile(candidate, backend="aot_eager")
+        return check(reference, compiled, FLAT, before_step=before_step)
+
+    run(0).assert_agree()
+    late = run(2)
+    assert found(late) == (2, "fc1", "hook-lost")
+    assert (late.first.side, late.first.compiler_pass) == ("candidate", "Dynamo's guards")
+    assert "skip_nnmodule_hook_guards = False avoids it" in " ".join(str(late).split())
+
+
+def test_pruning_with_its_pre_hook():
+    def pruned():
+        torch.manual_seed(0)
+        model = small()
+        prune.l1_unstructured(model[0], "weight", 0.3)
+        return model
+
+    check(pruned(), torch.compile(pruned(), backend="aot_eager"), FLAT).assert_agree()
+
+
+def test_a_difference_of_the_users_own_has_no_side_and_no_pass():
     reference, candidate = twins(small)
-    result = check(reference, torch.compile(candidate, backend=rewriting(delete_taps)), FLAT)
-    assert result.verdict == "inconclusive"
-    assert "did not come back" in result.reason
+    candidate[2].weight_quant.levels = 63
+    first = check(reference, torch.compile(candidate, backend="aot_eager"), FLAT).first
+    assert (first.layer, first.side, first.compiler_pass) == ("2.weight_quant", None, None)
+
+
+def test_what_is_accepted_hides_nothing_behind_it():
+    def run(factor, **options):
+        torch.compiler.reset()
+        reference, candidate = twins(lambda: nn.Sequential(*small(), nn.Linear(10, 10)))
+        candidate[2].weight_quant.levels = 63
+        candidate[3].register_forward_hook(lambda module, args, y: y * factor)
+        return check(reference, torch.compile(candidate, backend="aot_eager"), FLAT, **options)
+
+    run(1, accept={"2.weight_quant": "fewer levels"}).assert_agree()
+    assert run(1.0001, accept={"2.weight_quant": "fewer levels"}).first.layer == "3"
+    assert [each.layer for each in run(1.0001, keep_going=True).findings] == ["2.weight_quant", "3"]
+
+
+def test_a_tolerance_holds_for_a_layer_inside_a_graph():
+    def run(factor):
+        torch.compiler.reset()
+        reference, candidate = twins(small)
+        candidate[0].register_forward_hook(lambda module, args, y: y * factor)
+        compiled = torch.compile(candidate, backend="aot_eager")
+        return check(reference, compiled, FLAT, tolerance={"0": (1e-3, 1e-4)})
+
+    run(1.00001).assert_agree()
+    assert run(1.01).first.layer == "0"
+
+
+def test_a_step_of_the_users_own():
+    def step(model, optimizer, batch):
+        optimizer.zero_grad()
+        for x, target in zip(*(each.chunk(2) for each in batch), strict=True):
+            (loss := nn.functional.cross_entropy(model(x), target)).backward()
+        optimizer.step()
+        return loss
+
+    def truncate(graph):
+        nodes(graph, "aten.round")[-1].target = torch.ops.aten.trunc.default
+
+    def run(backend):
+        torch.compiler.reset()
+        reference, candidate = twins(small)
+        compiled = torch.compile(candidate, backend=backend)
+        return qparity.check(reference, compiled, FLAT, step=step, optimizer=sgd)
+
+    run("aot_eager").assert_agree()
+    assert found(run(rewriting(truncate))) == (0, "2.weight_quant", "rounding-mode")
 
 
 def test_compiled_in_place():
@@ -198,6 +302,38 @@ def test_a_mode_frozen_into_the_graph(freeze):
     assert found(check(reference, candidate)) == (EVAL_STEP, "bn", "mode-frozen")
 
 
+def test_an_exported_dropout_at_another_rate():
+    def run(rate):
+        reference, candidate = twins(lambda: nn.Sequential(nn.Linear(10, 10), nn.Dropout(0.1)))
+        candidate[1].p = rate
+        return check(reference, torch.export.export(candidate, FLAT[0][:1]), FLAT, before_step=None)
+
+    run(0.1).assert_agree()
+    assert found(run(0.5)) == (0, "1", "attribute-changed")
+
+
+@torchscript
+def test_a_traced_conversion_to_integers():
+    def run(shift):
+        torch.manual_seed(0)
+        layers = ao.QuantStub(), nn.Linear(10, 32), nn.ReLU(), nn.Linear(32, 10), ao.DeQuantStub()
+        model = nn.Sequential(*layers)
+        model.qconfig = ao.QConfig(
+            ao.FakeQuantize.with_args(quant_min=0, quant_max=255), ao.default_weight_fake_quant
+        )
+        ao.prepare_qat(model, inplace=True)
+        for x, _ in FLAT:
+            model(x)
+        model.eval().apply(ao.disable_observer)
+        shifted = copy.deepcopy(model)
+        shifted[3].bias.data += shift
+        traced = torch.jit.trace(ao.convert(shifted), FLAT[0][0])
+        return qparity.check(model, traced, FLAT)
+
+    run(0).assert_agree()
+    assert run(0.1).verdict == "diverge"
+
+
 @torchscript
 def test_torchscript():
     reference, candidate = twins(Net, Traceable)
@@ -205,7 +341,7 @@ def test_torchscript():
 
 
 @torchscript
-def test_a_fault_without_state_in_torchscript_is_narrowed_down():
+def test_a_fault_without_state_in_torchscript_is_placed():
     reference, candidate = twins(Net, Traceable)
     candidate.fc1.weight_quant.levels = 7
     assert found(check(reference, torch.jit.script(candidate)))[:2] == (0, "fc1.weight_quant")
@@ -222,7 +358,7 @@ def test_torchscript_is_put_back():
 
 
 @torchscript
-def test_the_referee_sees_a_reference_whose_candidate_takes_no_taps(monkeypatch):
+def test_the_referee_sees_a_reference_whose_candidate_is_a_graph(monkeypatch):
     real = torch.fake_quantize_per_tensor_affine
 
     def run():

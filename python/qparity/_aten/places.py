@@ -30,7 +30,8 @@ def is_users(file: str, module: str, function: str) -> bool | None:
         return None
     if file.startswith(_QPARITY):
         return False if file.startswith(_WATCHING) else None
-    standard = file.startswith(("<frozen", "<eval_with_key>", _STANDARD)) and "-packages" not in file
+    standard = file.startswith(("<frozen", _STANDARD)) and "-packages" not in file
+    standard |= file.startswith("<eval_with_key>")
     return not standard and module.partition(".")[0] not in _FRAMEWORKS
 
 

@@ -18,12 +18,12 @@ from qparity._calls import arrays, opacity, replay
 from qparity._calls.difference import Blame, Difference
 from qparity._calls.graph import calls_in, stretch
 from qparity._calls.judge import Memory, Rules, StepJudge
-from qparity._calls.matching import Matching, role_without_borders
+from qparity._calls.matching import Matching, move_behind, role_without_borders
 from qparity._calls.meaning import Gap, views
 from qparity._calls.pairs import Pair
 from qparity._calls.spread import Spread
 from qparity._calls.stepper import Mode
-from qparity._keys import LOSS
+from qparity._keys import LOSS, ROOT
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._names import Names
 from qparity._native import Entry, Phase
@@ -143,7 +143,9 @@ class FlatJudge(StepJudge):
         if not (why := opacity.why_opaque(self._graph, pair, self._runs, self._names)):
             self._match(pair)
             if gap.finding is not None:
-                return self._other_meaning(pair, gap)
+                found = self._other_meaning(pair, gap)
+                self._move_borders(found.blame)
+                return found
             why = "a call cannot be made again, or only one side has a constant that was rounded"
         if opacity.has_lone_draws(self._graph, pair):
             self._by_chance(pair, rules)
@@ -173,6 +175,13 @@ class FlatJudge(StepJudge):
         if new:
             run.points += new
             raise _Matched
+
+    def _move_borders(self, blame: Blame) -> None:
+        role = self._role
+        if role is not None and blame.extra == role and (call := blame.calls[role]) is not None:
+            if moved := move_behind(call, self._graph, self._runs[role]):
+                self._done -= {self._names.key(role, point) for point in moved}
+                raise _Matched
 
     def _by_noise(self, pair: Pair, why: str, rules: Rules) -> Difference | None:
         if pair.same:
@@ -219,10 +228,13 @@ class FlatJudge(StepJudge):
         if pair.fits and (drawn := self._first_with_own_draw(pair, role)) and not blame.cause:
             blame.calls[role], blame.extra = drawn, role
         call, other = blame.calls[role], blame.calls[1 - role]
-        if call is not None and (blame.extra == role or self._role is None):
+        known = call is not None and (call.placed or call.place.layer not in (ROOT, LOSS))
+        if call is not None and known and (blame.extra == role or self._role is None):
             layer = self._names.layer(role, call.place.layer)
         elif other is not None and pair.key not in self._layers and _is_of_no_border(pair):
             layer = self._names.layer(1 - role, other.place.layer)
+        if call is not None and not known:
+            call.place = call.place._replace(layer=self._names.pairing.path_on(role, layer))
         if not any(blame.calls):
             blame.calls = [None if ref is None else ref.version.call for ref in pair.refs]
         nodes = [n for root in self._graph.roots.get(pair, ()) for n in stretch(root)]

@@ -232,14 +232,14 @@ def _mark_quantizing_casts(runs: list[Run]) -> None:
             made = [(call, version) for call in other.calls for version in call.outputs]
             meant = {(v.dtype, v.size) for call, v in made if call.quantizes}
             working = {v.dtype for _, v in made} - {dtype for dtype, _ in meant}
-            lines = {line_of(call) for call, _ in made if call.quantizes}
+            lines = {_line_of(call) for call, _ in made if call.quantizes}
             for call in (each for each in run.calls if each.quantizes):
                 result = call.outputs[0]
-                here = (result.dtype, result.size) in meant and line_of(call) in (*lines, None)
+                here = (result.dtype, result.size) in meant and _line_of(call) in (*lines, None)
                 call.quantizes = here or (result.dtype not in working and not meant)
 
 
-def line_of(call: Call) -> Any:
+def _line_of(call: Call) -> Any:
     return call.place.line and (call.place.line.code.co_filename, call.place.line.number)
 
 

@@ -16,9 +16,9 @@ import numpy as np
 
 from qparity._calls import arrays, replay
 from qparity._calls.blame import fingerprint
-from qparity._calls.graph import Graph, Node, Value, line_of, stretch
+from qparity._calls.graph import Graph, Node, Value, stretch
 from qparity._calls.pairs import Pair
-from qparity._keys import ROOT, is_within
+from qparity._keys import ROOT
 from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._names import Names
 from qparity._native import Phase
@@ -49,7 +49,6 @@ class Matching:
         for _ in replay.replay([graph.roots[pair] for pair in pairs], self._printing):
             pass
         self._own, self._theirs = self._index(self._run), self._index(self._guide)
-        self._lines = set(map(line_of, self._guide.calls))
         self._refs: dict[Version, list[Ref]] = collections.defaultdict(list)
         for call in self._run.calls:
             for ref in (*(r for _, r in (*call.made, *call.written)), *call.leaves()):
@@ -100,8 +99,8 @@ class Matching:
                 readers |= dict.fromkeys(call.reads, call)
         for call in (each for each in calls if not each.placed):
             makers = [each.call for each in call.reads if each.call is not None]
-            if makers:
-                place = max(makers, key=lambda each: each.time).place
+            if makers and (last := max(makers, key=lambda each: each.time)).placed:
+                place = last.place
                 call.place = call.place._replace(layer=place.layer, line=call.place.line or place.line)
 
     def borders(self, pair: Pair, paired: set[Point]) -> Match:
@@ -109,7 +108,11 @@ class Matching:
         guide = 1 - self._role
         root = self._graph.roots[pair][guide]
         inside, lone = set(stretch(root)), self._lone(root, self._own)
+        inside |= {each for node in inside for each, _ in node.operands.values()}
         wrong = self._lone(self._graph.roots[pair][self._role], self._theirs)
+        # Where no output was compared, a gradient may be the first sign of a wrong forward pass.
+        outputs = (p.ref for p in self._guide.points if p.owner == ROOT and p.name.startswith("output") and p.phase == Phase.FORWARD)
+        backward = _is_late(pair) and not any(r and self._graph.made(r.version) in lone for r in outputs)
         points, layer, grafted = [], None, False
         for point in sorted(self._guide.points, key=lambda each: each.time):
             if point in paired or not _is_border(point):
@@ -122,12 +125,8 @@ class Matching:
             if value == root and pair.point.owner != ROOT:
                 continue
             if equals := self._equals(value, self._own):
-                if not grafted and (changed := self._changed_within(point, equals, wrong)):
-                    points.append((point, [changed], _FARTHEST))
-                    layer, grafted = point.owner, True
-                else:
-                    points.append((point, equals[:4], _EQUAL * 1e3))
-            elif value in lone and not grafted and (point.phase == Phase.BACKWARD) == _is_late(pair):
+                points.append((point, equals[:4], _EQUAL * 1e3))
+            elif value in lone and not grafted and (point.phase == Phase.BACKWARD) == backward:
                 key = self._names.key(guide, point)
                 layer = self._names.entry(key, point).layer if key else None
                 versions, _ = self._own.get(point.ref.version.size, ([], None))
@@ -135,24 +134,6 @@ class Matching:
                 points.append((point, options[:64], _FARTHEST))
                 grafted = True
         return Match(list(self._counterparts(points)), layer)
-
-    def _changed_within(
-        self, point: Point, equals: list[Version], wrong: set[Value]
-    ) -> Version | None:
-        """A module's output, if the graph goes on to change it within that module, as by a hook."""
-        if not point.name.startswith("output") or point.phase != Phase.FORWARD:
-            return None
-        owner, reached, found = self._names.pairing.path_on(self._role, point.owner), {*equals}, None
-        for call in self._run.calls:
-            # A hook's ops have no layer of their own, but lines that the other side never ran.
-            foreign = not call.placed and call.place.line and line_of(call) not in self._lines
-            inside = (call.placed or foreign) and is_within(call.place.layer, owner)
-            if inside and call.place.phase == Phase.FORWARD and not reached.isdisjoint(call.reads):
-                reached.update(call.outputs)
-                for version in call.outputs:
-                    if version.size == equals[0].size and self._graph.made(version) in wrong:
-                        found = version
-        return found
 
     def _lone(self, root: Value, others: Any) -> set[Value]:
         """The values that lead to the root from the last ones that the other side has too."""
@@ -198,18 +179,45 @@ class Matching:
                 yield Ref(version, version.dtype, geometry)
 
     def _point_at(self, theirs: Point, ref: Ref, row: Any) -> Point:
-        version = ref.version
         owner = self._names.pairing.path_on(self._role, theirs.owner)
         point = Point(owner, theirs.name, True, theirs.phase, ref, 0, theirs.author).date()
         point.replayed = True
-        if version.held is None:
-            if ref.dtype.is_floating_point and ref.dtype.itemsize <= 4:
-                row = row.astype(np.float32)
-            version.held = Held(row)
-            self._run.held.append(version.held)
-        if ref.dtype.is_floating_point and ref.dtype.itemsize < 4:
-            point.own_type = dtype_named("float32")
+        _hold(point, row, self._run)
         return point
+
+
+def _hold(point: Point, row: Any, run: Run) -> None:
+    assert point.ref is not None
+    version, dtype = point.ref.version, point.ref.dtype
+    if version.held is None:
+        narrow = dtype.is_floating_point and dtype.itemsize <= 4
+        version.held = Held(row.astype(np.float32) if narrow else row)
+        run.held.append(version.held)
+    if dtype.is_floating_point and dtype.itemsize < 4:
+        point.own_type = dtype_named("float32")
+
+
+def move_behind(call: Call, graph: Graph, run: Run) -> list[Point]:
+    """For a call that only this run makes, on a border's value: the border lies behind it, since
+    what follows reads its result. Gives the points that have moved."""
+    given = call.args[0] if call.args else None
+    if not isinstance(given, Ref) or len(call.made) != 1:
+        return []
+    made, phase = call.made[0][1], call.place.phase
+    readers = [c for c in run.calls if given.version in c.reads and c.place.phase == phase]
+    # A graph also hands on what it saves for the backward pass.
+    readers = [each for each in readers if each.name != "aten.clone"]
+    if readers != [call] or (made.geometry, made.dtype) != (given.geometry, given.dtype):
+        return []
+    points = [p for p in run.points if p.replayed and p.ref and p.ref.version is given.version]
+    value = graph.made(made.version)
+    if points and value is not None:
+        ((row,),) = replay.replay([[value]], replay.in_float64)
+        for point in points:
+            assert point.ref is not None
+            point.ref = dataclasses.replace(point.ref, version=made.version)
+            _hold(point.date(), row, run)
+    return points
 
 
 def role_without_borders(runs: list[Run]) -> int | None:

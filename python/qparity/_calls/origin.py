@@ -32,7 +32,7 @@ def attribute(
             finding.side_reason = "the models differ without the compiler too"
         return
     calls = [each for each in found.blame.calls if each is not None]
-    if not run.flat and not any(each.kernel for each in found.inputs if isinstance(each, Call)):
+    if not run.flat and not compiler.has_made(found.inputs):
         return
     staged = compiler.name_stage(finding, calls)
     if not staged and plain != []:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import itertools
 import math
 from typing import Any
 
@@ -54,11 +55,13 @@ class Rounding:
 
     def ends_in_a_choice(self) -> bool:
         """Whether each near-tie reaches one element, in float32. A sum would spread a single one."""
-        calls = self.calls[FOLLOWER]
-        first = next((at for at, call in enumerate(calls) if call.dialect.rounds(call)), None)
         size = self._pair.ref(FOLLOWER).version.size
-        later = [] if first is None or self._half else calls[first:]
-        return bool(later) and all(_is_elementwise(call, size) for call in later)
+        later = [
+            call
+            for calls in self.calls
+            for call in itertools.dropwhile(lambda each: not each.dialect.rounds(each), calls)
+        ]
+        return not self._half and all(_is_elementwise(call, size) for call in later)
 
     def floor(self, value: Any) -> Any:
         """A few rounding errors of the largest element, and those of summing in another order."""

@@ -44,6 +44,8 @@ class External:
     shapes: list[Any]
     # None for those that are known otherwise.
     operands: list[Any]
+    # The kernel that wrote each operand, if that is known.
+    kernels: list[str]
     results: list[Any]
 
 
@@ -55,8 +57,9 @@ class Execution:
         self._drawn: list[External] = []
         self._items: list[Any] = []
         self._random_state = torch.get_rng_state()
-        # The storages whose buffer is no node's, such as a copy in another layout.
-        self._nameless: set[int] = set()
+        # The storages whose buffer is no node's, such as a copy in another layout, and the kernel that
+        # wrote each.
+        self._nameless: dict[int, str] = {}
         # Those that read one of these, and all where the buffers cannot be read.
         self.externals: list[External] = []
         self.calls: list[Call] = []
@@ -77,9 +80,9 @@ class Execution:
                 if not torch.is_tensor(each) or not tensors.is_dense(each):
                     continue
                 if name not in program.nodes:
-                    self._nameless.add(each.untyped_storage()._cdata)
+                    self._nameless[each.untyped_storage()._cdata] = program.wrapper.kernels[name]
                 else:
-                    self._nameless.discard(each.untyped_storage()._cdata)
+                    self._nameless.pop(each.untyped_storage()._cdata, None)
                     # What is returned is kept as an output.
                     self._buffers[name] = None if name in program.wrapper.returned else each.clone()
 
@@ -90,17 +93,15 @@ class Execution:
         draws = facts.draws(facts.named(args, kwargs))
         given = [each for each in tensors_in(args) if tensors.is_dense(each)]
         blind = self.program.wrapper is None
-        operands = [
-            each.clone() if blind or each.untyped_storage()._cdata in self._nameless else None
-            for each in given
-        ]
+        kernels = [self._nameless.get(each.untyped_storage()._cdata, "") for each in given]
+        operands = [x.clone() if blind or k else None for x, k in zip(given, kernels, strict=True)]
         result = op(*args, **kwargs)
         if facts.short == "_local_scalar_dense":
             self._items.append(result)
         elif draws or any(each is not None for each in operands):
             kept = draws or blind
             made = [x.clone() if kept and torch.is_tensor(x) else None for x in results_in(result)]
-            external = External(facts.name, [each.shape for each in given], operands, made)
+            external = External(facts.name, [each.shape for each in given], operands, kernels, made)
             (self._drawn if draws else self.externals).append(external)
         return result
 

@@ -166,6 +166,7 @@ class KernelCheck:
             if examined.finding is not None:
                 if not stored.needed:
                     return Examined("kernel"), None
+                call.kernel = stored.kernel or call.kernel
                 fault = Fault(call, examined.finding, region, rows)
         unknown = span.unknown()
         if unknown is not None and 2 * int((unknown & ~stored.value.isnan()).sum()) > unknown.numel():
@@ -290,9 +291,9 @@ class KernelCheck:
         external = min(alike, key=distance)
         self._externals = [each for each in self._externals if each is not external]
         call.kernel = call.kernel or f"torch.ops.{call.name}"
-        for ref, value in zip(refs, external.operands, strict=True):
+        for ref, value, kernel in zip(refs, external.operands, external.kernels, strict=True):
             if value is not None and self._row(ref.version) is None:
-                stored = Stored(ref, value, kernel=self._made[ref.version].kernel)
+                stored = Stored(ref, value, kernel=kernel)
                 self._stored.setdefault(ref.version, []).append(stored)
                 yield from filter(None, [self._hold(self._made[ref.version], stored)[1]])
         for index, ref in call.made:

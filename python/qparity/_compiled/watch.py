@@ -53,6 +53,7 @@ class CompilerWatch:
         self.hooks = inductor.Hooks(self._execute, self._captures)
         self._waiting: list[Execution] = []
         self._faults: dict[Call, tuple[Execution, Fault]] = {}
+        self._calls: list[Call] = []
         self.graphs = 0
 
     def is_inductor(self) -> bool:
@@ -132,6 +133,7 @@ class CompilerWatch:
             _log.debug("a compiled graph is opaque", exc_info=True)
             return str(error) if isinstance(error, Opaque) else inductor.failure(error)
         self._waiting.append(execution)
+        self._calls += execution.calls
         self._examined |= fresh
         if execution.place.phase == Phase.FORWARD:
             self._tally.compiled_ops += len(execution.calls)
@@ -184,6 +186,9 @@ class CompilerWatch:
             return call
         with widen.apart():
             return culprit.blame(*self._faults[call])
+
+    def has_made(self, calls: set[Any]) -> bool:
+        return not calls.isdisjoint(self._calls)
 
     def has_captured(self) -> bool:
         return len(self._captures) > self._earlier_captures
