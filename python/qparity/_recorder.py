@@ -4,48 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import json
 import logging
 import os
-import re
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from qparity import _native
-from qparity._arrays import FLOAT32_EPSILON, Array, is_float, same
+from qparity._arrays import FLOAT32_EPSILON
 from qparity._check import make_rules
-from qparity._dump import Dump, PathLike, read
+from qparity._dump import PathLike
 from qparity._frameworks import side_for
-from qparity._keys import ROOT, layer_of, name_of
 from qparity._lockstep import journal
-from qparity._lockstep.blanks import EMPTY, has_gradient, has_output
-from qparity._lockstep.noise import Row, update_bound
-from qparity._lockstep.replay import Replay, dropouts
-from qparity._lockstep.trace import Trace
-from qparity._native import Entry, Phase
+from qparity._recording.follower import Follower, FollowingStep
+from qparity._recording.judge import is_border
+from qparity._recording.leader import GENERATOR, GRADIENTS, Leader, LeaderStep
+from qparity._recording.steps import NotCalled, PlainStep, Recorded
 from qparity._result import Result
 
+_log = logging.getLogger("qparity")
 # By default, a model whose borders take more than this in a step has them recorded just twice.
 _MOST_BORDER_BYTES = 64 << 20
 _NO_ROOM = [os.strerror(each) for each in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
-_JUDGED_WHOLE = (
-    "some steps were judged as a whole, with wider bounds, since the dump that was followed has no "
-    "modules' borders for them; record it with layers=True to have them in every step"
-)
-
-
-def _is_border(key: str) -> bool:
-    return bool(re.search(r"(^|\.)(input\d*|output)($|[.#])", name_of(key)))
-
-
-def _start_rows(own: dict[str, Array], theirs: Mapping[str, Array]) -> list[Row]:
-    keyed = {f"{key}@before": array for key, array in own.items()}
-    return [
-        Row(Entry(key, layer_of(key), Phase.START), (array, theirs.get(key, array)))
-        for key, array in keyed.items()
-    ]
 
 
 def _rank() -> int | None:
@@ -82,7 +63,7 @@ class Recorder:
     result: Result | None
     """After a run that followed another has ended: the verdict on the two."""
     error: str | None
-    """Why recording stopped, if the dump could not be written. Training goes on without it."""
+    """Why recording stopped, as on a full disk. Training goes on without it."""
 
     def __init__(
         self,
@@ -103,9 +84,6 @@ class Recorder:
         self._every_step = bool(layers)
         # By mode, once a step in that mode has shown it: whether the borders are too large.
         self._too_large: dict[bool, bool] = {}
-        self._notes: dict[str, None] = {}
-        self._doubts: list[str] = []
-        self._had_output = self._had_gradient = False
         self._layers = (self._rank is None or follow is not None) if layers is None else layers
         self._side = side_for(model, self.path.stem)
         if self._layers and not self._side.eager:
@@ -113,22 +91,16 @@ class Recorder:
         self._optimizer = optimizer
         self._rules = make_rules(tolerance, accept, causes=False)
         self._step = 0
-        self._leader = None if follow is None else Dump(self._for_rank(follow))
-        run_id = _native.new_run_id()
-        if self._leader is not None:
-            if self._leader.path.resolve() == self.path.resolve():
-                raise ValueError(f"{self.path} is the dump to follow; write to another path")
-            if not self._layers or f"{ROOT}/output" not in {
-                key.partition(".")[0] for key in self._leader
-            }:
-                raise ValueError(
-                    f"to follow {self._leader.path}, record both runs with layers=True"
-                )
-            self._reader = _native.Reader(self._leader.path)
-            if self._reader.rounded() and any(".low_digits" in key for key in self._leader):
-                raise ValueError(f"{self._leader.path} has rounded large integers; record it again")
-            run_id = self._reader.run_id()
-        self._run_id = run_id
+        self._follower: Follower | None = None
+        self._run_id, self._properties = _native.new_run_id(), GRADIENTS
+        if follow is not None:
+            leader = self._leader_at(self._for_rank(follow))
+            # Only dumps of two sides keep a verdict, and both may be called run.h5.
+            self._side.name += " (follower)" * (self._side.name == leader.side)
+            rules = make_rules(tolerance, accept, causes=False)
+            self._follower = Follower(self._side, optimizer, leader, rules)
+            self._run_id = leader.run_id
+            self._properties = {} if leader.sums_gradients else GRADIENTS
         self._writer: _native.Writer | None = None
         _native.check_target(self.path)
         # An earlier recording stays until this one has a step, which is first written beside it.
@@ -136,16 +108,38 @@ class Recorder:
         self._draft = self._target.with_name(f".qparity-{_native.new_run_id()}")
         if not self.path.exists():
             try:
-                self._writer = journal.create(self.path, self._side, run_id, self._rules)
+                self._writer = self._create(self.path)
             except (_native.Error, OSError) as error:
                 if not any(reason in str(error) for reason in _NO_ROOM):
                     raise
                 self._stop(error)
 
-    def _stop(self, error: Exception) -> None:
+    def _leader_at(self, path: Path) -> Leader:
+        if path.resolve() == self.path.resolve():
+            raise ValueError(f"{self.path} is the dump to follow; write to another path")
+        if not self._layers:
+            raise ValueError(f"to follow {path}, record both runs with layers=True")
+        return Leader(path)
+
+    def _create(self, path: Path) -> _native.Writer:
+        return journal.create(path, self._side, self._run_id, self._rules, **self._properties)
+
+    def _stop(self, error: Exception | str) -> None:
         self.error, self._writer = str(error).replace(str(self._draft), str(self.path)), None
         # Not a warning, which a filter may turn into an exception.
-        logging.getLogger("qparity").error("qparity has stopped recording: %s", self.error)
+        _log.error("qparity has stopped recording: %s", self.error)
+
+    @contextlib.contextmanager
+    def _guard(self) -> Iterator[None]:
+        """No failure of ours may end the user's training."""
+        try:
+            yield
+        except NotCalled:
+            raise
+        except Exception as error:
+            _log.debug("a step could not be recorded", exc_info=True)
+            reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+            self._stop(f"step {self._step} could not be recorded ({reason})")
 
     def _for_rank(self, path: PathLike) -> Path:
         path = Path(path)
@@ -159,75 +153,39 @@ class Recorder:
         if self.error is not None:
             yield
             return
-        side = self._side
-        leader = self._leaders_step()
-        before = side.state() if self._step == 0 or leader.values else {}
-        types = self._types("@before") if self._step == 0 else {}
-        self._adopt(leader.values, "@before")
-        self._epsilon = side.state_epsilon()
-        rows, epsilon = [], self._epsilon
-        if self._layers:
-            mode = bool(side.root.training)
-            replay = Replay(side, leader, self._taps_modules(leader, mode))
-            with replay.recording():
+        theirs = self._follower.leader.step(self._step) if self._follower else None
+        training, step = bool(self._side.root.training), None
+        with contextlib.ExitStack() as whole:
+            with contextlib.ExitStack() as watching:
+                with self._guard():
+                    step = whole.enter_context(contextlib.closing(self._begin(theirs, training)))
+                    watching.enter_context(step.watching())
                 yield
-            rows = replay.rows(self._rules, self._product_errors())
-            self._notes |= dict.fromkeys(replay.notes)
-            self._doubts = self._doubts or replay.doubts
-            outputs = {*replay.trace.outputs}
-            self._had_output = self._had_output or not outputs or has_output(rows, outputs)
-            self._had_gradient = self._had_gradient or has_gradient(rows)
-            self._too_large.setdefault(mode, self._border_bytes(rows) > _MOST_BORDER_BYTES)
-            epsilon = max(epsilon, replay.trace.epsilon)
-            types |= {e.key: replay.trace.types.get(key) for key, e in replay.trace.entries.items()}
-        else:
-            yield
-        rows += self._end_rows(rows, before, leader.values)
-        self._adopt(leader.values, "@after")
-        start = _start_rows(before, leader.values) if self._step == 0 else []
-        self._write(start + rows, types | self._types("@after"), epsilon)
+            if step is not None and self.error is None:
+                with self._guard():
+                    self._write(step.finish(), training)
 
-    def _taps_modules(self, leader: Trace, mode: bool) -> bool:
-        if not leader.values:
-            return self._every_step or not self._too_large.get(mode)
-        inner = self._side.modules().keys() - {ROOT} - dropouts(self._side)
-        if not inner or any(layer_of(key) in inner for key in leader.values if _is_border(key)):
-            return True
-        self._notes[_JUDGED_WHOLE] = None
-        return False
+    def _begin(self, theirs: LeaderStep | None, training: bool) -> PlainStep | FollowingStep:
+        if self._follower is not None and theirs is not None:
+            return FollowingStep(self._follower, self._step, theirs)
+        inner = self._every_step or not self._too_large.get(training)
+        return PlainStep(self._side, self._optimizer, self._step, inner if self._layers else None)
 
-    def _border_bytes(self, rows: list[Row]) -> int:
-        return sum(row.values[0].nbytes for row in rows if _is_border(row.entry.key))
-
-    def _end_rows(
-        self, passes: list[Row], before: dict[str, Array], theirs: Mapping[str, Array]
-    ) -> list[Row]:
-        side, rows = self._side, []
-        bounds = {row.entry.key: row.bound for row in passes if row.bound is not None}
-        for key, tensor in self._tensors().items():
-            other = theirs.get(f"{key}@after")
-            # A follower's tensors are overwritten before the step is written.
-            own = side.keep(tensor, other) if theirs else side.peek(tensor)
-            entry = Entry(f"{key}@after", layer_of(key), Phase.END)
-            rows.append(row := Row(entry, (own, own if other is None else other)))
-            if own.shape == row.values[1].shape and not same(*row.values):
-                row.bound = update_bound(own, before.get(key), self._epsilon, False) + bounds.get(
-                    key, 0
-                )
-        return rows
-
-    def _write(self, rows: list[Row], types: dict[str, str | None], passes_epsilon: float) -> None:
+    def _write(self, step: Recorded, began_training: bool) -> None:
+        rows = step.rows
+        borders = {row.entry.key: row.values[0].nbytes for row in rows if is_border(row.entry.key)}
+        self._too_large.setdefault(began_training, sum(borders.values()) > _MOST_BORDER_BYTES)
         whole = any(row.allowed() is not None and not row.passes(self._rules) for row in rows)
         # What follows a half type has its errors, even in float32.
-        borders = (row.entry.key for row in rows if _is_border(row.entry.key))
-        coarser = dict.fromkeys(borders if passes_epsilon > FLOAT32_EPSILON else (), passes_epsilon)
+        coarser = dict.fromkeys(borders if step.epsilon > FLOAT32_EPSILON else (), step.epsilon)
         training = bool(self._side.root.training)
         try:
             stored = []
             for row in rows:
-                key = row.entry.key
-                stored.append(journal.stored(key, row.values[0], types.get(key)))
+                stored.append(journal.stored(row.entry.key, row.values[0], row.narrow_types[0]))
                 stored += journal.stored_bound(row, whole)
+            if step.generator is not None:
+                stored.append(journal.stored(GENERATOR, step.generator))
             if self._writer is None:
                 self._writer = self._replace_earlier(training, stored, coarser)
             else:
@@ -242,7 +200,7 @@ class Recorder:
     ) -> _native.Writer:
         draft, target = self._draft, self._target
         try:
-            writer = journal.create(draft, self._side, self._run_id, self._rules)
+            writer = self._create(draft)
             writer.append(0, training, first_step, coarser)
             _native.check_target(target)
             draft.replace(target)
@@ -250,78 +208,27 @@ class Recorder:
             draft.unlink(missing_ok=True)
         return writer
 
-    def _leaders_step(self) -> Trace:
-        if self._leader is None:
-            return Trace()
-        if self._step not in self._leader.steps:
-            raise ValueError(f"{self._leader.path} has no step {self._step} to follow; stop there")
-        trace = Trace()
-        for key, shape, epsilon, dtype in self._reader.list(self._step):
-            # As Side.to_array has it.
-            held = "float32" if dtype == "float16" else dtype
-            trace.values[key] = read(self._reader, self._step, key, held).reshape(shape)
-            trace.epsilon = max(trace.epsilon, epsilon)
-        return trace
-
-    def _product_errors(self) -> dict[str, dict[str, float]]:
-        if self._leader is None:
-            return {}
-        theirs = json.loads(self._reader.properties().get("product_errors", "{}"))
-        return {self._leader.side: theirs, self._side.name: self._side.product_errors()}
-
-    def _tensors(self) -> dict[str, Any]:
-        return self._side.tensors() | self._side.slots(self._optimizer)
-
-    def _types(self, suffix: str) -> dict[str, str | None]:
-        return {key + suffix: self._side.narrow_type(each) for key, each in self._tensors().items()}
-
-    def _adopt(self, theirs: Mapping[str, Array], suffix: str) -> None:
-        for key, tensor in self._tensors().items() if theirs else ():
-            other = theirs.get(key + suffix)
-            # A float, as in dump format 1, would spoil a large integer.
-            if other is not None and (self._side.epsilon(tensor) or not is_float(other)):
-                if other.squeeze().shape == tuple(n for n in tensor.shape if n != 1):
-                    self._side.assign(tensor, other)
-
     def close(self) -> None:
         if self._closed:
             return
         self._closed = True
+        follower, self._follower = self._follower, None
         try:
             if self._writer is not None:
-                if reason := self._why_untested():
-                    untested = _native.Verdict()
-                    untested.steps, untested.reason = self._step, reason
-                    untested.conclude()
-                    self._writer.keep(untested)
+                if follower is not None and self._step > 0:
+                    self._writer.keep(follower.verdict(self._step))
                 self._writer.close()
         except _native.Error as error:
             self._stop(error)
-        if self._leader is not None:
-            self._leader.close()
-            del self._reader
-            self.result = self._verdict(self._leader.path)
-
-    def _why_untested(self) -> str:
-        """What a follower knows, and its dump's numbers do not show."""
-        if self._leader is None or self._step == 0:
-            return ""
-        if self._optimizer is not None and not self._had_gradient:
-            return (
-                "an optimizer was given, but no gradient was compared; call backward() inside "
-                "recorder.step(), or leave out the optimizer"
-            )
-        return next(iter(self._doubts), "") if self._had_output else EMPTY
+        if follower is not None:
+            self.result = self._verdict(follower.leader.path)
 
     def _verdict(self, followed: Path) -> Result:
-        if self._step > 0:
-            verdict = _native.diff(self.path, followed)
-        else:
-            verdict = _native.Verdict()
+        verdict = _native.diff(followed, self.path) if self._step > 0 else _native.Verdict()
+        if verdict.first is None and (self.error or self._step == 0):
             verdict.reason = self.error or "no step was recorded"
-        for note in self._notes:
-            verdict.note(note)
-        return Result(verdict)
+        # No rule that names a cause is to be suggested.
+        return Result(verdict, by_layer=False)
 
     def __enter__(self) -> Recorder:
         return self

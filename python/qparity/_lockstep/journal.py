@@ -38,11 +38,13 @@ def stored_bound(row: Row, whole: bool) -> list[Stored]:
     return [stored(f"{row.entry.key}@bound", bound if whole else np.asarray(bound.max()))]
 
 
-def create(path: Path, side: Side, run_id: str, rules: _native.Rules) -> _native.Writer:
+def create(
+    path: Path, side: Side, run_id: str, rules: _native.Rules, **more: str
+) -> _native.Writer:
     path.parent.mkdir(parents=True, exist_ok=True)
     framework = f"{side.framework} {sys.modules[side.framework].__version__}"
     where = f"Python {platform.python_version()}, {platform.platform()}, {side.device()}"
-    properties = {"framework": framework, "machine": where}
+    properties = {"framework": framework, "machine": where, **more}
     if errors := side.product_errors():
         properties["product_errors"] = json.dumps(errors)
     return _native.Writer(path, side.name, run_id, rules, properties)
