@@ -56,7 +56,7 @@ class Recorder:
             follower judges each module on its own. By default they are recorded in the first
             training and the first eval step, and in every step if they take at most 64 MiB.
             Under torch.distributed, where they differ by rank, the default is False.
-        tolerance, accept: As for check, but without causes.
+        tolerance, accept: As for check, but a pattern cannot name a cause.
     """
 
     path: Path

@@ -259,7 +259,7 @@ def test_accumulated_gradients_with_other_sums_and_other_dropout(tmp_path, make,
     options = {"parts": 2, "autocast": autocast, "optimizer": torch.optim.AdamW}
     result = followed(tmp_path, first, reorder_sums(second), seed=6, **options)
     result.assert_agree()
-    assert any("a few percent can hide" in note for note in result.notes) == autocast
+    assert any("several percent can hide" in note for note in result.notes) == autocast
     torch.testing.assert_close(second.state_dict(), first.state_dict(), rtol=0, atol=0)
 
 
@@ -475,4 +475,4 @@ def test_a_follower_in_another_type(tmp_path, autocast):
     train(first, tmp_path / "a.h5", autocast=not autocast)
     result = train(second, tmp_path / "b.h5", follow=tmp_path / "a.h5", autocast=autocast)
     result.assert_agree()
-    assert "a few percent can hide" in result.notes[0]
+    assert "several percent can hide" in result.notes[0]

@@ -78,7 +78,7 @@ class Follower:
         advice = "switch TF32 off in torch.backends" if tf32 else "record both runs in float32 too"
         return [
             f"the runs differ by the rounding of a type coarser than float32 in {some(layers)}, "
-            f"where an error of a few percent can hide; {advice} for a tighter check"
+            f"where an error of several percent can hide; {advice} for a tighter check"
         ]
 
 
