@@ -6,6 +6,7 @@ from qparity._calls import arrays, rows
 from qparity._calls.findings import Findings
 from qparity._calls.judge import Memory
 from qparity._calls.review import Review
+from qparity._calls.tally import Tally
 from qparity._keys import layer_of
 from qparity._lockstep.audit import SideRun
 from qparity._lockstep.coverage import Seen, some
@@ -25,8 +26,12 @@ def take_stock(review: Review, runs: list[Run], findings: Findings, seen: Seen) 
     if not any(pair.point.required for pair in passes) and not _has_trained(own, run):
         verdict.reason = "the models return nothing to compare; return tensors, or give a loss"
     passes = [pair for pair in passes if pair.fits]
-    seen.blanks.see(verdict.steps, [rows.glimpse(pair) for pair in passes], own.trace.outputs)
+    keys = {pair.key for pair in passes}
+    outputs = [key for key in own.trace.outputs if key in keys or not any(r.flat for r in runs)]
+    seen.blanks.see(verdict.steps, [rows.glimpse(pair) for pair in passes], outputs)
     seen.modules |= {layer_of(pair.key) for pair in passes} & run.counts.keys()
+    # A graph has no borders, and stands for every module that the other side calls.
+    seen.modules |= run.counts.keys() if any(each.flat for each in runs) else set()
     leaves = {path for path, module in own.modules.items() if not [*module.children()]}
     seen.never_called = (leaves if seen.never_called is None else seen.never_called) - {*run.counts}
     if not seen.gradients_compared:
@@ -94,3 +99,11 @@ def lines_on_meaning(memory: Memory) -> list[tuple[str, str]]:
         layers = some([layer for layer, each in memory.opaque.items() if each == why])
         lines.append(("opaque", f"{layers}: held only to measured noise, since {why}"))
     return lines or [("meaning", "the sides make the same calls, if perhaps in other types")]
+
+
+def lines_on_compiling(tally: Tally) -> list[tuple[str, str]]:
+    if not tally.compiled_ops:
+        return []
+    words = f"{tally.compiled_ops} forward ops ran in graphs, and {tally.eager_ops.total()} eagerly"
+    layers = [layer for layer, _ in tally.eager_ops.most_common()]
+    return [("compiled", words + (f": in {some(layers)}" if layers else ""))]

@@ -20,9 +20,6 @@ class Listener(Protocol):
     """What a side reports a tapped run to."""
 
     def hooks(self, path: str) -> tuple[Callable[..., Any], Callable[..., Any]]: ...
-    def record_at(self, path: str, name: str, tensor: Any) -> None: ...
-    def count_calls(self, calls: dict[str, int]) -> None: ...
-    def keep_open(self, context: contextlib.AbstractContextManager[Any]) -> None: ...
 
 
 @dataclasses.dataclass
@@ -53,18 +50,12 @@ class Side(abc.ABC):
     framework: str
     # Runs its Python line by line, so that it can adopt the other side's values.
     eager = True
-    # Whether each call that it makes can be recorded.
-    shows_calls = False
-    # Whether values inside it can be seen at all.
+    # Whether the values at its modules' borders can be seen.
     tappable = True
     # Whether a module that changes its input in place still does so under a tap.
     keeps_aliases = False
     # Whether the user's forward hooks can be counted; a recorded graph has them baked in.
     shows_hooks = True
-    # Whether a compiler stands between our taps and us.
-    may_lose_taps = False
-    # Whether it draws the same random numbers as eager code of its framework.
-    shares_generator = True
     # Whether `shaking` does anything.
     shakes_products = False
     # False if its state has no names but those that the framework made up.
@@ -126,22 +117,22 @@ class Side(abc.ABC):
         """Of the coarsest type in the state. Nothing is compared more finely than in float32."""
         return max([FLOAT32_EPSILON, *map(self.epsilon, self.tensors().values())])
 
-    def load(self, state: dict[str, Array]) -> None:
-        tensors = self.tensors()
-        for key, array in state.items():
-            if key in tensors and not same(self.peek(tensors[key]), array):
-                self.assign(tensors[key], array)
-
-    def frozen_state(self) -> dict[str, Array]:
-        """What a conversion to integers made of the quantizers' state, under their keys."""
+    def frozen_state(self) -> dict[str, Any]:
+        """What a conversion to integers made of the quantizers' state, under their keys. These
+        tensors are copies, and count among `tensors`."""
         return {}
 
     def trains(self) -> bool:
         """False for a model that was converted to integers."""
         return not self.frozen_state()
 
+    def output_quantizers(self) -> dict[str, tuple[str, bool]]:
+        """By a layer's path, the quantizer that follows it from outside, and whether that one's
+        first call has the layer's only output."""
+        return {}
+
     def reduced_ceiling(self, module: Any) -> float | None:
-        """The largest output of a module that trains on half the levels that it will infer on."""
+        """The largest output of a quantizer that trains on half of its integer type's levels."""
         return None
 
     def stock(self, module: Any) -> Stock | None:
@@ -172,12 +163,7 @@ class Side(abc.ABC):
         before_step(self.model, step)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Untouched."""
         return self.model(*args, **kwargs)
-
-    def call_tapped(self, tap: Listener, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self.hooked(tap):
-            return self.call(args, kwargs)
 
     @contextlib.contextmanager
     def hooked(self, tap: Listener) -> Iterator[None]:
@@ -193,9 +179,9 @@ class Side(abc.ABC):
     def hook(self, module: Any, enter: Callable[..., Any], leave: Callable[..., Any]) -> list[Any]:
         """enter(module, args, kwargs) runs first, and leave(module, args, output) last."""
 
-    def why_not_compiled(self, run: Callable[[], object]) -> str | None:
-        """For a model that claims to be compiled. `run` calls it, untouched."""
-        return None
+    def why_unseen(self) -> str:
+        """Why its calls cannot be judged. Empty if they can."""
+        return ""
 
     @abc.abstractmethod
     def running(self, gradients: bool) -> contextlib.AbstractContextManager[Any]:
@@ -214,7 +200,7 @@ class Side(abc.ABC):
         return {}
 
     def in_float32(self, module: Any) -> contextlib.AbstractContextManager[Any]:
-        """Widens the state of a module in a half type, for a side that shows its calls."""
+        """Widens the state of a module in a half type."""
         return contextlib.nullcontext()
 
     def shaking(self, shake: Shake) -> contextlib.AbstractContextManager[Any]:
@@ -229,9 +215,6 @@ class Side(abc.ABC):
 
     @abc.abstractmethod
     def set_random_state(self, state: Any) -> None: ...
-
-    @abc.abstractmethod
-    def reseed(self, seed: int) -> None: ...
 
     @abc.abstractmethod
     def device(self) -> str: ...
