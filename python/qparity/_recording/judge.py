@@ -231,7 +231,8 @@ class StepJudge:
 
     def _first_finding(self, rows: list[Row]) -> _native.Finding | None:
         case, step = self._case, self._step
-        wrong = WrongCalls([step.run, Run()], list(self._pairs.values()), case.names, self._stretch)
+        runs, pairs = [step.run, Run()], list(self._pairs.values())
+        wrong = WrongCalls(runs, pairs, case.names, self._stretch, lambda role, call: call)
         for row in rows:
             finding = row.judge(case.counter, case.rules, step.number, step.training)
             if finding is None:
