@@ -174,12 +174,6 @@ class PaddleSide(Side):
         # A quantizer's state loses its stop_gradient to the op that updates it.
         return not tensor.stop_gradient and (tensor.is_leaf or not tensor.persistable)
 
-    def set_gradient(self, tensor: Any, array: Array | None) -> None:
-        if array is None:
-            tensor.clear_gradient(False)
-        else:
-            tensor.grad = self.from_array(array, tensor)
-
     def to_array(self, tensor: Any) -> Array:
         if not tensor._is_initialized():
             return np.zeros(0, np.float32)

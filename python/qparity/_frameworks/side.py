@@ -7,19 +7,12 @@ import contextlib
 import dataclasses
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from qparity._arrays import FLOAT32_EPSILON, Array, same
 from qparity._keys import ROOT, escaped, map_outputs, name_of, state_key
-from qparity._shake import Shake
-
-
-class Listener(Protocol):
-    """What a side reports a tapped run to."""
-
-    def hooks(self, path: str) -> tuple[Callable[..., Any], Callable[..., Any]]: ...
 
 
 @dataclasses.dataclass
@@ -56,8 +49,6 @@ class Side(abc.ABC):
     keeps_aliases = False
     # Whether the user's forward hooks can be counted; a recorded graph has them baked in.
     shows_hooks = True
-    # Whether `shaking` does anything.
-    shakes_products = False
     # False if its state has no names but those that the framework made up.
     has_names = True
     # False if its modules only hold state, and cannot be called on their own.
@@ -165,16 +156,6 @@ class Side(abc.ABC):
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.model(*args, **kwargs)
 
-    @contextlib.contextmanager
-    def hooked(self, tap: Listener) -> Iterator[None]:
-        """Our hooks go around the user's, which so count as part of their module."""
-        with contextlib.ExitStack() as stack:
-            for path, module in self.modules().items():
-                if path != ROOT:
-                    for handle in self.hook(module, *tap.hooks(path)):
-                        stack.callback(handle.remove)
-            yield
-
     @abc.abstractmethod
     def hook(self, module: Any, enter: Callable[..., Any], leave: Callable[..., Any]) -> list[Any]:
         """enter(module, args, kwargs) runs first, and leave(module, args, output) last."""
@@ -187,10 +168,6 @@ class Side(abc.ABC):
     def running(self, gradients: bool) -> contextlib.AbstractContextManager[Any]:
         """Surrounds a forward and a backward pass."""
 
-    def autocast_now(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
-        """Gives a way to enter the present mixed-precision settings again."""
-        return contextlib.nullcontext
-
     def autocast_epsilon(self) -> float:
         """Of the type that products are cast to at this moment, and 0 if they are not."""
         return 0.0
@@ -201,10 +178,6 @@ class Side(abc.ABC):
 
     def in_float32(self, module: Any) -> contextlib.AbstractContextManager[Any]:
         """Widens the state of a module in a half type."""
-        return contextlib.nullcontext()
-
-    def shaking(self, shake: Shake) -> contextlib.AbstractContextManager[Any]:
-        """Moves the operands of sums of products."""
         return contextlib.nullcontext()
 
     @abc.abstractmethod
@@ -252,9 +225,6 @@ class Side(abc.ABC):
 
     @abc.abstractmethod
     def needs_gradient(self, tensor: Any) -> bool: ...
-
-    @abc.abstractmethod
-    def set_gradient(self, tensor: Any, array: Array | None) -> None: ...
 
     @abc.abstractmethod
     def to_array(self, tensor: Any) -> Array:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,9 +11,8 @@ import torch
 
 from qparity._arrays import FLOAT32_EPSILON, Array
 from qparity._aten import batches
-from qparity._frameworks import torch_converted, torch_products, torch_saving, torch_stock
+from qparity._frameworks import torch_converted, torch_precision, torch_saving, torch_stock
 from qparity._frameworks.side import Saved, Side, Stock
-from qparity._shake import Shake
 
 # Below this many elements, a copy costs less than avoiding one.
 _SMALL = 4096
@@ -23,7 +21,6 @@ _SMALL = 4096
 class TorchSide(Side):
     framework = "torch"
     keeps_aliases = True
-    shakes_products = True
 
     def __init__(self, model: Any, name: str) -> None:
         super().__init__(model, name)
@@ -106,21 +103,13 @@ class TorchSide(Side):
         context: contextlib.AbstractContextManager[Any] = torch.set_grad_enabled(gradients)
         return context
 
-    def autocast_now(self) -> Callable[[], contextlib.AbstractContextManager[Any]]:
-        kind = self._device.type
-        settings = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        return functools.partial(torch.autocast, kind, *settings)
-
     def autocast_epsilon(self) -> float:
         kind = self._device.type
         cast = torch.is_autocast_enabled(kind)
         return float(torch.finfo(torch.get_autocast_dtype(kind)).eps) if cast else 0.0
 
     def product_errors(self) -> dict[str, float]:
-        return torch_products.errors(self.root, self._device)
-
-    def shaking(self, shake: Shake) -> contextlib.AbstractContextManager[Any]:
-        return torch_products.ShakenProducts(shake)
+        return torch_precision.product_errors(self.root, self._device)
 
     def backward(self, outputs: list[Any], gradients: list[Any] | None = None) -> None:
         # Autocast is for forward passes only, and the user's may be around the whole check.
@@ -170,9 +159,6 @@ class TorchSide(Side):
 
     def needs_gradient(self, tensor: Any) -> bool:
         return bool(tensor.requires_grad)
-
-    def set_gradient(self, tensor: Any, array: Array | None) -> None:
-        tensor.grad = None if array is None else self.from_array(array, tensor)
 
     def to_array(self, tensor: Any) -> Array:
         tensor = tensor.detach()

@@ -59,7 +59,6 @@ class Pairing:
             if sides[role].trains() and not sides[1 - role].trains():
                 self._pair_with_converted(role, sides[role])
         self._pair_state(sides)
-        self._paired = set(self.state.values())
         self.unpaired = [self._left(FOLLOWER), self._left(LEADER)]
         self.keys = [set(state) for state in states]
         self._states = []
@@ -214,16 +213,6 @@ class Pairing:
 
     def is_transposed(self, key: str) -> bool:
         return key in self._transposed
-
-    def as_follower(self, side: int, state: dict[str, Array]) -> dict[str, Array]:
-        """The paired part of a side's state, or of its gradients, as the follower has it."""
-        if side == FOLLOWER:
-            return {key: array for key, array in state.items() if key in self._paired}
-        return {
-            own: state[other].T if own in self._transposed else state[other]
-            for other, own in self.state.items()
-            if other in state
-        }
 
     def leader_path(self, path: str) -> str | None:
         return self._leader_paths.get(path)

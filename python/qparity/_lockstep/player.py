@@ -1,17 +1,11 @@
-"""Runs one side's step, as often as lockstep asks."""
+"""Turns a batch into a model's arguments and its target."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
-
-from qparity._frameworks.side import Side
-from qparity._keys import is_within, layer_of
-from qparity._lockstep.snapshot import Snapshot
-from qparity._shake import Shake
 
 
 @dataclasses.dataclass
@@ -45,19 +39,3 @@ def split_batch(batch: Any, forward: Callable[..., Any]) -> Batch:
     except ValueError:  # TorchScript has no signature to ask.
         pass
     return spread
-
-
-def shake_state(side: Side, start: Snapshot, shake: Shake, paths: Collection[str] = ()) -> None:
-    """Of the modules at `paths`, or of all."""
-    elsewhere = {
-        id(tensor)
-        for key, tensor in (side.tensors() if paths else {}).items()
-        if not any(is_within(layer_of(key), path) for path in paths)
-    }
-    for index, (tensor, array) in enumerate(start.tensors()):
-        if id(tensor) in elsewhere:
-            continue
-        if side.epsilon(tensor) and (moved := shake(str(index), array)) is not array:
-            # An expanded constant cannot be written to.
-            with contextlib.suppress(RuntimeError):
-                side.assign(tensor, moved)

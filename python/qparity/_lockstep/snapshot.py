@@ -19,8 +19,8 @@ _SCALARS = (bool, int, float, str, type(None), np.generic)
 class Snapshot:
     """Parameters and buffers, and the plain attributes in which home-made modules keep state."""
 
-    def __init__(self, side: Side, path: str = ROOT, like: Snapshot | None = None) -> None:
-        """Of the module at `path`. Arrays that are the same as in `like` are shared with it."""
+    def __init__(self, side: Side, path: str = ROOT) -> None:
+        """Of the module at `path`."""
         self._side = side
         self._attributes: list[tuple[Any, dict[str, Any]]] = []
         self._containers: list[tuple[Any, Any]] = []
@@ -29,11 +29,6 @@ class Snapshot:
         named = {
             key: each for key, each in side.tensors().items() if is_within(layer_of(key), path)
         }
-        # By a tensor's id: its own earlier value, or that of the other side's tensor of its name.
-        self._earlier: dict[int, Array | None] = {}
-        if like is not None:
-            self._earlier |= {id(each): like.state.get(key) for key, each in named.items()}
-            self._earlier |= {id(each): array for each, array in like.tensors()}
         for tensor in named.values():
             self._keep_tensor(tensor)
         inner: list[Any] = []
@@ -46,10 +41,6 @@ class Snapshot:
             for value in vars(module).values():
                 inner += self._beyond_keep(value)
         self._steps = _restore.save([side], inner, self._is_boundary) if inner else []
-        self.state: dict[str, Array] = {
-            key: self._tensors[id(tensor)][1] for key, tensor in named.items()
-        }
-        self._earlier = {}
 
     def _is_data(self, value: Any) -> bool:
         return not callable(value) or self._side.is_tensor(value)
@@ -84,16 +75,13 @@ class Snapshot:
                     self._keep_tensor(tensor)
 
     def _keep_tensor(self, tensor: Any) -> None:
-        self._tensors[id(tensor)] = tensor, self._side.keep(tensor, self._earlier.get(id(tensor)))
+        self._tensors[id(tensor)] = tensor, self._side.to_array(tensor)
 
     @functools.cached_property
     def _theirs(self) -> set[int]:
         """A model may refer to the other side's state, which has its own snapshots."""
         other = self._side.other
         return set() if other is None else {*map(other.memory, other.tensors().values())}
-
-    def tensors(self) -> list[tuple[Any, Array]]:
-        return list(self._tensors.values())
 
     def restore(self) -> None:
         for step in reversed(self._steps):

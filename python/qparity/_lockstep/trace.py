@@ -1,4 +1,4 @@
-"""The tensors of one run, as a tap recorded them."""
+"""The tensors of one run, as arrays."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
-from qparity._arrays import FLOAT32_EPSILON, Array
+from qparity._arrays import Array
 from qparity._frameworks.side import Stock
 from qparity._keys import ROOT, numbered
 from qparity._native import Entry
@@ -32,11 +32,8 @@ class Trace:
     # Causes before effects. What a module is handed is its caller's work, so the entry for
     # `fc/input` is named `(model)/fc.input`.
     entries: dict[str, Entry] = dataclasses.field(default_factory=dict)
-    # By the side's own keys and paths.
-    gradients: dict[str, Array] = dataclasses.field(default_factory=dict)
+    # By the side's own paths.
     calls: dict[str, int] = dataclasses.field(default_factory=dict)
-    # The number of elements of the largest tensor at each module's border.
-    sizes: dict[str, int] = dataclasses.field(default_factory=dict)
     transposed_calls: set[str] = dataclasses.field(default_factory=set)
     # For true integer tensors, the distance between levels.
     levels: dict[str, float] = dataclasses.field(default_factory=dict)
@@ -55,10 +52,6 @@ class Trace:
     outputs: list[str] = dataclasses.field(default_factory=list)
     # The keys of the tensors in a type coarser than float32.
     coarse: set[str] = dataclasses.field(default_factory=set)
-    # As Side.narrow_type gives them.
-    types: dict[str, str | None] = dataclasses.field(default_factory=dict)
-    # Of the coarsest type seen.
-    epsilon: float = FLOAT32_EPSILON
 
     def used(self, key: str) -> Array | None:
         return self.adopted.get(key, self.values.get(key))
