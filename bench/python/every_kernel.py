@@ -125,11 +125,20 @@ def measure(name: str, dtype: Any, arguments: argparse.Namespace) -> str:
         if not right:
             print(f"<!-- {name}, {dtype}: {target} gave {kernel}, {first} -->", flush=True)
     with mock.patch("qparity._calls.lockstep.INTERVAL", 1):
-        clean = qparity.check(reference, candidate, fresh_batches(batch, arguments.steps), **options)
+        clean = qparity.check(
+            reference, candidate, fresh_batches(batch, arguments.steps), **options
+        )
     if not clean:
         print(f"<!-- {clean} -->", flush=True)
     counts = len(targets), planted_count, found, f"{placed} ({placed / max(planted_count, 1):.0%})"
-    row = "", name, str(dtype).removeprefix("torch."), *counts, f"{clean.verdict}, {clean.steps}", ""
+    row = (
+        "",
+        name,
+        str(dtype).removeprefix("torch."),
+        *counts,
+        f"{clean.verdict}, {clean.steps}",
+        "",
+    )
     return " | ".join(map(str, row)).strip()
 
 
@@ -144,7 +153,9 @@ def main() -> None:
     # Code from a cache is not the code that is listed.
     torch._inductor.config.fx_graph_cache = False
     torch._functorch.config.enable_autograd_cache = False
-    print("| Model | Type | Results | Planted | Found | Right kernel, layer and side | Clean steps |")
+    print(
+        "| Model | Type | Results | Planted | Found | Right kernel, layer and side | Clean steps |"
+    )
     print("|---|---|---|---|---|---|---|")
     for name in arguments.models:
         for dtype in (getattr(torch, each) for each in arguments.types.split(",")):

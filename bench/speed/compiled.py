@@ -92,7 +92,10 @@ def main() -> None:
                 words = [sys.executable, __file__, name, "--part", part]
                 environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache}
                 figures |= json.loads(subprocess.check_output(words, env=environment))
-        ratios = figures["first"] / figures["compile"], *(figures[k] for k in ("examination", "median", "mean"))
+        ratios = (
+            figures["first"] / figures["compile"],
+            *(figures[k] for k in ("examination", "median", "mean")),
+        )
         print(f"| {name} | " + " | ".join(f"{each:.2g}" for each in ratios) + " |", flush=True)
 
 

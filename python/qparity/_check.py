@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from qparity import _folder, _native
+from qparity._calls.coverage import counted, some
+from qparity._calls.doubts import COPY_ADVICE
 from qparity._calls.lockstep import CallLockstep
 from qparity._calls.reference_first import ReferenceFirst
 from qparity._calls.stepper import Stepper
 from qparity._dump import PathLike
 from qparity._frameworks import side_for
 from qparity._frameworks.side import Side
+from qparity._journal import Journal
 from qparity._keys import escaped
-from qparity._lockstep.coverage import counted, some
-from qparity._lockstep.doubts import COPY_ADVICE
-from qparity._lockstep.journal import Journal
 from qparity._restore import restoring
 from qparity._result import Result
 

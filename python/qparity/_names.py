@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from qparity._keys import LOSS, ROOT, layer_of, name_of, parent_of
-from qparity._lockstep.pairing import LEADER, Pairing
 from qparity._native import Entry
+from qparity._pairing import LEADER, Pairing
 from qparity._trace import OPTIMIZER, Point, Run
 
 

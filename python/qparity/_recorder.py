@@ -11,12 +11,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from qparity import _journal as journal
 from qparity import _native
 from qparity._arrays import FLOAT32_EPSILON
 from qparity._check import make_rules
 from qparity._dump import PathLike
 from qparity._frameworks import side_for
-from qparity._lockstep import journal
 from qparity._recording.follower import Follower, FollowingStep
 from qparity._recording.judge import is_border
 from qparity._recording.leader import GENERATOR, GRADIENTS, Leader, LeaderStep

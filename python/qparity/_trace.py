@@ -24,7 +24,7 @@ import numpy as np
 from qparity import _native
 from qparity._arrays import Array
 from qparity._keys import LOSS, ROOT, is_within, parent_of
-from qparity._lockstep.trace import StockCall
+from qparity._module_trace import StockCall
 from qparity._native import Phase
 from qparity._types import DType
 

@@ -13,7 +13,7 @@ from models import batches, reorder_sums, train, twins
 import qparity
 from qparity import _native
 from qparity._arrays import gap
-from qparity._lockstep.journal import stored
+from qparity._journal import stored
 
 FLOAT8 = [f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")]
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]

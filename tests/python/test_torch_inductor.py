@@ -210,7 +210,9 @@ def test_near_ties_have_a_budget_in_a_kernel():
 
 
 def test_near_ties_have_a_budget_between_eager_models():
-    models = [nn.Sequential(Bins(each)) for each in (torch.floor_divide, lambda x, w: (x / w).floor())]
+    models = [
+        nn.Sequential(Bins(each)) for each in (torch.floor_divide, lambda x, w: (x / w).floor())
+    ]
     qparity.check(*models, readings(0.05)).assert_agree()
     assert found(qparity.check(*models, readings(0))) == (0, "0", "tie-rounding")
 

@@ -17,7 +17,7 @@ from qparity._aten.points import Points
 from qparity._aten.tensors import unseen
 from qparity._frameworks.side import Side
 from qparity._keys import ROOT, map_fields, map_inputs, numbered
-from qparity._lockstep.trace import StockCall
+from qparity._module_trace import StockCall
 from qparity._native import Phase
 from qparity._outputs import leaves
 from qparity._trace import Point, Run

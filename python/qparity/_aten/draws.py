@@ -44,10 +44,14 @@ class Draws:
         assert own.geometry is not None
         for ref, reader in list(self._waiting.values()):
             assert ref.geometry is not None and ref.version.held is not None
-            if [n for n in ref.geometry.shape if n != 1] != [n for n in own.geometry.shape if n != 1]:
+            if [n for n in ref.geometry.shape if n != 1] != [
+                n for n in own.geometry.shape if n != 1
+            ]:
                 continue
             theirs = tensors.view(ref.version.held.flat, ref).reshape(own.geometry.shape)
-            if (value := _converted(own.version.draw, ref.version.draw, theirs, reader)) is not None:
+            if (
+                value := _converted(own.version.draw, ref.version.draw, theirs, reader)
+            ) is not None:
                 del self._waiting[ref.version]
                 # Numbers in other units were rounded once more, and keep their slack in a replay.
                 if value is theirs or value.dtype == torch.bool:

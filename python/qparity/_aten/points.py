@@ -19,9 +19,9 @@ from qparity._aten.tensors import HeldTensor
 from qparity._calls import arrays
 from qparity._calls.masks import Masks
 from qparity._keys import numbered
-from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._names import Names
 from qparity._native import Phase
+from qparity._pairing import FOLLOWER, LEADER
 from qparity._trace import ITEM, OPTIMIZER, Call, Leak, Origin, Place, Point, Ref, Run, Version
 from qparity._types import epsilon_of
 
@@ -151,7 +151,9 @@ class Points:
                     point.own = tensor.clone()
                     self._storages.overwrite(tensor, value)
                     self._run.points.append(point)
-            elif value is not None and _is_close(tensor, value) and self.adopt(point, tensor) is None:
+            elif (
+                value is not None and _is_close(tensor, value) and self.adopt(point, tensor) is None
+            ):
                 self._run.points.append(point)
         return point
 

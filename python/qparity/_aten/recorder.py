@@ -296,7 +296,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         ref.version.draw = "aten.bernoulli_", 1 - rate
         drawn(call, [(mask, ref)])
         scale = 1 / (1 - rate) if rate < 1 else 0.0
-        call.op, call.args = torch.ops.aten.native_dropout_backward.default, (call.args[0], ref, scale)
+        call.op, call.args = (
+            torch.ops.aten.native_dropout_backward.default,
+            (call.args[0], ref, scale),
+        )
         if not mask.equal(own):
             output.copy_(call.op(named["input"], mask, scale))
         call.kwargs, call.made, call.outputs = {}, call.made[:1], call.outputs[:1]

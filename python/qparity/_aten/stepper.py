@@ -16,11 +16,11 @@ from qparity._aten.dialect import ATEN
 from qparity._aten.state import plain_state
 from qparity._aten.tensors import to_array, type_of
 from qparity._aten.watcher import Watcher
+from qparity._batch import split_batch
 from qparity._calls.stepper import Mode, within_reach
 from qparity._calls.tally import Tally
 from qparity._frameworks.side import Side
 from qparity._frameworks.torch_compiled import is_compiled
-from qparity._lockstep.player import split_batch
 from qparity._names import Names
 from qparity._trace import Dialect, Run
 from qparity._types import DType
@@ -87,7 +87,9 @@ class TorchStepper:
     ) -> Iterator[Run]:
         known = None if mode.examined else self._kinds
         flat = not self.side.eager or is_compiled(self.step)
-        watcher = Watcher(self.side, names, leader, self._stepped, tally, known, mode.lockstep, flat)
+        watcher = Watcher(
+            self.side, names, leader, self._stepped, tally, known, mode.lockstep, flat
+        )
         # While the candidate's watcher lives, the addresses that it knows stay its own.
         with contextlib.closing(watcher):
             self._take_step(watcher, batch, mode.training, mode.cast)

@@ -147,7 +147,9 @@ class Watcher:
                 stack.enter_context(mock.patch.object(torch.nn.Module, "_call_impl", call_module))
             stack.enter_context(mock.patch.object(torch.autograd, "backward", ours(run_backward)))
             for name in ("numpy", "tolist"):
-                stack.enter_context(mock.patch.object(torch.Tensor, name, ours(self._leaking(name))))
+                stack.enter_context(
+                    mock.patch.object(torch.Tensor, name, ours(self._leaking(name)))
+                )
             if whole_step:
                 before = optimizers.register_optimizer_step_pre_hook(ours(self._begin_update))
                 after = optimizers.register_optimizer_step_post_hook(ours(self._end_update))

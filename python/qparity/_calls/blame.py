@@ -21,8 +21,8 @@ from qparity._calls.graph import Graph, Node, Value, calls_in, stretch
 from qparity._calls.masks import drop_rate
 from qparity._calls.meaning import Gap
 from qparity._calls.pairs import Pair
-from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._native import Phase
+from qparity._pairing import FOLLOWER, LEADER
 from qparity._trace import Call, Ref, Version
 
 _MOST_TRIALS = 12
@@ -119,7 +119,9 @@ class Blamer:
         own, theirs = found
         if own is None or theirs is None or math.isclose(own[0], theirs[0], rel_tol=1e-6):
             return None
-        text = f"{SIDES[LEADER]} drops with p {theirs[0]:.6g} where {SIDES[FOLLOWER]} has {own[0]:.6g}"
+        text = (
+            f"{SIDES[LEADER]} drops with p {theirs[0]:.6g} where {SIDES[FOLLOWER]} has {own[0]:.6g}"
+        )
         return Blame([own[1], theirs[1]], "attribute-changed", text)
 
     def _first(self, role: int) -> Call | None:

@@ -7,8 +7,8 @@ from typing import Any
 from qparity import _native
 from qparity._calls.difference import SIDES, Difference
 from qparity._keys import layer_of
-from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._native import Entry, Phase
+from qparity._pairing import FOLLOWER, LEADER
 
 
 class Findings:

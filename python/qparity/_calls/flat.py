@@ -24,9 +24,9 @@ from qparity._calls.pairs import Pair
 from qparity._calls.spread import Spread
 from qparity._calls.stepper import Mode
 from qparity._keys import LOSS, ROOT
-from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._names import Names
 from qparity._native import Entry, Phase
+from qparity._pairing import FOLLOWER, LEADER
 from qparity._trace import OPTIMIZER, Call, Origin, Run
 from qparity._types import epsilon_of
 
@@ -188,8 +188,12 @@ class FlatJudge(StepJudge):
             return None
         if self._spread is None:
             role = FOLLOWER if self._role != FOLLOWER else LEADER
-            pairs = [p for p in self._graph.roots if not (p.same or p.point.given or self._is_update(p))]
-            self._spread = Spread(self._graph, pairs, role, self._runs[1 - role].calls, self._memory.noise)
+            pairs = [
+                p for p in self._graph.roots if not (p.same or p.point.given or self._is_update(p))
+            ]
+            self._spread = Spread(
+                self._graph, pairs, role, self._runs[1 - role].calls, self._memory.noise
+            )
         values, bound = pair.values(), self._spread.bound(pair)
         self._bounds[pair] = bound
         if bound is not None and not pair.replayed:

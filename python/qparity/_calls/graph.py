@@ -15,8 +15,8 @@ from typing import Any
 from qparity._arrays import Array
 from qparity._calls import arrays
 from qparity._calls.pairs import Pair
-from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._native import Phase
+from qparity._pairing import FOLLOWER, LEADER
 from qparity._trace import Call, Origin, Ref, Run, Version
 from qparity._types import Device, DType, wide_type
 

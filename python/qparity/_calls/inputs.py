@@ -9,8 +9,8 @@ from qparity._calls.pairs import Anchors, Pair
 from qparity._calls.rounding import Rounding
 from qparity._calls.stepper import Mode
 from qparity._keys import LOSS
-from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._native import Phase
+from qparity._pairing import FOLLOWER, LEADER
 from qparity._trace import OPTIMIZER, Origin, Run
 
 _ROLES = FOLLOWER, LEADER

@@ -22,9 +22,9 @@ from qparity._calls.rounding import Rounding
 from qparity._calls.stepper import Mode
 from qparity._calls.wrong_calls import WrongCalls
 from qparity._keys import LOSS, ROOT
-from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._names import Names
 from qparity._native import Entry, Phase
+from qparity._pairing import FOLLOWER, LEADER
 from qparity._trace import OPTIMIZER, Call, Run, Version
 from qparity._types import epsilon_of
 

@@ -10,10 +10,10 @@ import numpy as np
 from qparity._calls import arrays
 from qparity._calls.difference import SIDES
 from qparity._keys import CALL_VALUE, CALLS
-from qparity._lockstep.noise import ABSENT, Row
-from qparity._lockstep.pairing import FOLLOWER
 from qparity._names import Names
 from qparity._native import Entry, Phase
+from qparity._pairing import FOLLOWER
+from qparity._row import ABSENT, Row
 from qparity._trace import Call, Ref, Run
 
 

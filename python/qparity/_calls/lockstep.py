@@ -10,18 +10,18 @@ from typing import Any
 
 from qparity import _native
 from qparity._calls import arrays, worth
+from qparity._calls.coverage import Seen
+from qparity._calls.doubts import no_gradients, shared_modules
 from qparity._calls.findings import Findings
 from qparity._calls.generators import Generators
 from qparity._calls.judge import Memory
 from qparity._calls.review import Review, uncompiled
 from qparity._calls.stepper import Mode, Start, Stepper
 from qparity._calls.tally import Tally
-from qparity._lockstep.coverage import Seen
-from qparity._lockstep.doubts import no_gradients, shared_modules
-from qparity._lockstep.journal import Journal
-from qparity._lockstep.pairing import FOLLOWER, LEADER, Pairing
+from qparity._journal import Journal
 from qparity._names import Names
 from qparity._native import Phase
+from qparity._pairing import FOLLOWER, LEADER, Pairing
 from qparity._restore import restoring
 from qparity._trace import Call, Run
 
@@ -123,7 +123,9 @@ class CallLockstep:
         if reason := runs[LEADER].failure or runs[FOLLOWER].failure:
             verdict.reason = reason
             return False
-        for note in filter(None, [*(run.note for run in runs), *(n for s in self._sides for n in s.notes)]):
+        for note in filter(
+            None, [*(run.note for run in runs), *(n for s in self._sides for n in s.notes)]
+        ):
             verdict.note(note)
         self._examined_steps += mode.examined
         self._work = max(run.work for run in runs)

@@ -9,8 +9,8 @@ from typing import Any
 from qparity._arrays import Array
 from qparity._frameworks.side import Side
 from qparity._keys import LOSS, ROOT, parent_of
-from qparity._lockstep.pairing import LEADER
 from qparity._names import Names
+from qparity._pairing import LEADER
 from qparity._trace import Ref, Run, Version
 
 

@@ -19,9 +19,9 @@ from qparity._calls.blame import fingerprint
 from qparity._calls.graph import Graph, Node, Value, stretch
 from qparity._calls.pairs import Pair
 from qparity._keys import ROOT
-from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._names import Names
 from qparity._native import Phase
+from qparity._pairing import FOLLOWER, LEADER
 from qparity._trace import Call, Geometry, Held, Point, Ref, Run, Version
 from qparity._types import dtype_named
 
@@ -91,7 +91,9 @@ class Matching:
             served = next((readers[each] for each in call.outputs if each in readers), None)
             if twins and not call.placed:
                 layer = self._names.pairing.path_on(self._role, twins[0].place.layer)
-                call.place = call.place._replace(layer=layer, line=call.place.line or twins[0].place.line)
+                call.place = call.place._replace(
+                    layer=layer, line=call.place.line or twins[0].place.line
+                )
             elif served and not call.placed:
                 call.place = served.place._replace(line=call.place.line or served.place.line)
             if twins or served:
@@ -101,7 +103,9 @@ class Matching:
             makers = [each.call for each in call.reads if each.call is not None]
             if makers and (last := max(makers, key=lambda each: each.time)).placed:
                 place = last.place
-                call.place = call.place._replace(layer=place.layer, line=call.place.line or place.line)
+                call.place = call.place._replace(
+                    layer=place.layer, line=call.place.line or place.line
+                )
 
     def borders(self, pair: Pair, paired: set[Point]) -> Match:
         """Pairs those that have an equal, and the first that has none with what is nearest."""
@@ -111,8 +115,14 @@ class Matching:
         inside |= {each for node in inside for each, _ in node.operands.values()}
         wrong = self._lone(self._graph.roots[pair][self._role], self._theirs)
         # Where no output was compared, a gradient may be the first sign of a wrong forward pass.
-        outputs = (p.ref for p in self._guide.points if p.owner == ROOT and p.name.startswith("output") and p.phase == Phase.FORWARD)
-        backward = _is_late(pair) and not any(r and self._graph.made(r.version) in lone for r in outputs)
+        outputs = (
+            p.ref
+            for p in self._guide.points
+            if p.owner == ROOT and p.name.startswith("output") and p.phase == Phase.FORWARD
+        )
+        backward = _is_late(pair) and not any(
+            r and self._graph.made(r.version) in lone for r in outputs
+        )
         points, layer, grafted = [], None, False
         for point in sorted(self._guide.points, key=lambda each: each.time):
             if point in paired or not _is_border(point):

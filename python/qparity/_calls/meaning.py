@@ -17,8 +17,8 @@ from qparity._arrays import FLOAT32_EPSILON
 from qparity._calls import arrays, replay
 from qparity._calls.graph import Graph, Node
 from qparity._calls.pairs import Pair
-from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._native import Phase
+from qparity._pairing import FOLLOWER, LEADER
 from qparity._trace import ITEM, Call, Origin, Version, is_short
 from qparity._types import epsilon_of
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from qparity import _native
 from qparity._calls.difference import SIDES, Difference
-from qparity._lockstep.audit import SideRun
 from qparity._native import Phase
+from qparity._quantizers.audit import SideRun
 from qparity._trace import Call, Origin, Run, Version
 
 # Gives the findings of the same step with the compiler off, or None if it cannot be taken again.
@@ -78,6 +78,8 @@ def _hooks_near(side_run: SideRun, layer: str) -> str:
 
 
 def _draws_again(found: Difference, run: Run) -> bool:
-    drawn = {v for v in found.inputs if isinstance(v, Version) and v.origin == Origin.DRAWN and v.draw}
+    drawn = {
+        v for v in found.inputs if isinstance(v, Version) and v.origin == Origin.DRAWN and v.draw
+    }
     phases = [call.place.phase for call in run.calls if not drawn.isdisjoint(call.reads)]
     return set(phases) == {Phase.BACKWARD}

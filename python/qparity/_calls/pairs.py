@@ -10,9 +10,9 @@ import numpy as np
 from qparity._arrays import Array
 from qparity._calls import arrays
 from qparity._keys import ROOT, layer_of, parent_of
-from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._names import Names
 from qparity._native import Entry, Phase
+from qparity._pairing import FOLLOWER, LEADER
 from qparity._trace import ITEM, Origin, Point, Ref, Run, Version, is_short
 from qparity._types import DType, dtype_named, epsilon_of
 

@@ -8,7 +8,7 @@ from qparity import _native
 from qparity._calls import rows
 from qparity._calls.lockstep import CallLockstep
 from qparity._calls.stepper import Mode, Start, Stepper
-from qparity._lockstep.pairing import FOLLOWER, LEADER
+from qparity._pairing import FOLLOWER, LEADER
 from qparity._trace import Run
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from qparity._calls.coverage import some
 from qparity._calls.difference import SIDES, Blame, Difference
 from qparity._keys import LOSS
-from qparity._lockstep.coverage import some
-from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._names import Names
 from qparity._native import Entry, Phase
+from qparity._pairing import FOLLOWER, LEADER
 from qparity._trace import Call, Run
 
 _ROLES = FOLLOWER, LEADER

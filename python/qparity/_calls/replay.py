@@ -11,7 +11,7 @@ import numpy as np
 
 from qparity._calls import arrays
 from qparity._calls.graph import Node, Value, ancestors
-from qparity._lockstep.pairing import FOLLOWER, LEADER
+from qparity._pairing import FOLLOWER, LEADER
 from qparity._trace import Unreplayable, Version
 from qparity._types import wide_type
 

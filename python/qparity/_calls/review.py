@@ -11,6 +11,7 @@ import numpy as np
 
 from qparity import _native
 from qparity._calls import arrays, listing, origin, rows, sharing
+from qparity._calls.coverage import Seen
 from qparity._calls.difference import SIDES, Blame, Difference
 from qparity._calls.findings import Findings
 from qparity._calls.flat import FlatJudge
@@ -21,13 +22,12 @@ from qparity._calls.stepper import Mode, Stepper
 from qparity._causes import explain
 from qparity._causes.case import Case
 from qparity._keys import LOSS_KEY, ROOT, is_within
-from qparity._lockstep.audit import Doubt, SideRun, audit
-from qparity._lockstep.coverage import Seen
-from qparity._lockstep.noise import ABSENT, Row
-from qparity._lockstep.pairing import FOLLOWER, LEADER
-from qparity._lockstep.probes import Prober
 from qparity._names import Names
 from qparity._native import Entry, Phase
+from qparity._pairing import FOLLOWER, LEADER
+from qparity._quantizers.audit import Doubt, SideRun, audit
+from qparity._quantizers.probes import Prober
+from qparity._row import ABSENT, Row
 from qparity._trace import Call, Run
 
 _ROLES = FOLLOWER, LEADER
@@ -277,7 +277,9 @@ class Review:
         side, reason = finding.side, finding.side_reason
         # State that differs only because of an earlier layer would fit a hypothesis of its own.
         follows = flat and found.entry.layer != pair.entry.layer and row.entry is pair.entry
-        if follows or (flat and blame.extra is not None and blame.cause and row.entry is not pair.entry):
+        if follows or (
+            flat and blame.extra is not None and blame.cause and row.entry is not pair.entry
+        ):
             finding.explanation = "no hypothesis explains the numbers"
         else:
             explain(case, finding)

@@ -20,7 +20,7 @@ from qparity._arrays import FLOAT32_EPSILON
 from qparity._calls import arrays, replay
 from qparity._calls.graph import Node, calls_in, real_stretch, stretch
 from qparity._calls.pairs import Anchors, Pair
-from qparity._lockstep.pairing import FOLLOWER, LEADER
+from qparity._pairing import FOLLOWER, LEADER
 from qparity._trace import Call, Ref, Version
 from qparity._types import epsilon_of
 

@@ -15,12 +15,12 @@ from qparity._calls import arrays
 from qparity._calls.pairs import Pair
 from qparity._frameworks.side import Side
 from qparity._keys import ROOT
-from qparity._lockstep.audit import SideRun
-from qparity._lockstep.noise import ABSENT, Row
-from qparity._lockstep.pairing import FOLLOWER, LEADER
-from qparity._lockstep.trace import Trace
+from qparity._module_trace import Trace
 from qparity._names import Names
 from qparity._native import Entry, Phase
+from qparity._pairing import FOLLOWER, LEADER
+from qparity._quantizers.audit import SideRun
+from qparity._row import ABSENT, Row
 from qparity._trace import Point, Run
 from qparity._types import DType, epsilon_of
 

@@ -7,7 +7,7 @@ safe, since Python's own state may go with it. So a check that depends on it can
 from __future__ import annotations
 
 from qparity._calls.pairs import Pair
-from qparity._lockstep.pairing import FOLLOWER, LEADER
+from qparity._pairing import FOLLOWER, LEADER
 from qparity._trace import ELSEWHERE, Call, Run, Version
 
 ADVICE = (

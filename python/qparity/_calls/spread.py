@@ -11,8 +11,8 @@ from qparity._arrays import FLOAT32_EPSILON
 from qparity._calls import arrays, replay
 from qparity._calls.graph import Graph, Node, ancestors, calls_in
 from qparity._calls.pairs import Pair
-from qparity._lockstep.pairing import FOLLOWER
 from qparity._native import Phase
+from qparity._pairing import FOLLOWER
 from qparity._trace import Call, Version
 from qparity._types import epsilon_of
 
@@ -48,13 +48,17 @@ class Spread:
             return [None if row is None else _fitted(pair, role, row) for pair, (row,) in rows]
 
         plain = values(0, 0)
-        self._spreads = {p: arrays.zeros_like(x) for p, x in zip(pairs, plain, strict=True) if x is not None}
+        self._spreads = {
+            p: arrays.zeros_like(x) for p, x in zip(pairs, plain, strict=True) if x is not None
+        }
         for (seed, size), sign in itertools.product(enumerate(_SIZES), (1, -1)):
             size *= sign * self._epsilon * (1 if self._half else 4)
             for pair, a, b in zip(pairs, plain, values(size, seed), strict=True):
                 if a is not None and b is not None:
                     np.maximum(self._spreads[pair], arrays.gap(a, b), out=self._spreads[pair])
-        gradients = (x for p, x in zip(pairs, plain, strict=True) if p.entry.phase == Phase.BACKWARD)
+        gradients = (
+            x for p, x in zip(pairs, plain, strict=True) if p.entry.phase == Phase.BACKWARD
+        )
         self._largest = max((arrays.largest(x) for x in gradients if x is not None), default=0.0)
 
     def bound(self, pair: Pair) -> Any:
@@ -68,7 +72,10 @@ class Spread:
 
     def is_negligible(self, pair: Pair) -> bool:
         """For a gradient: whether it is no more than the rounding errors of the largest."""
-        return arrays.largest(pair.value(FOLLOWER)) < arrays.last_digits(FLOAT32_EPSILON) * self._largest
+        return (
+            arrays.largest(pair.value(FOLLOWER))
+            < arrays.last_digits(FLOAT32_EPSILON) * self._largest
+        )
 
 
 def _fitted(pair: Pair, role: int, row: Any) -> Any:

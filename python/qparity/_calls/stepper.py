@@ -12,9 +12,9 @@ import numpy as np
 
 from qparity._calls.tally import Tally
 from qparity._frameworks.side import Side
-from qparity._lockstep.snapshot import Snapshot
 from qparity._names import Names
 from qparity._reach import reachable, roots_of
+from qparity._snapshot import Snapshot
 from qparity._trace import Dialect, Run
 from qparity._types import DType
 

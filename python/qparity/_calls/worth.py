@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from qparity._calls import arrays, rows
+from qparity._calls.coverage import Seen, some
+from qparity._calls.doubts import lone_state
 from qparity._calls.findings import Findings
 from qparity._calls.judge import Memory
 from qparity._calls.review import Review
 from qparity._calls.tally import Tally
 from qparity._keys import layer_of
-from qparity._lockstep.audit import SideRun
-from qparity._lockstep.coverage import Seen, some
-from qparity._lockstep.doubts import lone_state
-from qparity._lockstep.pairing import FOLLOWER
 from qparity._native import Phase
+from qparity._pairing import FOLLOWER
+from qparity._quantizers.audit import SideRun
 from qparity._trace import ELSEWHERE, Run
 
 

@@ -12,9 +12,9 @@ from qparity._calls.difference import SIDES, Blame, Difference
 from qparity._calls.graph import Node
 from qparity._calls.pairs import Pair
 from qparity._calls.rounding import Rounding
-from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._names import Names
 from qparity._native import Entry, Phase
+from qparity._pairing import FOLLOWER, LEADER
 from qparity._trace import OPTIMIZER, Call, Run, Version
 
 

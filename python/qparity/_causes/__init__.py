@@ -13,9 +13,9 @@ from qparity import _native
 from qparity._causes import converted, gradients, modules, state
 from qparity._causes.case import Case, Cause
 from qparity._keys import parent_of
-from qparity._lockstep.audit import consult
-from qparity._lockstep.noise import ABSENT
 from qparity._native import Phase
+from qparity._quantizers.audit import consult
+from qparity._row import ABSENT
 
 
 def _referee(case: Case) -> Cause | None:

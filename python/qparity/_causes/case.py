@@ -9,9 +9,9 @@ from collections.abc import Callable
 import numpy as np
 
 from qparity._arrays import Array
-from qparity._lockstep.audit import SideRun
-from qparity._lockstep.noise import Row
-from qparity._lockstep.pairing import class_name
+from qparity._pairing import class_name
+from qparity._quantizers.audit import SideRun
+from qparity._row import Row
 
 
 @dataclasses.dataclass

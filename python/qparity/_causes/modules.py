@@ -11,9 +11,9 @@ from typing import Any
 from qparity._arrays import same
 from qparity._causes.case import Case, Cause, close
 from qparity._keys import ROOT, parent_of
-from qparity._lockstep.audit import SideRun
-from qparity._lockstep.pairing import class_name
 from qparity._native import Phase
+from qparity._pairing import class_name
+from qparity._quantizers.audit import SideRun
 
 _BOOKKEEPING = r".*name.*|inplace|_built|_is_full_backward_hook|_cast_to_low_precision"
 _BY_ATTRIBUTE = {

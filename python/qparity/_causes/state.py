@@ -11,9 +11,9 @@ import numpy as np
 from qparity._arrays import Array, is_float, largest, same
 from qparity._causes.case import Case, Cause, close
 from qparity._keys import is_within, layer_of, name_of
-from qparity._lockstep.audit import SideRun
-from qparity._lockstep.pairing import class_name
 from qparity._native import Phase
+from qparity._pairing import class_name
+from qparity._quantizers.audit import SideRun
 
 
 def start(case: Case) -> Cause | None:

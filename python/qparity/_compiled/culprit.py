@@ -33,7 +33,9 @@ def blame(execution: Execution, fault: Fault) -> Call:
         if (alone := _fault_in(execution, fault, nodes, every_value=True)) is not None:
             call = alone.call
             finding.compiler_pass = f"lowering of {interpreter.name_of(nodes[call])}"
-            finding.pass_reason = "its graph is right, and the op is wrong when compiled unfused too"
+            finding.pass_reason = (
+                "its graph is right, and the op is wrong when compiled unfused too"
+            )
         elif not is_external(kernel):
             finding.compiler_pass = "code generation"
             finding.pass_reason = f"{_RIGHT_GRAPH}, though each op is right when compiled unfused"

@@ -121,7 +121,9 @@ class Execution:
         template = self.template
         if len(outputs) != len(template.outputs):
             raise Opaque("it has other outputs than its graph")
-        for call, (place, placed, kernel) in zip(template.calls, self._places(modules), strict=True):
+        for call, (place, placed, kernel) in zip(
+            template.calls, self._places(modules), strict=True
+        ):
             self._add(call, place, placed, kernel)
         self._tie(inputs, outputs)
         wrapper = self.program.wrapper
@@ -251,7 +253,9 @@ class Execution:
                 self._store(Stored(ref, self._kept(row)))
         pairs = [(t, self.ref(r)) for t, r in zip(outputs, template.outputs, strict=True) if r]
         # Any other output in an input's memory has taken that over.
-        covered = {storages.address(t) for t, r in pairs if ends.get(storages.address(t)) is r.version}
+        covered = {
+            storages.address(t) for t, r in pairs if ends.get(storages.address(t)) is r.version
+        }
         started = set()
         for tensor, ref in sorted(pairs, key=lambda pair: -pair[0].numel()):
             if (address := storages.address(tensor)) not in covered:

@@ -314,7 +314,11 @@ def passes_alone(
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(compile_fx, "_compile_fx_inner", compile_inner))
-        stack.enter_context(mock.patch.object(_module("_inductor.graph").GraphLowering, "run", stop))
+        stack.enter_context(
+            mock.patch.object(_module("_inductor.graph").GraphLowering, "run", stop)
+        )
         for name in ("apply_gm_pass", "apply_graph_pass"):
-            stack.enter_context(mock.patch.object(observer, name, choosing(getattr(observer, name))))
+            stack.enter_context(
+                mock.patch.object(observer, name, choosing(getattr(observer, name)))
+            )
         yield

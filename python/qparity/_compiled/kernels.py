@@ -169,7 +169,10 @@ class KernelCheck:
                 call.kernel = stored.kernel or call.kernel
                 fault = Fault(call, examined.finding, region, rows)
         unknown = span.unknown()
-        if unknown is not None and 2 * int((unknown & ~stored.value.isnan()).sum()) > unknown.numel():
+        if (
+            unknown is not None
+            and 2 * int((unknown & ~stored.value.isnan()).sum()) > unknown.numel()
+        ):
             # Ties among indices are common, and their values are held to their own spans.
             self.unchecked = self.unchecked or (call if stored.value.is_floating_point() else None)
         self._adopt(stored, None if fault else span)
@@ -278,7 +281,8 @@ class KernelCheck:
             each
             for each in self._externals
             if (each.name, each.shapes) == (call.name, shapes)
-            if not self._reads or any(u and x is not None for u, x in zip(unknown, each.operands, strict=True))
+            if not self._reads
+            or any(u and x is not None for u, x in zip(unknown, each.operands, strict=True))
         ]
         if not alike or call.written:
             return
@@ -286,7 +290,11 @@ class KernelCheck:
 
         def distance(external: External) -> float:
             pairs = zip(external.operands, middles, strict=True)
-            return sum(float((a.double() - b.double()).abs().nan_to_num(0, 0).sum()) for a, b in pairs if a is not None)
+            return sum(
+                float((a.double() - b.double()).abs().nan_to_num(0, 0).sum())
+                for a, b in pairs
+                if a is not None
+            )
 
         external = min(alike, key=distance)
         self._externals = [each for each in self._externals if each is not external]

@@ -80,7 +80,9 @@ def _as_computed(operation: Operation) -> Operation:
         factors = {"self": arguments["other"], "other": arguments["alpha"]}
         if isinstance(factors["self"], Span):
             types_of = {"self": operation.types["other"]}
-            arguments["other"] = span_of(Operation(_aten.mul.Tensor, "mul", factors, types_of, [dtype]))
+            arguments["other"] = span_of(
+                Operation(_aten.mul.Tensor, "mul", factors, types_of, [dtype])
+            )
         else:
             arguments["other"] = math.prod(factors.values())
         arguments["alpha"] = 1
@@ -90,7 +92,9 @@ def _as_computed(operation: Operation) -> Operation:
             if own != torch.bool and (own.itemsize > dtype.itemsize or not own.is_floating_point):
                 arguments[key] = value.maybe_rounded(dtype)
         elif type(value) in (int, float) and key not in ("decimals", "exponent", "alpha"):
-            rounded = (torch.tensor(value, dtype=torch.float64).to(each) for each in (torch.float32, dtype))
+            rounded = (
+                torch.tensor(value, dtype=torch.float64).to(each) for each in (torch.float32, dtype)
+            )
             options = [value, *filter(math.isfinite, map(float, rounded))]
             if min(options) < max(options):
                 arguments[key] = Span(min(options), max(options))
@@ -115,7 +119,10 @@ def _ends(operation: Operation) -> Span:
     values = [operation.at(lambda x: x.low, **dict(zip(loose, c, strict=True))) for c in corners]
     first = loose.get("self")
     if first is not None and len(operation.types) == 1 and torch.is_tensor(first.low):
-        if name not in ("mul", "sub", "div", "neg", *_COMPARISONS) and first.low.dtype != torch.bool:
+        if (
+            name not in ("mul", "sub", "div", "neg", *_COMPARISONS)
+            and first.low.dtype != torch.bool
+        ):
             # An even function turns at 0.
             turn = torch.zeros_like(first.low).clamp(first.low, first.high)
             values.append(operation.at(lambda x: x.low, self=turn))

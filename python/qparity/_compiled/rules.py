@@ -217,7 +217,9 @@ def _products(operation: Operation) -> list[Span]:
 def _variance(operation: Operation) -> list[Span]:
     arguments, x = operation.arguments, operation.arguments["self"]
     named = {"self": x, "dim": arguments.get("dim"), "keepdim": arguments["keepdim"], "dtype": None}
-    average = dataclasses.replace(operation, op=torch.ops.aten.mean.dim, name="mean", arguments=named)
+    average = dataclasses.replace(
+        operation, op=torch.ops.aten.mean.dim, name="mean", arguments=named
+    )
     mean, variance = _rising(average), results_in(operation.at(Span.middle))[0]
     count = x.low.numel() // max(variance.numel(), 1)
     correction = arguments.get("correction")
@@ -227,7 +229,9 @@ def _variance(operation: Operation) -> list[Span]:
     moved = average.at(lambda each: each.radius().square_()).mul_(factor).sqrt_()
     moved += mean.magnitude() * (8 * epsilon)
     share = (min(count, 4096) / 4 if operation.careful else 0) + 8 + min(math.sqrt(count), 32)
-    span = Span((variance.sqrt() - moved).clamp_(min=0).square_(), (variance.sqrt() + moved).square_())
+    span = Span(
+        (variance.sqrt() - moved).clamp_(min=0).square_(), (variance.sqrt() + moved).square_()
+    )
     return [span.off_by(share * epsilon), mean]
 
 
@@ -287,7 +291,9 @@ def _sampled(operation: Operation) -> list[Span]:
         elif middle.is_floating_point():
             spread = hull([middle.double(), *others]).radius()
             # It may round to a half type inside, as attention does.
-            floor = (2 * coarsest if coarsest > 2.0**-20 else 32 * coarsest) * tensors.largest(middle)
+            floor = (2 * coarsest if coarsest > 2.0**-20 else 32 * coarsest) * tensors.largest(
+                middle
+            )
             found.append(Span.of(middle).plus_or_minus(4 * (spread + spread.nanmean()) + floor))
         else:
             moved = hull([middle, *others])

@@ -104,7 +104,9 @@ class Stages:
         from torch._inductor.decomposition import select_decomp_table
 
         def traced(**options: Any) -> Backend:
-            backend: Backend = aot_autograd(fw_compiler=_boxed, keep_inference_input_mutations=True, **options)
+            backend: Backend = aot_autograd(
+                fw_compiler=_boxed, keep_inference_input_mutations=True, **options
+            )
             return backend
 
         if not self._differs(self._without(None)):
@@ -246,7 +248,10 @@ def _copies(inputs: list[Any], cast: Callable[[Any], Any]) -> tuple[list[Any], l
 def _boxed(graph: Any, _: list[Any]) -> Any:
     def run(inputs: list[Any]) -> Any:
         def call(node: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-            if interpreter.name_of(node).startswith("prims.inductor_") and "stride" not in node.name:
+            if (
+                interpreter.name_of(node).startswith("prims.inductor_")
+                and "stride" not in node.name
+            ):
                 return node.target(*args, **kwargs)
             return interpreter.apply(node.target, args, kwargs)
 

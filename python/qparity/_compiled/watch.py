@@ -73,7 +73,9 @@ class CompilerWatch:
             except Opaque as error:
                 why = str(error)
             written = inductor.written_inputs(compiled)
-            given = [self._take(each, written is None or i in written) for i, each in enumerate(kept)]
+            given = [
+                self._take(each, written is None or i in written) for i, each in enumerate(kept)
+            ]
         if self._run.failure:
             return call(inputs)
         state = torch.get_rng_state()

@@ -35,7 +35,9 @@ def is_compiled(function: Any) -> bool:
 
 def _runs_compiled(module: Any) -> bool:
     in_place = getattr(module, "_compiled_call_impl", None) is not None
-    return "_orig_mod" in module._modules or in_place or is_compiled(getattr(module, "forward", None))
+    return (
+        "_orig_mod" in module._modules or in_place or is_compiled(getattr(module, "forward", None))
+    )
 
 
 class DynamoSide(TorchSide):

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from qparity._frameworks.side import Side
-from qparity._lockstep.pairing import FOLLOWER, LEADER, Pairing
 from qparity._names import Names
 from qparity._native import Phase
 from qparity._paddle import meeting
 from qparity._paddle.timeline import Timeline
+from qparity._pairing import FOLLOWER, LEADER, Pairing
 from qparity._trace import Run
 
 # PyTorch's names for the optimizers' slots that mean the same.

@@ -9,7 +9,6 @@ import numpy as np
 from qparity._arrays import FLOAT32_EPSILON
 from qparity._calls import arrays
 from qparity._keys import is_within, layer_of, numbered
-from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._names import Names
 from qparity._native import Phase
 from qparity._paddle import tensors
@@ -17,6 +16,7 @@ from qparity._paddle.alignment import Alignment
 from qparity._paddle.recorder import Visit
 from qparity._paddle.stand_ins import StandIn
 from qparity._paddle.timeline import Timeline, gradient_point
+from qparity._pairing import FOLLOWER, LEADER
 from qparity._trace import Origin, Point, Ref, Run
 
 _ROLES = FOLLOWER, LEADER

@@ -9,18 +9,18 @@ from typing import Any
 
 import paddle
 
+from qparity._batch import split_batch
 from qparity._calls.stepper import Mode, Start, within_reach
 from qparity._calls.tally import Tally
 from qparity._frameworks.paddle_side import dygraph_only, nothing_made_static
 from qparity._frameworks.side import Side
 from qparity._keys import LOSS
-from qparity._lockstep.pairing import FOLLOWER
-from qparity._lockstep.player import split_batch
 from qparity._names import Names
 from qparity._paddle import across, meeting, tensors
 from qparity._paddle.dialect import PADDLE
 from qparity._paddle.timeline import PaddleRun, Timeline
 from qparity._paddle.watcher import Watcher, is_trained
+from qparity._pairing import FOLLOWER
 from qparity._trace import Dialect, Run
 from qparity._types import DType
 

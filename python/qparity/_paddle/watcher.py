@@ -13,8 +13,7 @@ from qparity._calls import arrays
 from qparity._calls.masks import Masks
 from qparity._frameworks.side import Side
 from qparity._keys import LOSS, ROOT, escaped, map_inputs, numbered
-from qparity._lockstep.pairing import FOLLOWER, LEADER
-from qparity._lockstep.trace import StockCall
+from qparity._module_trace import StockCall
 from qparity._names import Names
 from qparity._native import Phase
 from qparity._outputs import leaves
@@ -25,6 +24,7 @@ from qparity._paddle.py_layers import PyLayers
 from qparity._paddle.recorder import Border, Recorder, Visit
 from qparity._paddle.storages import memory_of
 from qparity._paddle.timeline import PaddleRun, Timeline
+from qparity._pairing import FOLLOWER, LEADER
 from qparity._trace import OPTIMIZER, Origin, Place, Point, Ref, Run, Version
 from qparity._types import dtype_named
 

@@ -14,8 +14,8 @@ from qparity._calls.graph import Node, Value, calls_in, real_stretch, stretch
 from qparity._calls.pairs import Anchors, Pair
 from qparity._calls.rounding import Rounding
 from qparity._keys import name_of
-from qparity._lockstep.pairing import FOLLOWER
 from qparity._native import Phase
+from qparity._pairing import FOLLOWER
 from qparity._trace import OPTIMIZER, Call, Version
 from qparity._types import DType, epsilon_of
 

@@ -8,15 +8,15 @@ from typing import Any
 
 from qparity import _native
 from qparity._arrays import TF32_EPSILON, Array, is_float, same
+from qparity._calls.blanks import EMPTY, has_gradient, has_output
+from qparity._calls.coverage import some
 from qparity._calls.lockstep import INTERVAL
 from qparity._calls.tally import Tally
 from qparity._frameworks.side import Side
 from qparity._keys import ROOT, layer_of, name_of
-from qparity._lockstep.blanks import EMPTY, has_gradient, has_output
-from qparity._lockstep.coverage import some
-from qparity._lockstep.pairing import Pairing
 from qparity._names import Names
 from qparity._native import Entry, Phase
+from qparity._pairing import Pairing
 from qparity._recording import steps
 from qparity._recording.following import Following
 from qparity._recording.front_end import front_end

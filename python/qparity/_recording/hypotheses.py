@@ -16,8 +16,8 @@ import numpy as np
 from qparity._calls import arrays, replay
 from qparity._calls.difference import Blame
 from qparity._calls.graph import Node
-from qparity._lockstep.pairing import FOLLOWER, LEADER
 from qparity._native import Phase
+from qparity._pairing import FOLLOWER, LEADER
 from qparity._recording.bounds import Stretch
 from qparity._trace import Call, Ref, Version
 

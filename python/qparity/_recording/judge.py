@@ -15,14 +15,14 @@ from qparity._calls import arrays, replay
 from qparity._calls.pairs import Pair
 from qparity._calls.wrong_calls import WrongCalls
 from qparity._keys import ROOT, is_within, layer_of, name_of, parent_of
-from qparity._lockstep.noise import ABSENT, Row
-from qparity._lockstep.pairing import FOLLOWER
 from qparity._names import Names
 from qparity._native import Entry, Phase
+from qparity._pairing import FOLLOWER
 from qparity._recording import hypotheses
 from qparity._recording.bounds import Starts, Stretch, whole_bounds
 from qparity._recording.leader import LeaderStep
 from qparity._recording.taps import Taken
+from qparity._row import ABSENT, Row
 from qparity._trace import Call, Geometry, Held, Origin, Point, Ref, Run, Version
 from qparity._types import DType, dtype_named
 

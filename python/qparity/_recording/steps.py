@@ -14,9 +14,9 @@ import numpy as np
 from qparity._arrays import Array
 from qparity._frameworks.side import Side
 from qparity._keys import ROOT, layer_of
-from qparity._lockstep.noise import Row
 from qparity._native import Entry, Phase
 from qparity._recording.taps import Taken, Taps
+from qparity._row import Row
 
 
 class NotCalled(ValueError):

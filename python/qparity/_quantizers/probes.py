@@ -16,12 +16,12 @@ import numpy as np
 from qparity._arrays import Array, is_whole, largest, same
 from qparity._causes.modules import settings_of
 from qparity._keys import is_within, layer_of, name_of
-from qparity._lockstep.audit import Doubt, SideRun
-from qparity._lockstep.bench import VALUES, Bench, layouts
-from qparity._lockstep.noise import Row
-from qparity._lockstep.pairing import class_name
 from qparity._native import Entry, Phase
+from qparity._pairing import class_name
+from qparity._quantizers.audit import Doubt, SideRun
+from qparity._quantizers.bench import VALUES, Bench, layouts
 from qparity._restore import restoring_closures
+from qparity._row import Row
 
 _LEAST_TIES = 120
 _TIE_RULES: dict[str, Callable[[Array], Array]] = {

@@ -10,9 +10,9 @@ import numpy as np
 
 from qparity._arrays import Array, is_whole
 from qparity._keys import ROOT, is_within, layer_of, map_outputs, name_of
-from qparity._lockstep.audit import SideRun
-from qparity._lockstep.pairing import LEADER
-from qparity._lockstep.snapshot import Snapshot
+from qparity._pairing import LEADER
+from qparity._quantizers.audit import SideRun
+from qparity._snapshot import Snapshot
 
 VALUES = 2048
 _MOST_CHANNELS = 128

@@ -1,4 +1,4 @@
-"""The tensors of one run, as arrays."""
+"""One side's step by its modules, as the referee, the probes and the hypotheses take it."""
 
 from __future__ import annotations
 

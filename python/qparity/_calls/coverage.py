@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from qparity._lockstep.blanks import Blanks
-from qparity._lockstep.probes import Prober
+from qparity._calls.blanks import Blanks
+from qparity._quantizers.probes import Prober
 
 
 @dataclasses.dataclass

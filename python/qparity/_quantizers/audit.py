@@ -12,8 +12,8 @@ from qparity import _native
 from qparity._arrays import FLOAT32_EPSILON, Array, floats
 from qparity._frameworks.side import Side, Stock
 from qparity._keys import ROOT, numbered, state_key
-from qparity._lockstep.pairing import LEADER, Pairing
-from qparity._lockstep.trace import Trace
+from qparity._module_trace import Trace
+from qparity._pairing import LEADER, Pairing
 
 # Is told the key of a tensor that could not be tested, and why.
 Doubt = Callable[[str, str], None]

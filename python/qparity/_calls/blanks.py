@@ -9,8 +9,8 @@ import numpy as np
 
 from qparity._arrays import Array
 from qparity._keys import LOSS_KEY
-from qparity._lockstep.noise import Row
 from qparity._native import Phase
+from qparity._row import Row
 
 _ADVICE = "look for NaN in the data, or lower the learning rate"
 EMPTY = "all that the model returned was empty; give it batches with examples in them"

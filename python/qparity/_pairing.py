@@ -10,7 +10,7 @@ from typing import Any
 from qparity._arrays import Array, same
 from qparity._frameworks.side import Side
 from qparity._keys import ROOT, layer_of, name_of, parent_of
-from qparity._lockstep.trace import Trace
+from qparity._module_trace import Trace
 
 # The leader runs first and adopts nothing. Keys and layers go by the follower's names.
 FOLLOWER, LEADER = 0, 1

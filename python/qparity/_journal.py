@@ -13,7 +13,7 @@ import numpy as np
 from qparity import _folder, _native
 from qparity._arrays import Array, native, numpy_type, same
 from qparity._frameworks.side import Side
-from qparity._lockstep.noise import ABSENT, Row
+from qparity._row import ABSENT, Row
 
 Stored = tuple[str, Array, str]
 
