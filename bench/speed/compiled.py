@@ -64,7 +64,6 @@ def checked(case: Case) -> dict[str, float]:
     with mock.patch.object(CallLockstep, "_judge", timed):
         case.check(models, race())
     usual = statistics.median(plain[1:])
-    print([round(each / usual, 1) for each in steps], usual, file=sys.stderr)
     return {
         "first": steps[0] - judging[0],
         "examination": judging[0] / usual,

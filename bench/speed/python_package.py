@@ -1,18 +1,17 @@
-"""What qparity.Recorder and qparity.check cost on ResNet-18 with QAT, as a Markdown table.
+"""What qparity.Recorder costs on ResNet-18 with QAT, as a Markdown table.
 
 Watched and unwatched steps take turns in one process, and the table has their medians. The first
-step, which compiles, probes and records more, has a column of its own.
+step, which records more, has a column of its own.
 """
 
 import argparse
 import contextlib
 import copy
-import functools
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -45,17 +44,16 @@ class Trainer:
 class Race:
     """Hands out batches, and times what is done with each beside a step of `unwatched`."""
 
-    def __init__(self, batches: list[Batch], *unwatched: Any) -> None:
+    def __init__(self, batches: list[Batch], unwatched: Any) -> None:
         self._batches = batches
-        self._trainers = [Trainer(model) for model in unwatched]
+        self._trainer = Trainer(unwatched)
         self._plain: list[float] = []
         self._watched: list[float] = []
 
     def __iter__(self) -> Iterator[Batch]:
         for batch in self._batches:
             with timed(self._plain):
-                for trainer in self._trainers:
-                    trainer.step(batch)
+                self._trainer.step(batch)
             with timed(self._watched):
                 yield batch
 
@@ -84,30 +82,8 @@ def record(model: Any, batches: list[Batch]) -> str:
     return race.row("`Recorder`, default capture", "1.10")
 
 
-def check(name: str, convert: Callable[[Any], Any], model: Any, batches: list[Batch]) -> str:
-    def pair() -> tuple[Any, Any]:
-        return copy.deepcopy(model), convert(copy.deepcopy(model))
-
-    race = Race(batches, *pair())
-    qparity.check(*pair(), race, loss=F.cross_entropy, optimizer=sgd).assert_agree()
-    return race.row(f"`check` against {name}", "3")
-
-
-ROWS: dict[str, Callable[[Any, list[Batch]], str]] = {
-    "recorder": record,
-    "inductor": functools.partial(check, "inductor", torch.compile),
-}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--rows",
-        nargs="+",
-        choices=ROWS,
-        default=["recorder"],
-        help="inductor first compiles for minutes (default: %(default)s)",
-    )
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--steps", type=int, default=4, help="after the first")
     parser.add_argument("--threads", type=int, default=1)
@@ -125,8 +101,7 @@ def main() -> None:
         "| Work | Unwatched step | Watched step | Ratio | Target | First step |\n"
         "|---|---|---|---|---|---|"
     )
-    for name in options.rows:
-        print(ROWS[name](model, batches), flush=True)
+    print(record(model, batches))
 
 
 if __name__ == "__main__":

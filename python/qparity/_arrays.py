@@ -65,21 +65,6 @@ def largest(array: Array) -> float:
     return float(np.max(np.abs(array), where=np.isfinite(array), initial=0))
 
 
-def gap(a: Array, b: Array) -> Array:
-    """|a - b| in float32, and 0 where that is not finite."""
-    if a.dtype == b.dtype and a.dtype.kind in "iu":
-        apart = np.subtract(np.maximum(a, b), np.minimum(a, b), dtype=np.uint64, casting="unsafe")
-        return np.where(
-            apart > 2**24, np.nextafter(floats(apart), np.float32("inf")), floats(apart)
-        )
-    with np.errstate(invalid="ignore", over="ignore"):
-        result = np.asarray(floats(a) - floats(b))
-    np.abs(result, out=result)
-    if not np.isfinite(result.max(initial=0)):
-        np.nan_to_num(result, copy=False, posinf=0)
-    return result
-
-
 def shaped_like(array: Array, like: Array) -> Array:
     """Axes of length 1 are a matter of taste: a scale may be [], [1], [C] or [C, 1]."""
     if array.shape != like.shape and array.squeeze().shape == like.squeeze().shape:

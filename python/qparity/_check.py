@@ -149,7 +149,7 @@ def make_rules(
         rules.tolerate(_as_stored(pattern), *pair)
     for pattern, reason in (accept or {}).items():
         if rules.accept(_as_stored(pattern), reason) and not causes:
-            raise ValueError(f"a Recorder names no causes, so leave the cause out of {pattern!r}")
+            raise ValueError(f"a Recorder accepts by place, so leave the cause out of {pattern!r}")
     return rules
 
 

@@ -69,7 +69,7 @@ class Result:
         lines: Sequence[tuple[str, str]] = (),
         by_layer: bool = True,
     ) -> None:
-        """`by_layer` is false if the models were judged whole, where no layer can be accepted."""
+        """`by_layer` says whether to suggest a rule that accepts the finding's layer and cause."""
         verdict.conclude()
         self._json = verdict.json()
         fields = self.to_dict()

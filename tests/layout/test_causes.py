@@ -17,7 +17,10 @@ def test_the_manual_has_a_mend_for_each_cause_and_no_other():
 
 def test_each_cause_has_a_hypothesis():
     code = "".join(path.read_text() for path in (ROOT / "compare").rglob("*.cc"))
-    assert set(re.findall(r"cause::(k\w+)", code)) == {*NAMES, "kAll"}
+    python = "".join(path.read_text() for path in (ROOT / "python").rglob("*.py"))
+    names = {cause: name for name, cause in re.findall(r'char (k\w+)\[\] = "(.+)"', TABLE)}
+    in_python = {names[each] for each in re.findall(r'\.cause = "([a-z-]+)"', python)}
+    assert set(re.findall(r"cause::(k\w+)", code)) | in_python == {*NAMES, "kAll"}
 
 
 def test_a_rule_can_name_each_cause():

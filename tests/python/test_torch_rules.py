@@ -64,7 +64,7 @@ def test_rules_that_matched_nothing_are_named():
 def test_a_cause_that_cannot_be_checked_is_refused(tmp_path):
     with pytest.raises(ValueError, match='did you mean "moving-rate"'):
         check(*planted(), accept={"fc1[moving-rat]": "x"})
-    with pytest.raises(ValueError, match="names no causes"):
+    with pytest.raises(ValueError, match="leave the cause out"):
         qparity.Recorder(tmp_path / "a.h5", Net(), accept={"fc1[moving-rate]": "x"})
 
 

@@ -52,6 +52,7 @@ inline constexpr char kBiasDropped[] = "bias-dropped";
 inline constexpr char kWrongOperand[] = "wrong-operand";
 inline constexpr char kBufferReused[] = "buffer-reused";
 inline constexpr char kCallsMerged[] = "stateful-calls-merged";
+inline constexpr char kMaskRedrawn[] = "mask-redrawn";
 
 // Optimizers
 inline constexpr char kOptimizerSetting[] = "optimizer-setting";
@@ -63,16 +64,16 @@ inline constexpr char kUpdateSkipped[] = "update-skipped";
 inline constexpr char kSettingsDiffer[] = "settings-differ";
 
 inline constexpr std::array kAll = {
-    kStartValues,        kStateNotStored,       kStatisticsTrained,  kUpdatedInEval,
-    kNotUpdated,         kUpdatedTwice,         kSwitchMistimed,     kMovingRate,
-    kRangeIncludesZero,  kScaleFormula,         kLeftInFloat,        kStaleScale,
-    kTieRounding,        kRoundingMode,         kLevelRange,         kClampMissing,
-    kInfinity,           kUndeclaredArithmetic, kGradientDropped,    kGradientClipped,
-    kGradientNotClipped, kGradientScaled,       kPartDropped,        kAttributeChanged,
-    kModeFrozen,         kExclusionMissed,      kHookLost,           kHookRanTwice,
-    kHookMoved,          kOperandScaled,        kLowPrecision,       kSumCutShort,
-    kBiasDropped,        kWrongOperand,         kBufferReused,       kCallsMerged,
-    kOptimizerSetting,   kOptimizerFormula,     kOptimizerStateLost, kUpdateSkipped,
-    kSettingsDiffer};
+    kStartValues,        kStateNotStored,       kStatisticsTrained, kUpdatedInEval,
+    kNotUpdated,         kUpdatedTwice,         kSwitchMistimed,    kMovingRate,
+    kRangeIncludesZero,  kScaleFormula,         kLeftInFloat,       kStaleScale,
+    kTieRounding,        kRoundingMode,         kLevelRange,        kClampMissing,
+    kInfinity,           kUndeclaredArithmetic, kGradientDropped,   kGradientClipped,
+    kGradientNotClipped, kGradientScaled,       kPartDropped,       kAttributeChanged,
+    kModeFrozen,         kExclusionMissed,      kHookLost,          kHookRanTwice,
+    kHookMoved,          kOperandScaled,        kLowPrecision,      kSumCutShort,
+    kBiasDropped,        kWrongOperand,         kBufferReused,      kCallsMerged,
+    kMaskRedrawn,        kOptimizerSetting,     kOptimizerFormula,  kOptimizerStateLost,
+    kUpdateSkipped,      kSettingsDiffer};
 
 }  // namespace qparity::cause
