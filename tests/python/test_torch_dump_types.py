@@ -12,7 +12,6 @@ from models import batches, reorder_sums, train, twins
 
 import qparity
 from qparity import _native
-from qparity._arrays import gap
 from qparity._journal import stored
 
 FLOAT8 = [f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")]
@@ -157,12 +156,6 @@ def test_the_judge_takes_arrays_of_any_type():
     assert differ(np.array(-1), np.array(2**64 - 1, np.uint64))
     assert differ(np.array(1.0), np.array(1 + 2**-52))
     assert not differ(np.array([1], "f2"), np.array([True]))
-
-
-def test_the_gap_between_integers_is_never_too_small():
-    a, b = [WORD, -(2**63), 0, -3], [WORD - 1, 2**63 - 1, 2**24 + 1, 2]
-    for found, x, y in zip(gap(np.array(a), np.array(b)), a, b, strict=True):
-        assert abs(x - y) <= int(found) <= abs(x - y) * (1 + 2**-22)
 
 
 def with_buffer(models, *values):

@@ -232,7 +232,7 @@ class FlatJudge(StepJudge):
         if pair.fits and (drawn := self._first_with_own_draw(pair, role)) and not blame.cause:
             blame.calls[role], blame.extra = drawn, role
         call, other = blame.calls[role], blame.calls[1 - role]
-        known = call is not None and (call.placed or call.place.layer not in (ROOT, LOSS))
+        known = call is not None and _is_placed(call)
         if call is not None and known and (blame.extra == role or self._role is None):
             layer = self._names.layer(role, call.place.layer)
         elif other is not None and pair.key not in self._layers and _is_of_no_border(pair):
@@ -245,6 +245,12 @@ class FlatJudge(StepJudge):
         inputs = {*calls_in(nodes), *(node.version for node in nodes if node.version)}
         entry = Entry(pair.entry.key, layer, pair.entry.phase)
         return Difference(entry, finding, blame, pair, inputs)
+
+
+def _is_placed(call: Call) -> bool:
+    """A backward call without a twin has only taken the layer of a neighbour."""
+    inner = call.place.layer not in (ROOT, LOSS)
+    return inner or (call.placed and call.place.phase != Phase.BACKWARD)
 
 
 def _is_of_no_border(pair: Pair) -> bool:

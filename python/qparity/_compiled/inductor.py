@@ -10,6 +10,7 @@ import contextlib
 import copy
 import dataclasses
 import importlib
+import operator
 import re
 import sys
 import types
@@ -188,8 +189,8 @@ class Hooks:
         self._watch_inductor()
         # Without it a finding only lacks its pass.
         with contextlib.suppress(Exception):
-            kept = [_example(each) for each in inputs]
-            copied = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))
+            copied, held = _without_state(graph)
+            kept = [_example(each) for each in (*inputs, *held)]
             modes = torch.is_grad_enabled(), torch._C._is_any_autocast_enabled()
             self._captures.append(Capture(copied, kept, output.compiler_fn, *modes))
         return original(output, graph, inputs, **kwargs)
@@ -236,6 +237,22 @@ def _own_output_strides() -> contextlib.AbstractContextManager[Any]:
     if context is None or context.output_strides is None:
         return contextlib.nullcontext()
     return mock.patch.object(context, "output_strides", [])
+
+
+def _without_state(module: Any) -> tuple[Any, list[Any]]:
+    """A copy that takes the tensors which it held, such as an optimizer's, as its last inputs."""
+    graph, held = copy.deepcopy(module.graph), {}
+    first = next(each for each in graph.nodes if each.op != "placeholder")
+    with graph.inserting_before(first):
+        for node in graph.find_nodes(op="get_attr"):
+            if torch.is_tensor(tensor := operator.attrgetter(node.target)(module)):
+                if node.target not in held:
+                    held[node.target] = graph.placeholder(f"held_{len(held)}"), tensor
+                node.replace_all_uses_with(held[node.target][0])
+    for node in graph.find_nodes(op="get_attr"):
+        if node.target in held:
+            graph.erase_node(node)
+    return torch.fx.GraphModule(module, graph), [tensor for _, tensor in held.values()]
 
 
 def _example(value: Any) -> Any:
