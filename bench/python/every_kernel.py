@@ -1,5 +1,5 @@
-"""Makes one result of one of Inductor's kernels wrong at a time, and counts how often the check names
-that kernel, its layer and the side. Then it runs the same model without a fault."""
+"""Makes one result of one of Inductor's kernels wrong at a time, and counts how often the check
+names that kernel, its layer and the side. Then it runs the same model without a fault."""
 
 import argparse
 import contextlib

@@ -221,9 +221,10 @@ def test_near_ties_have_a_budget_between_eager_models():
 def after_each_kernel(change):
     with contextlib.ExitStack() as stack:
         for module in PyCodeCache.modules:
-            for name in [each for each in vars(module) if each.startswith("cpp_fused")]:
+            kernels = {k: v for k, v in vars(module).items() if k.startswith("cpp_fused")}
+            for name, sound in kernels.items():
 
-                def kernel(*args, name=name, sound=getattr(module, name)):
+                def kernel(*args, name=name, sound=sound):
                     sound(*args)
                     with torch._C._DisableTorchDispatch():
                         change(name, args)

@@ -33,7 +33,8 @@ class Draws:
                     self._waiting.setdefault(ref.version, (ref, call))
 
     def taken(self, own: Ref, theirs: Ref | None) -> None:
-        if theirs is not None and self._waiting.pop(theirs.version, None):
+        if theirs is not None and theirs.version in self._waiting:
+            del self._waiting[theirs.version]
             own.version.draw = theirs.version.draw = ()
 
     def in_place_of(self, own: Ref, identity: Any) -> Any:

@@ -194,7 +194,7 @@ class StepJudge:
         return None if finding is None else self._other_values(pair, finding, gap)
 
     def _is_judged(self, pair: Pair) -> bool:
-        """Where nothing is adopted, a tensor that was let through differs under its next name too."""
+        """Where nothing is adopted, what was let through differs under its next name too."""
         versions = tuple(pair.ref(role).version for role in _ROLES)
         if self._adopts or self._judged.setdefault(versions, pair).key == pair.key:
             return False

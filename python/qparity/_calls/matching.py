@@ -172,8 +172,8 @@ class Matching:
                 for ref in self._views(version, point.ref):
                     if (distance := _distance(target, ref.view(row))) < best[0]:
                         best = distance, ref, row
-            if (ref := best[1]) is not None:
-                yield self._point_at(point, ref, best[2])
+            if best[1] is not None:
+                yield self._point_at(point, best[1], best[2])
 
     def _views(self, version: Version, like: Ref) -> Iterator[Ref]:
         """The ways to see it in that shape."""

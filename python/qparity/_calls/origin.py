@@ -1,4 +1,4 @@
-"""Who brought a difference in meaning into a compiled side: its author, or a stage of the compiler."""
+"""Who brought a difference in meaning into a compiled side: its author, or a compiler's stage."""
 
 from __future__ import annotations
 

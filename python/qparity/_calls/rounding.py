@@ -54,7 +54,7 @@ class Rounding:
         return own == theirs
 
     def ends_in_a_choice(self) -> bool:
-        """Whether each near-tie reaches one element, in float32. A sum would spread a single one."""
+        """Whether each near-tie reaches one element, in float32. A sum would spread one."""
         size = self._pair.ref(FOLLOWER).version.size
         later = [
             call

@@ -16,7 +16,7 @@ from qparity._pairing import FOLLOWER
 from qparity._trace import Call, Version
 from qparity._types import epsilon_of
 
-_SIZES = (1, 2, 2)
+_SIZES = (1.0, 2.0, 2.0)
 
 
 class Spread:

@@ -57,8 +57,8 @@ class Execution:
         self._drawn: list[External] = []
         self._items: list[Any] = []
         self._random_state = torch.get_rng_state()
-        # The storages whose buffer is no node's, such as a copy in another layout, and the kernel that
-        # wrote each.
+        # The storages whose buffer is no node's, such as a copy in another layout, and the kernel
+        # that wrote each.
         self._nameless: dict[int, str] = {}
         # Those that read one of these, and all where the buffers cannot be read.
         self.externals: list[External] = []

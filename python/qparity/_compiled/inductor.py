@@ -241,7 +241,8 @@ def _own_output_strides() -> contextlib.AbstractContextManager[Any]:
 
 def _without_state(module: Any) -> tuple[Any, list[Any]]:
     """A copy that takes the tensors which it held, such as an optimizer's, as its last inputs."""
-    graph, held = copy.deepcopy(module.graph), {}
+    graph = copy.deepcopy(module.graph)
+    held: dict[str, tuple[Any, Any]] = {}
     first = next(each for each in graph.nodes if each.op != "placeholder")
     with graph.inserting_before(first):
         for node in graph.find_nodes(op="get_attr"):
@@ -293,7 +294,7 @@ def passes_alone(
     run_pass: Callable[[str, Callable[[], str | None]], None], compiled: Callable[[Any], Any]
 ) -> Iterator[None]:
     """`run_pass` gets each pass's name, and what runs it. That gives the names of its rewrites, or
-    None if it left the graph as it was. `compiled` makes a function of the graph that they leave."""
+    None if it left the graph as it was. `compiled` makes a function of the graph that is left."""
     compile_fx = _module("_inductor.compile_fx")
     observer = _module("fx.passes.graph_transform_observer").GraphTransformObserver
     inner, graphs = compile_fx._compile_fx_inner, []

@@ -216,7 +216,7 @@ class KernelCheck:
         if buffer not in self._reads:
             return None
         known = {each.buffer for each in self._sources.values()}
-        found, waiting = set(), [buffer]
+        found, waiting = set[str](), [buffer]
         while waiting:
             new = self._reads.get(waiting.pop(), set()) - found
             found |= new

@@ -145,7 +145,7 @@ def _with_rounding(operation: Operation, span: Span) -> Span:
     name, dtype = operation.name, operation.results[0]
     epsilon = epsilon_in(dtype)
     if dtype.itemsize == 1:
-        return span.mapped(lambda each: each.float().to(dtype).double())
+        return span.rounded(dtype)
     if name in ("add", "sub", "mul", "rsub"):
         # Levels and zero points stay exact, or every limit that they meet would be a tie.
         error = span.magnitude().mul_(epsilon)

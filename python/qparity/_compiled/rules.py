@@ -59,7 +59,7 @@ def spans_of(call: Call, rows: Mapping[Version, Span], careful: bool) -> list[Sp
     for index, ref in call.made:
         span = results[index]
         if call.quantizes:
-            span = span.mapped(lambda x, to=torch_type(ref.dtype): x.float().to(to).double())  # type: ignore[misc]
+            span = span.rounded(torch_type(ref.dtype))
         outputs[ref.version] = written(outputs.get(ref.version), ref, span)
     for (before, after), span in zip(call.written, results[-len(call.written) :], strict=False):
         start = outputs.get(after.version) or rows.get(before.version)
@@ -256,10 +256,10 @@ def _choice(operation: Operation) -> list[Span]:
             unknown |= rival[1] != lows[1]
     else:
         low, high = (-x.high, -x.low) if "min" in name else (x.low, x.high)
-        axis = () if arguments["dim"] is None else arguments["dim"]
-        rivals = high >= low.amax(axis, keepdim=True)
-        loose = (rivals & (low != high)).sum(axis) > 0
-        unknown = ((rivals.sum(axis) > 1) & loose).view(lows[-1].shape)
+        along = () if arguments["dim"] is None else arguments["dim"]
+        rivals = high >= low.amax(along, keepdim=True)
+        loose = (rivals & (low != high)).sum(along) > 0
+        unknown = ((rivals.sum(along) > 1) & loose).view(lows[-1].shape)
     index = Span(lows[-1], lows[-1]).unknown_at(unknown)
     return [Span(lows[0], highs[0]), index] if len(lows) == 2 else [index]
 

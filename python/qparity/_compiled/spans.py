@@ -85,6 +85,9 @@ class Span:
     def off_by(self, share: float) -> Span:
         return self.plus_or_minus(self.magnitude().mul_(share))
 
+    def rounded(self, dtype: Any) -> Span:
+        return self.mapped(lambda each: each.float().to(dtype).double())
+
     def maybe_rounded(self, dtype: Any) -> Span:
         """Rounding is monotonic, so this adds what it really does and not what it could."""
         if not self.low.is_floating_point():

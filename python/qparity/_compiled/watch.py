@@ -218,7 +218,7 @@ class CompilerWatch:
         return False if tried else None
 
     def guards_hooks(self) -> str:
-        module, calls = torch.nn.Identity(), []
+        module, calls = torch.nn.Identity(), list[None]()
 
         def model(x: Any) -> Any:
             return module(x) + 1
@@ -230,7 +230,7 @@ class CompilerWatch:
                 compiled(torch.zeros(1))
                 module.register_forward_hook(lambda *_: calls.append(None))
                 compiled(torch.zeros(1))
-        return "; torch._dynamo.config.skip_nnmodule_hook_guards = False avoids it" * bool(calls)
+        return "; torch._dynamo.config.skip_nnmodule_hook_guards = False avoids it" if calls else ""
 
     def switched_off(self) -> contextlib.AbstractContextManager[Any]:
         return getattr(self._side, "uncompiled", contextlib.nullcontext)()
