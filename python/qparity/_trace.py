@@ -387,7 +387,10 @@ class Compiler(Protocol):
     def has_captured(self) -> bool:
         """Whether a graph was captured in this step."""
 
-    def guards_hooks(self) -> str:
+    def late_hooks(self, module: Any, phase: Phase) -> list[Any]:
+        """Those of the module's for that pass which a captured graph may not know."""
+
+    def guards_hooks(self, phase: Phase) -> str:
         """Words for a setting under which a hook that is added late is called, if there is one."""
 
     def switched_off(self) -> contextlib.AbstractContextManager[Any]: ...

@@ -26,6 +26,8 @@ class Draws:
         self._waiting: dict[Version, tuple[Ref, Call]] = {}
         # A checkpoint draws the same numbers again.
         self._given: dict[Any, Any] = {}
+        # How the numbers that have been taken begin.
+        self._beginnings: set[bytes] = set()
         for call in leader.calls if leader else ():
             drawn = [each for each in call.reads if each.origin == Origin.DRAWN and each.draw]
             for ref in call.leaves() if drawn and call.place.phase != Phase.BACKWARD else ():
@@ -54,12 +56,26 @@ class Draws:
                 value := _converted(own.version.draw, ref.version.draw, theirs, reader)
             ) is not None:
                 del self._waiting[ref.version]
+                if self._repeats(ref.version):
+                    ref.version.draw = ()
+                    return None
                 # Numbers in other units were rounded once more, and keep their slack in a replay.
                 if value is theirs or value.dtype == torch.bool:
                     own.version.draw = ref.version.draw = ()
                 self._given[identity] = own.version.draw, value
                 return value
         return None
+
+    def _repeats(self, version: Version) -> bool:
+        """Two draws from one seed are not the two independent ones that the reference makes."""
+        assert version.held is not None
+        count = 8 if version.dtype.itemsize < 4 else 2
+        if version.draw[0] not in _UNIFORM + _NORMAL or version.size < count:
+            return False
+        beginning = tensors.to_array(version.held.flat[:count]).tobytes()
+        repeats = beginning in self._beginnings
+        self._beginnings.add(beginning)
+        return repeats
 
 
 def _converted(own: tuple[Any, ...], other: tuple[Any, ...], theirs: Any, reader: Call) -> Any:

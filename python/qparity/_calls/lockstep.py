@@ -24,6 +24,7 @@ from qparity._native import Phase
 from qparity._pairing import FOLLOWER, LEADER, Pairing
 from qparity._restore import restoring
 from qparity._trace import Call, Run
+from qparity._types import DType
 
 _log = logging.getLogger("qparity")
 # Every call is examined in one step of this many.
@@ -251,6 +252,10 @@ class _Retakes:
             findings = Findings(_native.Rules(), keep_going=True)
             review.settle(findings, Seen(), self)
             return findings.all
+
+    def uncompiled_types(self) -> dict[str, tuple[DType, DType]] | None:
+        with self._lockstep._again(self._runs, self._batch, self._rewind) as review:
+            return None if review is None else review.types()
 
     def _rewind(self) -> None:
         for side, run in zip(self._lockstep._sides, self._runs, strict=True):

@@ -46,13 +46,15 @@ def attribute(
         finding.explanation = f"{name}'s backward pass draws its random numbers anew"
     if staged or not found.replayed:
         return
-    if hooks := _hooks_near(side_run, finding.layer) if not compiler.has_captured() else "":
+    module = None if compiler.has_captured() else side_run.module(finding.layer)
+    late = [] if module is None else compiler.late_hooks(module, found.entry.phase)
+    if hooks := ", ".join(getattr(each, "__name__", type(each).__name__) for each in late):
         finding.cause = "hook-lost"
         finding.explanation = f"{name}'s compiled code never calls the hook {hooks}"
         finding.compiler_pass = _GUARDS
         finding.pass_reason = "the code was compiled without the hook, and is still taken as valid"
-        finding.pass_reason += compiler.guards_hooks()
-    elif compiler.has_captured() and staged is not None and not _has_casts(found):
+        finding.pass_reason += compiler.guards_hooks(found.entry.phase)
+    elif compiler.has_captured() and staged is not None and not _escapes_trials(found):
         finding.compiler_pass = "Dynamo's capture"
         finding.pass_reason = "the back end keeps the meaning of each graph that it was given"
     elif changed and not compiler.has_captured():
@@ -66,15 +68,10 @@ def attribute(
         )
 
 
-def _has_casts(found: Difference) -> bool:
-    """In a model of a half type, a trial of the stages does not see a cast that is meant."""
-    return any(isinstance(each, Call) and each.quantizes for each in found.inputs)
-
-
-def _hooks_near(side_run: SideRun, layer: str) -> str:
-    module = side_run.module(layer)
-    before, after = ([], []) if module is None else side_run.side.forward_hooks(module)
-    return ", ".join(getattr(each, "__name__", type(each).__name__) for each in before + after)
+def _escapes_trials(found: Difference) -> bool:
+    """A trial of the stages gives all draws the same numbers, and may miss a meant cast."""
+    drawn = any(isinstance(each, Version) and each.draw for each in found.inputs)
+    return drawn or any(isinstance(each, Call) and each.quantizes for each in found.inputs)
 
 
 def _draws_again(found: Difference, run: Run) -> bool:

@@ -29,6 +29,7 @@ from qparity._quantizers.audit import Doubt, SideRun, audit
 from qparity._quantizers.probes import Prober
 from qparity._row import ABSENT, Row
 from qparity._trace import Call, Run
+from qparity._types import DType
 
 _ROLES = FOLLOWER, LEADER
 # Whether the difference at a key goes away after a change to the models.
@@ -43,6 +44,8 @@ class Retakes(Protocol):
     def uncompiled(self) -> list[_native.Finding] | None: ...
 
     def has_changed(self, role: int) -> bool: ...
+
+    def uncompiled_types(self) -> dict[str, tuple[DType, DType]] | None: ...
 
 
 @contextlib.contextmanager
@@ -61,6 +64,7 @@ class Review:
         self._steppers = steppers
         self._sides = [each.side for each in steppers]
         self._runs, self._names, self._mode = runs, names, mode
+        self._memory = memory
         self._probe_rows: list[Row] = []
         self._replay_rows: dict[Pair, list[Row]] = {}
         with arrays.quietly():
@@ -147,7 +151,7 @@ class Review:
             site = entangled[1].site()
             reason = f"{site.op} at {site.source or layer} reads {sharing.ADVICE}"
             findings.cannot_test(f"{layer}/shared", reason)
-        for found in self._all_differences(findings, seen):
+        for found in self._all_differences(findings, seen, retakes):
             if not left.isdisjoint(found.inputs):
                 findings.cannot_compare(
                     found.entry, f"{found.entry.key} depends on {sharing.ADVICE}"
@@ -171,12 +175,15 @@ class Review:
             uncompiled, changed = retakes.uncompiled, retakes.has_changed(1 - role)
             origin.attribute(found, self._runs[role], self.side_runs[role], uncompiled, changed)
 
-    def _all_differences(self, findings: Findings, seen: Seen) -> Iterator[Difference]:
+    def _all_differences(
+        self, findings: Findings, seen: Seen, retakes: Retakes
+    ) -> Iterator[Difference]:
         yield from self._differences(findings)
         if self._runs[LEADER].error is not None:
             findings.verdict.compared += 1
             yield self._raised()
             return
+        yield from self._other_types(retakes)
         yield from self._other_random_state()
         if self._mode.lockstep:
             doubt = findings.cannot_test
@@ -197,6 +204,32 @@ class Review:
         call = Call(dialect, None, run.error_op, (), {}, run.error_place, len(run.calls), [])
         entry = Entry(f"{layer}/error", layer, run.error_place.phase)
         return Difference(entry, finding, Blame.of(LEADER, call))
+
+    def types(self) -> dict[str, tuple[DType, DType]]:
+        made = (p for p in self.pairs if p.fits and not (p.point.given or p.replayed))
+        return {pair.key: (pair.ref(FOLLOWER).dtype, pair.ref(LEADER).dtype) for pair in made}
+
+    def _other_types(self, retakes: Retakes) -> Iterator[Difference]:
+        """The user may mean the sides to work in different types. A compiler must keep them."""
+        compiled = [role for role in _ROLES if self._runs[role].flat and self._runs[role].compiler]
+        mixed = (
+            {item for item in self.types().items() if len({*item[1]}) > 1} if compiled else set()
+        )
+        if not (new := mixed - self._memory.mixed_types):
+            return
+        self._memory.mixed_types |= new
+        plain = retakes.uncompiled_types() or {}
+        for pair in (each for each in self.pairs if each.key in plain and each.key in dict(new)):
+            for role in (r for r in compiled if pair.ref(r).dtype != plain[pair.key][r]):
+                ref, meant = pair.ref(role), plain[pair.key][role]
+                finding = _native.Finding(f"{SIDES[role]} gives {ref.dtype.name}, not {meant.name}")
+                finding.side = SIDES[role]
+                finding.side_reason = f"without the compiler it gives {meant.name}"
+                finding.explanation = "the compiler has changed the tensor's type"
+                blame = Blame.of(role, ref.version.call)
+                if compiler := self._runs[role].compiler:
+                    compiler.name_stage(finding, [])
+                yield Difference(pair.entry, finding, blame)
 
     def _other_random_state(self) -> Iterator[Difference]:
         """Each step starts both sides from one state, and so would hide a side that resets it."""

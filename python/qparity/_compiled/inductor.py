@@ -40,6 +40,8 @@ class Capture:
     backend: Any
     gradients: bool
     autocast: bool
+    # Hooks are numbered as they are added, and it knows none from this number on.
+    first_unknown_hook: int
 
 
 def _module(name: str) -> Any:
@@ -192,7 +194,8 @@ class Hooks:
             copied, held = _without_state(graph)
             kept = [_example(each) for each in (*inputs, *held)]
             modes = torch.is_grad_enabled(), torch._C._is_any_autocast_enabled()
-            self._captures.append(Capture(copied, kept, output.compiler_fn, *modes))
+            hook = torch.utils.hooks.RemovableHandle.next_id
+            self._captures.append(Capture(copied, kept, output.compiler_fn, *modes, hook))
         return original(output, graph, inputs, **kwargs)
 
     def _call(self, original: Any, compiled: Any, inputs: list[Any]) -> Any:

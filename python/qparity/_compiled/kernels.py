@@ -16,7 +16,7 @@ from qparity._aten import evaluate, oracles, tensors
 from qparity._aten.ops import facts_of, results_in
 from qparity._aten.oracles.judging import judge
 from qparity._calls.tally import Examined, Tally
-from qparity._compiled import near_ties, pointwise, rules
+from qparity._compiled import nans, near_ties, pointwise, rules
 from qparity._compiled.execution import Execution, External, Stored
 from qparity._compiled.spans import HALVES, Span
 from qparity._compiled.wrapper import is_external
@@ -24,6 +24,7 @@ from qparity._trace import Call, Ref, Version
 
 _TINY = torch.finfo(torch.float32).tiny
 _SAMPLE = 4096
+_FEW = 64
 # What PyTorch raises for operands that an op does not take.
 _REFUSALS = (RuntimeError, TypeError, ValueError, IndexError)
 
@@ -66,6 +67,20 @@ def outside(value: Any, span: Span) -> Examined:
     elif examined.finding is None:
         examined.finding = _native.Finding("an element is not what the graph's ops give")
     return examined
+
+
+def _beside_nans(value: Any, samples: nans.Samples) -> Examined:
+    # Whether it is NaN or an infinity depends on the order of the operations.
+    if (lost := samples.nan & value.isfinite()).any():
+        return judge(value, tensors.to_array(value.double().masked_fill(lost, math.nan)), 0.0)
+    return outside(value, samples.span)
+
+
+def _is_unchecked(value: Any, unknown: Any) -> bool:
+    if not value.is_floating_point():
+        # Ties among indices are common, and their values are held to their own spans.
+        return unknown.numel() > _FEW and bool(unknown.all())
+    return 2 * int((unknown & ~value.isnan()).sum()) > int(unknown.numel())
 
 
 class KernelCheck:
@@ -154,8 +169,8 @@ class KernelCheck:
     def _hold(self, call: Call, stored: Stored) -> tuple[Examined, Fault | None]:
         version, fault = stored.ref.version, None
         span = self._spans[version].mapped(lambda row: tensors.view(row, stored.ref))
-        examined = outside(stored.value, span)
-        if examined.finding is not None or span.tied:
+        examined, unknown = outside(stored.value, span), span.unknown()
+        if examined.finding is not None or span.tied or unknown is not None:
             region = self._region(call, stored)
             rows = self._rows_for(region)
             if examined.finding is not None:
@@ -163,18 +178,15 @@ class KernelCheck:
                 examined = outside(stored.value, span)
             if examined.finding is None and span.tied:
                 examined.finding = near_ties.beyond_budget(region, rows, stored)
+            if examined.finding is None and (samples := nans.sampled(region, rows, stored, span)):
+                examined, unknown = _beside_nans(stored.value, samples), samples.span.unknown()
             if examined.finding is not None:
                 if not stored.needed:
                     return Examined("kernel"), None
                 call.kernel = stored.kernel or call.kernel
                 fault = Fault(call, examined.finding, region, rows)
-        unknown = span.unknown()
-        if (
-            unknown is not None
-            and 2 * int((unknown & ~stored.value.isnan()).sum()) > unknown.numel()
-        ):
-            # Ties among indices are common, and their values are held to their own spans.
-            self.unchecked = self.unchecked or (call if stored.value.is_floating_point() else None)
+        if unknown is not None and _is_unchecked(stored.value, unknown):
+            self.unchecked = self.unchecked or call
         self._adopt(stored, None if fault else span)
         return examined, fault
 

@@ -141,6 +141,15 @@ def _ends(operation: Operation) -> Span:
     return span
 
 
+def _is_power_of_two(divisor: Any) -> bool:
+    """A quotient is then exact, also by way of the reciprocal, and so are its ties."""
+    if isinstance(divisor, Span) and not divisor.exact:
+        return False
+    number = divisor.low if isinstance(divisor, Span) else divisor
+    fractions = torch.frexp(torch.as_tensor(number, dtype=torch.float64)).mantissa
+    return bool((fractions.abs() == 0.5).all())
+
+
 def _with_rounding(operation: Operation, span: Span) -> Span:
     name, dtype = operation.name, operation.results[0]
     epsilon = epsilon_in(dtype)
@@ -151,6 +160,8 @@ def _with_rounding(operation: Operation, span: Span) -> Span:
         error = span.magnitude().mul_(epsilon)
         span = span.plus_or_minus(error.masked_fill_(span.high.float() == span.low, 0))
         span = span.maybe_overflowed()
+    elif name == "div" and _is_power_of_two(operation.arguments["other"]):
+        span = span.maybe_rounded(torch.float32 if dtype.itemsize <= 4 else dtype)
     elif name in _RELATIVE:
         span = span.off_by(_RELATIVE[name] * epsilon).maybe_overflowed()
         if name.startswith("exp"):

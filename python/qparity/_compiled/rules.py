@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -141,13 +141,14 @@ def _by_indices(operation: Operation) -> Span:
     indices = dataclasses.replace(operation, arguments=named).spans()
     loose = [each for each in indices if not each.exact and not each.low.equal(each.high)]
 
-    def with_indices(pick: Any) -> Span:
+    def with_indices(pick: Any, others: dict[str, Span] | None = None) -> Span:
         def one(each: Any) -> Any:
             if isinstance(each, list):
                 return list(map(one, each))
             return pick(each) if isinstance(each, Span) else each
 
         picked = operation.arguments | {key: one(each) for key, each in named.items()}
+        picked |= others or {}
         return _rising(dataclasses.replace(operation, arguments=picked))
 
     if not loose:
@@ -158,8 +159,28 @@ def _by_indices(operation: Operation) -> Span:
             a, b = with_indices(lambda span: span.low), with_indices(lambda span: span.high)
             found = hull([a.low, a.high, b.low, b.high])
             return dataclasses.replace(found, tied=first.tied)
-    found = with_indices(lambda span: torch.zeros_like(span.low))
+    found = with_indices(_sure_or(0))
+    if operation.name in _GATHERS and all(each.low.dtype != torch.bool for each in indices):
+        found.tied = any(each.tied for each in loose)
+        return found.unknown_at(_read_loosely(operation, with_indices))
     return found.unknown_at(torch.ones((), dtype=torch.bool, device=found.low.device))
+
+
+def _sure_or(index: int) -> Callable[[Span], Any]:
+    return lambda span: span.low.masked_fill(span.low != span.high, index)
+
+
+def _read_loosely(operation: Operation, with_indices: Callable[..., Span]) -> Any:
+    """Which elements of a gather's result have an index that is not known."""
+    key = "weight" if operation.name == "embedding" else "self"
+    source = operation.arguments[key].low
+    places = {key: Span.of(torch.arange(source.numel(), device=source.device).view(source.shape))}
+    first = with_indices(_sure_or(0), places).low
+    try:
+        return first != with_indices(_sure_or(1), places).low
+    except (IndexError, RuntimeError):
+        # An axis has one element.
+        return torch.ones_like(first, dtype=torch.bool)
 
 
 def _rising(operation: Operation) -> Span:
@@ -261,6 +282,7 @@ def _choice(operation: Operation) -> list[Span]:
         loose = (rivals & (low != high)).sum(along) > 0
         unknown = ((rivals.sum(along) > 1) & loose).view(lows[-1].shape)
     index = Span(lows[-1], lows[-1]).unknown_at(unknown)
+    index.tied = int(unknown.sum()) > pointwise.MANY_TIES * unknown.numel()
     return [Span(lows[0], highs[0]), index] if len(lows) == 2 else [index]
 
 

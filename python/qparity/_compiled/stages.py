@@ -196,7 +196,8 @@ class Stages:
             # A gradient may be 0 but for rounding errors.
             least = 2.0**-24 * max(map(arrays.largest, results), default=0)
             return any(
-                a.shape != b.shape or arrays.mismatch(a, b, _EQUAL * arrays.size_of(a, least))
+                (a.shape, a.dtype.kind) != (b.shape, b.dtype.kind)
+                or arrays.mismatch(a, b, _EQUAL * arrays.size_of(a, least))
                 for a, b in zip(self._expected, results, strict=True)
             )
 

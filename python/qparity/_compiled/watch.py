@@ -217,19 +217,27 @@ class CompilerWatch:
                 return True
         return False if tried else None
 
-    def guards_hooks(self) -> str:
+    def late_hooks(self, module: Any, phase: Phase) -> list[Any]:
+        first = min((each.first_unknown_hook for each in self._captures), default=0)
+        tables = [module._forward_pre_hooks, module._forward_hooks]
+        if phase == Phase.BACKWARD:
+            tables = [module._backward_pre_hooks, module._backward_hooks]
+        return [hook for each in tables for number, hook in each.items() if number >= first]
+
+    def guards_hooks(self, phase: Phase) -> str:
         module, calls = torch.nn.Identity(), list[None]()
 
         def model(x: Any) -> Any:
             return module(x) + 1
 
-        with widen.apart(), inductor.uncounted():
+        with widen.apart(), inductor.uncounted(), torch.enable_grad():
             with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
                 model.__code__ = model.__code__.replace()
                 compiled = torch.compile(model, backend="eager")
-                compiled(torch.zeros(1))
-                module.register_forward_hook(lambda *_: calls.append(None))
-                compiled(torch.zeros(1))
+                compiled(x := torch.zeros(1, requires_grad=True))
+                add = "full_backward" if phase == Phase.BACKWARD else "forward"
+                getattr(module, f"register_{add}_hook")(lambda *_: calls.append(None))
+                compiled(x).backward()
         return "; torch._dynamo.config.skip_nnmodule_hook_guards = False avoids it" if calls else ""
 
     def switched_off(self) -> contextlib.AbstractContextManager[Any]:
