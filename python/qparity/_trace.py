@@ -254,6 +254,8 @@ class Call:
     kernel: str = ""
     # False if its layer is only that in which its graph ran.
     placed: bool = True
+    # Whether the other side may have its decomposition in its place.
+    faces_a_graph: bool = False
 
     def mapped(self, change: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments, with each tensor, number and other leaf changed."""

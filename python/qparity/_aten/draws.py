@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from qparity._aten import tensors
+from qparity._aten.ops import facts_of
 from qparity._native import Phase
 from qparity._trace import Call, Origin, Ref, Run, Version
 
@@ -15,6 +17,20 @@ _UNIFORM = ("aten.rand", "aten.rand_like", "aten.uniform_", "aten.uniform")
 _NORMAL = ("aten.randn", "aten.randn_like", "aten.normal_", "aten.normal_functional")
 _INTEGERS = ("aten.randint", "aten.randint_like", "aten.random_")
 _MASK = ("aten.bernoulli_", "aten.bernoulli")
+
+
+def _bernoulli(p: Any, **_: Any) -> Any:
+    return (torch.rand(p.shape, dtype=torch.float32, device=p.device) < p).to(p.dtype)
+
+
+def _exponential(x: Any, *args: Any, **kwargs: Any) -> Any:
+    return x.copy_(torch._refs.exponential(x, *args, **kwargs))
+
+
+_OF_UNIFORM: dict[str, Callable[..., Any]] = {
+    "aten.bernoulli": _bernoulli,
+    "aten.exponential_": _exponential,
+}
 
 
 class Draws:
@@ -28,6 +44,7 @@ class Draws:
         self._given: dict[Any, Any] = {}
         # How the numbers that have been taken begin.
         self._beginnings: set[bytes] = set()
+        self._theirs = {call.name for call in leader.calls} if leader else set()
         for call in leader.calls if leader else ():
             drawn = [each for each in call.reads if each.origin == Origin.DRAWN and each.draw]
             for ref in call.leaves() if drawn and call.place.phase != Phase.BACKWARD else ():
@@ -38,6 +55,16 @@ class Draws:
         if theirs is not None and theirs.version in self._waiting:
             del self._waiting[theirs.version]
             own.version.draw = theirs.version.draw = ()
+
+    def from_uniform(self, op: Any, tensor: Any) -> Callable[..., Any] | None:
+        """For an op that the candidate's graph has made of uniform numbers: a formula in those."""
+        name = facts_of(op).name
+        if name not in _OF_UNIFORM or name in self._theirs or op._overloadname != "default":
+            return None
+        waiting = (each for each in self._waiting if each.draw and each.draw[0] in _UNIFORM)
+        if tensor.numel() not in {each.size for each in waiting}:
+            return None
+        return _OF_UNIFORM[name]
 
     def in_place_of(self, own: Ref, identity: Any) -> Any:
         """None if the candidate has no such numbers."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from qparity import _types
-from qparity._aten import choices, grouped, tensors
+from qparity._aten import choices, grouped, nearest, tensors
 from qparity._aten.ops import facts_of, results_in
 from qparity._aten.tensors import torch_type
 from qparity._aten.widen import wide_type
@@ -80,7 +80,8 @@ def in_float64(call: Call, flats: Mapping[Version, Any]) -> list[Any]:
     float32 or in its own types, and the call is then marked as opaque."""
     if not call.opaque and call.name.startswith("aten."):
         with contextlib.suppress(*_REFUSALS):
-            return _rounded(call, _evaluate(call, flats, wide_type, _widely))
+            apply = as_decomposed if call.faces_a_graph else _widely
+            return _rounded(call, _evaluate(call, flats, wide_type, apply))
     call.opaque = True
     for cast in (_single_type, _own_type) if call.name.startswith("aten.") else (_own_type,):
         with contextlib.suppress(*_REFUSALS):
@@ -103,6 +104,11 @@ def _single_type(dtype: Any) -> Any:
 
 def plainly(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return op(*args, **kwargs)
+
+
+def as_decomposed(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    resized = nearest.resized(op, args, kwargs)
+    return _widely(op, args, kwargs) if resized is None else resized
 
 
 def _widely(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -37,7 +37,7 @@ class Points:
     ) -> None:
         self._masks = masks
         self._flat = run.flat or (leader is not None and leader.flat)
-        self._draws = Draws(leader if self._flat else None)
+        self.draws = Draws(leader if self._flat else None)
         self._points_of: dict[Version, list[Point]] = {}
         self._storages = storages
         self._run = run
@@ -173,8 +173,8 @@ class Points:
             ref.version.observed = True
             if (theirs := self.counterpart(point)) is not None:
                 source.set_state(theirs.generator_state)
-                self._draws.taken(ref, theirs.ref)
-            elif (value := self._draws.in_place_of(ref, identity)) is not None:
+                self.draws.taken(ref, theirs.ref)
+            elif (value := self.draws.in_place_of(ref, identity)) is not None:
                 self._storages.overwrite(tensor, value)
             point.generator_state = source.get_state()
 

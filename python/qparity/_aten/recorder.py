@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from qparity._aten import ops, oracles
 from qparity._aten.dialect import ATEN
+from qparity._aten.draws import Draws
 from qparity._aten.evaluate import plainly
 from qparity._aten.ops import Facts, tensors_in
 from qparity._aten.oracles.precision import declared_loss
@@ -53,6 +54,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         listener: Listener,
         tally: Tally,
         known: set[Any] | None,
+        draws: Draws | None = None,
     ) -> None:
         """Every call is examined, or with `known` only those of a kind that is not in it yet."""
         super().__init__()
@@ -62,7 +64,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._places = places
         self._listener = listener
         self._tally = tally
-        self._known = known
+        self._known, self._draws = known, draws
         self._in_its_place: Callable[..., Any] | None = None
 
     def is_recording(self) -> bool:
@@ -114,6 +116,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if facts.is_composite and all(map(is_dense, tensors_in(args))):
             with self:
                 return ops.decompose(op, args, kwargs)
+        if self._draws and args and (formula := self._draws.from_uniform(op, args[0])):
+            with self:
+                return formula(*args, **kwargs)
         place = self._places.now()
         returned: list[Any] = []
 

@@ -58,7 +58,9 @@ class Watcher:
         self._storages = Storages(self.run, leader)
         self._points = Points(self.run, self._storages, names, leader, Masks(side, names, leader))
         self.state = StatePoints(side, stepped, self.run, self._storages, self._points)
-        self.recorder = Recorder(self.run, self._places, self._storages, self._points, tally, known)
+        self.recorder = Recorder(
+            self.run, self._places, self._storages, self._points, tally, known, self._points.draws
+        )
         self._guard = self.recorder.guard
         self._compiler = CompilerWatch(
             side, self.run, self._places, self._storages, self.recorder, tally, known is None

@@ -16,13 +16,14 @@ import numpy as np
 from qparity import _native
 from qparity._calls import arrays, opacity, replay
 from qparity._calls.difference import Blame, Difference
-from qparity._calls.graph import calls_in, stretch
+from qparity._calls.graph import calls_in, maker_of, stretch
 from qparity._calls.judge import Memory, Rules, StepJudge
 from qparity._calls.matching import Matching, move_behind, role_without_borders
 from qparity._calls.meaning import Gap, views
 from qparity._calls.pairs import Pair
 from qparity._calls.spread import Spread
 from qparity._calls.stepper import Mode
+from qparity._calls.strays import Strays
 from qparity._keys import LOSS, ROOT
 from qparity._names import Names
 from qparity._native import Entry, Phase
@@ -53,7 +54,11 @@ class FlatJudge(StepJudge):
         self._role = role_without_borders(runs)
         # By a pair's key: the layer in which its sides part.
         self._layers: dict[str, str] = {}
+        self._eager = FOLLOWER if self._role != FOLLOWER else LEADER
         self._spread: Spread | None = None
+        self._strays: Strays | None = None
+        # Of the pairs that this step examines.
+        self._drifts: dict[Pair, float] = {}
         self._placed = False
         self._limits_differ: bool | None = None
 
@@ -64,7 +69,7 @@ class FlatJudge(StepJudge):
                 return
             except _Matched:
                 self._take_pairs(self._find_pairs())
-                self._spread = None
+                self._spread = self._strays = None
 
     def bound(self, pair: Pair) -> Any:
         if pair.fits and not pair.same and not pair.point.given and pair not in self._bounds:
@@ -85,6 +90,7 @@ class FlatJudge(StepJudge):
 
         updates = super()._suspects([each for each in pairs if self._is_update(each)])
         suspects = set(drifts) if self._mode.examined or any(map(is_suspect, drifts)) else set()
+        self._drifts = drifts if suspects else {}
         for pair in suspects:
             known[pair.key] = max(known.get(pair.key, 0), drifts[pair])
         return updates | suspects
@@ -131,12 +137,7 @@ class FlatJudge(StepJudge):
         if gap is None:
             if pair.same or pair.replayed or any(run.wrong for run in self._runs):
                 return None
-            # No rounding makes a number of an infinity.
-            values = pair.values()
-            if all(np.isfinite(each).all() for each in values):
-                return None
-            finding = arrays.mismatch(*values, 1e300)
-            return None if finding is None else self._blamed(pair, finding, Blame())
+            return self._stray(pair)
         if opacity.draws_differently(self._graph, pair) and gap.finding is not None:
             self._by_chance(pair, rules)
             return None
@@ -152,6 +153,18 @@ class FlatJudge(StepJudge):
             return None
         self._memory.opaque.setdefault(pair.entry.layer, why)
         return self._by_noise(pair, why, rules)
+
+    def _stray(self, pair: Pair) -> Difference | None:
+        if self._strays is None:
+            self._strays = Strays(self._graph, self._runs, self._eager, self._drifts, self._memory)
+        if (finding := self._strays.finding(pair)) is None:
+            return None
+        blame = self._strays.blame(pair)
+        for role, call in enumerate(blame.calls):
+            if call is not None:
+                blame.calls[role] = call = self._placed_call(role, call)
+                self._layers[pair.key] = self._names.layer(role, call.place.layer)
+        return self._blamed(pair, finding, blame)
 
     def _values_to_tolerate(self, pair: Pair) -> tuple[Any, Any]:
         if not pair.replayed:
@@ -187,7 +200,7 @@ class FlatJudge(StepJudge):
         if pair.same:
             return None
         if self._spread is None:
-            role = FOLLOWER if self._role != FOLLOWER else LEADER
+            role = self._eager
             pairs = [
                 p for p in self._graph.roots if not (p.same or p.point.given or self._is_update(p))
             ]
@@ -210,7 +223,9 @@ class FlatJudge(StepJudge):
     # Findings
 
     def _wrong_call(self, role: int, call: Call) -> Call:
-        call = super()._wrong_call(role, call)
+        return self._placed_call(role, super()._wrong_call(role, call))
+
+    def _placed_call(self, role: int, call: Call) -> Call:
         if not call.placed and role == self._role:
             if not self._placed:
                 pairs = [each for each in self._graph.roots if not each.point.given]
@@ -240,7 +255,7 @@ class FlatJudge(StepJudge):
         if call is not None and not known:
             call.place = call.place._replace(layer=self._names.pairing.path_on(role, layer))
         if not any(blame.calls):
-            blame.calls = [None if ref is None else ref.version.call for ref in pair.refs]
+            blame.calls = list(map(maker_of, pair.refs))
         nodes = [n for root in self._graph.roots.get(pair, ()) for n in stretch(root)]
         inputs = {*calls_in(nodes), *(node.version for node in nodes if node.version)}
         entry = Entry(pair.entry.key, layer, pair.entry.phase)

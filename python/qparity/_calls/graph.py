@@ -61,6 +61,14 @@ def calls_in(nodes: Iterable[Node]) -> list[Call]:
     return [node.call for node in nodes if node.call is not None]
 
 
+def maker_of(ref: Ref | None) -> Call | None:
+    """The call that computed it, and not one that only moved it."""
+    call = None if ref is None else ref.version.call
+    while call is not None and call.dialect.is_move(call) and call.reads[0].call is not None:
+        call = call.reads[0].call
+    return call
+
+
 def real_stretch(role: int, ref: Ref, anchors: dict[Version, float]) -> Value:
     """One side's own calls, from the nearest versions whose real content is known. `anchors` says
     from when on: a call that read a version before it was adopted got another content."""
@@ -228,6 +236,8 @@ def _mark_quantizing_casts(runs: list[Run]) -> None:
     # A decomposition casts up and down around each op. So where the other side works in a type,
     # only that side can say which casts to it are meant.
     for run, other in (runs, runs[::-1]):
+        for call in run.calls if other.flat else ():
+            call.faces_a_graph = True
         if run.flat and not other.flat and any(call.quantizes for call in run.calls):
             made = [(call, version) for call in other.calls for version in call.outputs]
             meant = {(v.dtype, v.size) for call, v in made if call.quantizes}
@@ -275,4 +285,7 @@ def _key(call: Call, value_of: Callable[[Version], Any]) -> Any:
 
     args, kwargs = call.mapped(plain)
     results = [(index, ref.geometry, ref.version.size, _kind(ref)) for index, ref in call.made]
-    return call.op, args, tuple(kwargs.items()), *results
+    # An op that writes may give another result where two of its operands are one.
+    versions = [each.version for each in call.leaves() if isinstance(each, Ref) and call.written]
+    aliases = tuple(map(versions.index, versions)) if len(set(versions)) < len(versions) else ()
+    return call.op, args, tuple(kwargs.items()), aliases, *results

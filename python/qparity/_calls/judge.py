@@ -53,8 +53,10 @@ class Memory:
     opaque: dict[str, str] = dataclasses.field(default_factory=dict)
     # By key, where no value is adopted: how far apart the real values were in an examined step.
     drift: dict[str, float] = dataclasses.field(default_factory=dict)
-    # The keys, with their types, of the pairs whose sides were seen to have different ones.
-    mixed_types: set[Any] = dataclasses.field(default_factory=set)
+    # The same, where rounding was shown to explain it.
+    explained_drift: dict[str, float] = dataclasses.field(default_factory=dict)
+    # Where the sides' types were seen to differ.
+    retyped: set[str | int] = dataclasses.field(default_factory=set)
     # Whether the last step had a difference that the cheap comparison could not excuse.
     wary: bool = False
     # What the last step has left to the next.

@@ -15,6 +15,7 @@ from qparity._calls.doubts import no_gradients, shared_modules
 from qparity._calls.findings import Findings
 from qparity._calls.generators import Generators
 from qparity._calls.judge import Memory
+from qparity._calls.retyping import Types
 from qparity._calls.review import Review, uncompiled
 from qparity._calls.stepper import Mode, Start, Stepper
 from qparity._calls.tally import Tally
@@ -24,7 +25,6 @@ from qparity._native import Phase
 from qparity._pairing import FOLLOWER, LEADER, Pairing
 from qparity._restore import restoring
 from qparity._trace import Call, Run
-from qparity._types import DType
 
 _log = logging.getLogger("qparity")
 # Every call is examined in one step of this many.
@@ -253,9 +253,9 @@ class _Retakes:
             review.settle(findings, Seen(), self)
             return findings.all
 
-    def uncompiled_types(self) -> dict[str, tuple[DType, DType]] | None:
+    def uncompiled_types(self, role: int) -> Types | None:
         with self._lockstep._again(self._runs, self._batch, self._rewind) as review:
-            return None if review is None else review.types()
+            return None if review is None else review.types(role)
 
     def _rewind(self) -> None:
         for side, run in zip(self._lockstep._sides, self._runs, strict=True):

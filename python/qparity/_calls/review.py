@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from qparity import _native
-from qparity._calls import arrays, listing, origin, rows, sharing
+from qparity._calls import arrays, listing, origin, retyping, rows, sharing
 from qparity._calls.coverage import Seen
 from qparity._calls.difference import SIDES, Blame, Difference
 from qparity._calls.findings import Findings
@@ -29,7 +29,6 @@ from qparity._quantizers.audit import Doubt, SideRun, audit
 from qparity._quantizers.probes import Prober
 from qparity._row import ABSENT, Row
 from qparity._trace import Call, Run
-from qparity._types import DType
 
 _ROLES = FOLLOWER, LEADER
 # Whether the difference at a key goes away after a change to the models.
@@ -45,7 +44,7 @@ class Retakes(Protocol):
 
     def has_changed(self, role: int) -> bool: ...
 
-    def uncompiled_types(self) -> dict[str, tuple[DType, DType]] | None: ...
+    def uncompiled_types(self, role: int) -> retyping.Types | None: ...
 
 
 @contextlib.contextmanager
@@ -205,31 +204,20 @@ class Review:
         entry = Entry(f"{layer}/error", layer, run.error_place.phase)
         return Difference(entry, finding, Blame.of(LEADER, call))
 
-    def types(self) -> dict[str, tuple[DType, DType]]:
-        made = (p for p in self.pairs if p.fits and not (p.point.given or p.replayed))
-        return {pair.key: (pair.ref(FOLLOWER).dtype, pair.ref(LEADER).dtype) for pair in made}
+    def types(self, role: int) -> retyping.Types:
+        return retyping.Types.of(role, self._runs[role], self.pairs)
 
     def _other_types(self, retakes: Retakes) -> Iterator[Difference]:
-        """The user may mean the sides to work in different types. A compiler must keep them."""
-        compiled = [role for role in _ROLES if self._runs[role].flat and self._runs[role].compiler]
-        mixed = (
-            {item for item in self.types().items() if len({*item[1]}) > 1} if compiled else set()
-        )
-        if not (new := mixed - self._memory.mixed_types):
-            return
-        self._memory.mixed_types |= new
-        plain = retakes.uncompiled_types() or {}
-        for pair in (each for each in self.pairs if each.key in plain and each.key in dict(new)):
-            for role in (r for r in compiled if pair.ref(r).dtype != plain[pair.key][r]):
-                ref, meant = pair.ref(role), plain[pair.key][role]
-                finding = _native.Finding(f"{SIDES[role]} gives {ref.dtype.name}, not {meant.name}")
-                finding.side = SIDES[role]
-                finding.side_reason = f"without the compiler it gives {meant.name}"
-                finding.explanation = "the compiler has changed the tensor's type"
-                blame = Blame.of(role, ref.version.call)
-                if compiler := self._runs[role].compiler:
-                    compiler.name_stage(finding, [])
-                yield Difference(pair.entry, finding, blame)
+        for role, run in enumerate(self._runs):
+            if not run.flat or run.compiler is None:
+                continue
+            own = self.types(role)
+            if new := own.changes(self.types(1 - role)) - self._memory.retyped:
+                self._memory.retyped |= new
+                meant = retakes.uncompiled_types(role) or own
+                for found in retyping.differences(role, own, meant, self.pairs, self._names):
+                    run.compiler.name_stage(found.finding, [])
+                    yield found
 
     def _other_random_state(self) -> Iterator[Difference]:
         """Each step starts both sides from one state, and so would hide a side that resets it."""

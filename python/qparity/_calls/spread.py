@@ -21,15 +21,21 @@ _SIZES = (1.0, 2.0, 2.0)
 
 class Spread:
     def __init__(
-        self, graph: Graph, pairs: list[Pair], role: int, others: list[Call], noise: replay.Noise
+        self,
+        graph: Graph,
+        pairs: list[Pair],
+        role: int,
+        others: list[Call],
+        noise: replay.Noise,
+        factor: int = 1,
     ) -> None:
         """The calls of `role` are replayed for all the pairs at once, since they share most.
-        `others` are those of the other side."""
+        `others` are those of the other side. Each `factor` on the noise draws other numbers."""
         groups = [[graph.roots[pair][role]] for pair in pairs]
         nodes = ancestors([value for (value,) in groups], lambda node: False)
         calls = [call for call in calls_in(nodes) if not call.quantizes]
         made = (epsilon_of(version.dtype) for call in calls for version in call.outputs)
-        self._epsilon = max(FLOAT32_EPSILON, *made, *(call.operand_loss for call in calls))
+        self._epsilon = max([FLOAT32_EPSILON, *made, *(call.operand_loss for call in calls)])
         # An integer kernel moves a value by up to a level, as this much noise does.
         self.in_integers = any(call.name.startswith("quantized.") for call in others)
         self._epsilon = max(self._epsilon, 2.0**-9 * self.in_integers)
@@ -39,7 +45,7 @@ class Spread:
         def values(size: float, seed: int) -> list[Any]:
             def compute(node: Node, operands: dict[Version, Any]) -> list[Any]:
                 shaken = {
-                    version: noise.shaken(flat, size, seed, places[node], index)
+                    version: noise.shaken(flat, size, seed + 8 * (factor - 1), places[node], index)
                     for index, (version, flat) in enumerate(operands.items())
                 }
                 return replay.in_float64(node, shaken if size else operands)
@@ -52,7 +58,7 @@ class Spread:
             p: arrays.zeros_like(x) for p, x in zip(pairs, plain, strict=True) if x is not None
         }
         for (seed, size), sign in itertools.product(enumerate(_SIZES), (1, -1)):
-            size *= sign * self._epsilon * (1 if self._half else 4)
+            size *= sign * self._epsilon * (factor**0.5 if self._half else 4 * factor)
             for pair, a, b in zip(pairs, plain, values(size, seed), strict=True):
                 if a is not None and b is not None:
                     np.maximum(self._spreads[pair], arrays.gap(a, b), out=self._spreads[pair])

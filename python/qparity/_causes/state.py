@@ -99,6 +99,10 @@ def norm_momentum(case: Case) -> Cause | None:
     ratio = float(moves[1] @ moves[0] / max(moves[0] @ moves[0], 1e-300))
     if not np.allclose(moves[1], ratio * moves[0], atol=1e-2 * largest(moves[1] - moves[0])):
         return None
+    if momentum == getattr(case.modules[1], "momentum", None):
+        for side, twice in enumerate((1 / (2 - momentum), 2 - momentum)):
+            if abs(ratio - twice) < 1e-4:
+                return _updated_twice(case, side)
     text = f"{case.names[1]} behaves as if momentum were {ratio * momentum:.3g}, not {momentum:g}"
     return Cause("attribute-changed", text)
 

@@ -168,7 +168,7 @@ class KernelCheck:
 
     def _hold(self, call: Call, stored: Stored) -> tuple[Examined, Fault | None]:
         version, fault = stored.ref.version, None
-        span = self._spans[version].mapped(lambda row: tensors.view(row, stored.ref))
+        span = rules.seen_as(self._spans[version], stored.ref)
         examined, unknown = outside(stored.value, span), span.unknown()
         if examined.finding is not None or span.tied or unknown is not None:
             region = self._region(call, stored)
@@ -193,6 +193,12 @@ class KernelCheck:
     def _adopt(self, stored: Stored, span: Span | None) -> None:
         ref, real = stored.ref, Span.of(stored.value)
         if ref.version in self._rows or stored.value.shape != ref.geometry.shape:  # type: ignore[union-attr]
+            return
+        if ref.dtype != ref.version.dtype:
+            if ref.covers():
+                self._rows[ref.version] = _row_of(stored).view(
+                    tensors.torch_type(ref.version.dtype)
+                )
             return
         if stored.value.dtype in HALVES:
             near = _unrounded(stored.value)
@@ -249,7 +255,7 @@ class KernelCheck:
 
         for call in region:
             spans |= zip(call.outputs, self._evaluate(call, operand, careful=True), strict=True)
-        return spans[stored.ref.version].mapped(lambda row: tensors.view(row, stored.ref))
+        return rules.seen_as(spans[stored.ref.version], stored.ref)
 
     # External calls are PyTorch's own kernels, and have its oracles.
 

@@ -27,6 +27,8 @@ _RELATIVE |= dict.fromkeys(("exp", "exp2", "log", "log2", "log10", "sin", "cos",
 _RELATIVE |= {"native_dropout_backward": 4}
 # Vector code computes these from 1, as exp(x) - 1.
 _FROM_ONE = {"expm1", "log1p", "erf", "erfc", "tanh"}
+_MASKINGS = {"bitwise_and", "__and_"}
+_SHIFTS = {"bitwise_right_shift", "bitwise_left_shift", "__rshift_", "__lshift_"}
 # They jump, and so say nothing between two operands.
 _JUMPING = ("remainder", "fmod", "frac", "bitwise_", "__", "nextafter")
 # A kernel that has this share of near-ties is held to eager's own choices too.
@@ -133,6 +135,15 @@ def _ends(operation: Operation) -> Span:
         return span.unknown_at((values[0] > values[1]) | (first.radius() > 1))
     if (divisor := loose.get({"div": "other", "reciprocal": "self"}.get(name, ""))) is not None:
         return span.unknown_at(torch.as_tensor((divisor.low <= 0) & (divisor.high >= 0)))
+    if name in _SHIFTS and list(loose) == ["self"]:
+        return span
+    if name in _MASKINGS and list(loose) == ["self"] and span.low.dtype != torch.bool:
+        mask = (
+            arguments["other"].low if isinstance(arguments["other"], Span) else arguments["other"]
+        )
+        kept = -(mask & -mask)
+        # Up to a step of the mask's lowest bit apart, the ends are the only results.
+        return span.unknown_at((first.high & kept) - (first.low & kept) > -kept)  # type: ignore[union-attr]
     if name.startswith(_JUMPING) and span.low.dtype != torch.bool:
         for each in (each for each in loose.values() if torch.is_tensor(each.low)):
             width = each.high - each.low

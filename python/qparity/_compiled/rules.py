@@ -72,6 +72,21 @@ def _blank(version: Version) -> Any:
     return torch.zeros(version.size, dtype=dtype, device=version.device)
 
 
+def seen_as(row: Span, ref: Ref) -> Span:
+    """The span of the tensor that `ref` makes of a version's."""
+    span = row.mapped(lambda each: tensors.view(each, ref))
+    own, seen = ref.version.dtype, ref.dtype
+    if own == seen or own.is_complex or row.exact:
+        return span
+    if own.itemsize != seen.itemsize:
+        return span.unknown_at(span.low != span.high)
+    # Bit patterns are in the order of their floats, or in the opposite one, within a sign.
+    loose = (row.low.signbit() != row.high.signbit()) | row.low.isnan()
+    if (unknown := row.unknown()) is not None:
+        loose |= unknown
+    return hull([span.low, span.high]).unknown_at(loose.as_strided(*ref.geometry[:3]))  # type: ignore[index]
+
+
 def written(row: Span | None, ref: Ref, span: Span) -> Span:
     """The row, with `span` in the place of `ref`."""
 
@@ -99,7 +114,7 @@ def _operation(call: Call, rows: Mapping[Version, Span], careful: bool) -> Opera
             return list(map(operand, value))
         if isinstance(value, Ref):
             row = rows[value.version] if value.version in call.reads else None
-            return (row or Span.of(_blank(value.version))).mapped(lambda x: tensors.view(x, value))
+            return seen_as(row or Span.of(_blank(value.version)), value)
         if isinstance(value, DType):
             return wide_type(torch_type(value))
         return torch.device(value) if isinstance(value, Device) else value

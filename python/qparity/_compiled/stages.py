@@ -17,7 +17,7 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from qparity._aten import choices, tensors
+from qparity._aten import evaluate, tensors
 from qparity._aten.ops import facts_of, tensors_in
 from qparity._aten.places import in_backward
 from qparity._aten.widen import wide_type, widened
@@ -67,7 +67,7 @@ class _InFloat64(TorchDispatchMode):  # type: ignore[misc]
         named = facts.named(args, kwargs)
         seeded = facts.name in interpreter.SEEDED
         if not seeded and not facts.draws(named):
-            return choices.steadily(op, args, kwargs)
+            return evaluate.as_decomposed(op, args, kwargs)
         source = int(named["seed"]) if seeded else tensors.to_array(torch.get_rng_state()).tobytes()
         if not in_backward():
             self._sources.add(source)
