@@ -18,6 +18,7 @@ from qparity._aten.ops import Facts, tensors_in
 from qparity._aten.oracles.precision import declared_loss
 from qparity._aten.places import Places
 from qparity._aten.points import Drawn
+from qparity._aten.prims import IN_ATEN
 from qparity._aten.storages import Storages
 from qparity._aten.tensors import Handle, is_dense, is_wrapper, type_of, unseen
 from qparity._calls.tally import Examined, Tally
@@ -25,6 +26,8 @@ from qparity._keys import LOSS
 from qparity._native import Phase
 from qparity._trace import Call, Origin, Place, Ref, Run, Version
 from qparity._types import Device
+
+_TRUSTED = ("aten", "prims", "quantized", "quantized_decomposed", "c10d", "_c10d_functional")
 
 
 class Listener(Protocol):
@@ -116,7 +119,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if facts.is_composite and all(map(is_dense, tensors_in(args))):
             with self:
                 return ops.decompose(op, args, kwargs)
-        if self._draws and args and (formula := self._draws.from_uniform(op, args[0])):
+        formula = IN_ATEN.get(facts.name)
+        if self._draws and args and (formula := formula or self._draws.from_uniform(op, args[0])):
             with self:
                 return formula(*args, **kwargs)
         place = self._places.now()
@@ -172,6 +176,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             for tensor in targets:
                 self._storages.protect(tensor)
                 self._storages.follow(tensor)
+            # An op of the user's may write where it has not said so.
+            for tensor in tensors_in(args) if op.namespace not in _TRUSTED else ():
+                if is_dense(tensor) and not any(tensor is each for each in targets):
+                    self._storages.expose(tensor)
             drawn = None
             if facts.draws(named):
                 device = named.get("device") or getattr(args[0], "device", "cpu")

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from qparity import _native
+from qparity._arrays import FLOAT32_EPSILON
 from qparity._calls import arrays, opacity, replay
-from qparity._calls.difference import Blame, Difference
+from qparity._calls.difference import SIDES, Blame, Difference
 from qparity._calls.graph import calls_in, maker_of, stretch
 from qparity._calls.judge import Memory, Rules, StepJudge
 from qparity._calls.matching import Matching, move_behind, role_without_borders
@@ -142,6 +143,8 @@ class FlatJudge(StepJudge):
             self._by_chance(pair, rules)
             return None
         if not (why := opacity.why_opaque(self._graph, pair, self._runs, self._names)):
+            if _is_slight(gap):
+                return self._stray(pair)
             self._match(pair)
             if gap.finding is not None:
                 found = self._other_meaning(pair, gap)
@@ -164,6 +167,8 @@ class FlatJudge(StepJudge):
             if call is not None:
                 blame.calls[role] = call = self._placed_call(role, call)
                 self._layers[pair.key] = self._names.layer(role, call.place.layer)
+                finding.side = SIDES[role]
+                finding.side_reason = "its value is not what its own calls give in float64"
         return self._blamed(pair, finding, blame)
 
     def _values_to_tolerate(self, pair: Pair) -> tuple[Any, Any]:
@@ -260,6 +265,13 @@ class FlatJudge(StepJudge):
         inputs = {*calls_in(nodes), *(node.version for node in nodes if node.version)}
         entry = Entry(pair.entry.key, layer, pair.entry.phase)
         return Difference(entry, finding, blame, pair, inputs)
+
+
+def _is_slight(gap: Gap) -> bool:
+    """A kernel may hold a constant in float32 where its decomposition has it whole."""
+    if gap.finding is None or not arrays.is_float(own := gap.values[FOLLOWER]):
+        return False
+    return arrays.mismatch(*gap.values, 2 * FLOAT32_EPSILON * arrays.size_of(own)) is None
 
 
 def _is_placed(call: Call) -> bool:

@@ -61,10 +61,14 @@ def calls_in(nodes: Iterable[Node]) -> list[Call]:
     return [node.call for node in nodes if node.call is not None]
 
 
+def _only_copies(call: Call) -> bool:
+    return call.name == "aten.clone" or call.dialect.is_move(call)
+
+
 def maker_of(ref: Ref | None) -> Call | None:
     """The call that computed it, and not one that only moved it."""
     call = None if ref is None else ref.version.call
-    while call is not None and call.dialect.is_move(call) and call.reads[0].call is not None:
+    while call is not None and _only_copies(call) and call.reads[0].call is not None:
         call = call.reads[0].call
     return call
 

@@ -21,6 +21,8 @@ def attribute(
     """`changed` says whether the other side has made other calls than in its last step."""
     finding, compiler, name = found.finding, run.compiler, SIDES[side_run.role]
     assert compiler is not None
+    if finding.side and finding.side != name and not found.replayed and any(found.blame.calls):
+        return
     plain = uncompiled() if run.flat and found.entry.phase != Phase.END else None
     twins = [each for each in plain or () if each.layer == finding.layer]
     twins += [each for each in plain or () if each.tensor == finding.tensor]

@@ -15,7 +15,7 @@ from qparity import _native
 from qparity._arrays import FLOAT32_EPSILON
 from qparity._calls import arrays, replay
 from qparity._calls.difference import SIDES, Blame
-from qparity._calls.graph import Graph, Node, ancestors
+from qparity._calls.graph import Graph, Node
 from qparity._calls.judge import Memory
 from qparity._calls.pairs import Pair
 from qparity._calls.spread import Spread
@@ -89,8 +89,7 @@ class Strays:
     def _first_astray(self, pair: Pair, role: int) -> Call | None:
         """The first call whose result in its own types is far from that in float64."""
         roots = self._graph.roots[pair]
-        others = set(ancestors([roots[1 - role]], lambda _: False))
-        found: list[Call] = []
+        found: list[Node] = []
 
         def compute(node: Node, operands: dict[Version, Any]) -> list[Any]:
             wide = replay.in_float64(node, {key: each[0] for key, each in operands.items()})
@@ -101,9 +100,20 @@ class Strays:
             for version, a, b in zip(call.outputs, wide, own, strict=True):
                 share = max(_SMOOTH, 16 * epsilon_of(version.dtype))
                 bound = share * arrays.largest(a)
-                if node not in others and arrays.mismatch(a, arrays.widened(b), bound):
-                    found.append(call)
+                if arrays.mismatch(a, arrays.widened(b), bound):
+                    found.append(node)
             return list(zip(wide, own, strict=True))
 
         next(replay.replay([[roots[role]]], compute))
-        return next(iter(found), None)
+        # The calls are made again by eager's kernels, so one that both sides have is eager's.
+        if (
+            not found
+            or (call := found[0].call) is None
+            or (found[0].shared and role != self._eager)
+        ):
+            return None
+        # A flip is not astray, and hides what follows.
+        if call.dialect.rounds(call) or not call.outputs[0].dtype.is_float:
+            return None
+        twins = (each for each in self._runs[role].calls if each.outputs)
+        return next(each for each in twins if self._graph.made(each.outputs[0]) == (found[0], 0))

@@ -21,6 +21,7 @@ from unittest import mock
 
 import torch
 
+from qparity._aten.tensors import unseen
 from qparity._compiled import printed
 from qparity._compiled.program import Opaque, Program
 from qparity._compiled.wrapper import Wrapper
@@ -29,6 +30,7 @@ from qparity._compiled.wrapper import Wrapper
 Execute = Callable[[Any, list[Any], Callable[[list[Any]], Any]], Any]
 # By the id of a compiled graph, for as long as that lives: its program, or why it has none.
 _programs: dict[int, Program | str] = {}
+_MOST_COPIED = 1 << 16
 
 
 @dataclasses.dataclass
@@ -263,7 +265,10 @@ def _example(value: Any) -> Any:
     if isinstance(value, torch.SymInt):
         return value.node.hint
     if isinstance(value, torch.Tensor):
-        return value.detach().requires_grad_(value.requires_grad)
+        with unseen():
+            # The step goes on to change its state.
+            kept = value.detach().clone() if value.numel() <= _MOST_COPIED else value.detach()
+        return kept.requires_grad_(value.requires_grad)
     return value
 
 

@@ -10,9 +10,9 @@ import torch
 
 from qparity._aten.ops import by_name, facts_of
 from qparity._aten.oracles import foreach
+from qparity._aten.prims import IN_ATEN
 from qparity._compiled.program import Opaque
 
-_aten = torch.ops.aten
 SEEDED = ("prims.inductor_random", "prims.inductor_randint")
 
 
@@ -21,10 +21,6 @@ def name_of(node: Any) -> str:
     if isinstance(node.target, torch._ops.OpOverload):
         return facts_of(node.target).name
     return str(getattr(node.target, "__name__", node.target))
-
-
-def _iota(length: int, *, start: int, step: int, dtype: Any, device: Any, **_: Any) -> Any:
-    return torch.arange(start, start + length * step, step, dtype=dtype, device=device)
 
 
 def _restrided(x: Any, stride: Any) -> Any:
@@ -36,13 +32,10 @@ def _softmax_parts(x: Any, dim: int) -> Any:
     return top, (x - top).exp().sum(dim, keepdim=True)
 
 
-_PRIMS: dict[str, Callable[..., Any]] = {
-    "prims.convert_element_type": lambda x, dtype: _aten._to_copy(x, dtype=dtype),
-    "prims.iota": _iota,
+_PRIMS: dict[str, Callable[..., Any]] = IN_ATEN | {
     "prims.fma": lambda a, b, c: a * b + c,
     "prims.inductor_force_stride_order": _restrided,
     "prims.prepare_softmax_online": _softmax_parts,
-    "prims.rev": torch.flip,
     "aten.lift_fresh_copy": torch.clone,
     "aten.view": lambda x, to: x.view(to) if isinstance(to, torch.dtype) else x.reshape(to),
 }

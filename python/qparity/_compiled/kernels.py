@@ -16,9 +16,10 @@ from qparity._aten import evaluate, oracles, tensors
 from qparity._aten.ops import facts_of, results_in
 from qparity._aten.oracles.judging import judge
 from qparity._calls.tally import Examined, Tally
-from qparity._compiled import nans, near_ties, pointwise, rules
+from qparity._compiled import pointwise, rules
 from qparity._compiled.execution import Execution, External, Stored
-from qparity._compiled.spans import HALVES, Span
+from qparity._compiled.samples import Samples
+from qparity._compiled.spans import HALVES, Span, parts
 from qparity._compiled.wrapper import is_external
 from qparity._trace import Call, Ref, Version
 
@@ -42,6 +43,8 @@ def outside(value: Any, span: Span) -> Examined:
     """With the smallest error that would have shown."""
     if value.shape != span.low.shape:
         return judge(value, tensors.to_array(span.low), 0.0, "kernel")
+    if value.is_complex():
+        return outside(parts(value), span.mapped(parts))
     wide, low, high = (each.double() for each in (value, span.low, span.high))
     if value.is_floating_point():
         wrong = (wide < low - _TINY) | (wide > high + _TINY)
@@ -67,13 +70,6 @@ def outside(value: Any, span: Span) -> Examined:
     elif examined.finding is None:
         examined.finding = _native.Finding("an element is not what the graph's ops give")
     return examined
-
-
-def _beside_nans(value: Any, samples: nans.Samples) -> Examined:
-    # Whether it is NaN or an infinity depends on the order of the operations.
-    if (lost := samples.nan & value.isfinite()).any():
-        return judge(value, tensors.to_array(value.double().masked_fill(lost, math.nan)), 0.0)
-    return outside(value, samples.span)
 
 
 def _is_unchecked(value: Any, unknown: Any) -> bool:
@@ -158,6 +154,8 @@ class KernelCheck:
         self, call: Call, operand: Callable[[Version, Call], Span], careful: bool = False
     ) -> list[Span]:
         spans = {version: operand(version, call) for version in call.reads}
+        if any(ref.dtype.is_complex for ref in _refs_of(call)):
+            return rules.of_complex_numbers(call, spans)
         try:
             if rules.is_known(call) or (call.name.startswith("aten.") and not _takes_choices(call)):
                 return rules.spans_of(call, spans, careful)
@@ -176,10 +174,9 @@ class KernelCheck:
             if examined.finding is not None:
                 span = self._again(region, stored)
                 examined = outside(stored.value, span)
-            if examined.finding is None and span.tied:
-                examined.finding = near_ties.beyond_budget(region, rows, stored)
-            if examined.finding is None and (samples := nans.sampled(region, rows, stored, span)):
-                examined, unknown = _beside_nans(stored.value, samples), samples.span.unknown()
+            if examined.finding is None and (span.tied or unknown is not None):
+                samples = Samples(region, rows, stored)
+                examined.finding, unknown = samples.finding(span), samples.unknown(span)
             if examined.finding is not None:
                 if not stored.needed:
                     return Examined("kernel"), None
@@ -302,7 +299,7 @@ class KernelCheck:
             if not self._reads
             or any(u and x is not None for u, x in zip(unknown, each.operands, strict=True))
         ]
-        if not alike or call.written:
+        if not alike or (call.written and call.name.startswith("aten.")):
             return
         middles = [tensors.view(self._operand(r.version, call).middle(), r) for r in refs]
 
@@ -326,6 +323,10 @@ class KernelCheck:
             if external.results[index] is not None:
                 stored = Stored(ref, external.results[index], kernel=call.kernel)
                 self._stored.setdefault(ref.version, []).insert(0, stored)
+
+
+def _refs_of(call: Call) -> list[Ref]:
+    return [each for each in (*call.leaves(), *(r for _, r in call.made)) if isinstance(each, Ref)]
 
 
 def _row_of(stored: Stored) -> Any:

@@ -21,12 +21,14 @@ _RISING = _ROUNDINGS | _LIMITS | {"_to_copy", "copy", "clone", "add", "sign", "f
 _RISING |= {"exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "tanh", "sigmoid", "erf"}
 _EXACT = _ROUNDINGS | _LIMITS | {"_to_copy", "copy", "clone", "fill", "where", "masked_fill"}
 _EXACT |= {"neg", "abs", "sign", "sgn", "copysign"}
+# Every kernel gives the same bits for these.
+ALWAYS_ALIKE = _EXACT | {"add", "sub", "amax", "amin"}
 # In epsilons of the result.
 _RELATIVE = {"div": 2, "reciprocal": 2, "sqrt": 2, "rsqrt": 4, "pow": 16, "sigmoid": 8}
 _RELATIVE |= dict.fromkeys(("exp", "exp2", "log", "log2", "log10", "sin", "cos", "tan"), 4)
 _RELATIVE |= {"native_dropout_backward": 4}
 # Vector code computes these from 1, as exp(x) - 1.
-_FROM_ONE = {"expm1", "log1p", "erf", "erfc", "tanh"}
+FROM_ONE = {"expm1", "log1p", "erf", "erfc", "tanh"}
 _MASKINGS = {"bitwise_and", "__and_"}
 _SHIFTS = {"bitwise_right_shift", "bitwise_left_shift", "__rshift_", "__lshift_"}
 # They jump, and so say nothing between two operands.
@@ -36,7 +38,7 @@ MANY_TIES = 1 / 64
 
 
 def knows(op: Any, name: str) -> bool:
-    return torch.Tag.pointwise in op.tags or name in _UNTAGGED
+    return (torch.Tag.pointwise in op.tags and len(op._schema.returns) == 1) or name in _UNTAGGED
 
 
 def span_of(operation: Operation) -> Span:
@@ -57,7 +59,8 @@ def span_of(operation: Operation) -> Span:
     span.tied = any(each.tied for each in spans)
     to_whole = name == "_to_copy" and spans[0].low.is_floating_point() > dtype.is_floating_point
     if (name in _ROUNDINGS | _COMPARISONS or to_whole) and not span.exact:
-        span.tied |= int((span.low != span.high).sum()) > MANY_TIES * span.low.numel()
+        least = 0 if name in _COMPARISONS else MANY_TIES * span.low.numel()
+        span.tied |= int((span.low != span.high).sum()) > least
     return span
 
 
@@ -152,13 +155,19 @@ def _ends(operation: Operation) -> Span:
     return span
 
 
-def _is_power_of_two(divisor: Any) -> bool:
-    """A quotient is then exact, also by way of the reciprocal, and so are its ties."""
-    if isinstance(divisor, Span) and not divisor.exact:
-        return False
-    number = divisor.low if isinstance(divisor, Span) else divisor
-    fractions = torch.frexp(torch.as_tensor(number, dtype=torch.float64)).mantissa
-    return bool((fractions.abs() == 0.5).all())
+def _is_plain_quotient(operation: Operation) -> bool:
+    """A CPU's division is rounded correctly, and a GPU's is not."""
+    x = operation.arguments["self"]
+    single = {*operation.types.values(), *operation.results} == {torch.float32}
+    return single and isinstance(x, Span) and x.exact and x.low.is_cpu
+
+
+def _quotient(operation: Operation, span: Span) -> Span:
+    """By division or by way of the reciprocal, and no wider: x / absmax meets its limit exactly."""
+    x, y = operation.arguments["self"].low, operation.arguments["other"]
+    ends = [y] if not isinstance(y, Span) else [y.low] if y.exact else [y.low, y.high]
+    inverses = (torch.as_tensor(each, dtype=torch.float32).reciprocal().double() for each in ends)
+    return hull([span.low, span.high, *(x * each for each in inverses)]).rounded(torch.float32)
 
 
 def _with_rounding(operation: Operation, span: Span) -> Span:
@@ -171,17 +180,23 @@ def _with_rounding(operation: Operation, span: Span) -> Span:
         error = span.magnitude().mul_(epsilon)
         span = span.plus_or_minus(error.masked_fill_(span.high.float() == span.low, 0))
         span = span.maybe_overflowed()
-    elif name == "div" and _is_power_of_two(operation.arguments["other"]):
-        span = span.maybe_rounded(torch.float32 if dtype.itemsize <= 4 else dtype)
+    elif name == "div" and _is_plain_quotient(operation):
+        span = _quotient(operation, span)
     elif name in _RELATIVE:
         span = span.off_by(_RELATIVE[name] * epsilon).maybe_overflowed()
         if name.startswith("exp"):
             span.low.masked_fill_(span.low < torch.finfo(torch.float32).tiny, 0)
-    elif name in _FROM_ONE:
+    elif name in FROM_ONE:
         span = span.off_by(4 * epsilon).plus_or_minus(2 * epsilon)
     elif name not in _EXACT or operation.arguments.get("decimals"):
         sizes = [x.magnitude() for x in operation.spans() if x.low.is_floating_point()]
         span = span.plus_or_minus(sum(sizes, span.magnitude()) * (8 * epsilon))
+        if operation.careful and {*operation.types.values()} == {torch.float32}:
+            # A kernel calls ATen's own code for a special function, and so loses what that does.
+            single = operation.at(
+                lambda each: each.middle().float() if torch.is_tensor(each.low) else each.low
+            )
+            span = span.plus_or_minus(2 * (single - span.middle()).abs().nan_to_num_(0, 0))
     elif all(each == dtype or each == torch.bool for each in operation.types.values()):
         return span
     return span.maybe_rounded(dtype) if dtype in HALVES else span

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from qparity._aten import tensors
+from qparity._aten import evaluate, tensors
 from qparity._aten.ops import facts_of, results_in
 from qparity._aten.oracles import summation
 from qparity._aten.tensors import torch_type
 from qparity._aten.widen import wide_type
 from qparity._compiled import pointwise
-from qparity._compiled.spans import HALVES, Operation, Span, epsilon_in, hull
+from qparity._compiled.spans import HALVES, Operation, Span, epsilon_in, hull, parts
 from qparity._trace import Call, Ref, Version
-from qparity._types import Device, DType
+from qparity._types import Device, DType, epsilon_of
 
 _MOVES = {"cat", "stack", "constant_pad_nd", "flip", "roll", "repeat", "tril", "triu", "any", "all"}
 _MOVES |= {f"{each}_scatter" for each in ("slice", "select", "as_strided", "diagonal")}
@@ -67,6 +67,29 @@ def spans_of(call: Call, rows: Mapping[Version, Span], careful: bool) -> list[Sp
     return [outputs[version] for version in call.outputs]
 
 
+def of_complex_numbers(call: Call, rows: Mapping[Version, Span]) -> list[Span]:
+    """How far the call's results move for operands at some corners of their spans."""
+    generator = torch.Generator().manual_seed(0)
+
+    def corner(span: Span) -> Any:
+        low, high = parts(span.low), parts(span.high)
+        upper = torch.rand(low.shape, generator=generator).to(low.device) < 0.5
+        return torch.where(upper, high, low).view(-1).view(span.low.dtype)
+
+    samples = [
+        evaluate.in_float64(call, {version: corner(span) for version, span in rows.items()})
+        for _ in range(2 * _SAMPLES)
+    ]
+    found = []
+    for version, *values in zip(call.outputs, *samples, strict=True):
+        span = hull(list(map(parts, values)))
+        if version.dtype.is_float:
+            floor = 32 * epsilon_of(version.dtype) * tensors.largest(span.high)
+            span = span.plus_or_minus(4 * (span.radius() + span.radius().nanmean()) + floor)
+        found.append(span.mapped(torch.view_as_complex) if version.dtype.is_complex else span)
+    return found
+
+
 def _blank(version: Version) -> Any:
     dtype = wide_type(torch_type(version.dtype))
     return torch.zeros(version.size, dtype=dtype, device=version.device)
@@ -76,7 +99,7 @@ def seen_as(row: Span, ref: Ref) -> Span:
     """The span of the tensor that `ref` makes of a version's."""
     span = row.mapped(lambda each: tensors.view(each, ref))
     own, seen = ref.version.dtype, ref.dtype
-    if own == seen or own.is_complex or row.exact:
+    if own == seen or own.is_complex or seen.is_complex or row.exact:
         return span
     if own.itemsize != seen.itemsize:
         return span.unknown_at(span.low != span.high)
@@ -205,6 +228,8 @@ def _rising(operation: Operation) -> Span:
     if not dtype.is_floating_point:
         return span
     if not operation.spans():
+        if name.endswith(("_window", "space")):
+            return span.plus_or_minus(16 * epsilon_in(dtype) * tensors.largest(span.low))
         return span.off_by(2.0**-22) if name == "arange" else span.maybe_rounded(dtype)
     if not adds and name not in _SUMS:
         span.tied = name not in ("amax", "amin") and any(x.tied for x in operation.spans())

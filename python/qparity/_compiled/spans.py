@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from qparity._aten.ops import by_name
+from qparity._aten.widen import wide_type
 
 HALVES = (torch.float16, torch.bfloat16)
 _FLOAT32_MAX = torch.finfo(torch.float32).max
@@ -26,12 +27,12 @@ class Span:
 
     low: Any
     high: Any
-    # Whether many of its elements come from a choice at a near-tie.
+    # Whether it comes from a mask with a near-tie, or from another choice with many.
     tied: bool = False
 
     @staticmethod
     def of(value: Any) -> Span:
-        wide = value.double() if value.is_floating_point() else value
+        wide = value.to(wide_type(value.dtype))
         return Span(wide, wide)
 
     @property
@@ -59,7 +60,7 @@ class Span:
             if not self.low.isnan().any() and (self.exact or not self.high.isnan().any()):
                 return None
             return self.low.isnan() | self.high.isnan()
-        if self.exact or self.low.dtype == torch.bool:
+        if self.exact or self.low.dtype == torch.bool or self.low.is_complex():
             return None
         limits = torch.iinfo(self.low.dtype)
         found = (self.low == limits.min) & (self.high == limits.max)
@@ -101,6 +102,11 @@ class Span:
             return self
         low = self.low.masked_fill(self.low < -_FLOAT32_MAX, -math.inf)
         return Span(low, self.high.masked_fill(self.high > _FLOAT32_MAX, math.inf), self.tied)
+
+
+def parts(value: Any) -> Any:
+    """A complex number has a span for each."""
+    return torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
 
 
 def hull(values: list[Any]) -> Span:

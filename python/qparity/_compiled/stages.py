@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -87,8 +88,9 @@ class _InFloat64(TorchDispatchMode):  # type: ignore[misc]
 
 
 class Stages:
-    def __init__(self, capture: Capture) -> None:
-        self._capture = capture
+    def __init__(self, capture: Capture, by_memory: bool) -> None:
+        """`by_memory` looks only at which outputs and inputs share their memory."""
+        self._capture, self._by_memory = capture, by_memory
         working = {each.dtype for each in tensors_in(capture.inputs)}
         mixed = capture.autocast or "autocast" in capture.graph.code
         self._meant = () if mixed else tuple({torch.float16, torch.bfloat16} - working)
@@ -207,6 +209,12 @@ class Stages:
         with _apart(capture):
             graph = torch.fx.GraphModule(capture.graph, copy.deepcopy(capture.graph.graph))
             function = backend(graph, _copies(capture.inputs, lambda dtype: dtype)[1])
+            if self._by_memory:
+                inputs = _copies(capture.inputs, lambda dtype: dtype)[1]
+                memory = [
+                    x.untyped_storage()._cdata for x in tensors_in([inputs, function(*inputs)])
+                ]
+                return [np.array(list(map(memory.index, memory)))]
             leaves, inputs = _copies(capture.inputs, wide_type)
             with _InFloat64(self._meant):
                 outputs = tensors_in(function(*inputs))
@@ -249,10 +257,9 @@ def _copies(inputs: list[Any], cast: Callable[[Any], Any]) -> tuple[list[Any], l
 def _boxed(graph: Any, _: list[Any]) -> Any:
     def run(inputs: list[Any]) -> Any:
         def call(node: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-            if (
-                interpreter.name_of(node).startswith("prims.inductor_")
-                and "stride" not in node.name
-            ):
+            own = interpreter.name_of(node).startswith("prims.inductor_")
+            whole = isinstance(node.target, torch._ops.HigherOrderOperator)
+            if whole or (own and "stride" not in node.name):
                 return node.target(*args, **kwargs)
             return interpreter.apply(node.target, args, kwargs)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import weakref
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from qparity._aten.recorder import Recorder
 from qparity._aten.storages import Storages
 from qparity._aten.tensors import unseen
 from qparity._calls.tally import Tally
-from qparity._compiled import culprit, inductor
+from qparity._compiled import culprit, inductor, interpreter, randomness
 from qparity._compiled.execution import Execution
 from qparity._compiled.inductor import Capture
 from qparity._compiled.kernels import Fault, KernelCheck
@@ -134,6 +135,7 @@ class CompilerWatch:
                 raise
             _log.debug("a compiled graph is opaque", exc_info=True)
             return str(error) if isinstance(error, Opaque) else inductor.failure(error)
+        self._check_draws(execution)
         self._waiting.append(execution)
         self._calls += execution.calls
         self._examined |= fresh
@@ -145,6 +147,20 @@ class CompilerWatch:
                 if execution.place.phase != Phase.BACKWARD or isinstance(each, torch.nn.Parameter):
                     self._require_unchanged(each, execution.calls[-1])
         return ""
+
+    def _check_draws(self, execution: Execution) -> None:
+        for draw in (each for each in execution.template.draws if each.seed and self._examined):
+            version = execution.ref(draw.ref).version
+            reader = next((call for call in execution.calls if version in call.reads), None)
+            if reader and version.draw and version.held is not None:
+                with unseen():
+                    flaw = randomness.flaw_in(version.draw[0], version.held.flat)
+                if flaw:
+                    finding = _native.Finding(flaw)
+                    finding.explanation = f"they are not what {version.draw[0]} draws"
+                    finding.compiler_pass = f"lowering of {interpreter.name_of(draw.node)}"
+                    finding.pass_reason = "the op gives these numbers when compiled unfused"
+                    self._run.wrong.append((reader, finding))
 
     def _named(self, place: Place) -> Call:
         return Call(ATEN, None, "a compiled graph", (), {}, place, len(self._run.calls), [])
@@ -205,9 +221,10 @@ class CompilerWatch:
             return not any(site in stack for stack in stacks for site in sites)
 
         tried = bool(self._captures)
-        for capture in sorted(reversed(self._captures), key=is_elsewhere):
+        captures = sorted(reversed(self._captures), key=is_elsewhere)
+        for by_memory, capture in itertools.product((False, True), captures):
             try:
-                stage = Stages(capture).first_wrong()
+                stage = Stages(capture, by_memory).first_wrong()
             except Exception:
                 _log.debug("the stages of a graph could not be tried", exc_info=True)
                 tried = False
