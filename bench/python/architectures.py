@@ -31,7 +31,7 @@ IMAGES: dict[str, dict[str, Any]] = {
         "num_heads": (2, 2),
         "window_size": 4,
     },
-    "poolformer_s12": {"depths": (1, 1), "dims": (16, 32)},
+    "test_byobnet": {},
 }
 _SIZES = {"vocab_size": 96, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 _WIDE = _SIZES | {"intermediate_size": 64}

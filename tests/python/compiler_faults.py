@@ -66,6 +66,12 @@ def wrong_pass(rewrite, name="post_grad_custom_post_pass"):
 
 
 @contextlib.contextmanager
+def lowered_as(op, lower):
+    with uncached(), mock.patch.dict(lowering.lowerings, {op: lower}):
+        yield
+
+
+@contextlib.contextmanager
 def wrong_lowering(error, op=aten.tanh.default, cached=False):
     sound, multiply = lowering.lowerings[op], lowering.lowerings[aten.mul.Tensor]
 

@@ -313,7 +313,10 @@ def test_an_exported_dropout_at_another_rate():
 
 
 @torchscript
-def test_a_traced_conversion_to_integers():
+def test_a_traced_conversion_to_integers(monkeypatch):
+    # Without VNNI, the x86 kernels saturate on the full range.
+    monkeypatch.setattr(torch.backends.quantized, "engine", "qnnpack")
+
     def run(shift):
         torch.manual_seed(0)
         layers = ao.QuantStub(), nn.Linear(10, 32), nn.ReLU(), nn.Linear(32, 10), ao.DeQuantStub()

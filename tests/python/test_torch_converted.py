@@ -35,9 +35,16 @@ class Net(nn.Module):
         return self.dequant(self.fc(self.pool(x).flatten(1)))
 
 
+@pytest.fixture(autouse=True)
+def own_engine(monkeypatch):
+    """Without VNNI, the x86 kernels saturate on qnnpack's full range."""
+    monkeypatch.setattr(torch.backends.quantized, "engine", "qnnpack")
+
+
 def converted(fx=False, backend="qnnpack", version=0, seen=SEEN):
     """The x86 configuration has reduce_range, and version 1 the fused quantizers."""
     torch.manual_seed(0)
+    torch.backends.quantized.engine = backend
     if fx:
         mapping = ao.get_default_qat_qconfig_mapping(backend, version)
         model = prepare_qat_fx(Net(fx), mapping, SEEN[0][:1])

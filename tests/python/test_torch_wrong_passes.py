@@ -490,7 +490,7 @@ def test_state_outside_the_model_does_not_pass_for_noise(tmp_path):
     result = check(*models, FLAT[:1], optimizer=None)
     assert "candidate has 1.1 where reference has 2" in result.first.explanation
     count = itertools.count(1)
-    assert "changes by itself" in why(follow(tmp_path, models, lambda model: model(FLAT[0][0])))
+    assert follow(tmp_path, models, lambda model: model(FLAT[0][0])).first.layer == "1"
 
 
 class Renamed(nn.Sequential):
