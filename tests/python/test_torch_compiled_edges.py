@@ -177,7 +177,7 @@ def test_a_compiler_keeps_the_types():
         return torch.autocast("cpu", torch.bfloat16)(graph.forward)
 
     assert blamed(evaluate(torch.round, backend=rewriting(halved))) == ("candidate", "back end")
-    model = nn.Sequential(nn.Linear(16, 16), Layer(torch.Tensor.float))
+    model = nn.Sequential(nn.Linear(16, 16), Layer(lambda x: x.float()))
     first = evaluate(model, backend=under_autocast).first
     assert (first.side, first.layer, first.cause) == ("candidate", "0.0", "low-precision")
 

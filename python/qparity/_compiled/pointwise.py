@@ -69,7 +69,9 @@ def _rounded_quotient(operation: Operation) -> Span:
     mode = arguments.pop("rounding_mode", None) or "floor"
     divide = dataclasses.replace(operation, op=_aten.div.Tensor, name="div", arguments=arguments)
     op, dtype = getattr(_aten, mode).default, operation.results[0]
-    return span_of(Operation(op, mode, {"self": span_of(divide)}, {"self": dtype}, [dtype]))
+    # Eager's kernel goes by the true quotient, and not by the rounded one.
+    quotient = span_of(divide).off_by(epsilon_in(dtype))
+    return span_of(Operation(op, mode, {"self": quotient}, {"self": dtype}, [dtype]))
 
 
 def _as_computed(operation: Operation) -> Operation:
