@@ -61,7 +61,9 @@ def listing(targets: list[Target]) -> Iterator[None]:
 def path_of(buffer: Any) -> str | None:
     meta = getattr(buffer.get_origin_node(), "meta", {})
     stack = meta.get("nn_module_stack") or meta.get("fwd_nn_module_stack")
-    return re.sub(r"^L\['\w+'\]\.?", "", [*stack.values()][-1][0]) if stack else None
+    # A global function may stand among the modules.
+    paths = [path for path, _ in (stack or {}).values() if path.startswith("L[")]
+    return re.sub(r"^L\['\w+'\]\.?", "", paths[-1]) if paths else None
 
 
 @contextlib.contextmanager

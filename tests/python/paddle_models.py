@@ -10,7 +10,6 @@ import paddle
 import paddle.nn.functional as F
 from paddle import nn
 from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
-from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
 from paddle.quantization import QAT, QuantConfig
 from paddle.quantization.quanters import FakeQuanterWithAbsMaxObserver
 
@@ -117,8 +116,6 @@ def check(reference, candidate, data=None, **options):
 
 
 def static(model, full_graph=True):
-    # The default mode gives a function up once it has been compiled too often, or for too long.
-    OpcodeExecutorCache().clear()
     return paddle.jit.to_static(copy.deepcopy(model), full_graph=full_graph)
 
 

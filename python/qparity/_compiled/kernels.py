@@ -14,18 +14,15 @@ import torch
 from qparity import _native
 from qparity._aten import evaluate, oracles, tensors
 from qparity._aten.ops import facts_of, results_in
-from qparity._aten.oracles.judging import judge
 from qparity._calls.tally import Examined, Tally
 from qparity._compiled import pointwise, rules
 from qparity._compiled.execution import Execution, External, Stored
+from qparity._compiled.holding import is_unchecked, outside
 from qparity._compiled.samples import Samples
-from qparity._compiled.spans import HALVES, Span, parts
+from qparity._compiled.spans import HALVES, Span
 from qparity._compiled.wrapper import is_external
 from qparity._trace import Call, Ref, Version
 
-_TINY = torch.finfo(torch.float32).tiny
-_SAMPLE = 4096
-_FEW = 64
 # What PyTorch raises for operands that an op does not take.
 _REFUSALS = (RuntimeError, TypeError, ValueError, IndexError)
 
@@ -37,46 +34,6 @@ class Fault:
     # The calls that lead to the wrong tensor from those that were stored, and their real rows.
     region: list[Call]
     rows: dict[Version, Any]
-
-
-def outside(value: Any, span: Span) -> Examined:
-    """With the smallest error that would have shown."""
-    if value.shape != span.low.shape:
-        return judge(value, tensors.to_array(span.low), 0.0, "kernel")
-    if value.is_complex():
-        return outside(parts(value), span.mapped(parts))
-    wide, low, high = (each.double() for each in (value, span.low, span.high))
-    if value.is_floating_point():
-        wrong = (wide < low - _TINY) | (wide > high + _TINY)
-        wrong |= wide.isnan() & (low + high).isfinite()
-    else:
-        wrong = (value < span.low) | (value > span.high)
-    if not (found := bool(wrong.any())):
-        step = (value.numel() // _SAMPLE) | 1
-        value, wide, low, high = (each.reshape(-1)[::step] for each in (value, wide, low, high))
-        wrong = torch.zeros_like(value, dtype=torch.bool)
-    bounded = (high - low).isfinite()
-    edge = torch.where(wide < low, low, high)
-    middle = torch.where(bounded, (low + high) / 2, torch.where(wrong, edge, wide))
-    radius = torch.where(bounded, (high - low) / 2, ~wrong * torch.full_like(low, 1e300))
-    if found:
-        # The judge would let a value pass that is a rounding of one in the span.
-        value, middle = wide, torch.where(wrong, middle, wide)
-    elif not value.is_floating_point():
-        return Examined("kernel")
-    examined = judge(value, tensors.to_array(middle), tensors.to_array(radius), "kernel")
-    if not found:
-        examined.finding = None
-    elif examined.finding is None:
-        examined.finding = _native.Finding("an element is not what the graph's ops give")
-    return examined
-
-
-def _is_unchecked(value: Any, unknown: Any) -> bool:
-    if not value.is_floating_point():
-        # Ties among indices are common, and their values are held to their own spans.
-        return unknown.numel() > _FEW and bool(unknown.all())
-    return 2 * int((unknown & ~value.isnan()).sum()) > int(unknown.numel())
 
 
 class KernelCheck:
@@ -111,7 +68,8 @@ class KernelCheck:
                     examined, fault = self._hold(call, stored)
                     yield from filter(None, [fault])
             elif examined.finding is not None:
-                yield Fault(call, examined.finding, [call], self._rows_for([call]))
+                wrong = self._blame_a_copy(call) or examined.finding
+                yield Fault(call, wrong, [call], self._rows_for([call]))
             if not 0 < examined.smallest_error < 1e100:
                 examined.smallest_error = math.inf
             self._tally.add(call, examined)
@@ -154,7 +112,7 @@ class KernelCheck:
         self, call: Call, operand: Callable[[Version, Call], Span], careful: bool = False
     ) -> list[Span]:
         spans = {version: operand(version, call) for version in call.reads}
-        if any(ref.dtype.is_complex for ref in _refs_of(call)):
+        if any(ref.dtype.is_complex for ref in _operands_of(call) + [r for _, r in call.made]):
             return rules.of_complex_numbers(call, spans)
         try:
             if rules.is_known(call) or (call.name.startswith("aten.") and not _takes_choices(call)):
@@ -182,7 +140,7 @@ class KernelCheck:
                     return Examined("kernel"), None
                 call.kernel = stored.kernel or call.kernel
                 fault = Fault(call, examined.finding, region, rows)
-        if unknown is not None and _is_unchecked(stored.value, unknown):
+        if unknown is not None and is_unchecked(stored.value, unknown):
             self.unchecked = self.unchecked or call
         self._adopt(stored, None if fault else span)
         return examined, fault
@@ -287,20 +245,18 @@ class KernelCheck:
         self._sources |= {each.ref.version: each for each in results.values() if each}
         return examined
 
-    def _meet_external(self, call: Call) -> Iterator[Fault]:
-        """Its operands, where no buffer of a node's holds them."""
-        refs = [each for each in call.leaves() if isinstance(each, Ref)] if self._externals else []
+    def _nearest_external(self, call: Call, needed: list[bool]) -> External | None:
+        """Of those with its name and shapes that have one of the `needed` operands."""
+        refs = _operands_of(call)
         shapes = [each.geometry and each.geometry.shape for each in refs]
-        unknown = [self._row(each.version) is None for each in refs]
         alike = [
             each
             for each in self._externals
             if (each.name, each.shapes) == (call.name, shapes)
-            if not self._reads
-            or any(u and x is not None for u, x in zip(unknown, each.operands, strict=True))
+            if any(n and x is not None for n, x in zip(needed, each.operands, strict=True))
         ]
-        if not alike or (call.written and call.name.startswith("aten.")):
-            return
+        if not alike:
+            return None
         middles = [tensors.view(self._operand(r.version, call).middle(), r) for r in refs]
 
         def distance(external: External) -> float:
@@ -311,7 +267,30 @@ class KernelCheck:
                 if a is not None
             )
 
-        external = min(alike, key=distance)
+        return min(alike, key=distance)
+
+    def _blame_a_copy(self, call: Call) -> _native.Finding | None:
+        """For a wrong external call: the kernel that put an operand into another layout for it."""
+        refs = _operands_of(call)
+        if (external := self._nearest_external(call, [True] * len(refs))) is None:
+            return None
+        for ref, value, kernel in zip(refs, external.operands, external.kernels, strict=True):
+            known = tensors.view(self._row(ref.version), ref)
+            # It may be another call's.
+            if kernel and (value.double() - known).norm() < known.double().norm() / 2:
+                if (finding := outside(value, Span.of(known)).finding) is not None:
+                    call.kernel = kernel
+                    return finding
+        return None
+
+    def _meet_external(self, call: Call) -> Iterator[Fault]:
+        """Its operands, where no buffer of a node's holds them."""
+        if not self._externals or (call.written and call.name.startswith("aten.")):
+            return
+        refs = _operands_of(call)
+        needed = [not self._reads or self._row(each.version) is None for each in refs]
+        if (external := self._nearest_external(call, needed)) is None:
+            return
         self._externals = [each for each in self._externals if each is not external]
         call.kernel = call.kernel or f"torch.ops.{call.name}"
         for ref, value, kernel in zip(refs, external.operands, external.kernels, strict=True):
@@ -325,8 +304,8 @@ class KernelCheck:
                 self._stored.setdefault(ref.version, []).insert(0, stored)
 
 
-def _refs_of(call: Call) -> list[Ref]:
-    return [each for each in (*call.leaves(), *(r for _, r in call.made)) if isinstance(each, Ref)]
+def _operands_of(call: Call) -> list[Ref]:
+    return [each for each in call.leaves() if isinstance(each, Ref)]
 
 
 def _row_of(stored: Stored) -> Any:

@@ -46,7 +46,8 @@ class Samples:
         if value.is_cpu and (finding := self._against_all(None)) is not None:
             return finding
         with arrays.quietly():
-            return budget.exceeded(*map(tensors.to_array, (value, self._plain)), "eager's kernels")
+            own, plain = tensors.to_array(value), tensors.to_array(self._plain)
+            return budget.exceeded(own, plain, "eager's kernels")
 
     def unknown(self, span: Span) -> Any:
         """The elements that neither the span nor the samples bound."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import enum
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -34,6 +35,16 @@ _PARTITIONER = (
     ("aggressive_recomputation", False),
     ("cse", False),
 )
+
+
+class Look(enum.Enum):
+    """What is compared, in the order in which it is tried."""
+
+    VALUES = enum.auto()
+    # Which outputs and inputs share theirs.
+    MEMORY = enum.auto()
+    # A later batch may reach a limit that the first did not.
+    LARGER_VALUES = enum.auto()
 
 
 @dataclasses.dataclass
@@ -88,9 +99,8 @@ class _InFloat64(TorchDispatchMode):  # type: ignore[misc]
 
 
 class Stages:
-    def __init__(self, capture: Capture, by_memory: bool) -> None:
-        """`by_memory` looks only at which outputs and inputs share their memory."""
-        self._capture, self._by_memory = capture, by_memory
+    def __init__(self, capture: Capture, look: Look) -> None:
+        self._capture, self._look = capture, look
         working = {each.dtype for each in tensors_in(capture.inputs)}
         mixed = capture.autocast or "autocast" in capture.graph.code
         self._meant = () if mixed else tuple({torch.float16, torch.bfloat16} - working)
@@ -209,13 +219,16 @@ class Stages:
         with _apart(capture):
             graph = torch.fx.GraphModule(capture.graph, copy.deepcopy(capture.graph.graph))
             function = backend(graph, _copies(capture.inputs, lambda dtype: dtype)[1])
-            if self._by_memory:
+            if self._look == Look.MEMORY:
                 inputs = _copies(capture.inputs, lambda dtype: dtype)[1]
                 memory = [
                     x.untyped_storage()._cdata for x in tensors_in([inputs, function(*inputs)])
                 ]
                 return [np.array(list(map(memory.index, memory)))]
-            leaves, inputs = _copies(capture.inputs, wide_type)
+            given = capture.inputs
+            if self._look == Look.LARGER_VALUES:
+                given = [_larger(each) for each in given]
+            leaves, inputs = _copies(given, wide_type)
             with _InFloat64(self._meant):
                 outputs = tensors_in(function(*inputs))
                 found = [*outputs, *tensors_in(inputs)]
@@ -238,6 +251,12 @@ def _ramp(like: Any) -> Any:
     """Ones would be blind behind a softmax or a norm."""
     steps = torch.arange(like.numel(), dtype=torch.float64, device=like.device)
     return (steps * 2.399).cos().view(like.shape)
+
+
+def _larger(value: Any) -> Any:
+    if not torch.is_tensor(value) or not value.is_floating_point():
+        return value
+    return (value.detach() * 4).requires_grad_(value.requires_grad)
 
 
 def _copies(inputs: list[Any], cast: Callable[[Any], Any]) -> tuple[list[Any], list[Any]]:

@@ -212,7 +212,7 @@ class CompilerWatch:
         return len(self._captures) > self._earlier_captures
 
     def name_stage(self, finding: _native.Finding, calls: list[Call]) -> bool | None:
-        from qparity._compiled.stages import Stages
+        from qparity._compiled.stages import Look, Stages
 
         sites = {f'", line {call.place.line.number}, ' for call in calls if call.place.line}
 
@@ -222,9 +222,9 @@ class CompilerWatch:
 
         tried = bool(self._captures)
         captures = sorted(reversed(self._captures), key=is_elsewhere)
-        for by_memory, capture in itertools.product((False, True), captures):
+        for look, capture in itertools.product(Look, captures):
             try:
-                stage = Stages(capture, by_memory).first_wrong()
+                stage = Stages(capture, look).first_wrong()
             except Exception:
                 _log.debug("the stages of a graph could not be tried", exc_info=True)
                 tried = False
