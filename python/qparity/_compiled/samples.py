@@ -50,8 +50,10 @@ class Samples:
             return budget.exceeded(own, plain, "eager's kernels")
 
     def unknown(self, span: Span) -> Any:
-        """The elements that neither the span nor the samples bound."""
-        return None if self._meets_nan else span.unknown()
+        """The elements that nothing bounds, and that are not what eager's kernels give either."""
+        if self._meets_nan or (unknown := span.unknown()) is None:
+            return None
+        return unknown & self._differs(self._stored.value, Span.of(self._plain))
 
     def _differs(self, value: Any, span: Span) -> Any:
         if value.is_floating_point():
