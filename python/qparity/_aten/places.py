@@ -19,6 +19,7 @@ from qparity._trace import OPTIMIZER, Line, Place
 
 _QPARITY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _WATCHING = tuple(_QPARITY + each + os.sep for each in ("_aten", "_compiled"))
+_TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD = sysconfig.get_paths()["stdlib"] + os.sep
 _FRAMEWORKS = ("torch", "torchao", "brevitas")
 
@@ -31,7 +32,8 @@ def is_users(file: str, module: str, function: str) -> bool | None:
     if file.startswith(_QPARITY):
         return False if file.startswith(_WATCHING) else None
     standard = file.startswith(("<frozen", _STANDARD)) and "-packages" not in file
-    standard |= file.startswith("<eval_with_key>")
+    # Code that PyTorch generates has no module.
+    standard |= file.startswith(("<eval_with_key>", _TORCH))
     return not standard and module.partition(".")[0] not in _FRAMEWORKS
 
 

@@ -137,7 +137,7 @@ class Execution:
                     each.buffer, each.kernel = name, kernel
             elif ref.geometry and ref.geometry.shape == value.shape:
                 if ref.dtype is tensors.type_of(value.dtype):
-                    needed = name in wrapper.needed or is_external(kernel)
+                    needed = name in self.program.needed or is_external(kernel)
                     self._store(Stored(ref, value, name, kernel, needed))
         self._buffers.clear()
 

@@ -47,7 +47,7 @@ class KernelCheck:
     ) -> None:
         """`rows` has the real content of versions that are not held."""
         self._calls, self._stored, self._tally = calls, stored, tally
-        self._reads = execution.program.reads if execution else {}
+        self._program = execution.program if execution else None
         self._externals = list(execution.externals) if execution else []
         self._made = {version: call for call in calls for version in call.outputs}
         self._spans: dict[Version, Span] = {}
@@ -186,15 +186,9 @@ class KernelCheck:
         return sorted(found, key=lambda each: each.time)
 
     def _buffers_read(self, buffer: str) -> set[str] | None:
-        if buffer not in self._reads:
+        if self._program is None or buffer not in self._program.reads:
             return None
-        known = {each.buffer for each in self._sources.values()}
-        found, waiting = set[str](), [buffer]
-        while waiting:
-            new = self._reads.get(waiting.pop(), set()) - found
-            found |= new
-            waiting += new - known
-        return found
+        return self._program.read_for(buffer, {each.buffer for each in self._sources.values()})
 
     def _again(self, region: list[Call], stored: Stored) -> Span:
         spans: dict[Version, Span] = {}
@@ -288,7 +282,8 @@ class KernelCheck:
         if not self._externals or (call.written and call.name.startswith("aten.")):
             return
         refs = _operands_of(call)
-        needed = [not self._reads or self._row(each.version) is None for each in refs]
+        blind = self._program is None or not self._program.reads
+        needed = [blind or self._row(each.version) is None for each in refs]
         if (external := self._nearest_external(call, needed)) is None:
             return
         self._externals = [each for each in self._externals if each is not external]

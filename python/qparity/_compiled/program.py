@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
+from collections.abc import Container
 from typing import Any
 
 from qparity._compiled.wrapper import is_external
@@ -23,6 +25,23 @@ class Program:
     templates: dict[Any, Any] = dataclasses.field(default_factory=dict)
     # By node: what gives the numbers that it draws from a seed.
     generators: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def needed(self) -> set[str]:
+        """The buffers that must really be stored. A kernel may read one under its result's name."""
+        stores, found = self.wrapper.kernels, set(self.wrapper.needed)
+        for name, kernel in stores.items():
+            found |= {x for x in self.read_for(name, stores) if stores.get(x, kernel) != kernel}
+        return found
+
+    def read_for(self, buffer: str, known: Container[str]) -> set[str]:
+        """The buffers that lead to it, back to those that are known."""
+        found, waiting = set[str](), [buffer]
+        while waiting:
+            new = self.reads.get(waiting.pop(), set()) - found
+            found |= new
+            waiting += [each for each in new if each not in known]
+        return found
 
     def kernels(self) -> dict[Any, str]:
         """For each node, a kernel that computes it. A cheap one may be computed in several."""
