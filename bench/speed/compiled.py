@@ -20,9 +20,10 @@ from unittest import mock
 import torch
 from calls import Case
 
+from qparity._aten import oracles
 from qparity._calls.lockstep import CallLockstep
 
-STEPS = 14
+STEPS = 8
 
 
 def now() -> float:
@@ -42,15 +43,21 @@ def checked(case: Case) -> dict[str, float]:
     models = [case.model(False), torch.compile(case.model(False))]
     plain_models = case.model(False), torch.compile(copy.deepcopy(models[0]))
     trainers = [case.plain_steps(each) for each in plain_models]
-    plain, steps, judging = [], [], []
-    judge = CallLockstep._judge
+    plain, steps = list[float](), list[float]()
+    # Eager calls are examined as they return, and the rest once both sides have run.
+    examining = {"examine": 0.0, "_judge": 0.0}
 
-    def timed(*args: Any) -> bool:
-        start = now()
-        try:
-            return judge(*args)
-        finally:
-            judging.append(now() - start)
+    def timing(owner: Any, name: str) -> Any:
+        original = getattr(owner, name)
+
+        def timed(*args: Any) -> Any:
+            start, before = now(), examining["examine"]
+            result = original(*args)
+            if not steps:
+                examining[name] += now() - start - (examining["examine"] - before)
+            return result
+
+        return mock.patch.object(owner, name, timed)
 
     def race() -> Iterator[Any]:
         for batch in case.batches:
@@ -61,14 +68,13 @@ def checked(case: Case) -> dict[str, float]:
                 next(trainer)
             plain.append(now() - start - steps[-1])
 
-    with mock.patch.object(CallLockstep, "_judge", timed):
+    with timing(CallLockstep, "_judge"), timing(oracles, "examine"):
         case.check(models, race())
     usual = statistics.median(plain[1:])
     return {
-        "first": steps[0] - judging[0],
-        "examination": judging[0] / usual,
+        "first": steps[0] - sum(examining.values()),
+        "examination": sum(examining.values()) / usual,
         "median": statistics.median(steps[1:]) / usual,
-        "mean": statistics.mean(steps[1:]) / usual,
     }
 
 
@@ -82,8 +88,8 @@ def main() -> None:
         measure = alone if options.part == "alone" else checked
         print(json.dumps(measure(Case(options.cases[0], STEPS))))
         return
-    print("| Model | First step, to compiling | Its examination | Later: median | Later: mean |")
-    print("|---|---|---|---|---|")
+    print("| Model | First step, to compiling | Its examination | Later steps |")
+    print("|---|---|---|---|")
     for name in options.cases:
         figures: dict[str, float] = {}
         for part in ("alone", "checked"):
@@ -91,10 +97,7 @@ def main() -> None:
                 words = [sys.executable, __file__, name, "--part", part]
                 environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache}
                 figures |= json.loads(subprocess.check_output(words, env=environment))
-        ratios = (
-            figures["first"] / figures["compile"],
-            *(figures[k] for k in ("examination", "median", "mean")),
-        )
+        ratios = figures["first"] / figures["compile"], figures["examination"], figures["median"]
         print(f"| {name} | " + " | ".join(f"{each:.2g}" for each in ratios) + " |", flush=True)
 
 

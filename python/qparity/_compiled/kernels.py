@@ -70,6 +70,8 @@ class KernelCheck:
             elif examined.finding is not None:
                 wrong = self._blame_a_copy(call) or examined.finding
                 yield Fault(call, wrong, [call], self._rows_for([call]))
+            else:
+                yield from self._wrong_copies(call)
             if not 0 < examined.smallest_error < 1e100:
                 examined.smallest_error = math.inf
             self._tally.add(call, examined)
@@ -238,6 +240,16 @@ class KernelCheck:
         self._rows |= zip(call.outputs, made, strict=True)
         self._sources |= {each.ref.version: each for each in results.values() if each}
         return examined
+
+    def _wrong_copies(self, call: Call) -> Iterator[Fault]:
+        """Of an external call's results, which a kernel has put into another layout."""
+        for version in (each for each in call.outputs if each in self._sources):
+            for stored in (each for each in self._stored[version] if each.needed):
+                known = tensors.view(self._rows[version], stored.ref)
+                if stored is not self._sources[version] and not is_external(stored.kernel):
+                    if (finding := outside(stored.value, Span.of(known)).finding) is not None:
+                        call.kernel = stored.kernel
+                        yield Fault(call, finding, [call], self._rows_for([call]))
 
     def _nearest_external(self, call: Call, needed: list[bool]) -> External | None:
         """Of those with its name and shapes that have one of the `needed` operands."""
