@@ -15,6 +15,7 @@ from models import HomeMade, QLinear, batches, check, fused, sgd, stock, twins
 from torch import nn
 from torch.ao import quantization as ao
 from torch.nn.utils import parametrize
+from torchao.quantization.pt2e import allow_exported_model_train_eval
 
 import qparity
 
@@ -204,7 +205,7 @@ def test_a_librarys_object_in_a_model_is_left_to_itself():
 def test_an_exported_model_gets_its_mode_back():
     reference, candidate = twins(lambda: nn.Sequential(nn.Linear(10, 10), nn.Dropout()))
     exported = torch.export.export(candidate, FLAT[0][:1]).module()
-    ao.allow_exported_model_train_eval(exported)
+    allow_exported_model_train_eval(exported)
     check(reference, exported, FLAT, before_step=lambda model, step: model.train(step == 0))
     assert (exported(FLAT[0][0]) == 0).any()
     exported.eval()

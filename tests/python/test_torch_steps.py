@@ -328,9 +328,9 @@ def test_a_candidate_that_raises():
     first = result.first
     assert (first.step, first.layer, first.side, first.op) == (3, AT, "candidate", "aten.mm")
     assert first.source == line_of(forward, "ones")
-    assert "candidate raised RuntimeError: mat1 and mat2" in str(result)
-    with pytest.raises(RuntimeError, match="mat1 and mat2"):
+    with pytest.raises(RuntimeError, match="3x3") as raised:
         check(candidate, reference)
+    assert f"candidate raised RuntimeError: {raised.value}" in " ".join(str(result).split())
 
 
 def test_a_candidate_that_raises_in_its_backward_pass():
