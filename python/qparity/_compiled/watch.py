@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import logging
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -56,6 +57,10 @@ class CompilerWatch:
         self._faults: dict[Call, tuple[Execution, Fault]] = {}
         self._calls: list[Call] = []
         self.graphs = 0
+
+    @functools.cached_property
+    def _modules(self) -> Mapping[str, Any]:
+        return self._side.modules()
 
     def is_inductor(self) -> bool:
         """Any other back end may write to the state with no call that shows it."""
@@ -129,7 +134,7 @@ class CompilerWatch:
         try:
             execution.prepare(given)
             with unseen():
-                execution.record(inputs, outputs, self._side.modules())
+                execution.record(inputs, outputs, self._modules)
         except Exception as error:
             if len(self._run.calls) > count:
                 raise
