@@ -44,9 +44,11 @@ class Draws:
         self._given: dict[Any, Any] = {}
         # How the numbers that have been taken begin.
         self._beginnings: set[bytes] = set()
-        self._theirs = {call.name for call in leader.calls} if leader else set()
+        # The names of the candidate's ops, those that draw among them.
+        self._theirs: set[str] = set()
         for call in leader.calls if leader else ():
             drawn = [each for each in call.reads if each.origin == Origin.DRAWN and each.draw]
+            self._theirs.update([call.name, *(each.draw[0] for each in drawn)])
             for ref in call.leaves() if drawn and call.place.phase != Phase.BACKWARD else ():
                 if isinstance(ref, Ref) and ref.version in drawn:
                     self._waiting.setdefault(ref.version, (ref, call))
@@ -59,7 +61,9 @@ class Draws:
     def from_uniform(self, op: Any, tensor: Any) -> Callable[..., Any] | None:
         """For an op that the candidate's graph has made of uniform numbers: a formula in those."""
         name = facts_of(op).name
-        if name not in _OF_UNIFORM or name in self._theirs or op._overloadname != "default":
+        if name not in _OF_UNIFORM or op._overloadname != "default":
+            return None
+        if not self._theirs.isdisjoint((name, name.removesuffix("_"))):
             return None
         waiting = (each for each in self._waiting if each.draw and each.draw[0] in _UNIFORM)
         if tensor.numel() not in {each.size for each in waiting}:
