@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import qparity
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests/python"))
-import compiler_faults as faults  # type: ignore[import-not-found]  # noqa: E402
+import compiler_faults as faults  # noqa: E402
 
 ERRORS = (3e-2, 1e-2, 3e-3, 1e-3, 1e-4, 1e-5, 3e-6, 1e-6, 3e-7)
 FAULTS = {
