@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -30,7 +29,6 @@ from qparity._trace import Call, Run
 _log = logging.getLogger("qparity")
 # Every call is examined in one step of this many.
 INTERVAL = 16
-_LONG_TRACE = 2000
 NOT_COMPILED = (
     "torch.compile ran no compiled graph in training or in evaluation, so eager was compared with "
     "eager; TORCH_LOGS=graph_breaks,recompiles says why, and fullgraph=True makes it an error"
@@ -77,8 +75,7 @@ class CallLockstep:
         """Leaves the verdict with a finding, with a reason to be inconclusive, or with neither."""
         verdict, seen = self.verdict, self.seen
         shared = shared_modules(self._sides)
-        with contextlib.ExitStack() as stack:
-            finished = all(map(self._step, self._sparing_the_collector(batches, stack)))
+        finished = all(map(self._step, batches))
         verdict.worth = self._tally.worth(self._examined_steps)
         if verdict.first is not None:
             verdict.steps_after = verdict.steps - verdict.first.step - 1
@@ -89,18 +86,6 @@ class CallLockstep:
             doubt = self._findings.doubt or self._memory.postponed
             doubt = doubt or ("" if all(self._has_compiled.values()) else NOT_COMPILED)
             verdict.reason = shared or seen.blanks.reason() or doubt or untrained
-
-    def _sparing_the_collector(
-        self, batches: Iterable[Any], stack: contextlib.ExitStack
-    ) -> Iterator[Any]:
-        """A compiler leaves millions of objects, which a long trace would have Python's garbage
-        collector go through in every step."""
-        for batch in batches:
-            yield batch
-            if sum(map(len, self._last_calls)) > _LONG_TRACE and not gc.get_freeze_count():
-                gc.collect()
-                gc.freeze()
-                stack.callback(gc.unfreeze)
 
     def lines(self) -> list[tuple[str, str]]:
         return worth.lines_on_compiling(self._tally) + worth.lines_on_meaning(self._memory)
