@@ -1,8 +1,8 @@
 """Judges a step in which one side ran graphs, and had no borders at which to adopt a value.
 
-Rounding flips then spread through the real values, so those are not held to each other. Each side's
-are held to its own calls, and the calls of the two to each other in float64. Only once that shows a
-difference are the borders looked for, to place it.
+Rounding flips then spread through the real values, so those are held to each other only loosely.
+Each side's are held to its own calls, and the calls of the two to each other in float64. Only once
+that shows a difference are the borders looked for, to place it.
 """
 
 from __future__ import annotations

@@ -215,10 +215,10 @@ class KernelCheck:
             index: next((s for s in self._stored.get(ref.version, ()) if s.ref.covers()), None)
             for index, ref in call.made
         }
-        rows = {version: self._row(version) for version in call.reads}
         kernels = [each.kernel for each in results.values() if each]
         if call.written or not any(map(is_external, kernels)):
             return None
+        rows = {version: self._row(version) for version in call.reads}
         if any(row is None for row in rows.values()):
             return None
         examined = Examined("none")
@@ -339,8 +339,7 @@ def _takes_choices(call: Call) -> bool:
 def _in_own_types(call: Call, spans: dict[Version, Span]) -> list[Span]:
     """The op itself is the external call. Nothing is known of it for operands that are not."""
     lows = {version: span.low for version, span in spans.items()}
-    plainly = evaluate.plainly
-    results = [Span.of(each) for each in evaluate.in_own_types(call, lows, plainly)]
+    results = [Span.of(each) for each in evaluate.in_own_types(call, lows, evaluate.plainly)]
     if all(each.exact or each.low.equal(each.high) for each in spans.values()):
         return [x.off_by(2.0**-21) if x.low.is_floating_point() else x for x in results]
     return [each.unknown_at(torch.ones_like(each.low, dtype=torch.bool)) for each in results]
