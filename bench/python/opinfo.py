@@ -25,7 +25,7 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from qparity._aten.oracles import examine
-from qparity._calls.tally import Examined
+from qparity._trace import Examined
 
 ERROR = 0.01
 _QUOTIENT = ("[nan,", "the vector code gives NaN where the quotient overflows float32")

@@ -4,8 +4,10 @@
 
 #include "cli/commands/commands.h"
 #include "cli/commands/output_file.h"
+#include "compare/judge/run/stored_verdict.h"
 #include "compare/judge/text/terminal.h"
 #include "compare/judge/text/verdict_json.h"
+#include "compare/tools/calls/listing.h"
 #include "engine/core/text.h"
 #include "qparity/compare.h"
 #include "qparity/core.h"
@@ -28,8 +30,61 @@ JsonFigures::mapped_type SizeFigures(const reduce::Size& size) {
           {"elements", size.elements}};
 }
 
+int Refuse(const Arguments& arguments, const std::string& why) {
+  std::cerr << Terminal::Errors().Paint(Style::kBad, "error:") << " " << Printable(why) << "\n";
+  if (arguments.Has("--json")) std::cout << TextsJson({{"error", why}}) << "\n";
+  return kInconclusive;
+}
+
+// Trials need the framework, so the check has made them, and has stored the script.
+absl::StatusOr<int> WriteScript(const Arguments& arguments, const std::filesystem::path& folder,
+                                const OpenedDump& dump) {
+  const std::filesystem::path path = arguments.Text("--output").value_or(folder / "repro.py");
+  const std::string text = TextOf(dump.reader->properties(), kVerdictProperty);
+  QP_ASSIGN_OR_RETURN(const Verdict verdict, At(dump.path.string(), ReadStoredVerdict(text, {})));
+  if (verdict.outcome == Outcome::kAgree) {
+    return BadInput(folder.string(), ": the sides agree, so there is nothing to reduce");
+  }
+  if (!verdict.first) {
+    return Refuse(arguments, absl::StrCat(folder.string(), ": the check has no finding (",
+                                          verdict.reason, ")"));
+  }
+  if (path.extension() != ".py") {
+    return BadInput("a check from Python is reduced to a script; write -o FILE.py");
+  }
+  QP_RETURN_IF_ERROR(CheckReplaceable(path, kReductionMark));
+  const absl::StatusOr<calls::Repro> repro = calls::ReadRepro(dump, verdict.first->step);
+  if (absl::IsNotFound(repro.status())) {
+    return Refuse(arguments, absl::StrCat(folder.string(), ": no script was written, since the dumps hold no calls of the finding"));
+  }
+  QP_RETURN_IF_ERROR(repro.status());
+  if (repro->script.empty()) {
+    return Refuse(arguments, absl::StrCat(folder.string(), ": no script was written, since ", repro->note));
+  }
+  if (repro->holds_data && !arguments.Has("--with-data")) {
+    return Refuse(arguments, absl::StrCat(folder.string(),
+                                          ": no script was written, since the fault shows only on "
+                                          "values from your weights or data; --with-data puts "
+                                          "them into it (", repro->size, ")"));
+  }
+  QP_RETURN_IF_ERROR(WriteOutput(path, repro->script));
+  if (arguments.Has("--json")) {
+    std::cout << VerdictJson(verdict, {}, {{"script", path.string()}, {"size", repro->size}, {"note", repro->note}}) << "\n";
+    return kAgree;
+  }
+  LabelledLines lines = {{"wrote", absl::StrCat(path.string(), ": ", repro->size)}};
+  if (!repro->note.empty()) lines.emplace_back("note", repro->note);
+  std::cout << VerdictText(verdict, Terminal::Output(), lines, "python " + ShellWord(path.string()));
+  return kAgree;
+}
+
 absl::StatusOr<int> ReduceRun(const Arguments& arguments) {
   const std::filesystem::path folder = arguments.All("DIR")[0];
+  QP_ASSIGN_OR_RETURN(const Both<std::filesystem::path> dumps, FindDumps(folder));
+  QP_ASSIGN_OR_RETURN(const OpenedDump first, OpenedDump::Open(dumps[kFollower]));
+  if (first.reader->properties().contains(kAuditProperty)) {
+    return WriteScript(arguments, folder, first);
+  }
   const std::filesystem::path path = arguments.Text("--output").value_or(folder / "reduced.toml");
   const std::filesystem::path test = path.parent_path() / (path.stem().string() + "_test.cc");
   for (const auto& each : {path, test}) QP_RETURN_IF_ERROR(CheckReplaceable(each, kReductionMark));
@@ -41,10 +96,7 @@ absl::StatusOr<int> ReduceRun(const Arguments& arguments) {
   });
   if (watched) std::cerr << "\r\x1b[K";
   if (absl::IsFailedPrecondition(reduction.status())) {
-    const std::string why(reduction.status().message());
-    std::cerr << Terminal::Errors().Paint(Style::kBad, "error:") << " " << Printable(why) << "\n";
-    if (arguments.Has("--json")) std::cout << TextsJson({{"error", why}}) << "\n";
-    return kInconclusive;
+    return Refuse(arguments, std::string(reduction.status().message()));
   }
   QP_RETURN_IF_ERROR(reduction.status());
   const std::string test_text = RegressionTest(*reduction, path);
@@ -71,9 +123,9 @@ absl::StatusOr<int> ReduceRun(const Arguments& arguments) {
 Command ReduceCommand() {
   return {
       .name = "reduce",
-      .summary = "Shrink a divergence to a small scenario and a test",
+      .summary = "Shrink a divergence to a small script, or to a scenario and a test",
       .details =
-          "Writes FILE.toml, which `qparity run` gives the same finding on, and FILE_test.cc, a "
+          "For a check from Python it writes FILE.py, which needs only the framework, and exits with 1 while the fault is there. For a scenario's run it writes FILE.toml, which `qparity run` gives the same finding on, and FILE_test.cc, a "
           "GoogleTest case that fails until the fault is mended. Exits with 0 once they are "
           "written, 2 if the run agrees, and 3 if its dumps lack what it takes.",
       .parameters = {{.name = "DIR",
@@ -81,12 +133,13 @@ Command ReduceCommand() {
                       .takes = Takes::kPath,
                       .required = true},
                      {.name = "--output",
-                      .help = "The scenario; DIR/reduced.toml by default",
+                      .help = "The script or scenario; DIR/repro.py or DIR/reduced.toml by default",
                       .takes = Takes::kPath,
-                      .placeholder = "FILE.toml",
+                      .placeholder = "FILE",
                       .short_name = "-o"},
+                     {.name = "--with-data", .help = "Let the script hold values from your weights or data"},
                      JsonFlag()},
-      .examples = {{"qparity reduce runs/lenet -o small.toml", "A case for a bug report"}},
+      .examples = {{"qparity reduce runs/lenet -o small.toml", "A case for a bug report"}, {"qparity reduce runs/mine -o repro.py", "The same for a check from Python"}},
       .run = ReduceRun};
 }
 

@@ -12,17 +12,19 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include <stdexcept>
-
 #include "compare/judge/diff/named_pair.h"
 #include "compare/judge/diff/opened_dump.h"
 #include "compare/judge/run/out_folder.h"
 #include "compare/judge/run/stored_verdict.h"
+#include "compare/judge/text/local_paths.h"
 #include "compare/judge/text/verdict_json.h"
 #include "compare/judge/verdict/judge.h"
+#include "compare/storage/dump/digest.h"
 #include "engine/core/write_files.h"
 #include "python/native/arrays.h"
 #include "python/native/calls.h"
+#include "python/native/debugger.h"
+#include "python/native/errors.h"
 #include "python/native/quantizer_audit.h"
 #include "qparity/compare.h"
 
@@ -31,20 +33,6 @@ namespace {
 
 namespace nb = nanobind;
 using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
-
-struct Error : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
-void Require(const absl::Status& status) {
-  if (!status.ok()) throw Error(std::string(status.message()));
-}
-
-template <typename T>
-T Take(absl::StatusOr<T> result) {
-  Require(result.status());
-  return *std::move(result);
-}
 
 ConstView ViewOf(const Floats& array) {
   return {array.data(), Shape(array.shape_ptr(), array.shape_ptr() + array.ndim())};
@@ -138,6 +126,7 @@ void BindVerdicts(nb::module_& m) {
            })
       .def("against_oracle",
            [](Finding& finding, int side) {
+             if (finding.judged_alone) return;
              finding.kind = Finding::Kind::kAudit;
              finding.expected = finding.values[1];
              finding.values[1] = finding.values[0];
@@ -151,6 +140,7 @@ void BindVerdicts(nb::module_& m) {
       .def_ro("step", &Finding::step)
       .def_ro("values", &Finding::values)
       .def_ro("index", &Finding::index)
+      .def_prop_ro("element", [](const Finding& finding) { return ShapeText(finding.element); })
       .def_ro("bound", &Finding::bound)
       .def_ro("differing", &Finding::differing)
       .def_rw("phase", &Finding::phase)
@@ -188,6 +178,7 @@ void BindVerdicts(nb::module_& m) {
            nb::arg("entry"), nb::arg("first").none(), nb::arg("second").none(),
            nb::arg("bound").none())
       .def("json", [](const Verdict& verdict) { return VerdictJson(verdict); })
+      .def("stored", &StoredVerdictText)
       .def("text", [](const Verdict& verdict, const LabelledLines& more, const std::string& next) {
         return VerdictText(verdict, {}, more, next);
       });
@@ -196,6 +187,7 @@ void BindVerdicts(nb::module_& m) {
           return RefereeKnows({kind, settings}, Shape(shape.begin(), shape.end()));
         });
   m.def("audit_quantizer", &Audit);
+  m.def("read_verdict", [](const std::string& text) { return Take(ReadStoredVerdict(text, {})); });
   m.def("diff", [](const std::filesystem::path& a, const std::filesystem::path& b) {
     return Take(Diff(a, b));
   });
@@ -243,6 +235,8 @@ void BindDumps(nb::module_& m) {
   m.def("write_file", [](const std::filesystem::path& path, const std::string& text) {
     Require(WriteFiles({{path, text}}));
   });
+  m.def("digest", [](const AnyArray& array) { return DigestOf(Take(TypedViewOf(array))).Numbers(); });
+  m.def("without_local_paths", [](const std::string& text) { return WithoutLocalPaths(text); });
   m.def("new_run_id", &NewRunId);
   m.def("check_target",
         [](const std::filesystem::path& path) { Require(DumpWriter::CheckTarget(path)); });
@@ -259,6 +253,11 @@ void BindDumps(nb::module_& m) {
       .def("keep",
            [](const Writer& writer, const Verdict& verdict) {
              writer.Open().AddProperties({{kVerdictProperty, StoredVerdictText(verdict)}});
+           })
+      .def("keep_audit",
+           [](const Writer& writer, const Verdict& audit, const std::string& summary) {
+             writer.Open().AddProperties(
+                 {{kAuditProperty, StoredVerdictText(audit)}, {kSummaryProperty, summary}});
            })
       .def("abandon", [](Writer& writer) { writer.dump.reset(); })
       .def("close", [](Writer& writer) {
@@ -317,4 +316,5 @@ NB_MODULE(_native, m) {
   qparity::python::BindCalls(m);
   qparity::python::BindVerdicts(m);
   qparity::python::BindDumps(m);
+  qparity::python::BindDebugger(m);
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from qparity import _folder, _native
 from qparity._calls.coverage import counted, some
@@ -14,9 +14,9 @@ from qparity._calls.lockstep import CallLockstep
 from qparity._calls.reference_first import ReferenceFirst
 from qparity._calls.stepper import Stepper
 from qparity._dump import PathLike
+from qparity._evidence.keeper import Keeper
 from qparity._frameworks import side_for
 from qparity._frameworks.side import Side
-from qparity._journal import Journal
 from qparity._keys import escaped
 from qparity._restore import restoring
 from qparity._result import Result
@@ -45,6 +45,7 @@ def check(
     tolerance: Mapping[str, tuple[float, float]] | None = None,
     accept: Mapping[str, str] | None = None,
     keep_going: bool = False,
+    capture: Literal["all"] | None = None,
 ) -> Result:
     """Trains two models in lockstep, one step for each batch, and says whether they agree.
 
@@ -68,7 +69,13 @@ def check(
         accept: Differences that you know of, as patterns with a reason. "PATTERN[CAUSE]" accepts
             that cause alone. The verdict lists what each let through.
         keep_going: Goes on after a finding, to every other that does not follow from it.
+        capture: "all" stores every tensor of every step whole, and every step's calls. By default
+            the largest tensors of a large model become digests.
     """
+    if capture not in (None, "all"):
+        raise ValueError(f'capture is {capture!r}; give "all", or leave it out')
+    if capture and out is None:
+        raise ValueError('capture="all" says what the dumps hold; give out= a folder for them')
     sides = [side_for(reference, "reference"), side_for(candidate, "candidate")]
     sides[0].other, sides[1].other = sides[1], sides[0]
     losses, optimizers = _for_each_side(loss, "loss"), _for_each_side(optimizer, "optimizer")
@@ -88,24 +95,22 @@ def check(
         _folder.require_replaceable(folder)
 
     with restoring(sides):
-        journal = None if folder is None else Journal(folder, sides, rules)
+        keeper = Keeper(folder, sides, rules, capture == "all")
         steppers = [
             _stepper(*each, in_floats)
             for each in zip(sides, losses, optimizers, steps, strict=True)
         ]
         kind = ReferenceFirst if _only_the_candidate_adopts(*sides) else CallLockstep
-        lockstep = kind(steppers, rules, before_step, journal, keep_going)
+        lockstep = kind(steppers, rules, before_step, keeper, keep_going)
         if reason := _why_not_run(sides[0], sides[1], reference is candidate):
             lockstep.verdict.reason, batches = reason, ()
         try:
             lockstep.run(batches, must_train=optimizer is not None)
             lines = _summary(lockstep, sides, optimizer is not None)
-            result = Result(lockstep.verdict, folder, lines)
-            if journal is not None:
-                journal.close(lockstep.verdict)
+            result = Result(lockstep.verdict, folder, lines, evidence=keeper.evidence)
+            keeper.close(lockstep.verdict, lines)
         finally:
-            if journal is not None:
-                journal.abandon()
+            keeper.abandon()
     if folder is not None:
         _folder.write_verdict(folder, result)
     return result

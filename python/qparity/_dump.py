@@ -14,10 +14,12 @@ import numpy as np
 
 from qparity import _native
 from qparity._arrays import Array, numpy_type
-from qparity._keys import CALL_VALUE, CALLS, layer_of, unescaped
+from qparity._keys import COMPUTED, DIGEST, JSON, ROOT, unescaped
 from qparity._result import Result
 
 PathLike = str | os.PathLike[str]
+_LISTED = "@before", "@after", COMPUTED, DIGEST
+_CALLS = f"{ROOT}/calls{JSON}"
 
 
 def read(reader: _native.Reader, step: int, key: str, dtype: str) -> Array:
@@ -34,7 +36,7 @@ class _Step(Mapping[str, Array]):
         self._step = step
         # By the user's name for a tensor, its key in the file, its shape and its type.
         self.stored = {
-            key if reader.plain() else unescaped(key): (key, tuple(shape), dtype)
+            key if reader.plain() else unescaped(key.replace(COMPUTED, "")): (key, tuple(shape), dtype)
             for key, shape, _, dtype in reader.list(step)
         }
 
@@ -52,10 +54,10 @@ class _Step(Mapping[str, Array]):
         return len(self.stored)
 
 
-def _value(step: _Step, key: str, found: dict[str, Any]) -> Any:
+def _value(step: _Step, found: dict[str, Any]) -> Any:
     if found.keys() != {"tensor"}:
         return found
-    return step[f"{key.removesuffix(CALLS)}.{found['tensor']}{CALL_VALUE}"]
+    return found["tensor"] and step[found["tensor"]]
 
 
 class Dump(Mapping[str, Array]):
@@ -77,7 +79,7 @@ class Dump(Mapping[str, Array]):
             key
             for step in self._steps.values()
             for key, (stored, _, _) in step.stored.items()
-            if reader.plain() or "@" not in stored or stored.endswith(("@before", "@after"))
+            if reader.plain() or "@" not in stored or stored.endswith(_LISTED)
         )
 
     def step(self, step: int) -> Mapping[str, Array]:
@@ -86,14 +88,19 @@ class Dump(Mapping[str, Array]):
             raise KeyError(f"{self.path} has no step {step}")
         return self._steps[step]
 
-    def calls(self) -> dict[str, list[dict[str, Any]]]:
-        """By diverging layer, its calls in their order, with an array for each tensor."""
-        return {
-            layer_of(key): json.loads(step[key].tobytes(), object_hook=partial(_value, step, key))
-            for step in self._steps.values()
-            for key, (stored, _, _) in step.stored.items()
-            if stored.endswith(CALLS)
-        }
+    def calls(self, step: int | None = None) -> dict[str, list[dict[str, Any]]]:
+        """By layer, its calls in their order, with an array for each tensor that is stored and None
+        for any other. Without `step`, those of the first step that has any."""
+        held = self.steps_of(_CALLS)
+        if step is not None and step not in held:
+            raise KeyError(f"{self.path} holds no calls of step {step}")
+        layers: dict[str, list[dict[str, Any]]] = {}
+        if held:
+            tensors = self._steps[held[0] if step is None else step]
+            listed = json.loads(tensors[_CALLS].tobytes(), object_hook=partial(_value, tensors))
+            for call in listed["calls"]:
+                layers.setdefault(unescaped(call["layer"]), []).append(call)
+        return layers
 
     def steps_of(self, key: str) -> list[int]:
         """The steps that hold a tensor: the rows of `dump[key]`."""
@@ -111,6 +118,8 @@ class Dump(Mapping[str, Array]):
 
     def __getitem__(self, key: str) -> Array:
         rows = [self._steps[step][key] for step in self.steps_of(key)]
+        if not rows and key + DIGEST in self:
+            raise KeyError(f'{self.path} has only {key + DIGEST!r}; give check capture="all"')
         if not rows:
             raise KeyError(f"{self.path} has no tensor {key!r}; list(dump) gives its keys")
         if len({row.shape for row in rows}) > 1:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import json
 import platform
 import sys
-from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from qparity import _folder, _native
 from qparity._arrays import Array, native, numpy_type, same
 from qparity._frameworks.side import Side
-from qparity._row import ABSENT, Row
+from qparity._keys import JSON, ROOT
+from qparity._row import Row
 
 Stored = tuple[str, Array, str]
 
@@ -30,6 +31,11 @@ def stored(key: str, array: Array, dtype: str | None = None) -> Stored:
         if not (same(cast, array) and same(cast.astype(array.dtype), array)):
             raise _native.Error(f"{key}: {dtype} cannot hold its values; name the type that it has")
     return key, cast, dtype
+
+
+def stored_json(name: str, value: Any) -> Stored:
+    text = json.dumps(value, allow_nan=False, separators=(",", ":"))
+    return stored(f"{ROOT}/{name}{JSON}", np.frombuffer(text.encode(), np.uint8))
 
 
 def stored_bound(row: Row, whole: bool) -> list[Stored]:
@@ -54,6 +60,7 @@ class Journal:
     """An earlier check's files stay until this one has a step or a verdict to replace them."""
 
     def __init__(self, folder: Path, sides: list[Side], rules: _native.Rules) -> None:
+        self.run_id = _native.new_run_id()
         self._folder = folder
         self._sides = sides
         self._rules = rules
@@ -64,26 +71,25 @@ class Journal:
         if not self._writers:
             _folder.require_replaceable(self._folder)
             _folder.remove_stale_files(self._folder)
-            run_id = _native.new_run_id()
             for side in self._sides:
                 path = self._folder / f"{side.name}.h5"
-                self._writers.append(create(path, side, run_id, self._rules))
+                self._writers.append(create(path, side, self.run_id, self._rules))
         return self._writers
 
-    def append(self, step: int, training: bool, rows: Iterable[Row], whole: bool) -> None:
-        """With `whole`, each element's bound is kept, and otherwise each tensor's largest."""
-        tensors: list[list[Stored]] = [[], []]
-        for row in {row.entry.key: row for row in rows}.values():
-            for side, array in enumerate(row.values):
-                if array is not ABSENT:
-                    tensors[side].append(stored(row.entry.key, array, row.narrow_types[side]))
-            tensors[0] += stored_bound(row, whole)
+    def append(self, step: int, training: bool, tensors: list[list[Stored]]) -> None:
         for writer, own in zip(self._opened(), tensors, strict=True):
             writer.append(step, training, own)
 
-    def close(self, verdict: _native.Verdict) -> None:
-        for writer in self._opened():
+    def close(
+        self,
+        verdict: _native.Verdict,
+        audits: list[_native.Verdict],
+        summary: list[tuple[str, str]],
+    ) -> None:
+        lines = "".join(f"{label}\t{' '.join(text.split())}\n" for label, text in summary)
+        for writer, audit in zip(self._opened(), audits, strict=True):
             writer.keep(verdict)
+            writer.keep_audit(audit, _native.without_local_paths(lines))
             writer.close()
 
     def abandon(self) -> None:

@@ -10,9 +10,12 @@ from typing import Any
 ROOT = "(model)"
 LOSS = "(loss)"
 LOSS_KEY = f"{LOSS}/output"
-# The suffixes of a layer's list of calls, and of each tensor that the list refers to.
-CALLS = "@calls"
+# The suffixes of what a dump holds beside the tensors that were compared: the bytes of a JSON text,
+# a call's operand or result, a scale that no buffer holds, and what stands for a large tensor.
+JSON = "@json"
 CALL_VALUE = "@value"
+COMPUTED = "@computed"
+DIGEST = "@stats"
 
 Visit = Callable[[str, Any], Any]
 
@@ -41,6 +44,12 @@ def is_within(path: str, outer: str) -> bool:
 def numbered(name: str, call: int) -> str:
     """A further call of a module has tensors of its own: `output#2`."""
     return name if call == 1 else f"{name}#{call}"
+
+
+def replayed_key(key: str) -> str:
+    """Of what the replay in float64 made of a tensor."""
+    name, at, moment = key.partition("@")
+    return f"{name}.float64{at}{moment}"
 
 
 def unescaped(key: str) -> str:

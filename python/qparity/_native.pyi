@@ -1,7 +1,7 @@
 """The comparison layer, from python/native/module.cc. Arrays are in C order."""
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import TypeAlias, overload
 
@@ -70,6 +70,8 @@ class Finding:
     step: int
     values: Sequence[float]
     index: int
+    # Its coordinates, as text.
+    element: str
     bound: float
     differing: int
     phase: Phase
@@ -119,6 +121,8 @@ class Verdict:
     ) -> Finding | None:
         """Compares arrays of any real type to their last digit."""
     def json(self) -> str: ...
+    def stored(self) -> str:
+        """As a dump keeps it, and as read_verdict takes it."""
     def text(self, more: Sequence[tuple[str, str]], next: str, /) -> str: ...
 
 class Writer:
@@ -135,6 +139,7 @@ class Writer:
         """Takes what journal.stored makes. `coarser` gives, by key, the epsilon of a coarser type
         that a float was computed in."""
     def keep(self, verdict: Verdict, /) -> None: ...
+    def keep_audit(self, audit: Verdict, summary: str, /) -> None: ...
     def abandon(self) -> None: ...
     def close(self) -> None: ...
 
@@ -156,6 +161,29 @@ class Reader:
     def read_integers(self, step: int, key: str, /) -> Array:
         """As int64, around which a uint64 wraps."""
 
+class CallChange:
+    """See compare/tools/debug/call_change.h."""
+
+    sides: Sequence[bool]
+    tensor: Sequence[str]
+    indices: list[int]
+    calls: Sequence[int]
+    argument: str
+    value: float | None
+
+class Debugger:
+    def __init__(
+        self,
+        folder: _Path,
+        name: str,
+        layer: str | None,
+        runner: Callable[[int, Sequence[CallChange]], object],
+    ) -> None: ...
+    def execute(self, line: str, repeat: bool, /) -> None: ...
+    def printed(self) -> Sequence[str]:
+        """Its output and its errors, since it was last asked."""
+    def ended(self) -> bool: ...
+
 def judge_call(
     actual: Array, expected: Array, bound: Array, type: FloatType
 ) -> tuple[Finding | None, float]:
@@ -170,4 +198,7 @@ def write_file(path: _Path, text: str, /) -> None:
     """Replaces the file whole, or not at all."""
 
 def check_target(path: _Path, /) -> None: ...
+def read_verdict(text: str, /) -> Verdict: ...
+def digest(array: Array, /) -> list[float]: ...
+def without_local_paths(text: str, /) -> str: ...
 def new_run_id() -> str: ...

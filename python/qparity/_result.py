@@ -7,12 +7,12 @@ import html
 import json
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from qparity import _native
-from qparity._keys import ROOT, unescaped
+from qparity import _debug, _native
+from qparity._keys import ROOT, escaped, unescaped
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +68,7 @@ class Result:
         out: Path | None = None,
         lines: Sequence[tuple[str, str]] = (),
         by_layer: bool = True,
+        evidence: _debug.Evidence | None = None,
     ) -> None:
         """`by_layer` says whether to suggest a rule that accepts the finding's layer and cause."""
         verdict.conclude()
@@ -80,6 +81,7 @@ class Result:
         self.reason = fields["reason"]
         self.notes = fields["notes"]
         self.out = out
+        self._evidence, self._start = evidence or _debug.Evidence(), Path.cwd() if out else Path()
         self.findings = [_finding(each) for each in fields["findings"]]
         self.first = next(iter(self.findings), None)
         command = ""
@@ -103,6 +105,17 @@ class Result:
         __tracebackhide__ = True
         if self.verdict != "agree":
             raise AssertionError(self._text)
+
+    def debug(self, commands: Iterable[str] | str | None = None, layer: str | None = None) -> None:
+        """Opens `qparity debug` on this check, where `set` and `take` can make its calls again.
+
+        Args:
+            commands: Lines to run, in place of those that you type.
+            layer: As --layer.
+        """
+        lines = commands.splitlines() if isinstance(commands, str) else commands
+        folder = self.out and (self.out if self._start == Path.cwd() else self._start / self.out)
+        _debug.debug(folder, self._evidence, lines, layer and escaped(layer))
 
     def to_dict(self) -> dict[str, Any]:
         """The verdict as the command's --json prints it."""

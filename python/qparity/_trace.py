@@ -154,6 +154,37 @@ def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
     return change(value)
 
 
+@dataclasses.dataclass
+class Grid:
+    """What a quantizer rounds to."""
+
+    input: Ref
+    output: Ref | None
+    # Times `factor` it is the distance between two levels, or if `inverted` its inverse is.
+    scale: Ref | float
+    zero: Ref | float = 0.0
+    lowest: float = -math.inf
+    highest: float = math.inf
+    # The one along which a single call's scale varies, if it does.
+    axis: int = 0
+    factor: float = 1.0
+    inverted: bool = False
+
+
+@dataclasses.dataclass
+class Examined:
+    """What an oracle made of a call."""
+
+    # "formula" (ours), "float64" (the op itself), "exact" (it only moves or selects values),
+    # "random" (it draws them), or "none".
+    oracle: str
+    # From _native.judge_call, with its cause and explanation if a hypothesis reproduces the result.
+    finding: _native.Finding | None = None
+    # The smallest relative error that would have shown, in the result where that is largest.
+    smallest_error: float = math.inf
+    near_ties: int = 0
+
+
 class Unreplayable(Exception):
     """A call cannot be made again."""
 
@@ -173,6 +204,9 @@ class Dialect(Protocol):
     ) -> tuple[list[Any], _native.Finding | None]:
         """The same in the call's own types, with what its oracle finds."""
 
+    def in_own_types(self, call: Call, rows: Mapping[Version, Any]) -> list[Any]:
+        """The same with no oracle. Raises Unreplayable."""
+
     def is_move(self, call: Call) -> bool:
         """Whether its one output is its one read, to the place of each element, once widened."""
 
@@ -187,6 +221,8 @@ class Dialect(Protocol):
 
     def named(self, call: Call) -> dict[str, Any]:
         """Its arguments by name."""
+
+    def with_argument(self, call: Call, name: str, value: Any) -> Call: ...
 
     def settings(self, call: Call) -> dict[str, Any]:
         """Its attributes by name, if a difference in one is to be named as such."""
@@ -204,6 +240,16 @@ class Dialect(Protocol):
         """For a call that has a rounding mode."""
 
     def clamps(self, call: Call) -> bool: ...
+
+    def limits(self, call: Call) -> tuple[float, float]:
+        """Of a call that clamps. One that it lacks, or that is a tensor, is infinite."""
+
+    def grid(self, call: Call) -> Grid | None:
+        """If it is a whole fake quantizer."""
+
+    def arithmetic(self, call: Call) -> str:
+        """"mul" or "div" if it is that of its first two arguments; "keep" for any other op that may
+        stand between a quantizer's rounding and its scalings; or else empty."""
 
     def has_limits(self, call: Call) -> bool:
         """Whether it clamps to its numbers, or compares with them."""
@@ -256,6 +302,9 @@ class Call:
     placed: bool = True
     # Whether the other side may have its decomposition in its place.
     faces_a_graph: bool = False
+    # Whether it is an op of a static or compiled graph.
+    in_graph: bool = False
+    examined: Examined | None = None
 
     def mapped(self, change: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments, with each tensor, number and other leaf changed."""
@@ -383,6 +432,17 @@ class Compiler(Protocol):
         """Sets the pass, if a stage changes the meaning of a captured graph. It looks first at the
         graphs with these calls' lines. None if it could not try every graph."""
 
+    def has_stored(self, version: Version) -> bool: ...
+
+    def is_unfused(self, version: Version) -> bool:
+        """Whether only the search for a culprit has stored it."""
+
+    def stored_row(self, version: Version) -> Any:
+        """As a kernel left it, or None."""
+
+    def kernel_code(self, name: str) -> str:
+        """Empty if it is not known."""
+
     def has_made(self, calls: set[Any]) -> bool:
         """Whether any of these is an op of a compiled graph."""
 
@@ -394,6 +454,17 @@ class Compiler(Protocol):
 
     def guards_hooks(self, phase: Phase) -> str:
         """Words for a setting under which a hook that is added late is called, if there is one."""
+
+    def reducing(
+        self,
+        finding: _native.Finding,
+        wrong: Call | None,
+        blamed: list[Call],
+        real: Callable[[Ref], Array | None],
+        shows: Callable[[Any], bool],
+    ) -> contextlib.AbstractContextManager[str]:
+        """As it is entered, gives `shows` ever smaller drafts of a script that compiles what is to
+        blame. More may be tried within it. Gives what the script's reader has to know."""
 
     def switched_off(self) -> contextlib.AbstractContextManager[Any]: ...
 
@@ -411,11 +482,11 @@ class Run:
     adopts: bool = True
     # False if it has only its points, since the front end has found them equal but for rounding.
     has_calls: bool = True
-    # Whether every version's content is held, and not only that of leaves and points.
-    holds_operands: bool = False
     # Whether a compiler made some of its calls from the user's code.
     compiled: bool = False
     compiler: Compiler | None = None
+    # What tells apart the static programs that it ran.
+    programs: tuple[int, ...] = ()
     # Whether it ran with no borders but the model's own, so that no side could adopt a value there.
     flat: bool = False
     # For a front end that has made its calls again: the real values that this did not reproduce.
@@ -462,6 +533,10 @@ class Run:
     # By a storage's address: what is held as the storage itself, and must be copied before a write.
     live: dict[int, Held] = dataclasses.field(default_factory=dict)
     held: list[Held] = dataclasses.field(default_factory=list)
+
+    def forward_calls(self) -> list[Call]:
+        """Also where it has only its points. Nothing may be judged after that."""
+        return [each for each in self.calls if each.place.phase == Phase.FORWARD]
 
     def release(self) -> None:
         """Calls and versions refer to each other, and would keep their tensors until collected."""

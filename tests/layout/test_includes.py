@@ -25,7 +25,7 @@ MAY_USE = {
     "fixtures": (*BELOW_SCENARIO, "scenario"),
     "harness": (*BELOW_SCENARIO, TOOLS, "scenario", "fixtures"),
     "cli": (*BELOW_SCENARIO, TOOLS, "scenario", "fixtures", "harness"),
-    "python": ("engine", STORAGE, ORACLES, JUDGE),
+    "python": ("engine", STORAGE, ORACLES, JUDGE, TOOLS),
 }
 # A public header counts as a part of the folder that it is the front of.
 PUBLIC = {

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "compare/judge/diff/run_verdict.h"
 #include "compare/judge/probe/probe_graph.h"
 #include "compare/judge/run/capture.h"
+#include "compare/judge/run/stored_verdict.h"
 #include "compare/judge/verdict/mismatch.h"
 #include "qparity/core.h"
 
@@ -47,6 +49,30 @@ std::optional<Finding> FirstMissing(const PairJudge& judge, const StepRecord& wh
   return std::nullopt;
 }
 
+// The oracles of a framework's ops need that framework, so the check has asked them.
+absl::StatusOr<Verdict> StoredAudit(const OpenedDump& dump) {
+  const std::string& side = dump.header.side;
+  Verdict verdict{.sides = {side, ""}};
+  QP_ASSIGN_OR_RETURN(const std::string incomplete, dump.WhyIncomplete());
+  const std::string text = TextOf(dump.reader->properties(), kAuditProperty);
+  if (text.empty()) {
+    verdict.reason = absl::StrCat(dump.path.string(),
+                                  " carries no graph and no calls; audit a dump that `qparity run` "
+                                  "or qparity.check wrote");
+    if (!incomplete.empty()) verdict.reason = incomplete;
+    return verdict;
+  }
+  QP_ASSIGN_OR_RETURN(verdict, At(dump.path.string(), ReadStoredVerdict(text, verdict.sides)));
+  if (verdict.first && Excuses(dump.header.rules, *verdict.first, verdict)) {
+    verdict.first.reset();
+    verdict.reason =
+        "the check ended at the finding that is now excused; run it again with the same rules";
+  }
+  if (!verdict.first) verdict.sides = {side, "float64"};
+  verdict.Conclude();
+  return verdict;
+}
+
 }  // namespace
 
 bool Reproduces(const StepRecord& replayed, const StepRecord& stored) {
@@ -59,13 +85,8 @@ bool Reproduces(const StepRecord& replayed, const StepRecord& stored) {
 
 absl::StatusOr<Verdict> Audit(const OpenedDump& dump, const AuditOptions& options) {
   const RunHeader& header = dump.header;
+  if (!header.graph) return StoredAudit(dump);
   Verdict verdict{.sides = {header.side, ""}};
-  if (!header.graph) {
-    verdict.reason = absl::StrCat(dump.path.string(),
-                                  " carries no graph whose ops the referee knows; audit a dump "
-                                  "that `qparity run` wrote");
-    return verdict;
-  }
   const PairJudge judge({*header.graph, *header.graph}, {header.elided, {}}, header.rules);
   AuditOptions available = options;
   for (const StepContext& context : dump.reader->steps()) {

@@ -8,6 +8,7 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/match.h"
+#include "compare/judge/diff/by_digest.h"
 #include "compare/judge/diff/default_tolerance.h"
 #include "compare/judge/diff/name_map.h"
 #include "compare/judge/diff/named_pair.h"
@@ -58,6 +59,7 @@ class NameDiff {
       QP_ASSIGN_OR_RETURN(verdict_.first,
                           OneRun() ? JudgeByStoredBounds(context) : JudgeByType(context));
       if (verdict_.first) break;
+      QP_RETURN_IF_ERROR(JudgeDigests(dumps_, digested_, context.step, options_.rules, verdict_));
       if (OneIsRounded(dumps_)) QP_RETURN_IF_ERROR(DoubtRoundedIntegers(context.step));
       nans_.EndStep();
     }
@@ -102,7 +104,10 @@ class NameDiff {
   absl::StatusOr<std::vector<Stored>> Results(int side, int64_t step, bool beside) {
     if (!Has(side, step)) return std::vector<Stored>();
     QP_ASSIGN_OR_RETURN(std::vector<Stored> stored, reader(side).List(step));
-    std::erase_if(stored, [&](const Stored& each) { return each.beside != beside; });
+    std::erase_if(stored, [&](const Stored& each) {
+      return each.beside != beside ||
+             digested_.contains(each.key);
+    });
     if (reader(side).plain()) {
       const auto is_attribute = [](const Stored& each) { return each.attribute; };
       if (!reader(1 - side).plain() && std::erase_if(stored, is_attribute) > 0) {
@@ -134,6 +139,7 @@ class NameDiff {
   // Makes `matches_` and `entries_` those of `steps`. Mostly they are those of the step before.
   absl::Status PairFrom(const Both<int64_t>& steps, bool beside) {
     paired_ = steps;
+    QP_ASSIGN_OR_RETURN(digested_, DigestedKeys(dumps_, steps[0]));
     Both<std::vector<Stored>> lists;
     for (const int side : {0, 1}) {
       QP_ASSIGN_OR_RETURN(lists[side], Results(side, steps[side], beside));
@@ -168,7 +174,7 @@ class NameDiff {
   absl::StatusOr<bool> StepsShareATensor() {
     for (const StepContext& context : reader(0).steps()) {
       QP_RETURN_IF_ERROR(Pair(context.step));
-      if (absl::c_any_of(matches_, Shared)) return true;
+      if (absl::c_any_of(matches_, Shared) || !digested_.empty()) return true;
     }
     return false;
   }
@@ -350,6 +356,8 @@ class NameDiff {
   // The step of each side that the lists are from. They differ for what lies beside the steps.
   Both<int64_t> paired_ = {0, 0};
   Both<std::vector<Stored>> lists_;
+  // What the lists leave out, since a dump has only its digest.
+  std::set<std::string> digested_;
   std::vector<Match> matches_;
   std::vector<Entry> entries_;
 };

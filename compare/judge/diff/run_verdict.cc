@@ -79,17 +79,6 @@ std::optional<Verdict> VerdictBeside(const Both<OpenedDump>& dumps, const Verdic
   return *std::move(verdict);
 }
 
-bool Excuses(const Rules& rules, const Finding& finding, Verdict& verdict) {
-  const Entry entry{finding.tensor, finding.layer};
-  if (Accept(entry, finding, rules, verdict)) return true;
-  const ToleranceOverride* tolerance = UseTolerance(entry, rules, verdict);
-  if (tolerance == nullptr || !finding.detail.empty()) return false;
-  const bool audited = finding.kind == Finding::Kind::kAudit && finding.expected;
-  const double value = finding.values[kLeader];
-  const double other = audited ? *finding.expected : finding.values[kFollower];
-  return Within(value, other, Allowance(*tolerance, value, other) + (audited ? finding.bound : 0));
-}
-
 // False for a run's verdict on a baseline, or on another check of a stage.
 bool SameSides(const Verdict& a, const Verdict& b) {
   return std::is_permutation(a.sides.begin(), a.sides.end(), b.sides.begin());
@@ -109,6 +98,17 @@ void TakeFinding(const Verdict& run, Verdict& verdict) {
 }
 
 }  // namespace
+
+bool Excuses(const Rules& rules, const Finding& finding, Verdict& verdict) {
+  const Entry entry{finding.tensor, finding.layer};
+  if (Accept(entry, finding, rules, verdict)) return true;
+  const ToleranceOverride* tolerance = UseTolerance(entry, rules, verdict);
+  if (tolerance == nullptr || !finding.detail.empty()) return false;
+  const bool audited = finding.kind == Finding::Kind::kAudit && finding.expected;
+  const double value = finding.values[kLeader];
+  const double other = audited ? *finding.expected : finding.values[kFollower];
+  return Within(value, other, Allowance(*tolerance, value, other) + (audited ? finding.bound : 0));
+}
 
 absl::Status AddRunVerdict(const Both<OpenedDump>& dumps, const Rules& added, Verdict& verdict) {
   const Rules rules = MergedRules(dumps, added);

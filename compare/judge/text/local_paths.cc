@@ -15,6 +15,8 @@ size_t FoldersInFront(absl::string_view text) {
   if (here.size() > 1 && absl::StartsWith(text, here) && text.size() > here.size()) {
     return here.size();
   }
+  // Python divides with it, and C++ begins a comment.
+  if (absl::StartsWith(text, "//")) return 0;
   size_t length = 0;
   // The last name stays, even if a slash follows it.
   for (size_t end = text.find('/', 1);

@@ -1,7 +1,10 @@
+#include "compare/judge/text/verdict_text.h"
+
 #include <algorithm>
 #include <cmath>
 #include <map>
 
+#include "absl/algorithm/container.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "compare/judge/text/terminal.h"
@@ -74,13 +77,6 @@ std::string CountsText(const Verdict& verdict, int64_t compared) {
   return counts;
 }
 
-std::string CallText(const CallSite& call) {
-  std::vector<std::string> parts = {call.op, call.source, call.code};
-  if (!call.kernel.empty()) absl::StrAppend(&parts[0], ", in kernel ", call.kernel);
-  std::erase(parts, "");
-  return absl::StrJoin(parts, "   ");
-}
-
 std::string PlaceText(const Finding& finding) {
   return absl::StrCat("step ", finding.step, " (", ModeName(finding.mode), "), layer ",
                       finding.layer);
@@ -101,49 +97,13 @@ void AddLater(const Finding& finding, LabelledLines& lines) {
   }
 }
 
-void AddWorth(const Worth& worth, LabelledLines& lines) {
-  int64_t total = 0;
-  for (const auto& [oracle, count] : worth.calls) total += count;
-  if (total == 0) return;
-  std::vector<std::string> shares;
-  for (const auto& [oracle, count] : worth.calls) {
-    const double share = 100.0 * static_cast<double>(count) / static_cast<double>(total);
-    shares.push_back(absl::StrFormat("%s %.3g%%", oracle, share));
-  }
-  lines.emplace_back("calls",
-                     absl::StrCat(total, " examined in ", Counted(worth.examined_steps, "step"),
-                                  ", by oracle: ", absl::StrJoin(shares, ", ")));
-  if (!worth.without_oracle.empty()) {
-    lines.emplace_back("", "no oracle knows " + absl::StrJoin(worth.without_oracle, ", "));
-  }
-  if (worth.op.empty()) return;
-  lines.emplace_back(
-      "finest", absl::StrFormat("a relative error of %.2g would have shown in half of them, "
-                                "and one of %.2g in the least telling: %s in %s",
-                                worth.median_error, worth.smallest_error, worth.op, worth.layer));
-}
-
 void AddFinding(const Verdict& verdict, const Finding& finding, LabelledLines& lines) {
   AddCalls(finding, lines);
   const absl::string_view name = NameOf(finding.tensor);
   lines.emplace_back(name.size() <= kLabelWidth ? name : "values", ValuesText(verdict, finding));
   if (!finding.scale.empty()) lines.emplace_back("", finding.scale);
   lines.emplace_back("where", WhereText(finding));
-  if (!finding.side_reason.empty()) {
-    const std::string side = finding.side.empty() ? "unknown" : finding.side;
-    lines.emplace_back("wrong", absl::StrCat(side, ": ", finding.side_reason));
-  }
-  if (!finding.cause.empty()) {
-    lines.emplace_back("cause", absl::StrCat(finding.explanation, " [", finding.cause, "]"));
-  } else if (!finding.explanation.empty()) {
-    lines.emplace_back("cause", "unknown: " + finding.explanation);
-  }
-  if (!finding.pass_reason.empty()) {
-    lines.emplace_back("pass", absl::StrCat(finding.pass, ": ", finding.pass_reason));
-  } else if (!finding.pass.empty()) {
-    lines.emplace_back("pass", absl::StrCat("the difference goes away without the compiler's \"",
-                                            finding.pass, "\" pass"));
-  }
+  absl::c_move(BlameLines(finding), std::back_inserter(lines));
   if (const int64_t before = verdict.steps - verdict.steps_after - 1; before > 0) {
     lines.emplace_back("before", absl::StrCat(Counted(before, "step"), " agreed (",
                                               CountsText(verdict, verdict.compared - 1), ")"));
@@ -223,6 +183,57 @@ std::string Line(const Terminal& terminal, const std::string& label, const std::
 
 }  // namespace
 
+std::string CallText(const CallSite& call) {
+  std::vector<std::string> parts = {call.op, call.source, call.code};
+  if (!call.kernel.empty()) absl::StrAppend(&parts[0], ", in kernel ", call.kernel);
+  std::erase(parts, "");
+  return absl::StrJoin(parts, "   ");
+}
+
+LabelledLines BlameLines(const Finding& finding) {
+  LabelledLines lines;
+  if (!finding.side_reason.empty()) {
+    const std::string side = finding.side.empty() ? "unknown" : finding.side;
+    lines.emplace_back("wrong", absl::StrCat(side, ": ", finding.side_reason));
+  }
+  if (!finding.cause.empty()) {
+    lines.emplace_back("cause", absl::StrCat(finding.explanation, " [", finding.cause, "]"));
+  } else if (!finding.explanation.empty()) {
+    lines.emplace_back("cause", "unknown: " + finding.explanation);
+  }
+  if (!finding.pass_reason.empty()) {
+    lines.emplace_back("pass", absl::StrCat(finding.pass, ": ", finding.pass_reason));
+  } else if (!finding.pass.empty()) {
+    lines.emplace_back("pass", absl::StrCat("the difference goes away without the compiler's \"",
+                                            finding.pass, "\" pass"));
+  }
+  return lines;
+}
+
+LabelledLines WorthLines(const Worth& worth) {
+  LabelledLines lines;
+  int64_t total = 0;
+  for (const auto& [oracle, count] : worth.calls) total += count;
+  if (total == 0) return lines;
+  std::vector<std::string> shares;
+  for (const auto& [oracle, count] : worth.calls) {
+    const double share = 100.0 * static_cast<double>(count) / static_cast<double>(total);
+    shares.push_back(absl::StrFormat("%s %.3g%%", oracle, share));
+  }
+  lines.emplace_back("calls",
+                     absl::StrCat(total, " examined in ", Counted(worth.examined_steps, "step"),
+                                  ", by oracle: ", absl::StrJoin(shares, ", ")));
+  if (!worth.without_oracle.empty()) {
+    lines.emplace_back("", "no oracle knows " + absl::StrJoin(worth.without_oracle, ", "));
+  }
+  if (worth.op.empty()) return lines;
+  lines.emplace_back(
+      "finest", absl::StrFormat("a relative error of %.2g would have shown in half of them, "
+                                "and one of %.2g in the least telling: %s in %s",
+                                worth.median_error, worth.smallest_error, worth.op, worth.layer));
+  return lines;
+}
+
 std::string Headline(const Verdict& verdict) {
   if (verdict.first) {
     return "DIVERGE at " + Printable(PlaceText(*verdict.first));
@@ -242,7 +253,7 @@ LabelledLines VerdictLines(const Verdict& verdict) {
     if (!verdict.reason.empty()) lines.emplace_back("why", verdict.reason);
     lines.emplace_back("compared", CountsText(verdict, verdict.compared));
     if (verdict.coverage) AddCoverage(*verdict.coverage, lines);
-    if (verdict.worth) AddWorth(*verdict.worth, lines);
+    if (verdict.worth) absl::c_move(WorthLines(*verdict.worth), std::back_inserter(lines));
     if (verdict.drift) lines.emplace_back("drift", DriftText(*verdict.drift));
   }
   for (const RuleUse& use : verdict.rules) AddRule(use, lines);

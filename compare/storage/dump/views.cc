@@ -7,6 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "compare/storage/dump/suffixes.h"
 #include "compare/storage/dump/view_builder.h"
 #include "engine/core/text.h"
 #include "qparity/core.h"
@@ -184,6 +185,7 @@ class Views {
   template <typename Fill>
   absl::Status Make(size_t key, const std::string& path, size_t rows, const Fill& fill) {
     const Contents::Key& about = contents_.keys[key];
+    if (IsCallValue(about.name)) return absl::OkStatus();
     auto elements = static_cast<double>(contents_.steps.size());
     for (const int64_t size : about.largest) elements *= static_cast<double>(size);
     // Shapes so unlike that HDF5 cannot count the elements of a block around them all.

@@ -30,13 +30,14 @@ std::string SidesText(const Frame& frame, const Both<bool>& sides) {
 std::string Outcome(Workspace& workspace) {
   Frame& frame = workspace.frame();
   const Terminal& terminal = workspace.terminal;
+  if (!frame.outcome().empty()) return Paragraph(terminal, frame.outcome(), 0);
   const std::optional<int> first = frame.FirstFinding();
   if (!first) {
     return terminal.Paint(Style::kGood,
                           absl::StrCat("Nothing diverges in ", StepText(frame), " now.")) +
            "\n";
   }
-  const bool shared = frame.FindingAt(*first)->kind == Finding::Kind::kAudit;
+  const bool shared = frame.graph() && frame.FindingAt(*first)->kind == Finding::Kind::kAudit;
   return Paragraph(
       terminal,
       absl::StrCat(shared ? "The sides agree in " : "The first divergence in ", StepText(frame),
@@ -122,24 +123,73 @@ absl::StatusOr<WhatIf> AttributeWhatIf(const Workspace& workspace, const Both<bo
   return WhatIf{std::move(text), std::move(change)};
 }
 
+std::string ElementsName(const Operand& operand) {
+  const std::vector<int64_t>& indices = operand.selection.indices;
+  if (indices.size() == 1) return operand.values.key + ElementText(operand.values.shape, indices[0]);
+  return absl::StrCat(indices.size(), " elements of ", operand.values.key);
+}
+
+Text ChangeCalls(Workspace& workspace, CallChange change) {
+  const int64_t step = workspace.frame().step();
+  const std::string text = Paragraph(workspace.terminal, change.text + ".", 0);
+  QP_RETURN_IF_ERROR(workspace.timeline.recording()->Change(step, std::move(change)));
+  QP_ASSIGN_OR_RETURN(std::shared_ptr<Frame> changed, workspace.timeline.At(step));
+  workspace.cursor.Replace(std::move(changed));
+  return text + Outcome(workspace);
+}
+
+CallChange ChangeToElements(const Frame& frame, const Operand& operand, const Both<bool>& sides) {
+  const std::string& key = operand.values.key;
+  return {.sides = sides,
+          .tensor = {frame.stored()->StoredKey(0, key), frame.stored()->StoredKey(1, key)},
+          .indices = operand.selection.indices};
+}
+
+Text SetInCalls(Workspace& workspace, const Both<bool>& sides, const std::string& name,
+                const absl::StatusOr<Operand>& operand, const std::string& value) {
+  const Frame& frame = workspace.frame();
+  const Stop& stop = workspace.cursor.stop();
+  CallChange change = operand.ok() ? ChangeToElements(frame, *operand, sides) : CallChange{.sides = sides, .argument = name};
+  for (const int side : {kFollower, kLeader}) {
+    const calls::Call* call = stop.is_call() ? frame.listing()->CallAt(*stop.listed, side) : nullptr;
+    if (!operand.ok() && call && call->settings.contains(name)) change.calls[side] = stop.listed->calls[side];
+    change.sides[side] &= !change.tensor[side].empty() || change.calls[side] != calls::kNone;
+  }
+  if (!change.sides[0] && !change.sides[1]) {
+    return operand.ok() ? BadInput(SidesText(frame, sides), " does not hold ", name) : operand.status();
+  }
+  if (!absl::SimpleAtod(value, &change.value.emplace())) return BadInput("\"", value, "\" is not a number");
+  change.text = absl::StrCat("Set ", operand.ok() ? ElementsName(*operand) : OperandKey(stop.key, name),
+                             " = ", value, " on ", SidesText(frame, change.sides));
+  return ChangeCalls(workspace, std::move(change));
+}
+
+Text TakeInCalls(Workspace& workspace, int giver, const std::string& name) {
+  const Frame& frame = workspace.frame();
+  QP_ASSIGN_OR_RETURN(const Operand operand, ReadOperand(workspace, name));
+  if (!operand.values.sides[0] || !operand.values.sides[1]) {
+    return BadInput("only one side has ", operand.values.key, "; name a tensor that both have");
+  }
+  CallChange change = ChangeToElements(frame, operand, {giver == 1, giver == 0});
+  change.text = absl::StrCat("Gave ", frame.sides()[1 - giver], " ", frame.sides()[giver], "'s ",
+                             operand.sliced ? "elements of " : "", operand.values.key);
+  return ChangeCalls(workspace, std::move(change));
+}
+
 absl::StatusOr<WhatIf> ValueWhatIf(const Frame& frame, const Both<bool>& sides,
                                    const Operand& operand, const std::string& value) {
   float number = 0;
   if (!absl::SimpleAtof(value, &number)) return BadInput("\"", value, "\" is not a number");
   QP_ASSIGN_OR_RETURN(ValueChange change, ChangeTo(frame, operand.values, sides));
-  const std::vector<int64_t>& indices = operand.selection.indices;
-  for (const int64_t index : indices) change.elements.emplace_back(index, number);
-  const std::string what = indices.size() == 1
-                               ? change.key + ElementText(operand.values.shape, indices[0])
-                               : absl::StrCat(indices.size(), " elements of ", change.key);
-  return WhatIf{absl::StrCat("Set ", what, " = ", NumberText(number), " on ",
+  for (const int64_t index : operand.selection.indices) change.elements.emplace_back(index, number);
+  return WhatIf{absl::StrCat("Set ", ElementsName(operand), " = ", NumberText(number), " on ",
                              SidesText(frame, sides), " in ", StepText(frame)),
                 std::move(change)};
 }
 
 Text Set(Workspace& workspace, Words words) {
   const Frame& frame = workspace.frame();
-  if (frame.graph() == nullptr) return NeedsGraph("a what-if");
+  if (!frame.graph() && !frame.listing()) return NeedsCalls("a what-if");
   const std::optional<int> side = SideNamed(frame, words);
   if (side || (!words.empty() && words[0] == "both")) words.erase(words.begin());
   const Both<bool> sides = {side.value_or(0) == 0, side.value_or(1) == 1};
@@ -151,6 +201,7 @@ Text Set(Workspace& workspace, Words words) {
 
   const absl::StatusOr<Operand> operand = ReadOperand(workspace, name);
   if (!absl::IsNotFound(operand.status())) QP_RETURN_IF_ERROR(operand.status());
+  if (frame.listing() != nullptr) return SetInCalls(workspace, sides, name, operand, value);
   QP_ASSIGN_OR_RETURN(WhatIf what_if, operand.ok() ? ValueWhatIf(frame, sides, *operand, value)
                                                    : AttributeWhatIf(workspace, sides, name, value,
                                                                      operand.status()));
@@ -190,12 +241,13 @@ Text TakeLayer(Workspace& workspace, int giver, const std::string& layer) {
 
 Text Take(Workspace& workspace, const Words& words) {
   const Frame& frame = workspace.frame();
-  if (frame.graph() == nullptr) return NeedsGraph("a what-if");
+  if (!frame.graph() && !frame.listing()) return NeedsCalls("a what-if");
   const std::optional<int> giver = SideNamed(frame, words);
   if (!giver) {
     return BadInput("say whose value to take: ", frame.sides()[0], " or ", frame.sides()[1]);
   }
   const std::string name = words.size() > 1 ? words[1] : "";
+  if (frame.listing() != nullptr) return TakeInCalls(workspace, *giver, name);
   const bool layer = !name.empty() && CheckLayer(frame, name).ok();
   QP_ASSIGN_OR_RETURN(const std::string text, layer ? TakeLayer(workspace, *giver, name)
                                                     : TakeTensor(workspace, *giver, name));
@@ -239,7 +291,8 @@ std::vector<Command> ChangeCommands() {
        .examples = {{"set static scale = 7.5", "One side's value"},
                     {"set fc1/weight[0, :] = 0", "Some elements, on both sides"},
                     {"set static fc1.input_quant/rate = 0.99", "One side's attribute"},
-                    {"set optimizer/weight_decay = 0", "The optimizer's"}},
+                    {"set optimizer/weight_decay = 0", "The optimizer's"},
+                    {"set candidate max = 7", "From Python: an argument of the current call"}},
        .names = Command::Names::kTensors,
        .run = Set},
       {.name = "take",

@@ -4,6 +4,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
+#include "compare/storage/dump/suffixes.h"
 #include "compare/tools/debug/commands.h"
 #include "compare/tools/debug/names.h"
 #include "compare/tools/debug/npy.h"
@@ -44,6 +45,16 @@ Text Print(Workspace& workspace, const Words& words) {
     if (const auto found = settings.find(NameOf(words[0])); found != settings.end()) {
       return Paragraph(workspace.terminal, words[0] + " = " + SettingText(found->second));
     }
+  }
+  if (absl::IsNotFound(operand.status()) && workspace.cursor.stop().is_call()) {
+    std::string text;
+    for (const int side : {kFollower, kLeader}) {
+      const calls::Call* call = frame.listing()->CallAt(*workspace.cursor.stop().listed, side);
+      if (call == nullptr || !call->settings.contains(words[0])) continue;
+      text += Paragraph(workspace.terminal, absl::StrCat(frame.sides()[side], ": ", words[0], " = ",
+                                                         call->settings.at(words[0])));
+    }
+    if (!text.empty()) return text;
   }
   QP_RETURN_IF_ERROR(operand.status());
   return TitleText(frame, operand->values, workspace.terminal) +
@@ -92,6 +103,11 @@ Text Worst(Workspace& workspace, Words words) {
 }
 
 Text FollowBack(Workspace& workspace, const Words& words) {
+  // A finding need not have a tensor.
+  if (words.empty() && workspace.frame().listing() != nullptr) {
+    return Why(workspace.timeline, workspace.cursor.frame(), workspace.cursor.stop().key,
+               std::nullopt, workspace.terminal);
+  }
   QP_ASSIGN_OR_RETURN(const Operand operand, ReadOperand(workspace, First(words)));
   std::optional<int64_t> index;
   if (operand.sliced) {
@@ -107,11 +123,13 @@ absl::StatusOr<Both<std::optional<Tensor>>> TensorsAt(Workspace& workspace, int6
                                                       const std::string& key) {
   Both<std::optional<Tensor>> tensors;
   for (int side = 0; side < 2 && !workspace.timeline.Computes(step); ++side) {
+    const StoredStep* here = workspace.frame().stored();
+    const std::string as = here == nullptr ? key : here->StoredKey(side, key);
     absl::StatusOr<Tensor> stored =
-        workspace.timeline.recording()->dumps()[side].reader->Read(step, key);
+        workspace.timeline.recording()->dumps()[side].reader->Read(step, as);
     if (stored.ok()) tensors[side] = *std::move(stored);
   }
-  if (tensors[0] || tensors[1]) return tensors;
+  if (tensors[0] || tensors[1] || workspace.frame().stored() != nullptr) return tensors;
   QP_ASSIGN_OR_RETURN(const std::shared_ptr<Frame> frame, workspace.timeline.At(step));
   for (const int side : {0, 1}) {
     if (const Tensor* tensor = frame->records()[side].Find(key)) tensors[side] = *tensor;
@@ -137,8 +155,12 @@ Text History(Workspace& workspace, Words words) {
   QP_ASSIGN_OR_RETURN(const Operand operand, ReadOperand(workspace, First(words)));
   const Frame& frame = workspace.frame();
   const std::string& key = operand.values.key;
-  if (frame.probe() || (!frame.records()[0].Find(key) && !frame.records()[1].Find(key))) {
+  if (frame.probe() || !frame.Holds(key)) {
     return BadInput("only tensors that the engines report in the run's own steps have a history");
+  }
+  if (const StoredStep* stored = frame.stored();
+      stored && (IsCallValue(stored->StoredKey(0, key)) || IsCallValue(stored->StoredKey(1, key)))) {
+    return BadInput("a call's values have no history; name a scale, a buffer or a gradient");
   }
   Timeline& timeline = workspace.timeline;
   const Both<std::string> sides = {Printable(frame.sides()[0]), Printable(frame.sides()[1])};
@@ -174,7 +196,7 @@ Text History(Workspace& workspace, Words words) {
 
 Text Save(Workspace& workspace, Words words) {
   const Frame& frame = workspace.frame();
-  const Words names = {frame.sides()[0], frame.sides()[1], "referee"};
+  const Words names = {frame.sides()[0], frame.sides()[1], frame.listing() ? "float64" : "referee"};
   std::string only;
   if (std::find(names.begin(), names.end(), First(words)) != names.end()) {
     only = words[0];
@@ -237,7 +259,7 @@ std::vector<Command> LookCommands() {
        .details = "Every command names a tensor in the same ways: by its key, by a layer for its "
                   "output, or by its name within the current layer, with a subscript as in NumPy. "
                   "Without a name it is the current stop's. A quantizer also has input, scaled, "
-                  "clipped and level.",
+                  "clipped and level. At a call, its arguments go by their names.",
        .examples = {{"print scale", "The current quantizer's scale"},
                     {"print fc1/weight.grad[3, :8]", "Eight elements of a gradient"},
                     {"print state@before", "The state as this step found it"},

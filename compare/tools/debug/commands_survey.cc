@@ -1,5 +1,6 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "compare/tools/debug/call_views.h"
 #include "compare/tools/debug/commands.h"
 #include "compare/tools/debug/views.h"
 #include "engine/core/text.h"
@@ -13,6 +14,9 @@ using Text = absl::StatusOr<std::string>;
 
 Text List(Workspace& workspace, const Words& words) {
   constexpr int kAround = 5;
+  if (workspace.frame().listing() != nullptr) {
+    return CodeText(workspace.frame(), workspace.cursor.stop(), First(words), workspace.terminal);
+  }
   QP_ASSIGN_OR_RETURN(const std::vector<Instruction> lines,
                       workspace.timeline.OpList(workspace.frame()));
   const std::optional<int> current = LineOf(lines, workspace.cursor.stop());
@@ -113,11 +117,12 @@ std::vector<Command> SurveyCommands() {
   return {
       {.name = "list",
        .aliases = {"l"},
-       .arguments = "[LINE|all]",
+       .arguments = "[LINE|all|source|program|kernel]",
        .most_words = 1,
-       .summary = "Show the static op list, with the current line marked",
-       .examples = {{"list", "Around the current line"}, {"list all", "The whole step"}},
-       .keywords = {"all"},
+       .summary = "Show the source, the static program or the generated kernel",
+       .details = "Our own engines have only the program.",
+       .examples = {{"list", "Around the current line"}, {"list all", "The whole step"}, {"list kernel", "All of the code that the compiler generated for this call"}},
+       .keywords = {"all", "source", "program", "kernel"},
        .run = List},
       {.name = "frame",
        .aliases = {"f"},

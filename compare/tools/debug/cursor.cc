@@ -218,6 +218,12 @@ absl::StatusOr<std::function<bool(const Cursor::Position&)>> Cursor::Goal(Stride
     case Stride::kResult:
       return Test([](const Position& at) { return at.frame->stops()[at.stop].result; });
     case Stride::kInstruction: {
+      if (at_.frame->listing() != nullptr) {
+        return Test([](const Position& at) {
+          const Stop& stop = at.frame->stops()[at.stop];
+          return stop.is_call() && stop.result;
+        });
+      }
       QP_ASSIGN_OR_RETURN(std::vector<Instruction> lines, timeline_.OpList(*at_.frame));
       const std::optional<int> line = LineOf(lines, stop());
       std::vector<std::string> keys = line ? lines[*line].keys : std::vector<std::string>();

@@ -5,6 +5,7 @@
 
 #include "absl/strings/match.h"
 #include "compare/judge/diff/by_name.h"
+#include "compare/judge/diff/run_verdict.h"
 #include "compare/judge/probe/probe_graph.h"
 #include "engine/core/text.h"
 
@@ -59,6 +60,11 @@ absl::string_view OwnerOf(absl::string_view layer) {
 }
 
 Frame::Frame(Parts parts) : parts_(std::move(parts)) {
+  if (listing() != nullptr) {
+    for (const auto& [name, as] : listing()->names) stored()->Name(name, as);
+    for (const calls::Stop& listed : listing()->stops) AddListed(listed);
+    return;
+  }
   if (graph() == nullptr) {
     for (const std::string& key : parts_.order) AddStops(EntryFor(key));
     return;
@@ -106,9 +112,42 @@ void Frame::AddStops(const Entry& entry) {
   stops_.push_back(std::move(stop));
 }
 
+void Frame::AddListed(const calls::Stop& listed) {
+  const std::string& key = listed.entry.key;
+  Stop stop{StageOf(listed.entry.phase), listed.entry, key};
+  const auto* named = std::find(kStageNames.begin(), kStageNames.end(), listed.stage);
+  if (named != kStageNames.end()) stop.stage = static_cast<Stage>(named - kStageNames.begin());
+  stop.quiet = stop.stage == Stage::kStart || stop.stage == Stage::kEnd;
+  stop.result = !stop.quiet && !listed.inside;
+  stop.listed = &listed;
+  if (listed.is_call) {
+    stored()->Name(key, listed.values);
+    stored()->Name(ExpectedKey(key), listed.expected);
+    for (const auto& [name, as] : listed.operands) stored()->Name(OperandKey(key, name), as);
+  }
+  if (listed.is_call || listed.finding != calls::kNone || Holds(key)) stops_.push_back(stop);
+}
+
+const Both<ExactTensors>& Frame::wide() const {
+  static const Both<ExactTensors> none;
+  return stored() ? stored()->wide() : none;
+}
+
+const Tensor* Frame::TensorOf(int side, const std::string& key) const {
+  if (stored()) stored()->Fetch(key);
+  return records()[side].Find(key);
+}
+
+bool Frame::Holds(const std::string& key) const {
+  return stored() ? stored()->Holds(key) : TensorOf(kFollower, key) || TensorOf(kLeader, key);
+}
+
 DType Frame::TypeOf(int side, const std::string& key) const {
-  const auto found = parts_.types[side].find(key);
-  return found == parts_.types[side].end() ? DType::kFloat32 : found->second;
+  return stored() ? stored()->TypeOf(side, key) : DType::kFloat32;
+}
+
+bool Frame::Changed(const std::string& key) const {
+  return stored() ? stored()->Replaced(key) : parts_.changed.contains(key);
 }
 
 const Graph* Frame::graph() const {
@@ -141,12 +180,22 @@ std::vector<std::string> Frame::Layers() const {
   return layers;
 }
 
-std::optional<Finding> Frame::Compare(const Entry& entry) {
+std::optional<Finding> Frame::Compare(const Stop& stop) {
+  const Entry& entry = stop.entry;
   Verdict verdict{.sides = sides()};
   if (judge() != nullptr) {
     judge()->DeriveBounds({entry}, parts_.records);
     return judge()->Judge({entry}, records(), verdict);
   }
+  if (stop.listed != nullptr && stop.listed->finding != calls::kNone) {
+    const Finding& finding = listing()->findings[stop.listed->finding];
+    const bool gone = parts_.mended && stop.listed->finding == 0;
+    if (gone || (!parts_.as_checked && Excuses(rules(), finding, verdict))) return std::nullopt;
+    return finding;
+  }
+  // The check has judged every tensor that leads to its findings, and those after them follow.
+  if (stop.is_call() || parts_.as_checked || Changed(entry.key)) return std::nullopt;
+  for (const std::string& key : {entry.key, BoundKey(entry.key)}) stored()->Fetch(key);
   std::optional<Difference> found =
       JudgeStep({entry}, elided(), records(), rules(), verdict, nullptr, wide());
   if (!found) return std::nullopt;
@@ -171,16 +220,28 @@ std::optional<Finding> Frame::Audit(const Entry& entry) const {
 const std::optional<Finding>& Frame::FindingAt(int stop, bool audit) {
   const Stop& at = stops_[stop];
   const auto [compared, is_new] = compared_.try_emplace(stop);
-  if (is_new && at.reported()) compared->second = Compare(at.entry);
+  if (is_new && at.reported()) compared->second = Compare(at);
   if (compared->second || !audit || !at.reported()) return compared->second;
   if (!audited_.contains(stop)) audited_[stop] = Audit(at.entry);
   return audited_[stop];
 }
 
+// A listing marks the call to blame as well as the tensor that the verdict names. That tensor is the
+// place to begin, unless it lies in a later layer.
+int Frame::TensorOfFinding(int stop) const {
+  for (int later = stop; stops_[stop].is_call() && later < std::ssize(stops_); ++later) {
+    const Stop& each = stops_[later];
+    if (!each.is_call() && each.listed->finding == stops_[stop].listed->finding && each.entry.layer == stops_[stop].entry.layer) {
+      return later;
+    }
+  }
+  return stop;
+}
+
 std::optional<int> Frame::FirstFinding(absl::string_view layer) {
   for (const bool audit : {false, true}) {
     for (int stop = 0; stop < std::ssize(stops_); ++stop) {
-      if (stops_[stop].In(layer) && FindingAt(stop, audit)) return stop;
+      if (stops_[stop].In(layer) && FindingAt(stop, audit)) return TensorOfFinding(stop);
     }
   }
   return std::nullopt;
@@ -191,10 +252,16 @@ std::string StepText(const Frame& frame) {
                       frame.probe() ? ", probe)" : ")");
 }
 
-absl::Status NeedsGraph(absl::string_view what) {
+std::string OperandKey(const std::string& stop, const std::string& argument) {
+  return absl::StrCat(stop, ":", argument);
+}
+
+std::string ExpectedKey(const std::string& stop) { return stop + "@float64"; }
+
+absl::Status NeedsCalls(absl::string_view what) {
   return absl::FailedPreconditionError(absl::StrCat(
-      what, " needs the model's graph, and these dumps hold only tensors; `print`, `stats`, ",
-      "`worst`, `hist`, `history` and `save` work on them"));
+      what, " needs the step's calls, and the dumps hold only its tensors; qparity.check stores "
+            "those of a step that diverges, and of every step with capture=\"all\""));
 }
 
 }  // namespace qparity::debug

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "compare/judge/pair/pair_judge.h"
+#include "compare/tools/debug/stored_step.h"
 
 namespace qparity::debug {
 
@@ -43,9 +44,12 @@ struct Stop {
   bool result = false;
   // State that is merely carried along, and is worth a stop only if it is wrong.
   bool quiet = false;
+  // Null unless it comes from a check's listing.
+  const calls::Stop* listed = nullptr;
 
   // Whether the engines report it.
   bool reported() const { return key == entry.key; }
+  bool is_call() const { return listed != nullptr && listed->is_call; }
   // Whether it belongs to `layer`, which covers its quantizers and may be a pattern.
   bool In(absl::string_view layer) const;
   // kForward, kBackward, kOptimizer, kStart or kEnd.
@@ -67,12 +71,17 @@ class Frame {
   struct Parts {
     Both<std::string> sides;
     Both<StepRecord> records;
-    // The tensors whose copies in `records` are rounded, and the types of all that a dump gave.
-    Both<ExactTensors> wide;
-    Both<std::map<std::string, DType>> types;
-    // Null for dumps that carry no graph; `order` then lists their keys as they were written.
+    // Null for dumps that carry no graph. `stored` then stands in for `records`, and the stops are
+    // those of `listing`, or without one the keys in `order`.
     std::shared_ptr<const PairJudge> judge;
+    std::shared_ptr<StoredStep> stored;
+    std::shared_ptr<const calls::Listing> listing;
     std::vector<std::string> order;
+    // The rules are those that the listing's findings were made under.
+    bool as_checked = false;
+    // After a what-if on the calls: whether the first of those findings has gone, and in words.
+    bool mended = false;
+    std::string outcome;
     Elisions elided;
     Rules rules;
     // The run's own finding, whose side and cause cannot be derived again without a graph.
@@ -88,16 +97,25 @@ class Frame {
   explicit Frame(Parts parts);
 
   const Both<std::string>& sides() const { return parts_.sides; }
-  const Both<StepRecord>& records() const { return parts_.records; }
-  const Both<ExactTensors>& wide() const { return parts_.wide; }
+  // Without a graph, these have only what has been asked of TensorOf.
+  const Both<StepRecord>& records() const { return stored() ? stored()->records() : parts_.records; }
+  const Both<ExactTensors>& wide() const;
+  // Null if the side lacks it.
+  const Tensor* TensorOf(int side, const std::string& key) const;
+  bool Holds(const std::string& key) const;
   DType TypeOf(int side, const std::string& key) const;
-  const StepContext& context() const { return parts_.records[kLeader].context; }
+  const StepContext& context() const { return records()[kLeader].context; }
   int64_t step() const { return context().step; }
   bool probe() const { return parts_.probe; }
   const std::string& note() const { return parts_.note; }
   const Rules& rules() const { return parts_.rules; }
   const Elisions& elided() const { return parts_.elided; }
-  bool Changed(const std::string& key) const { return parts_.changed.contains(key); }
+  bool Changed(const std::string& key) const;
+  const std::string& outcome() const { return parts_.outcome; }
+  // Null with a graph.
+  StoredStep* stored() const { return parts_.stored.get(); }
+  // Null unless a check from Python has stored this step's calls.
+  const calls::Listing* listing() const { return parts_.listing.get(); }
   // Both are null without a graph.
   const PairJudge* judge() const { return parts_.judge.get(); }
   const Graph* graph() const;
@@ -117,7 +135,9 @@ class Frame {
 
  private:
   void AddStops(const Entry& entry);
-  std::optional<Finding> Compare(const Entry& entry);
+  void AddListed(const calls::Stop& listed);
+  int TensorOfFinding(int stop) const;
+  std::optional<Finding> Compare(const Stop& stop);
   std::optional<Finding> Audit(const Entry& entry) const;
 
   Parts parts_;
@@ -130,7 +150,11 @@ class Frame {
 // "step 12 (eval)"
 std::string StepText(const Frame& frame);
 
-// The error of a command that cannot work on another framework's dumps.
-absl::Status NeedsGraph(absl::string_view what);
+// The names, in a frame with a listing, of a call's operand and of its result in float64.
+std::string OperandKey(const std::string& stop, const std::string& argument);
+std::string ExpectedKey(const std::string& stop);
+
+// The error of a command that cannot work on a step that has neither a graph nor calls.
+absl::Status NeedsCalls(absl::string_view what);
 
 }  // namespace qparity::debug

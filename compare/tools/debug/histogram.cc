@@ -77,6 +77,15 @@ std::optional<Grid> GridFor(const referee::Rounding& inside, const Array& values
   return Grid{origin + inside.lowest[*first] * spacing, spacing, std::llround(levels)};
 }
 
+std::optional<Grid> ListedGrid(const Frame& frame, const std::string& key) {
+  const std::optional<int> at = frame.Find(key);
+  const calls::Stop* listed = at ? frame.stops()[*at].listed : nullptr;
+  if (listed == nullptr || !listed->levels) return std::nullopt;
+  const auto [lowest, highest] = *listed->levels;
+  if (!(highest >= lowest && std::abs(lowest) + std::abs(highest) < 0x1p40)) return std::nullopt;
+  return Grid{lowest, 1, std::llround(std::floor(highest - lowest) + 1)};
+}
+
 std::string Bars(const std::vector<int64_t>& counts, int64_t tallest, const Terminal& terminal) {
   constexpr std::array kBlocks = {" ", "▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"};
   constexpr int64_t kEighths = 8;
@@ -159,7 +168,9 @@ absl::StatusOr<std::string> Chart(const Frame& frame, const Values& values,
 absl::StatusOr<std::string> HistogramText(Frame& frame, const Values& values,
                                           const Selection& selection, const Terminal& terminal) {
   const Node* quantizer = QuantizerOf(frame, values.key);
-  if (quantizer == nullptr) return Chart(frame, values, selection, std::nullopt, terminal);
+  if (quantizer == nullptr) {
+    return Chart(frame, values, selection, ListedGrid(frame, values.key), terminal);
+  }
   const absl::StatusOr<referee::Rounding> inside = InsideOf(frame, *quantizer, kLeader);
   if (!inside.ok() || inside->level.shape != values.shape) {
     return Chart(frame, values, selection, std::nullopt, terminal);

@@ -1,14 +1,15 @@
 #include "compare/tools/debug/recording.h"
 
 #include <algorithm>
-#include <set>
 
+#include "absl/algorithm/container.h"
 #include "compare/judge/diff/audit.h"
 #include "compare/judge/diff/by_graph.h"
 #include "compare/judge/diff/default_tolerance.h"
 #include "compare/judge/diff/run_folder.h"
 #include "compare/judge/probe/probe_graph.h"
 #include "compare/judge/run/capture.h"
+#include "compare/judge/run/stored_verdict.h"
 #include "qparity/compare.h"
 #include "qparity/core.h"
 
@@ -68,55 +69,89 @@ absl::StatusOr<Both<StepRecord>> Recording::ReadBoth(int64_t step) {
 }
 
 // Those that `diff` compares: no bounds and no markers, and the starting state only once.
-absl::StatusOr<std::vector<std::string>> Recording::KeysAsWritten(int64_t step) {
-  std::vector<std::string> keys;
-  std::set<std::string> seen;
-  for (const OpenedDump& dump : dumps_) {
-    QP_ASSIGN_OR_RETURN(const std::vector<DumpReader::Stored> listed, dump.reader->List(step));
-    for (const DumpReader::Stored& each : listed) {
-      const std::string& key = each.key;
-      const bool compared = dump.reader->plain() || BaseKey(key) == key ||
-                            key.ends_with(kAfterSuffix) ||
-                            (key.ends_with(kBeforeSuffix) && step == steps_.front());
-      if (compared && seen.insert(key).second) keys.push_back(key);
-    }
-  }
-  if (keys.empty()) return absl::UnavailableError(absl::StrCat("step ", step, " holds no tensor"));
+std::vector<std::string> Recording::KeysAsWritten(const StoredStep& stored, int64_t step) const {
+  std::vector<std::string> keys = stored.keys();
+  std::erase_if(keys, [&](const std::string& key) {
+    const auto plain = [&](int side) {
+      return dumps_[side].reader->plain() && !stored.StoredKey(side, key).empty();
+    };
+    return !(plain(kFollower) || plain(kLeader) || BaseKey(key) == key ||
+             key.ends_with(kAfterSuffix) || (key.ends_with(kBeforeSuffix) && step == steps_[0]));
+  });
   return keys;
 }
 
-absl::StatusOr<std::shared_ptr<Frame>> Recording::Read(int64_t step, Target& target) {
+// Whether a check from Python wrote both dumps to their end, under the rules that hold now.
+bool Recording::AsChecked() const {
+  const auto ended = [](const OpenedDump& dump) {
+    return dump.reader->properties().contains(kAuditProperty);
+  };
+  return FromOneRun(dumps_) && dumps_[0].header.side != dumps_[1].header.side &&
+         ended(dumps_[0]) && ended(dumps_[1]) && added_.tolerances.empty() &&
+         added_.accepted.empty();
+}
+
+absl::StatusOr<std::shared_ptr<Frame>> Recording::ReadWithoutGraph(int64_t step) {
+  Frame::Parts parts{.sides = sides()};
+  const std::vector<StepContext>& steps = dumps_[kLeader].reader->steps();
+  const auto context = absl::c_find_if(steps, [&](const auto& each) { return each.step == step; });
+  QP_ASSIGN_OR_RETURN(parts.stored, StoredStep::Open(dumps_, *context));
+  QP_ASSIGN_OR_RETURN(parts.listing, calls::ReadListing(dumps_, step));
+  parts.order = KeysAsWritten(*parts.stored, step);
+  parts.as_checked = parts.listing != nullptr && AsChecked();
+  if (!FromOneRun(dumps_)) {
+    QP_ASSIGN_OR_RETURN(parts.rules.tolerances,
+                        DefaultTolerances({dumps_[0].reader.get(), dumps_[1].reader.get()}, step));
+  }
+  parts.rules.Append(rules_);
+  if (DivergingStep().ok()) parts.recalled = finding_;
+  for (const OpenedDump& dump : dumps_) {
+    const Elisions& own = dump.header.elided.In(context->mode);
+    parts.elided.insert(own.begin(), own.end());
+  }
+  if (!changed_.empty() && step == changed_step_) {
+    for (const int side : {kFollower, kLeader}) {
+      for (const auto& [key, tensor] : changed_.back().tensors[side]) {
+        parts.stored->Replace(side, key, tensor);
+      }
+    }
+    parts.mended = changed_.back().mended;
+    parts.outcome = changed_.back().outcome;
+  }
+  auto frame = std::make_shared<Frame>(std::move(parts));
+  if (!frame->stops().empty()) return frame;
+  return absl::UnavailableError(absl::StrCat("step ", step, " holds no tensor"));
+}
+
+absl::Status Recording::Change(int64_t step, CallChange change) {
+  if (!runner_) {
+    return BadInput(
+        "a what-if makes calls again, which needs their framework; open the debugger from Python, "
+        "with result.debug()");
+  }
+  std::vector<CallChange> all = changes_;
+  all.push_back(std::move(change));
+  QP_ASSIGN_OR_RETURN(ChangedCalls changed, runner_(step, all));
+  changed_step_ = step;
+  changes_ = std::move(all);
+  changed_.push_back(std::move(changed));
+  return absl::OkStatus();
+}
+
+void Recording::Undo() {
+  changes_.pop_back();
+  changed_.pop_back();
+}
+
+absl::StatusOr<std::shared_ptr<Frame>> Recording::Read(int64_t step, Target* target) {
+  if (!has_graph()) return ReadWithoutGraph(step);
   Frame::Parts parts{.sides = sides(), .judge = judge_};
   QP_ASSIGN_OR_RETURN(parts.records, ReadBoth(step));
   Both<StepRecord>& stored = parts.records;
-  if (!has_graph()) {
-    QP_ASSIGN_OR_RETURN(parts.order, KeysAsWritten(step));
-    QP_ASSIGN_OR_RETURN(parts.wide, ReadWide(dumps_, step));
-    for (const int side : {kFollower, kLeader}) {
-      QP_ASSIGN_OR_RETURN(const auto listed, dumps_[side].reader->List(step));
-      for (const DumpReader::Stored& each : listed) {
-        if (each.type) parts.types[side][each.key] = *each.type;
-      }
-    }
-    const std::string& run_id = dumps_[0].header.run_id;
-    if (run_id.empty() || run_id != dumps_[1].header.run_id) {
-      QP_ASSIGN_OR_RETURN(
-          parts.rules.tolerances,
-          DefaultTolerances({dumps_[0].reader.get(), dumps_[1].reader.get()}, step));
-    }
-    parts.rules.Append(rules_);
-    if (DivergingStep().ok()) parts.recalled = finding_;
-    for (const OpenedDump& dump : dumps_) {
-      const Elisions& own = dump.header.elided.In(stored[kLeader].context.mode);
-      parts.elided.insert(own.begin(), own.end());
-    }
-    return std::make_shared<Frame>(std::move(parts));
-  }
-
   for (StepRecord& record : stored) ExtractProbe(record);
   const Graph& graph = *dumps_[0].header.graph;
   if (!IsCaptured(stored[0], graph) || !IsCaptured(stored[1], graph)) {
-    absl::StatusOr<Both<StepRecord>> replayed = target.Replay(step);
+    absl::StatusOr<Both<StepRecord>> replayed = target->Replay(step);
     if (!replayed.ok()) {
       return absl::UnavailableError(absl::StrCat(
           "the dumps hold only part of step ", step, ", and it cannot be replayed here (",
@@ -170,6 +205,17 @@ absl::StatusOr<std::optional<int64_t>> Recording::FindDivergingStep() {
   // A run that stopped at its finding says so, which saves reading every step.
   if (has_graph() && dumps_[kLeader].reader->Read(steps_.back(), kStoppedKey).ok()) {
     return steps_.back();
+  }
+  if (AsChecked()) {
+    const std::string text = TextOf(dumps_[kLeader].reader->properties(), kVerdictProperty);
+    QP_ASSIGN_OR_RETURN(const Verdict verdict,
+                        At(dumps_[kLeader].path.string(), ReadStoredVerdict(text, sides())));
+    finding_ = verdict.first;
+    if (finding_ && absl::c_binary_search(steps_, finding_->step)) return finding_->step;
+    if (!finding_) {
+      verdict_text_ = WithoutStep(verdict);
+      return std::nullopt;
+    }
   }
   QP_ASSIGN_OR_RETURN(const RunFolder run, RunFolder::Open(dumps_[0].path.parent_path(), added_));
   if (run.StoredFinding() == nullptr) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "compare/judge/diff/opened_dump.h"
+#include "compare/tools/debug/call_change.h"
 #include "compare/tools/debug/frame.h"
 #include "compare/tools/debug/target.h"
 
@@ -27,11 +28,18 @@ class Recording {
 
   // A step as it was stored, or as `target` replays it if it was stored only in part. Unavailable,
   // with what to record, if it can be had in neither way.
-  absl::StatusOr<std::shared_ptr<Frame>> Read(int64_t step, Target& target);
+  absl::StatusOr<std::shared_ptr<Frame>> Read(int64_t step, Target* target);
   // Null if the step has no stored probe, which is kept only if it diverged.
   absl::StatusOr<std::shared_ptr<Frame>> ReadProbe(int64_t step);
   // Empty if the step was stored without its batch.
   std::optional<Step> StoredBatch(int64_t step);
+
+  // What-ifs on a check's calls need one.
+  void SetRunner(CallRunner runner) { runner_ = std::move(runner); }
+  // From now on Read gives the step with this change too.
+  absl::Status Change(int64_t step, CallChange change);
+  const std::vector<CallChange>& changes() const { return changes_; }
+  void Undo();
 
   // The step of the run's finding, if it made one.
   absl::StatusOr<std::optional<int64_t>> DivergingStep();
@@ -42,7 +50,9 @@ class Recording {
   Recording() = default;
 
   absl::StatusOr<Both<StepRecord>> ReadBoth(int64_t step);
-  absl::StatusOr<std::vector<std::string>> KeysAsWritten(int64_t step);
+  absl::StatusOr<std::shared_ptr<Frame>> ReadWithoutGraph(int64_t step);
+  std::vector<std::string> KeysAsWritten(const StoredStep& stored, int64_t step) const;
+  bool AsChecked() const;
   absl::StatusOr<std::optional<int64_t>> FindDivergingStep();
 
   Both<OpenedDump> dumps_;
@@ -55,6 +65,11 @@ class Recording {
   // Set by DivergingStep, if it had to compare the dumps.
   std::optional<Finding> finding_;
   std::string verdict_text_;
+  CallRunner runner_;
+  int64_t changed_step_ = 0;
+  // For each change, what the step is with it and with those before it.
+  std::vector<CallChange> changes_;
+  std::vector<ChangedCalls> changed_;
 };
 
 }  // namespace qparity::debug

@@ -136,12 +136,11 @@ absl::Status Session::Open(const std::string& name, std::optional<int64_t> step,
     workspace_.cursor.Rewind();
     remark = " `continue` runs to the first divergence.";
   }
-  if (frame.graph() == nullptr) {
-    absl::StrAppend(
-        &remark,
-        " The dumps hold no graph, so the stops are their tensors as written, without the "
-        "referee, the inside of quantizers, the op list and what-if.");
+  if (frame.graph() == nullptr && frame.listing() == nullptr) {
+    absl::StrAppend(&remark, " The dumps hold no calls of this step, so the stops are its tensors as written.");
   }
+  const std::string here = Here(workspace_);
+  QP_RETURN_IF_ERROR(ReadError());
   out_ << Paragraph(terminal,
                     absl::StrCat(
                         name, ": ", frame.sides()[0], " and ", frame.sides()[1],
@@ -150,7 +149,7 @@ absl::Status Session::Open(const std::string& name, std::optional<int64_t> step,
                         remark, terminal.interactive ? " Type `help` for the commands." : ""),
                     0)
        << "\n"
-       << Here(workspace_) << std::flush;
+       << here << std::flush;
   return absl::OkStatus();
 }
 
@@ -179,7 +178,14 @@ Text Session::Run(const std::string& line) {
   words.erase(words.begin());
   if (words.size() > command->most_words) return BadInput("write ", Usage(*command));
   if (command->repeats) last_move_ = line;
-  return command->run(workspace_, words);
+  Text text = command->run(workspace_, words);
+  QP_RETURN_IF_ERROR(ReadError());
+  return text;
+}
+
+absl::Status Session::ReadError() const {
+  StoredStep* stored = workspace_.frame().stored();
+  return stored == nullptr ? absl::OkStatus() : stored->TakeError();
 }
 
 absl::Status Session::Source(const std::string& path) {

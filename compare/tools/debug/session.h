@@ -48,6 +48,8 @@ class Session {
   absl::StatusOr<const Command*> Find(const std::string& name) const;
   std::vector<std::string> CommandNames() const;
   absl::StatusOr<std::string> Run(const std::string& line);
+  // Damage in a tensor shows only once that is read.
+  absl::Status ReadError() const;
   void Show(const absl::StatusOr<std::string>& result);
   absl::StatusOr<std::string> Help(const Words& words) const;
 

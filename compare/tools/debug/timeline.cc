@@ -100,7 +100,7 @@ absl::StatusOr<std::shared_ptr<Frame>> Timeline::At(int64_t step) {
     return absl::UnavailableError(
         absl::StrCat("step ", step, " is not in both dumps; record every step on both sides"));
   }
-  return recording_->Read(step, *target_);
+  return recording_->Read(step, target_.get());
 }
 
 absl::StatusOr<std::shared_ptr<Frame>> Timeline::ProbeAt(const StepContext& context, bool anew) {
@@ -112,7 +112,7 @@ absl::StatusOr<std::shared_ptr<Frame>> Timeline::ProbeAt(const StepContext& cont
   if (branch == nullptr) {
     QP_ASSIGN_OR_RETURN(std::shared_ptr<Frame> stored, recording_->ReadProbe(context.step));
     if (stored || !anew) return stored;
-    if (!recording_->has_graph()) return NeedsGraph("a probe");
+    if (!recording_->has_graph()) return BadInput("only our own engines can be probed here");
     QP_ASSIGN_OR_RETURN(unchanged, MakeBranch(context.step, std::nullopt));
     branch = unchanged.get();
   }
@@ -132,7 +132,7 @@ absl::StatusOr<std::shared_ptr<Frame>> Timeline::ProbeAt(const StepContext& cont
 }
 
 absl::StatusOr<std::vector<Instruction>> Timeline::OpList(const Frame& frame) {
-  if (frame.graph() == nullptr) return NeedsGraph("the op list");
+  if (frame.graph() == nullptr) return NeedsCalls("the op list");
   const Branch* branch = BranchAt(frame.step());
   QP_ASSIGN_OR_RETURN(const Graph model, target_->Model());
   return target_->OpList(frame.probe() ? ProbeGraph(model) : model,
@@ -253,10 +253,14 @@ std::vector<std::string> Timeline::Changes() const {
   for (const std::unique_ptr<Branch>& branch : branches_) {
     if (branch->what_if) texts.push_back(branch->what_if->text);
   }
+  if (recording_) {
+    for (const CallChange& change : recording_->changes()) texts.push_back(change.text);
+  }
   return texts;
 }
 
 void Timeline::Undo() {
+  if (recording_ && !recording_->changes().empty()) recording_->Undo();
   if (!branches_.empty() && branches_.back()->what_if) branches_.pop_back();
 }
 

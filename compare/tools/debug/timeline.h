@@ -32,6 +32,7 @@ class Timeline {
 
   static absl::StatusOr<std::unique_ptr<Timeline>> Live(std::unique_ptr<Target> target,
                                                         const LiveRun& run);
+  // `target` may be null if the dumps have no graph.
   Timeline(std::unique_ptr<Recording> recording, std::unique_ptr<Target> target);
 
   // Null for a live run.

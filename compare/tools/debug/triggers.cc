@@ -52,7 +52,7 @@ bool Enters(const Trigger& trigger, const std::vector<Stop>& stops, int stop) {
 template <typename Test>
 std::optional<std::string> FindElement(const Frame& frame, const std::string& key, Test test) {
   for (const int side : {kLeader, kFollower}) {
-    const Tensor* tensor = frame.records()[side].Find(key);
+    const Tensor* tensor = frame.TensorOf(side, key);
     if (tensor == nullptr) continue;
     const float* found = std::find_if(tensor->begin(), tensor->end(), test);
     if (found == tensor->end()) continue;
@@ -67,6 +67,11 @@ std::optional<std::string> FindElement(const Frame& frame, const std::string& ke
 template <typename Test>
 std::optional<std::string> FindNew(const Frame& frame, const Stop& stop, Test test) {
   std::optional<std::string> found = FindElement(frame, stop.key, test);
+  if (found && stop.is_call()) {
+    for (const auto& each : stop.listed->operands) {
+      if (FindElement(frame, OperandKey(stop.key, each.first), test)) return std::nullopt;
+    }
+  }
   if (!found || frame.judge() == nullptr) return found;
   for (const std::string& input : frame.judge()->auditor(kLeader).referee().Inputs(stop.entry)) {
     if (FindElement(frame, input, test)) return std::nullopt;
@@ -76,11 +81,13 @@ std::optional<std::string> FindNew(const Frame& frame, const Stop& stop, Test te
 
 std::optional<std::string> FindClipped(const Frame& frame, const Stop& stop, double limit) {
   if (stop.stage != Stage::kClip) return std::nullopt;
-  const absl::StatusOr<referee::Rounding> inside =
-      InsideOf(frame, *frame.Quantizer(stop.entry.layer), kLeader);
-  if (!inside.ok()) return std::nullopt;
-  const double share =
-      static_cast<double>(CountClipped(*inside)) / static_cast<double>(inside->level.size());
+  double share = stop.listed == nullptr ? 0 : stop.listed->clipped;
+  if (stop.listed == nullptr) {
+    const absl::StatusOr<referee::Rounding> inside =
+        InsideOf(frame, *frame.Quantizer(stop.entry.layer), kLeader);
+    if (!inside.ok()) return std::nullopt;
+    share = static_cast<double>(CountClipped(*inside)) / static_cast<double>(inside->level.size());
+  }
   if (share > limit) return absl::StrFormat("%.3g%% clipped", 100 * share);
   return std::nullopt;
 }
@@ -128,12 +135,12 @@ class Parser {
     // As in gdb, to watch a value is to wait for it to change.
     if (watch_ && !trigger_.watches()) trigger_.condition = Condition::kChanges;
     const bool inside = trigger_.stage && *trigger_.stage < Stage::kForward;
-    if (model_.graph() == nullptr) {
+    if (model_.graph() == nullptr && model_.listing() == nullptr) {
       if (inside || trigger_.condition == Condition::kClipped) {
-        return NeedsGraph("the inside of a quantizer");
+        return NeedsCalls("the inside of a quantizer");
       }
-      if (trigger_.condition == Condition::kWrong) return NeedsGraph("the referee");
-      if (trigger_.condition == Condition::kChanges) return NeedsGraph("watching for a change");
+      if (trigger_.condition == Condition::kWrong) return NeedsCalls("the wrong side");
+      if (trigger_.condition == Condition::kChanges) return NeedsCalls("watching for a change");
     }
     if (trigger_.condition == Condition::kChanges && !NamesState()) {
       return BadInput(
@@ -247,9 +254,9 @@ std::optional<std::string> Trigger::Fires(Frame& frame, int stop, bool audit) co
   if (step.value_or(frame.step()) != frame.step()) return std::nullopt;
   if (mode.value_or(frame.context().mode) != frame.context().mode) return std::nullopt;
   if (!Covers(*this, at)) return std::nullopt;
-  const Both<StepRecord>& records = frame.records();
-  const auto changed = [&](const StepRecord& record) {
-    return Unequal(record.Find(at.key), record.Find(BeforeKey(at.key)));
+  const auto changed = [&](int side) {
+    const Tensor* before = frame.TensorOf(side, BeforeKey(at.key));
+    return before != nullptr && Unequal(frame.TensorOf(side, at.key), before);
   };
   switch (condition) {
     case Condition::kEntered:
@@ -259,9 +266,9 @@ std::optional<std::string> Trigger::Fires(Frame& frame, int stop, bool audit) co
     case Condition::kWrong:
       return If(frame.FindingAt(stop) && !frame.FindingAt(stop)->side.empty());
     case Condition::kDiffers:
-      return If(Unequal(records[0].Find(at.key), records[1].Find(at.key)));
+      return If(Unequal(frame.TensorOf(0, at.key), frame.TensorOf(1, at.key)));
     case Condition::kChanges:
-      return If(changed(records[0]) || changed(records[1]));
+      return If(changed(kFollower) || changed(kLeader));
     case Condition::kNan:
       return FindNew(frame, at, [](float value) { return std::isnan(value); });
     case Condition::kInfinity:

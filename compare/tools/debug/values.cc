@@ -15,8 +15,7 @@ using referee::Array;
 Values FromRecords(const Frame& frame, const std::string& key, bool used) {
   Values values{key};
   for (const int side : {kLeader, kFollower}) {
-    const StepRecord& record = frame.records()[side];
-    const Tensor* tensor = used ? record.Used(key) : record.Find(key);
+    const Tensor* tensor = used ? frame.records()[side].Used(key) : frame.TensorOf(side, key);
     if (tensor == nullptr) {
       values.absent[side] = frame.elided().contains(key) ? "fused away" : "missing";
     } else if (values.sides[kLeader] && tensor->shape() != values.shape) {
@@ -48,6 +47,7 @@ void AddExpected(const Frame& frame, const Entry& entry, Values& values) {
 // As JudgeStep decides it.
 void AddAllowed(const Frame& frame, const Entry& entry, Values& values) {
   const ToleranceOverride* tolerance = frame.rules().ToleranceFor(entry);
+  frame.TensorOf(kFollower, BoundKey(entry.key));
   const std::vector<double> bounds =
       FindExactBound(frame.records(), frame.wide(), entry.key).value_or(ExactTensor()).values;
   values.allowed.assign(values.size(), 0);
@@ -63,6 +63,31 @@ void AddAllowed(const Frame& frame, const Entry& entry, Values& values) {
       values.allowed[i] = values.referee()->bound[i];
     }
   }
+}
+
+// The oracles' bounds are not stored. So only a call that the check found wrong is held to float64,
+// with the bound of its worst element.
+absl::StatusOr<Values> LookAtCall(Frame& frame, int at) {
+  const Stop& stop = frame.stops()[at];
+  Values values = FromRecords(frame, stop.key, /*used=*/false);
+  const Values wide = FromRecords(frame, ExpectedKey(stop.key), /*used=*/false);
+  const std::optional<Finding>& finding = frame.FindingAt(at);
+  for (const int side : {kFollower, kLeader}) {
+    if (stop.listed->calls[side] == calls::kNone) values.absent[side] = "no such call";
+    if (!values.sides[side] || !wide.sides[side] || frame.Changed(stop.key)) continue;
+    if (wide.size() != values.size()) continue;
+    // The column shows what the wrong side should have had.
+    if (finding && finding->judged_alone.value_or(side) != side) continue;
+    referee::Expected& expected = values.expected[side].emplace(values.shape);
+    expected.value.values = wide.sides[side]->values;
+    values.held_to_expected[side] = finding && finding->judged_alone;
+    for (int64_t i = 0; finding && i < values.size(); ++i) {
+      expected.bound[i] = finding->bound + EpsilonOf(values.types[side]) * std::abs(expected.value[i]) / 2;
+    }
+  }
+  if (values.sides[0] || values.sides[1]) return values;
+  return BadInput("its values are not stored, since the step is large and this call lies far from "
+                  "the finding");
 }
 
 Array Clipped(const referee::Rounding& inside) {
@@ -146,7 +171,7 @@ bool Values::Diverges(int64_t index) const {
 }
 
 bool Values::Wrong(int side, int64_t index) const {
-  return sides[side] && expected[side] &&
+  return sides[side] && expected[side] && held_to_expected[side] &&
          !Meets(static_cast<float>((*sides[side])[index]), *expected[side], index);
 }
 
@@ -177,6 +202,7 @@ std::vector<int64_t> Values::Worst(int64_t count) const {
 
 absl::StatusOr<Values> Look(Frame& frame, const std::string& key) {
   const std::optional<int> at = frame.Find(key);
+  if (at && frame.stops()[*at].is_call()) return LookAtCall(frame, *at);
   Values values;
   if (at && !frame.stops()[*at].reported()) {
     QP_ASSIGN_OR_RETURN(values, LookInside(frame, frame.stops()[*at]));
@@ -185,7 +211,7 @@ absl::StatusOr<Values> Look(Frame& frame, const std::string& key) {
     if (at) {
       frame.FindingAt(*at, /*audit=*/false);  // Derives the bound.
       AddExpected(frame, frame.stops()[*at].entry, values);
-      AddAllowed(frame, frame.stops()[*at].entry, values);
+      if (!frame.Changed(key) || frame.judge()) AddAllowed(frame, frame.stops()[*at].entry, values);
     }
   }
   if (values.sides[0] || values.sides[1] || values.referee() != nullptr) return values;

@@ -20,6 +20,7 @@ struct Values {
   Both<std::vector<int64_t>> remainders;
   // What the referee makes of each side's inputs.
   Both<std::optional<referee::Expected>> expected;
+  Both<bool> held_to_expected = {true, true};
   // How far apart the sides may be. Empty where nothing is judged.
   std::vector<double> allowed;
   // How it was made, if the engines did not report it.

@@ -6,6 +6,8 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "compare/judge/text/verdict_text.h"
+#include "compare/tools/debug/call_views.h"
 #include "compare/tools/inspect/exact_number.h"
 #include "compare/tools/inspect/inspection_text.h"
 #include "engine/core/text.h"
@@ -30,7 +32,9 @@ std::vector<Column> ColumnsOf(const Frame& frame, const Values& values) {
     if (!values.sides[side]) continue;
     columns.push_back({Printable(frame.sides()[side]), &*values.sides[side], side});
   }
-  if (values.referee() != nullptr) columns.push_back({"referee", &values.referee()->value, -1});
+  if (values.referee() != nullptr) {
+    columns.push_back({frame.listing() ? "float64" : "referee", &values.referee()->value, -1});
+  }
   return columns;
 }
 
@@ -115,8 +119,10 @@ std::pair<Style, std::string> Standing(Frame& frame, const Values& values) {
   if (stop && frame.FindingAt(*stop)) {
     const Finding& finding = *frame.FindingAt(*stop);
     if (!finding.detail.empty()) return {Style::kBad, "DIVERGES: " + finding.detail};
-    const char* what =
-        finding.kind == Finding::Kind::kAudit ? "DIVERGES from the referee" : "DIVERGES";
+    const Stop& at = frame.stops()[*stop];
+    if (at.is_call() && !finding.judged_alone) return {Style::kBad, "DIVERGES: it starts here"};
+    const char* what = finding.judged_alone ? "DIVERGES from float64" : "DIVERGES from the referee";
+    if (finding.kind != Finding::Kind::kAudit) what = "DIVERGES";
     return {Style::kBad, what + InElements(finding.differing, finding.size)};
   }
   for (const int side : {kLeader, kFollower}) {
@@ -131,6 +137,12 @@ std::pair<Style, std::string> Standing(Frame& frame, const Values& values) {
   const int64_t differing = CountElements(values, [&](int64_t i) { return values.Differs(i); });
   if (differing == 0) return {Style::kGood, "equal"};
   const std::string where = InElements(differing, values.size());
+  const bool beyond = CountElements(values, [&](int64_t i) { return values.Diverges(i); }) > 0;
+  if (frame.listing() != nullptr && (!Judged(values) || beyond)) {
+    double largest = 0;
+    for (int64_t i = 0; i < values.size(); ++i) largest = std::max(largest, values.Gap(i));
+    return {Style::kWarning, absl::StrFormat("differs%s, by at most %.3g", where, largest)};
+  }
   if (!Judged(values)) return {Style::kWarning, "differs" + where};
   if (const AcceptedDifference* rule = frame.rules().MayAccept(frame.stops()[*stop].entry)) {
     return {Style::kWarning, absl::StrCat("differs", where, "; accepted: ", rule->reason)};
@@ -214,16 +226,7 @@ std::string PlaceText(const Frame& frame, const Stop& stop, const Terminal& term
 
 std::string BlameText(const Finding& finding, const Terminal& terminal) {
   std::string text;
-  if (!finding.side_reason.empty()) {
-    const std::string side = finding.side.empty() ? "unknown" : finding.side;
-    text += Labelled(terminal, "wrong", absl::StrCat(side, ": ", finding.side_reason));
-  }
-  if (!finding.cause.empty()) {
-    text +=
-        Labelled(terminal, "cause", absl::StrCat(finding.explanation, " [", finding.cause, "]"));
-  } else if (!finding.explanation.empty()) {
-    text += Labelled(terminal, "cause", "unknown: " + finding.explanation);
-  }
+  for (const auto& [label, line] : BlameLines(finding)) text += Labelled(terminal, label, line);
   return text;
 }
 
@@ -239,15 +242,26 @@ std::string TitleText(Frame& frame, const Values& values, const Terminal& termin
 std::string StopText(Frame& frame, int stop, const Terminal& terminal) {
   const Stop& at = frame.stops()[stop];
   std::string text = PlaceText(frame, at, terminal);
-  const absl::StatusOr<Values> values = Look(frame, at.key);
-  if (!values.ok()) return text + Paragraph(terminal, values.status().message());
-  absl::StrAppend(&text, TitleText(frame, *values, terminal),
-                  SummaryTable(frame, *values, terminal));
-  for (const std::string& line : {FactsOf(frame, at), values->note}) {
+  std::vector<std::string> notes;
+  if (at.listed != nullptr) {
+    text += CallsText(frame, at, terminal);
+    if (!frame.Changed(at.key)) notes = at.listed->notes;
+  }
+  if (const absl::StatusOr<Values> values = Look(frame, at.key); values.ok()) {
+    absl::StrAppend(&text, TitleText(frame, *values, terminal),
+                    SummaryTable(frame, *values, terminal));
+    notes.insert(notes.end(), {FactsOf(frame, at), values->note});
+  } else {
+    const bool told = frame.FindingAt(stop) && !frame.FindingAt(stop)->detail.empty();
+    notes.emplace_back(told ? "DIVERGES: " + frame.FindingAt(stop)->detail : std::string(values.status().message()));
+  }
+  for (const std::string& line : notes) {
     if (!line.empty()) text += Paragraph(terminal, line);
   }
-  if (frame.FindingAt(stop)) text += BlameText(*frame.FindingAt(stop), terminal);
-  return text;
+  const std::optional<Finding>& finding = frame.FindingAt(stop);
+  if (!finding) return text;
+  text += BlameText(*finding, terminal);
+  return at.listed == nullptr || at.is_call() ? text : text + BlamedCallsText(*finding, terminal);
 }
 
 std::string ElementsText(const Frame& frame, const Values& values,

@@ -6,6 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/types/span.h"
 #include "compare/judge/verdict/mismatch.h"
+#include "compare/tools/debug/call_views.h"
 #include "compare/tools/debug/views.h"
 #include "engine/core/text.h"
 #include "qparity/core.h"
@@ -238,8 +239,29 @@ class Trail {
   std::string text_;
 };
 
-// Without a graph, the order of writing is all that is known of cause and effect.
-std::string WithoutGraph(Frame& frame, const Values& values, int64_t index,
+// Only the framework can follow another element through the calls.
+std::string AlongStoredTrail(Frame& frame, const std::string& key, std::optional<int64_t> index,
+                             const Terminal& terminal) {
+  std::optional<int> at = frame.Find(key);
+  const bool own = at && frame.FindingAt(*at) && frame.stops()[*at].listed->finding >= 0;
+  if (!own) at = frame.FirstFinding();
+  if (!at || frame.stops()[*at].listed->finding == calls::kNone) return "";
+  std::string text;
+  const absl::StatusOr<Values> values = Look(frame, key);
+  if (values.ok() && values->size() > 0 && (index || !own)) {
+    const std::vector<int64_t> worst = values->Worst(1);
+    const int64_t element = index.value_or(worst.empty() ? 0 : worst[0]);
+    text = absl::StrCat(Printable(key), ElementText(values->shape, element), "\n",
+                        Labelled(terminal, "values", ElementLine(frame, *values, element)),
+                        Labelled(terminal, "note",
+                                 "the check has followed each finding's worst element, and no other"));
+  }
+  if (!frame.outcome().empty()) text += Labelled(terminal, "note", "this is from before your changes");
+  return text + TrailText(frame, frame.stops()[*at].listed->finding, terminal);
+}
+
+// Without calls, the order of writing is all that is known of cause and effect.
+std::string WithoutCalls(Frame& frame, const Values& values, int64_t index,
                          const Terminal& terminal) {
   const std::optional<int> first = frame.FirstFinding();
   std::string because = "no tensor of this step diverges";
@@ -252,15 +274,17 @@ std::string WithoutGraph(Frame& frame, const Values& values, int64_t index,
                       StepText(frame), "\n",
                       Labelled(terminal, "values", ElementLine(frame, values, index)),
                       Labelled(terminal, "first", because),
-                      Labelled(terminal, "note",
-                               "to follow an element through ops needs the model's graph, and "
-                               "these dumps hold only tensors"));
+                      frame.listing() ? "" : Labelled(terminal, "note",
+                               NeedsCalls("to follow an element").message()));
 }
 
 }  // namespace
 
 absl::StatusOr<std::string> Why(Timeline& timeline, std::shared_ptr<Frame> frame, std::string key,
                                 std::optional<int64_t> index, const Terminal& terminal) {
+  if (frame->listing() != nullptr) {
+    if (std::string text = AlongStoredTrail(*frame, key, index, terminal); !text.empty()) return text;
+  }
   if (const std::optional<int> at = frame->Find(key); at && !frame->stops()[*at].reported()) {
     const Stop& stop = frame->stops()[*at];
     key = stop.stage == Stage::kObserve
@@ -279,7 +303,7 @@ absl::StatusOr<std::string> Why(Timeline& timeline, std::shared_ptr<Frame> frame
       return TitleText(*frame, values, terminal) + BlameText(*finding, terminal);
     }
   }
-  if (frame->graph() == nullptr) return WithoutGraph(*frame, values, *index, terminal);
+  if (frame->graph() == nullptr) return WithoutCalls(*frame, values, *index, terminal);
   return Trail(timeline, std::move(frame), terminal).Follow({std::move(key), *index});
 }
 

@@ -8,6 +8,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
+#include "compare/storage/dump/suffixes.h"
 #include "engine/core/text.h"
 #include "qparity/core.h"
 
@@ -34,6 +35,8 @@ absl::StatusOr<std::vector<InspectedTensor>> ListTensors(DumpReader& reader,
   for (const StepContext& at : steps) {
     QP_ASSIGN_OR_RETURN(const std::vector<DumpReader::Stored> listed, reader.List(at.step));
     for (const DumpReader::Stored& stored : listed) {
+      // Only the debugger and the report can say what these are.
+      if (!reader.plain() && (IsCallValue(stored.key) || IsListing(stored.key))) continue;
       const auto [position, is_new] = positions.try_emplace(stored.key, tensors.size());
       if (is_new) {
         tensors.push_back(
@@ -58,7 +61,9 @@ absl::Status SelectTensors(const std::string& wanted, std::vector<InspectedTenso
   const std::string layer(absl::StripSuffix(wanted, "/"));
   std::erase_if(tensors, [&](const InspectedTensor& tensor) {
     if (exact) return tensor.key != wanted;
-    return !MatchesPattern(wanted, tensor.key) && !absl::StartsWith(tensor.key, layer + "/") &&
+    const absl::string_view name =
+        absl::StripSuffix(absl::StripSuffix(tensor.key, kDigestSuffix), kComputedSuffix);
+    return !MatchesPattern(wanted, tensor.key) && !MatchesPattern(wanted, name) && !absl::StartsWith(tensor.key, layer + "/") &&
            !absl::StartsWith(tensor.key, layer + ".");
   });
   if (!tensors.empty()) return absl::OkStatus();

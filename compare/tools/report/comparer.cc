@@ -4,12 +4,15 @@
 #include <cmath>
 #include <map>
 
+#include "absl/algorithm/container.h"
+#include "absl/strings/strip.h"
 #include "compare/judge/diff/by_graph.h"
 #include "compare/judge/diff/by_name.h"
 #include "compare/judge/diff/default_tolerance.h"
 #include "compare/judge/probe/probe_graph.h"
 #include "compare/judge/run/capture.h"
 #include "compare/judge/verdict/mismatch.h"
+#include "compare/storage/dump/suffixes.h"
 #include "qparity/core.h"
 
 namespace qparity::report {
@@ -126,6 +129,12 @@ absl::StatusOr<ComparedStep> Comparer::Stored(const StepContext& context) const 
     AddProbe(probes, step);
   } else {
     QP_ASSIGN_OR_RETURN(step, ByName(context));
+    if (!plain) QP_RETURN_IF_ERROR(AddUncompared(step));
+    const Finding* finding = run_.StoredFinding();
+    if (!plain && finding != nullptr && finding->step == context.step) {
+      QP_ASSIGN_OR_RETURN(step.listing, calls::ReadListing(run_.dumps, context.step));
+      QP_RETURN_IF_ERROR(AddWrongCall(step));
+    }
   }
   MarkFinding(step);
   return step;
@@ -228,6 +237,62 @@ absl::StatusOr<ComparedStep> Comparer::ByName(const StepContext& context) const 
   return step;
 }
 
+// Digests and computed scales.
+absl::Status Comparer::AddUncompared(ComparedStep& step) const {
+  const int64_t number = step.context.step;
+  std::map<std::string, ComparedTensor> found;
+  for (const int side : {0, 1}) {
+    DumpReader& reader = *run_.dumps[side].reader;
+    QP_ASSIGN_OR_RETURN(const auto listed, reader.List(number));
+    for (const DumpReader::Stored& stored : listed) {
+      absl::string_view key = stored.key;
+      if (absl::ConsumeSuffix(&key, kDigestSuffix)) {
+        QP_ASSIGN_OR_RETURN(found[std::string(key)].digests[side], ReadDigest(reader, number, key));
+      } else if (absl::EndsWith(key, kComputedSuffix)) {
+        QP_ASSIGN_OR_RETURN(ExactTensor exact, ReadAllDigits(reader, number, stored));
+        found[stored.key].Take(side, std::move(exact));
+      }
+    }
+  }
+  const Finding* finding = run_.StoredFinding();
+  const bool agreed = run_.OneRun() && (finding == nullptr || number < finding->step);
+  for (auto& [key, tensor] : found) {
+    const bool computed = key.ends_with(kComputedSuffix);
+    tensor.entry = EntryFor(std::string(absl::StripSuffix(key, kComputedSuffix)));
+    if (computed) tensor.entry.phase = Phase::kObserve;
+    const auto& [a, b] = tensor.digests;
+    const bool equal = a || b ? a && b && a->SameTensor(*b) : tensor.values[0] == tensor.values[1];
+    tensor.standing = agreed && !computed ? Standing::kWithin : Standing::kShown;
+    if (equal) tensor.standing = Standing::kEqual;
+    step.tensors.push_back(std::move(tensor));
+  }
+  return absl::OkStatus();
+}
+
+// A finding in a call's own result names no tensor that the sides were compared in.
+absl::Status Comparer::AddWrongCall(ComparedStep& step) const {
+  if (step.listing == nullptr) return absl::OkStatus();
+  const Finding& finding = *run_.StoredFinding();
+  const auto named = [&](const auto& each) { return BaseKey(each.entry.key) == finding.tensor; };
+  if (absl::c_any_of(step.tensors, named)) return absl::OkStatus();
+  ComparedTensor& tensor = step.tensors.emplace_back(
+      ComparedTensor{.entry = {finding.tensor, finding.layer, finding.phase},
+                     .standing = Standing::kOver});
+  const auto stop = absl::c_find_if(step.listing->stops,
+                                    [](const calls::Stop& each) { return each.finding == 0; });
+  for (int side = 0; side < 2 && stop != step.listing->stops.end(); ++side) {
+    DumpReader& reader = *run_.dumps[side].reader;
+    QP_ASSIGN_OR_RETURN(const auto listed, reader.List(step.context.step));
+    for (const DumpReader::Stored& stored : listed) {
+      if (stored.key != stop->values[side]) continue;
+      QP_ASSIGN_OR_RETURN(ExactTensor exact, ReadAllDigits(reader, step.context.step, stored));
+      tensor.Take(side, std::move(exact));
+      tensor.types[side] = stored.type;
+    }
+  }
+  return absl::OkStatus();
+}
+
 void Comparer::AddProbe(const Both<StepRecord>& probes, ComparedStep& step) const {
   const Finding* finding = run_.StoredFinding();
   if (finding == nullptr || probes[0].tensors.empty() || probes[1].tensors.empty()) return;
@@ -252,7 +317,14 @@ void Comparer::MarkFinding(ComparedStep& step) const {
     if (judge_ && finding->probe != key.ends_with(kProbeSuffix)) continue;
     tensor.is_finding = true;
     if (tensor.standing < Standing::kOver || tensor.standing == Standing::kAccepted) {
-      tensor.standing = finding->kind == Finding::Kind::kAudit ? Standing::kWrong : Standing::kOver;
+      const bool shared = finding->kind == Finding::Kind::kAudit && !finding->judged_alone;
+      tensor.standing = shared ? Standing::kWrong : Standing::kOver;
+    }
+    // A fault may first show in a tensor of a later layer, whose row then has it too.
+    if (step.listing != nullptr && tensor.entry.layer != finding->layer) {
+      ComparedTensor there = tensor;
+      there.entry = {Key(finding->layer, "shows in " + key), finding->layer, finding->phase};
+      step.tensors.push_back(std::move(there));
     }
     return;
   }

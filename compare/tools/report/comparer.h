@@ -5,11 +5,14 @@
 
 #include "compare/judge/diff/run_folder.h"
 #include "compare/judge/pair/pair_judge.h"
+#include "compare/storage/dump/digest.h"
+#include "compare/tools/calls/listing.h"
 
 namespace qparity::report {
 
 // How a tensor stands at one step, from best to worst. The page reads these letters.
 enum class Standing : char {
+  kShown = '_',       // it differs, and the check did not compare it
   kFused = 'a',       // a compiler pass did away with it
   kEqual = 'b',       // in every element
   kWithin = 'c',      // its tolerance
@@ -35,6 +38,8 @@ struct ComparedTensor {
   // The largest of RatioAt.
   double ratio = 0;
   bool is_finding = false;
+  // In place of its shapes and values.
+  Both<std::optional<Digest>> digests;
 
   void Take(int side, ExactTensor tensor);
   long double Exact(int side, size_t index) const;
@@ -49,6 +54,8 @@ struct ComparedStep {
   std::vector<ComparedTensor> tensors;
   // Whether it holds every tensor of the graph.
   bool whole = false;
+  // Null unless a check from Python has stored the step's calls.
+  std::shared_ptr<const calls::Listing> listing;
 };
 
 // Measures every tensor of a step by the tolerances of Diff, which stops at the first that fails.
@@ -72,6 +79,8 @@ class Comparer {
   absl::StatusOr<ComparedStep> ByName(const StepContext& context) const;
   ComparedTensor FromRecords(const Entry& entry, const Both<StepRecord>& records, bool has_bounds,
                              const Both<ExactTensors>& wide = {}) const;
+  absl::Status AddUncompared(ComparedStep& step) const;
+  absl::Status AddWrongCall(ComparedStep& step) const;
   void AddProbe(const Both<StepRecord>& probes, ComparedStep& step) const;
   void MarkFinding(ComparedStep& step) const;
 

@@ -14,7 +14,12 @@ bool IsGradient(const Entry& entry) {
   return entry.phase == Phase::kBackward || entry.phase == Phase::kSum;
 }
 
-float Summary(const std::vector<double>& values, const Entry& entry) {
+float Summary(const ComparedTensor& tensor, int side) {
+  const Entry& entry = tensor.entry;
+  if (const std::optional<Digest>& digest = tensor.digests[side]) {
+    return static_cast<float>(IsGradient(entry) ? digest->rms : digest->mean);
+  }
+  const std::vector<double>& values = tensor.values[side];
   if (values.empty()) return NAN;
   const auto count = static_cast<double>(values.size());
   if (values.size() == 1 || !IsGradient(entry)) {
@@ -25,7 +30,8 @@ float Summary(const std::vector<double>& values, const Entry& entry) {
 }
 
 const char* SummaryName(const ComparedTensor& tensor) {
-  if (tensor.values[0].size() <= 1 && tensor.values[1].size() <= 1) return "value";
+  const bool large = tensor.digests[0] || tensor.digests[1];
+  if (!large && tensor.values[0].size() <= 1 && tensor.values[1].size() <= 1) return "value";
   return IsGradient(tensor.entry) ? "root mean square" : "mean";
 }
 
@@ -43,7 +49,7 @@ void History::Add(int64_t position, const ComparedStep& step) {
     Append({position,
             tensor.standing,
             static_cast<float>(tensor.ratio),
-            {Summary(tensor.values[0], tensor.entry), Summary(tensor.values[1], tensor.entry)}},
+            {Summary(tensor, 0), Summary(tensor, 1)}},
            series.cells);
   }
 }

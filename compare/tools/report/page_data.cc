@@ -10,6 +10,7 @@
 #include "absl/strings/str_replace.h"
 #include "compare/judge/text/local_paths.h"
 #include "compare/tools/inspect/exact_number.h"
+#include "compare/tools/report/calls_data.h"
 #include "engine/core/text.h"
 
 namespace qparity::report {
@@ -125,9 +126,9 @@ Json SnapshotJson(const Snapshot& snapshot) {
   for (const TensorSnapshot& tensor : snapshot.tensors) {
     json["tensors"].push_back(TensorJson(tensor));
   }
-  for (const QuantizerSnapshot& quantizer : snapshot.quantizers) {
+  for (const calls::Quantizer& quantizer : snapshot.quantizers) {
     Json row = {{"layer", Printable(quantizer.layer)}, {"kind", Printable(quantizer.kind)}};
-    for (const QuantizerFigures& side : quantizer.sides) {
+    for (const calls::QuantizerFigures& side : quantizer.sides) {
       row["sides"].push_back({{"saturation", Number(side.saturation)},
                               {"error", Number(side.error)},
                               {"signal", Number(side.signal)}});
@@ -159,7 +160,7 @@ Json GraphJson(const Graph& graph) {
 
 }  // namespace
 
-std::string PageData(const RunFolder& run, const Graph* graph,
+std::string PageData(const RunFolder& run, const Graph* graph, const LabelledLines& modules,
                      const std::vector<StepContext>& steps, const History& history,
                      const std::vector<Snapshot>& snapshots) {
   Both<std::string> sides = WithoutLocalPaths(run.verdict).sides;
@@ -169,17 +170,25 @@ std::string PageData(const RunFolder& run, const Graph* graph,
                {"steps", steps.size()},
                {"columns", ColumnsJson(steps, history.steps_per_column())},
                {"graph", graph ? GraphJson(*graph) : Json()},
+               {"modules", Json::array()},
                {"series", Json::array()},
                {"snapshots", Json::array()}};
   if (const Finding* finding = run.StoredFinding()) {
     json["finding"] = {{"step", finding->step},
                        {"layer", Printable(finding->layer)},
-                       {"phase", PhaseName(finding->phase)}};
+                       {"phase", PhaseName(finding->phase)},
+                       {"op", Printable(finding->call.op)}};
+  }
+  for (const auto& [path, kind] : modules) {
+    json["modules"].push_back(Json::array({Printable(path), Printable(kind)}));
   }
   for (const Series& series : history.series()) {
     json["series"].push_back(SeriesJson(series, history.steps_per_column()));
   }
-  for (const Snapshot& snapshot : snapshots) json["snapshots"].push_back(SnapshotJson(snapshot));
+  for (const Snapshot& snapshot : snapshots) {
+    json["snapshots"].push_back(SnapshotJson(snapshot));
+    if (snapshot.listing != nullptr) json["calls"] = CallsJson(*snapshot.listing);
+  }
   return absl::StrReplaceAll(json.dump(-1, ' ', false, Json::error_handler_t::replace),
                              {{"<", "\\u003c"}});
 }

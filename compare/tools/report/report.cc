@@ -3,10 +3,14 @@
 #include <algorithm>
 #include <set>
 
+#include "absl/algorithm/container.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "compare/judge/diff/audit.h"
 #include "compare/judge/run/out_folder.h"
+#include "compare/judge/run/stored_verdict.h"
 #include "compare/judge/text/local_paths.h"
+#include "compare/judge/text/verdict_text.h"
 #include "compare/tools/report/page_data.h"
 #include "engine/core/text.h"
 #include "qparity/compare.h"
@@ -31,9 +35,27 @@ std::string Html(absl::string_view text) {
                              {{"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}, {"\"", "&quot;"}});
 }
 
+// A check from Python knows what its verdict is worth, and of any further findings.
+absl::StatusOr<LabelledLines> LinesOf(const RunFolder& run) {
+  Verdict verdict = WithoutLocalPaths(run.verdict);
+  const DumpProperties& properties = run.dumps[0].reader->properties();
+  if (!run.OneRun() || !properties.contains(kSummaryProperty)) return VerdictLines(verdict);
+  QP_ASSIGN_OR_RETURN(const Verdict own, At(run.dumps[0].path.string(),
+                      ReadStoredVerdict(TextOf(properties, kVerdictProperty), verdict.sides)));
+  verdict.worth = own.worth;
+  if (verdict.first) verdict.later = own.later;
+  LabelledLines lines = VerdictLines(verdict);
+  if (verdict.first && own.worth) absl::c_move(WorthLines(*own.worth), std::back_inserter(lines));
+  for (const absl::string_view line :
+       absl::StrSplit(properties.find(kSummaryProperty)->second, '\n', absl::SkipEmpty())) {
+    lines.push_back(absl::StrSplit(line, absl::MaxSplits('\t', 1)));
+  }
+  return lines;
+}
+
 // In the HTML itself, so that a viewer that runs no scripts still shows it.
-std::string VerdictRows(const RunFolder& run, const std::string& next) {
-  LabelledLines lines = VerdictLines(WithoutLocalPaths(run.verdict));
+absl::StatusOr<std::string> VerdictRows(const RunFolder& run, const std::string& next) {
+  QP_ASSIGN_OR_RETURN(LabelledLines lines, LinesOf(run));
   const DumpProperties& properties = run.dumps[0].reader->properties();
   if (const auto fault = properties.find("fault"); fault != properties.end()) {
     lines.emplace_back("planted", fault->second);
@@ -81,9 +103,14 @@ absl::StatusOr<std::string> Data(const RunFolder& run, const ReportOptions& opti
   const std::set<int64_t> in_depth = StepsInDepth(steps, run.verdict);
   History history(std::ssize(steps));
   std::vector<Snapshot> snapshots;
+  LabelledLines modules;
   for (int64_t position = 0; position < std::ssize(steps); ++position) {
     QP_ASSIGN_OR_RETURN(const ComparedStep step, comparer.Stored(steps[position]));
     history.Add(position, step);
+    if (run.OneRun() && !step.tensors.empty() && comparer.judge() == nullptr) {
+      QP_ASSIGN_OR_RETURN(LabelledLines now, calls::ReadModules(run.dumps[0], steps[position].step));
+      if (!now.empty()) modules = std::move(now);
+    }
     if (in_depth.contains(steps[position].step)) {
       snapshots.push_back(InDepth(step, comparer, options));
     }
@@ -91,7 +118,7 @@ absl::StatusOr<std::string> Data(const RunFolder& run, const ReportOptions& opti
   }
   const Graph* graph = comparer.judge() ? &comparer.judge()->auditor(0).graph() : nullptr;
   for (;; history.Coarsen()) {
-    std::string data = PageData(run, graph, steps, history, snapshots);
+    std::string data = PageData(run, graph, modules, steps, history, snapshots);
     const bool few = std::ssize(steps) <= kFewestColumns * history.steps_per_column();
     if (data.size() <= kDataBudget || few) return data;
   }
@@ -102,13 +129,14 @@ absl::StatusOr<std::string> Data(const RunFolder& run, const ReportOptions& opti
 
 absl::StatusOr<std::string> ReportPage(const RunFolder& run, const ReportOptions& options) {
   QP_ASSIGN_OR_RETURN(const std::string data, report::Data(run, options));
+  QP_ASSIGN_OR_RETURN(const std::string rows, report::VerdictRows(run, options.next));
   // One pass, so a name that looks like a placeholder stays as it is.
   return absl::StrReplaceAll(
       kReportPageHtml, {{"{{mark}}", kReportMark},
                         {"{{outcome}}", OutcomeName(run.verdict.outcome)},
                         {"{{headline}}", report::Html(Headline(WithoutLocalPaths(run.verdict)))},
                         {"{{folder}}", report::Html(WithoutLocalPaths(run.path.string()))},
-                        {"{{verdict}}", report::VerdictRows(run, options.next)},
+                        {"{{verdict}}", rows},
                         {"{{style}}", kReportPageCss},
                         {"{{data}}", data},
                         {"{{script}}", kReportPageJs}});

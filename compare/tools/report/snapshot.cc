@@ -72,7 +72,7 @@ TensorSnapshot SnapshotOf(const ComparedTensor& tensor) {
 }
 
 template <typename Values>
-QuantizerFigures ErrorBetween(const Values& input, const Values& output) {
+calls::QuantizerFigures ErrorBetween(const Values& input, const Values& output) {
   const int64_t size = std::ssize(input);
   if (size == 0 || size != std::ssize(output)) return {};
   double error = 0;
@@ -86,14 +86,14 @@ QuantizerFigures ErrorBetween(const Values& input, const Values& output) {
   return {.error = std::sqrt(error / count), .signal = std::sqrt(signal / count)};
 }
 
-QuantizerFigures FiguresOf(const Auditor& auditor, const StepRecord& record, int index) {
+calls::QuantizerFigures FiguresOf(const Auditor& auditor, const StepRecord& record, int index) {
   const Node& node = auditor.graph().nodes[index];
   const std::string& key = node.inputs[0];
   const Tensor* input =
       auditor.graph().FindVariable(key) ? record.Find(BeforeKey(key)) : record.Used(key);
   if (input == nullptr) return {};
   const Tensor* output = record.Find(node.output());
-  QuantizerFigures figures = output ? ErrorBetween(*input, *output) : QuantizerFigures{};
+  calls::QuantizerFigures figures = output ? ErrorBetween(*input, *output) : calls::QuantizerFigures{};
   if (auditor.referee().Inside(record, index).ok()) {
     figures.saturation =
         static_cast<double>(auditor.referee().CountChoices(record, index).clipped) /
@@ -102,8 +102,8 @@ QuantizerFigures FiguresOf(const Auditor& auditor, const StepRecord& record, int
   return figures;
 }
 
-std::vector<QuantizerSnapshot> QuantizersOfGraph(const ComparedStep& step, const PairJudge& judge) {
-  std::vector<QuantizerSnapshot> quantizers;
+std::vector<calls::Quantizer> QuantizersOfGraph(const ComparedStep& step, const PairJudge& judge) {
+  std::vector<calls::Quantizer> quantizers;
   const std::vector<Node>& nodes = judge.auditor(0).graph().nodes;
   for (int index = 0; index < std::ssize(nodes); ++index) {
     const auto* quantize = std::get_if<ops::Quantize>(&nodes[index].op);
@@ -124,10 +124,10 @@ std::string InputKeyInParent(const std::string& layer) {
 }
 
 // With no graph, a quantizer is a layer that stores a scale, an input and an output.
-std::vector<QuantizerSnapshot> QuantizersByName(const ComparedStep& step) {
+std::vector<calls::Quantizer> QuantizersByName(const ComparedStep& step) {
   std::map<std::string, const ComparedTensor*> by_key;
   for (const ComparedTensor& tensor : step.tensors) by_key[tensor.entry.key] = &tensor;
-  std::vector<QuantizerSnapshot> quantizers;
+  std::vector<calls::Quantizer> quantizers;
   for (const ComparedTensor& output : step.tensors) {
     const std::string& layer = output.entry.layer;
     auto input = by_key.find(Key(layer, "input"));
@@ -145,9 +145,13 @@ std::vector<QuantizerSnapshot> QuantizersByName(const ComparedStep& step) {
 }  // namespace
 
 Snapshot TakeSnapshot(const ComparedStep& step, const PairJudge* judge, std::string source) {
-  Snapshot snapshot{step.context, std::move(source)};
-  for (const ComparedTensor& tensor : step.tensors) snapshot.tensors.push_back(SnapshotOf(tensor));
-  if (judge == nullptr) {
+  Snapshot snapshot{.context = step.context, .source = std::move(source), .listing = step.listing};
+  for (const ComparedTensor& tensor : step.tensors) {
+    if (!tensor.digests[0] && !tensor.digests[1]) snapshot.tensors.push_back(SnapshotOf(tensor));
+  }
+  if (step.listing != nullptr) {
+    snapshot.quantizers = step.listing->quantizers;
+  } else if (judge == nullptr) {
     snapshot.quantizers = QuantizersByName(step);
   } else if (step.whole) {
     snapshot.quantizers = QuantizersOfGraph(step, *judge);

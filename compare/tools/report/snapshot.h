@@ -38,27 +38,13 @@ struct TensorSnapshot {
   std::vector<DifferingElement> worst;
 };
 
-// Each figure is empty where the step lacks what it takes.
-struct QuantizerFigures {
-  // The share of the input that lies beyond the quantizer's range.
-  std::optional<double> saturation;
-  // The root mean square of output - input, and that of the input.
-  std::optional<double> error;
-  double signal = 0;
-};
-
-struct QuantizerSnapshot {
-  std::string layer;
-  std::string kind;
-  Both<QuantizerFigures> sides;
-};
-
 struct Snapshot {
   StepContext context;
   // How the tensors were had, in words.
   std::string source;
   std::vector<TensorSnapshot> tensors;
-  std::vector<QuantizerSnapshot> quantizers;
+  std::vector<calls::Quantizer> quantizers;
+  std::shared_ptr<const calls::Listing> listing;
 };
 
 // `judge` is null if there is no graph.

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from qparity import _native
-from qparity._aten import choices, evaluate, oracles, tensors, widen
+from qparity._aten import choices, evaluate, grids, oracles, tensors, widen
 from qparity._aten.ops import facts_of
-from qparity._trace import Call, Ref, Version
+from qparity._trace import Call, Grid, Ref, Version
 
 _CLAMPS = ("aten.clamp", "aten.hardtanh", "aten.minimum", "aten.maximum")
 _MASKING = ("aten.where", "aten.mul", "aten.masked_fill")
 _MASK_LOGIC = ("aten.logical_", "aten.bitwise_", "aten._to_copy")
+_KEEPING = {"add", "sub", "abs", "_to_copy", "clone", "copy", "where", "copysign", "neg"}
 
 
 def _is_range(value: Any) -> bool:
@@ -52,6 +54,10 @@ class Aten:
             results = evaluate.in_own_types(call, _tensors(rows), examine)
             return list(map(tensors.to_row, results)), finding
 
+    def in_own_types(self, call: Call, rows: Mapping[Version, Any]) -> list[Any]:
+        with widen.apart():
+            return list(map(tensors.to_row, evaluate.as_it_was(call, _tensors(rows))))
+
     def is_move(self, call: Call) -> bool:
         return evaluate.is_move(call)
 
@@ -68,6 +74,11 @@ class Aten:
 
     def named(self, call: Call) -> dict[str, Any]:
         return facts_of(call.op).named(call.args, call.kwargs)
+
+    def with_argument(self, call: Call, name: str, value: Any) -> Call:
+        if (at := facts_of(call.op).arguments.index(name)) < len(call.args):
+            return dataclasses.replace(call, args=(*call.args[:at], value, *call.args[at + 1 :]))
+        return dataclasses.replace(call, kwargs=call.kwargs | {name: value})
 
     def settings(self, call: Call) -> dict[str, Any]:
         return {}
@@ -88,6 +99,19 @@ class Aten:
 
     def clamps(self, call: Call) -> bool:
         return call.name.startswith(_CLAMPS)
+
+    def limits(self, call: Call) -> tuple[float, float]:
+        numbers = {k[:3]: x for k, x in self.named(call).items() if isinstance(x, (int, float))}
+        return numbers.get("min", -math.inf), numbers.get("max", math.inf)
+
+    def grid(self, call: Call) -> Grid | None:
+        return grids.grid_of(call)
+
+    def arithmetic(self, call: Call) -> str:
+        name = self.short_name(call).removesuffix("_")
+        if name in ("mul", "div"):
+            return "" if call.kwargs.get("rounding_mode") else name
+        return "keep" if name in _KEEPING else ""
 
     def has_limits(self, call: Call) -> bool:
         return choices.has_limits(call.name)

@@ -94,6 +94,13 @@ def in_own_types(call: Call, flats: Mapping[Version, Any], apply: Apply) -> list
     return _evaluate(call, flats, _own_type, apply)
 
 
+def as_it_was(call: Call, flats: Mapping[Version, Any]) -> list[Any]:
+    try:
+        return in_own_types(call, flats, plainly)
+    except _REFUSALS as error:
+        raise Unreplayable(call.name) from error
+
+
 def _own_type(dtype: Any) -> Any:
     return dtype
 

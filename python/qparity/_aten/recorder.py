@@ -21,10 +21,11 @@ from qparity._aten.points import Drawn
 from qparity._aten.prims import IN_ATEN
 from qparity._aten.storages import Storages
 from qparity._aten.tensors import Handle, is_dense, is_wrapper, type_of, unseen
-from qparity._calls.tally import Examined, Tally
+from qparity._calls.tally import Tally
+from qparity._trace import Examined
 from qparity._keys import LOSS
 from qparity._native import Phase
-from qparity._trace import Call, Origin, Place, Ref, Run, Version
+from qparity._trace import OPTIMIZER, Call, Origin, Place, Ref, Run, Version
 from qparity._types import Device
 
 _TRUSTED = ("aten", "prims", "quantized", "quantized_decomposed", "c10d", "_c10d_functional")
@@ -209,6 +210,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if self._run.flat:
             graphed = self._places.in_graph()
             call.placed = self._run.compiler is not None and not graphed
+            call.in_graph = not call.placed and place.layer not in (LOSS, OPTIMIZER)
             if graphed and place.phase == Phase.FORWARD:
                 self._tally.compiled_ops += 1
             elif call.placed and place.phase == Phase.FORWARD and place.layer != LOSS:
@@ -219,6 +221,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             self._tally.add(call, examined)
             if examined.finding is not None:
                 self._run.wrong.append((call, examined.finding))
+                # For the dumps: a second try of the call may well be right.
+                with unseen():
+                    for tensor, ref in made:
+                        self._storages.hold(tensor, ref.version)
 
     def _begin(
         self,

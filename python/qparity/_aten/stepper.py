@@ -13,6 +13,7 @@ import torch
 
 from qparity._aten import batches
 from qparity._aten.dialect import ATEN
+from qparity._aten.spelling import TORCH
 from qparity._aten.state import plain_state
 from qparity._aten.tensors import to_array, type_of
 from qparity._aten.watcher import Watcher
@@ -22,6 +23,7 @@ from qparity._calls.tally import Tally
 from qparity._frameworks.side import Side
 from qparity._frameworks.torch_compiled import is_compiled
 from qparity._names import Names
+from qparity._reduce.script import Spelling
 from qparity._trace import Dialect, Run
 from qparity._types import DType
 
@@ -38,6 +40,7 @@ class TorchStepper:
     ) -> None:
         self.side = side
         self.dialect: Dialect = ATEN
+        self.spelling: Spelling = TORCH
         self.loss = loss
         self.step = step
         self.optimizer = side.new_optimizer(optimizer)

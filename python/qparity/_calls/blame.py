@@ -21,6 +21,7 @@ from qparity._calls.graph import Graph, Node, Value, calls_in, stretch
 from qparity._calls.masks import drop_rate
 from qparity._calls.meaning import Gap
 from qparity._calls.pairs import Pair
+from qparity._calls.stretches import Stretches
 from qparity._native import Phase
 from qparity._pairing import FOLLOWER, LEADER
 from qparity._trace import Call, Ref, Version
@@ -35,28 +36,9 @@ class _Trial:
     blame: Blame
 
 
-def fingerprint(flat: Any) -> tuple[float, ...] | None:
-    """The same for any order of the elements."""
-    if not arrays.is_dense(flat):
-        return None
-    x = arrays.numbers(flat).ravel()
-    if not np.isfinite(x).all():
-        x = np.nan_to_num(x, nan=0.5, posinf=0, neginf=0)
-    x = x.clip(-arrays.HUGE, arrays.HUGE)
-    sums = np.maximum(x, 0).sum(), np.abs(x).sum(), np.sqrt(np.square(x).sum())
-    return float(x.size), *map(float, sums)
-
-
-def _alike(a: tuple[float, ...] | None, b: tuple[float, ...] | None, within: float) -> bool:
-    if a is None or b is None:
-        return False
-    return a[0] == b[0] and all(
-        math.isclose(x, y, rel_tol=within) for x, y in zip(a, b, strict=True)
-    )
-
-
 def _signature(call: Call) -> Any:
-    return call.name.removesuffix("_"), call.numbers()
+    """A program spells out the zeros that a call in Python leaves to their defaults."""
+    return call.name.removesuffix("_"), tuple(filter(None, call.numbers()))
 
 
 def _with_numbers(call: Call, numbers: Iterator[float]) -> Call:
@@ -71,19 +53,9 @@ def _cause_of_constant(call: Call) -> str:
 class Blamer:
     def __init__(self, graph: Graph, pair: Pair, gap: Gap) -> None:
         self._pair, self._gap = pair, gap
-        self._roots = graph.roots[pair]
-        self._nodes = [stretch(root) for root in self._roots]
-        inputs = {value for nodes in self._nodes for n in nodes for value in n.operands.values()}
-        shared = [value for value in inputs | set(self._roots) if value[0].shared]
-        self._known = dict(
-            zip(shared, next(replay.replay([shared], replay.in_float64)), strict=True)
-        )
-        self._prints: dict[Value, Any] = {
-            value: fingerprint(flat) for value, flat in self._known.items()
-        }
-        for _ in replay.replay([[root] for root in self._roots], self._printing, self._known):
-            pass
-        self._lone = [self._without_equal(role) for role in (FOLLOWER, LEADER)]
+        stretches = Stretches(graph, pair)
+        self._roots, self._nodes, self._known = stretches.roots, stretches.nodes, stretches.known
+        self._lone = [stretches.without_equal(role) for role in (FOLLOWER, LEADER)]
         self._suspects = [self._unlike(role) for role in (FOLLOWER, LEADER)]
 
     def blame(self) -> Blame:
@@ -132,33 +104,6 @@ class Blamer:
         # An optimizer begins by filling its slots.
         working = (each for each in calls if each.reads or each.place.phase != Phase.OPTIMIZER)
         return next(working, next(iter(calls), None))
-
-    def _printing(self, node: Node, operands: dict[Version, Any]) -> list[Any]:
-        results = replay.in_float64(node, operands)
-        self._prints |= {(node, index): fingerprint(each) for index, each in enumerate(results)}
-        return results
-
-    def _without_equal(self, role: int) -> list[Node]:
-        """The calls that lead to the root from the last values that the other side has too."""
-        others = {value for node in self._nodes[1 - role] for value in node.operands.values()}
-        theirs: dict[float, list[Any]] = {}
-        for value in others | {self._roots[1 - role]}:
-            if (mark := self._prints[value]) is not None:
-                theirs.setdefault(mark[0], []).append(mark)
-        coarse = any(
-            each.dialect.rounds_constants for nodes in self._nodes for each in calls_in(nodes)
-        )
-        within = 4 * FLOAT32_EPSILON if coarse else 1e-12
-        found: set[Node] = set()
-        waiting = [self._roots[role]]
-        while waiting:
-            value = waiting.pop()
-            node, mark = value[0], self._prints[value]
-            paired = mark and any(_alike(mark, each, within) for each in theirs.get(mark[0], ()))
-            if node not in found and not node.shared and (value == self._roots[role] or not paired):
-                found.add(node)
-                waiting += node.operands.values()
-        return [node for node in self._nodes[role] if node in found and node.call is not None]
 
     def _unlike(self, role: int) -> list[Node]:
         """Those of them that the other side makes less often, or with other constants."""

@@ -41,6 +41,8 @@ class Difference:
     inputs: set[Any] = dataclasses.field(default_factory=set)
     # If only the replay shows it: both sides' values there, and their bound.
     replayed: tuple[Any, Any, Any] | None = None
+    # If an oracle found it: the call whose result is wrong. The one to blame may lie before it.
+    wrong: Call | None = None
 
     def __post_init__(self) -> None:
         self.finding.layer, self.finding.phase = self.entry.layer, self.entry.phase

@@ -138,6 +138,14 @@ class StepJudge:
                 yield found
         yield from _beyond_tolerance(self._wrong.up_to(None), rules)
 
+    @property
+    def graph(self) -> Graph:
+        return self._graph
+
+    def wrong_calls_left(self, role: int, rules: Rules) -> Iterator[Difference]:
+        """Those that `differences` has not come to."""
+        return _beyond_tolerance(self._wrong.up_to(None, (role,)), rules)
+
     def bound(self, pair: Pair) -> Any:
         """For the dumps, also of a pair after the first finding."""
         if pair.fits and not pair.same and not pair.point.given and pair not in self._bounds:

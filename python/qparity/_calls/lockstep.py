@@ -19,7 +19,7 @@ from qparity._calls.retyping import Types
 from qparity._calls.review import Review, uncompiled
 from qparity._calls.stepper import Mode, Start, Stepper
 from qparity._calls.tally import Tally
-from qparity._journal import Journal
+from qparity._evidence.keeper import Keeper
 from qparity._names import Names
 from qparity._native import Phase
 from qparity._pairing import FOLLOWER, LEADER, Pairing
@@ -41,13 +41,13 @@ class CallLockstep:
         steppers: list[Stepper],
         rules: _native.Rules,
         before_step: Callable[[Any, int], object] | None = None,
-        journal: Journal | None = None,
+        keeper: Keeper | None = None,
         keep_going: bool = False,
     ) -> None:
         self._steppers = steppers
         self._sides = [each.side for each in steppers]
         self._before_step = before_step
-        self._journal = journal
+        self._keeper = keeper
         self._lockstep = steppers[FOLLOWER].step == steppers[LEADER].step
         self._findings = Findings(rules, keep_going)
         self.verdict = self._findings.verdict
@@ -100,6 +100,7 @@ class CallLockstep:
             or not self.seen.steps_by_mode[training]
             or self._work < max(each.small_step for each in self._steppers)
             or self._memory.wary
+            or (self._keeper is not None and self._keeper.everything)
         )
         mode = Mode(training, examined, self._lockstep)
         compiled, eager = self._tally.compiled_ops, self._tally.eager_ops.total()
@@ -131,7 +132,6 @@ class CallLockstep:
         self._examined_steps += mode.examined
         self._work = max(run.work for run in runs)
         findings.begin_step(training)
-        count = len(findings.all)
         try:
             review = Review(self._steppers, runs, self._known_names(), self._memory, mode)
             review.settle(findings, self.seen, _Retakes(self, runs, batch))
@@ -143,10 +143,8 @@ class CallLockstep:
             verdict.reason = f"step {verdict.steps} could not be judged ({reason})"
             _log.debug("a step could not be judged", exc_info=True)
             return False
-        if self._journal is not None:
-            found = findings.all[count:]
-            rows = review.rows(found, verdict.steps)
-            self._journal.append(verdict.steps, training, rows, whole=bool(found))
+        if self._keeper is not None:
+            self._keeper.keep(verdict, mode, review)
         verdict.steps += 1
         self.seen.steps_by_mode[training] += 1
         if runs[LEADER].error is not None and not findings.all:

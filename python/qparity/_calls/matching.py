@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from qparity._calls import arrays, replay
-from qparity._calls.blame import fingerprint
+from qparity._calls.stretches import fingerprint
 from qparity._calls.graph import Graph, Node, Value, stretch
 from qparity._calls.pairs import Pair
 from qparity._keys import ROOT

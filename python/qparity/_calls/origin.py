@@ -12,7 +12,7 @@ from qparity._trace import Call, Origin, Run, Version
 
 # Gives the findings of the same step with the compiler off, or None if it cannot be taken again.
 Uncompiled = Callable[[], list[_native.Finding] | None]
-_GUARDS = "Dynamo's guards"
+GUARDS, CAPTURE = "Dynamo's guards", "Dynamo's capture"
 
 
 def attribute(
@@ -53,14 +53,14 @@ def attribute(
     if hooks := ", ".join(getattr(each, "__name__", type(each).__name__) for each in late):
         finding.cause = "hook-lost"
         finding.explanation = f"{name}'s compiled code never calls the hook {hooks}"
-        finding.compiler_pass = _GUARDS
+        finding.compiler_pass = GUARDS
         finding.pass_reason = "the code was compiled without the hook, and is still taken as valid"
         finding.pass_reason += compiler.guards_hooks(found.entry.phase)
     elif compiler.has_captured() and staged is not None and not _escapes_trials(found):
-        finding.compiler_pass = "Dynamo's capture"
+        finding.compiler_pass = CAPTURE
         finding.pass_reason = "the back end keeps the meaning of each graph that it was given"
     elif changed and not compiler.has_captured():
-        finding.compiler_pass = _GUARDS
+        finding.compiler_pass = GUARDS
         finding.pass_reason = "the model's calls have changed, and nothing was compiled anew"
     elif staged is None:
         finding.compiler_pass = "a stage before lowering"

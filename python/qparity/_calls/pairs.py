@@ -24,6 +24,8 @@ class Pair:
     # The reference's and the candidate's. One is None if it lacks a point that is required.
     points: tuple[Point | None, Point | None]
     transposed: bool = False
+    # Where it lies among the reference's calls.
+    moment: float = 0.0
 
     def __post_init__(self) -> None:
         self.refs: list[Ref | None] = [None if p is None else p.ref for p in self.points]
@@ -116,6 +118,8 @@ def pairs_of(runs: list[Run], names: Names, statistics: set[str], lockstep: bool
             time = runs[FOLLOWER].exits.get(point.owner, len(runs[FOLLOWER].calls)) + 0.25
             timed.append(((time, 0), Pair(key, names.entry(key, point), (None, point))))
     timed.sort(key=lambda each: (each[1].entry.phase != Phase.START, each[0]))
+    for (moment, _), pair in timed:
+        pair.moment = -math.inf if pair.entry.phase == Phase.START else moment
     return [pair for _, pair in timed]
 
 

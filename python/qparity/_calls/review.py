@@ -10,11 +10,12 @@ from typing import Protocol
 import numpy as np
 
 from qparity import _native
-from qparity._calls import arrays, listing, origin, retyping, rows, sharing
+from qparity._calls import arrays, origin, retyping, rows, sharing
 from qparity._calls.coverage import Seen
 from qparity._calls.difference import SIDES, Blame, Difference
 from qparity._calls.findings import Findings
 from qparity._calls.flat import FlatJudge
+from qparity._calls.graph import Graph
 from qparity._calls.judge import Memory, StepJudge
 from qparity._calls.pairs import Pair, pairs_of
 from qparity._calls.remarks import add_remarks
@@ -60,10 +61,12 @@ class Review:
     def __init__(
         self, steppers: list[Stepper], runs: list[Run], names: Names, memory: Memory, mode: Mode
     ) -> None:
-        self._steppers = steppers
+        self.steppers = steppers
         self._sides = [each.side for each in steppers]
-        self._runs, self._names, self._mode = runs, names, mode
+        self.runs, self.names, self._mode = runs, names, mode
         self._memory = memory
+        # What this step has added to the findings.
+        self.found: list[Difference] = []
         self._probe_rows: list[Row] = []
         self._replay_rows: dict[Pair, list[Row]] = {}
         with arrays.quietly():
@@ -77,10 +80,10 @@ class Review:
         self._side_runs: tuple[list[Pair], list[SideRun]] | None = None
 
     def _judge_for(self, memory: Memory) -> StepJudge:
-        runs, names, mode = self._runs, self._names, self._mode
+        runs, names, mode = self.runs, self.names, self._mode
         flat = any(run.flat for run in runs)
         # In a step of the user's, nothing shows where a compiled model is called.
-        alike = mode.lockstep and not (flat and self._steppers[FOLLOWER].step)
+        alike = mode.lockstep and not (flat and self.steppers[FOLLOWER].step)
         find = functools.partial(pairs_of, runs, names, self._statistics(), alike)
         if flat:
             self._lend_calls()
@@ -95,9 +98,9 @@ class Review:
 
     def _lend_calls(self) -> None:
         """A graph stands for the other side's calls of modules, though not for their state."""
-        for role in (each for each in _ROLES if self._runs[each].flat):
-            run, paths = self._runs[role], self._names.pairing.path_on
-            for path, count in self._runs[1 - role].counts.items():
+        for role in (each for each in _ROLES if self.runs[each].flat):
+            run, paths = self.runs[role], self.names.pairing.path_on
+            for path, count in self.runs[1 - role].counts.items():
                 run.counts.setdefault(paths(role, path), count)
             run.recomputed.update(run.counts)
 
@@ -106,19 +109,30 @@ class Review:
         return self._judge.pairs
 
     @property
+    def graph(self) -> Graph:
+        return self._judge.graph
+
+    @property
+    def probed(self) -> list[Entry]:
+        return [each.entry for each in self._probe_rows]
+
+    def wrong_calls_left(self, role: int, findings: Findings) -> Iterator[Difference]:
+        return self._judge.wrong_calls_left(role, findings)
+
+    @property
     def side_runs(self) -> list[SideRun]:
         if self._side_runs is None or self._side_runs[0] is not self.pairs:
-            found = rows.side_runs(self._sides, self._runs, self._names, self.pairs)
+            found = rows.side_runs(self._sides, self.runs, self.names, self.pairs)
             # The user's own step may change a quantizer's state between its calls.
-            for side_run in found if self._steppers[FOLLOWER].step else ():
+            for side_run in found if self.steppers[FOLLOWER].step else ():
                 side_run.trace.unframed.update(side_run.trace.calls)
             self._side_runs = self.pairs, found
         return self._side_runs[1]
 
     def _statistics(self) -> set[str]:
         """The keys of the state that is neither trained nor a frozen weight."""
-        stepper, (own, theirs) = self._steppers[FOLLOWER], self._sides
-        twins = self._names.pairing.state
+        stepper, (own, theirs) = self.steppers[FOLLOWER], self._sides
+        twins = self.names.pairing.state
         trained = {
             twins.get(key) for key, t in theirs.tensors().items() if theirs.needs_gradient(t)
         }
@@ -144,9 +158,9 @@ class Review:
         return any(each.pair is not None and each.pair.key == key for each in found)
 
     def settle(self, findings: Findings, seen: Seen, retakes: Retakes) -> None:
-        left = sharing.left_by_the_candidate(self._runs)
-        if entangled := sharing.entangled_call(self._runs, self.pairs, not findings.verdict.steps):
-            layer = self._names.layer(entangled[0], entangled[1].place.layer)
+        left = sharing.left_by_the_candidate(self.runs)
+        if entangled := sharing.entangled_call(self.runs, self.pairs, not findings.verdict.steps):
+            layer = self.names.layer(entangled[0], entangled[1].place.layer)
             site = entangled[1].site()
             reason = f"{site.op} at {site.source or layer} reads {sharing.ADVICE}"
             findings.cannot_test(f"{layer}/shared", reason)
@@ -159,26 +173,28 @@ class Review:
                 if found.pair is not None:
                     self._explain(found, found.pair, findings, retakes.vanishes)
                     self._attribute(found, retakes)
-                add_remarks(found, self._runs, self._names)
-                if findings.add(found) and found.pair and found.replayed:
-                    self._replay_rows[found.pair] = [rows.replayed(found.pair, *found.replayed)]
+                add_remarks(found, self.runs, self.names)
+                if findings.add(found):
+                    self.found.append(found)
+                    if found.pair and found.replayed:
+                        self._replay_rows[found.pair] = [rows.replayed(found.pair, *found.replayed)]
             if findings.settled:
                 break
         findings.verdict.compared += self._judge.compared
         findings.verdict.near_ties += self._judge.near_ties
 
     def _attribute(self, found: Difference, retakes: Retakes) -> None:
-        compiled = [role for role in _ROLES if self._runs[role].compiler]
+        compiled = [role for role in _ROLES if self.runs[role].compiler]
         if len(compiled) == 1 and found.entry.phase != Phase.START:
             (role,) = compiled
             uncompiled, changed = retakes.uncompiled, retakes.has_changed(1 - role)
-            origin.attribute(found, self._runs[role], self.side_runs[role], uncompiled, changed)
+            origin.attribute(found, self.runs[role], self.side_runs[role], uncompiled, changed)
 
     def _all_differences(
         self, findings: Findings, seen: Seen, retakes: Retakes
     ) -> Iterator[Difference]:
         yield from self._differences(findings)
-        if self._runs[LEADER].error is not None:
+        if self.runs[LEADER].error is not None:
             findings.verdict.compared += 1
             yield self._raised()
             return
@@ -193,35 +209,35 @@ class Review:
             yield from self._probed(seen.prober, findings, doubt)
 
     def _raised(self) -> Difference:
-        run = self._runs[LEADER]
+        run = self.runs[LEADER]
         assert run.error_place is not None
-        layer = self._names.layer(LEADER, run.error_place.layer)
+        layer = self.names.layer(LEADER, run.error_place.layer)
         message = run.error_line or str(run.error).strip().partition("\n")[0]
         finding = _native.Finding(f"candidate raised {type(run.error).__name__}: {message}")
         finding.side, finding.side_reason = SIDES[LEADER], "the reference took the same step"
-        dialect = self._steppers[LEADER].dialect
+        dialect = self.steppers[LEADER].dialect
         call = Call(dialect, None, run.error_op, (), {}, run.error_place, len(run.calls), [])
         entry = Entry(f"{layer}/error", layer, run.error_place.phase)
         return Difference(entry, finding, Blame.of(LEADER, call))
 
     def types(self, role: int) -> retyping.Types:
-        return retyping.Types.of(role, self._runs[role], self.pairs)
+        return retyping.Types.of(role, self.runs[role], self.pairs)
 
     def _other_types(self, retakes: Retakes) -> Iterator[Difference]:
-        for role, run in enumerate(self._runs):
+        for role, run in enumerate(self.runs):
             if not run.flat or run.compiler is None:
                 continue
             own = self.types(role)
             if new := own.changes(self.types(1 - role)) - self._memory.retyped:
                 self._memory.retyped |= new
                 meant = retakes.uncompiled_types(role) or own
-                for found in retyping.differences(role, own, meant, self.pairs, self._names):
+                for found in retyping.differences(role, own, meant, self.pairs, self.names):
                     run.compiler.name_stage(found.finding, [])
                     yield found
 
     def _other_random_state(self) -> Iterator[Difference]:
         """Each step starts both sides from one state, and so would hide a side that resets it."""
-        own, theirs = self._runs
+        own, theirs = self.runs
         # A compiler draws seeds in place of numbers, and drops a draw that nothing uses.
         if own.compiler or theirs.compiler:
             return
@@ -231,9 +247,9 @@ class Review:
         # Sides that draw in different ways are no more comparable in the next step than in this.
         if own.draws.keys() - theirs.draws.keys() and theirs.draws.keys() - own.draws.keys():
             return
-        calls = [next(reversed(run.draws.values()), None) for run in self._runs]
+        calls = [next(reversed(run.draws.values()), None) for run in self.runs]
         last = calls[LEADER]
-        layer = self._names.layer(LEADER, last.place.layer) if last else ROOT
+        layer = self.names.layer(LEADER, last.place.layer) if last else ROOT
         finding = _native.Finding("the sides leave a generator in different states")
         finding.side_reason = "each side computes its own calls correctly, but they differ"
         finding.explanation = (
@@ -246,9 +262,9 @@ class Review:
 
     def _last_calls(self, layer: str, wanted: Callable[[Call], bool]) -> Blame:
         def last(role: int) -> Call | None:
-            for call in reversed(self._runs[role].calls):
+            for call in reversed(self.runs[role].calls):
                 if call.place.phase == Phase.FORWARD and wanted(call):
-                    if is_within(self._names.layer(role, call.place.layer), layer):
+                    if is_within(self.names.layer(role, call.place.layer), layer):
                         return call
             return None
 
@@ -258,7 +274,7 @@ class Review:
         self, prober: Prober, findings: Findings, doubt: Doubt, only: str | None = None
     ) -> Iterator[Difference]:
         random = [side.random_state() for side in self._sides]
-        with uncompiled(self._runs):
+        with uncompiled(self.runs):
             probes = list(prober.probes(self.side_runs, doubt, only))
         for side, state in zip(self._sides, random, strict=True):
             side.set_random_state(state)
@@ -279,8 +295,8 @@ class Review:
         with arrays.quietly():
             row = rows.row_of(pair)
         # Where nothing is adopted, the real gradients carry every flip before them.
-        adopts = all(run.adopts for run in self._runs)
-        flat = any(run.flat for run in self._runs)
+        adopts = all(run.adopts for run in self.runs)
+        flat = any(run.flat for run in self.runs)
         if found.replayed and (flat or pair.entry.phase == Phase.BACKWARD) and not adopts:
             row = Row(row.entry, rows.replayed(pair, *found.replayed).values)
         no_gradient = not pair.point.at_border and None in pair.refs
@@ -324,27 +340,25 @@ class Review:
                 if probe.finding.cause == "tie-rounding":
                     finding.cause, finding.explanation = "tie-rounding", probe.finding.explanation
 
-    def rows(self, found: list[_native.Finding], step: int) -> list[Row]:
+    def rows(self, step: int, everything: bool) -> list[Row]:
         """For the dumps: all of a step with a finding, and of any other its buffers, gradients and
         loss. A step that starts from different state shows nothing else."""
-        whole = bool(found) and found[0].phase != Phase.START
+        found = [each.finding for each in self.found]
+        whole = found[0].phase != Phase.START if found else everything
 
         def is_kept(pair: Pair) -> bool:
             phase, point = pair.entry.phase, pair.point
             if point.given:
-                return phase == Phase.START and (step == 0 or bool(found))
+                return phase == Phase.START and (step == 0 or bool(found) or everything)
             gradient = phase == Phase.BACKWARD and not point.at_border
-            return whole if found else phase == Phase.OBSERVE or gradient or pair.key == LOSS_KEY
+            return whole or not found and (phase == Phase.OBSERVE or gradient or pair.key == LOSS_KEY)
 
         with arrays.quietly():
             kept = []
             for pair in filter(is_kept, self.pairs):
                 kept += self._replay_rows.get(pair, [])
                 kept.append(rows.row_of(pair, self._judge.bound(pair)))
-        if not whole:
+        if not whole or not found:
             return kept
         inputs = rows.inputs_of(found[0].layer, self.side_runs[FOLLOWER].trace)
-        for role, run in enumerate(self._runs):
-            for layer in {each.layer: None for each in found} if run.holds_operands else ():
-                kept += listing.rows_of(layer, role, run, self._names)
         return kept + self._probe_rows + inputs

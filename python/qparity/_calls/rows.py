@@ -14,7 +14,7 @@ from qparity._arrays import FLOAT32_EPSILON, Array
 from qparity._calls import arrays
 from qparity._calls.pairs import Pair
 from qparity._frameworks.side import Side
-from qparity._keys import ROOT
+from qparity._keys import ROOT, replayed_key
 from qparity._module_trace import Trace
 from qparity._names import Names
 from qparity._native import Entry, Phase
@@ -117,8 +117,7 @@ def row_of(pair: Pair, bound: Any = None) -> Row:
 
 def replayed(pair: Pair, own: Any, theirs: Any, bound: Any) -> Row:
     """What the float64 replay made of a pair, under a key beside its own."""
-    name, at, moment = pair.entry.key.partition("@")
-    entry = Entry(f"{name}.float64{at}{moment}", pair.entry.layer, pair.entry.phase)
+    entry = Entry(replayed_key(pair.entry.key), pair.entry.layer, pair.entry.phase)
     return Row(entry, (arrays.plain(own), arrays.plain(theirs)), arrays.plain(np.asarray(bound)))
 
 

@@ -14,6 +14,7 @@ from qparity._calls.tally import Tally
 from qparity._frameworks.side import Side
 from qparity._names import Names
 from qparity._reach import reachable, roots_of
+from qparity._reduce.script import Spelling
 from qparity._snapshot import Snapshot
 from qparity._trace import Dialect, Run
 from qparity._types import DType
@@ -41,6 +42,7 @@ class Stepper(Protocol):
 
     side: Side
     dialect: Dialect
+    spelling: Spelling
     loss: Callable[[Any, Any], Any] | None
     step: Callable[[Any, Any, Any], Any] | None
     # Every call is examined in every step that makes fewer numbers.

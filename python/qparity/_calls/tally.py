@@ -1,4 +1,4 @@
-"""What the oracles made of a call, and of all the calls in a check."""
+"""What the oracles made of all the calls in a check."""
 
 from __future__ import annotations
 
@@ -8,19 +8,7 @@ import math
 import statistics
 
 from qparity import _native
-from qparity._trace import Call
-
-
-@dataclasses.dataclass
-class Examined:
-    # "formula" (ours), "float64" (the op itself), "exact" (it only moves or selects values),
-    # "random" (it draws them), or "none".
-    oracle: str
-    # From _native.judge_call, with its cause and explanation if a hypothesis reproduces the result.
-    finding: _native.Finding | None = None
-    # The smallest relative error that would have shown, in the result where that is largest.
-    smallest_error: float = math.inf
-    near_ties: int = 0
+from qparity._trace import Call, Examined
 
 
 @dataclasses.dataclass
@@ -40,6 +28,7 @@ class Tally:
     eager_ops: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
     def add(self, call: Call, examined: Examined) -> None:
+        call.examined = examined
         self.by_oracle[examined.oracle] += 1
         if examined.oracle == "none":
             self.without_oracle.add(call.name)

@@ -63,9 +63,9 @@ class WrongCalls:
             self._waiting[node.role].append((call, finding))
         return results
 
-    def up_to(self, pair: Pair | None) -> Iterator[Difference]:
+    def up_to(self, pair: Pair | None, roles: tuple[int, ...] = (LEADER, FOLLOWER)) -> Iterator[Difference]:
         """Those that were made before the pair's tensors, or all that are left."""
-        for role in (LEADER, FOLLOWER):
+        for role in roles:
             ref = None if pair is None else pair.refs[role]
             last = -1 if ref is None or ref.version.call is None else ref.version.call.time
             waiting = self._waiting[role]
@@ -91,4 +91,4 @@ class WrongCalls:
             moved = (each for each in ends if call in self._real(each).calls[role])
             layer = next((each.entry.layer for each in moved), layer)
         entry = Entry(f"{layer}/{call.dialect.short_name(shown)}", layer, call.place.phase)
-        return Difference(entry, finding, Blame.of(role, shown), inputs={call})
+        return Difference(entry, finding, Blame.of(role, shown), inputs={call}, wrong=call)

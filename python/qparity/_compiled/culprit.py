@@ -31,7 +31,7 @@ def blame(execution: Execution, fault: Fault) -> Call:
         finding.compiler_pass, finding.pass_reason = "lowering or code generation", _RIGHT_GRAPH
     try:
         if (alone := _fault_in(execution, fault, nodes, every_value=True)) is not None:
-            call = alone.call
+            call, fault.unfused = alone.call, alone.unfused
             finding.compiler_pass = f"lowering of {interpreter.name_of(nodes[call])}"
             finding.pass_reason = (
                 "its graph is right, and the op is wrong when compiled unfused too"
@@ -100,4 +100,4 @@ def _fault_in(
     }
     region = {dataclasses.replace(call, kernel="kernel"): call for call in fault.region}
     found = next(KernelCheck(list(region), stored, Tally(), rows=fault.rows).faults(), None)
-    return found and dataclasses.replace(found, call=region[found.call])
+    return found and dataclasses.replace(found, call=region[found.call], unfused=stored)

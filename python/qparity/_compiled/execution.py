@@ -35,6 +35,14 @@ class Stored:
     # False if nothing outside its kernel needs it, so that it may never have been written.
     needed: bool = True
 
+    def row(self) -> Any:
+        value, size = self.value, self.ref.version.size
+        if tensors.geometry_of(value) == self.ref.geometry:
+            return value.as_strided((size,), (1,))
+        row = value.new_empty(size)
+        tensors.view(row, self.ref).copy_(value)
+        return row
+
 
 @dataclasses.dataclass
 class External:
@@ -182,6 +190,7 @@ class Execution:
         call.written = [(real(before), real(after)) for before, after in own.written]
         call.outputs = list(map(self._version, own.outputs))
         call.operand_loss, call.kernel, call.placed = own.operand_loss, kernel, placed
+        call.in_graph = True
         for version in reads:
             version.touched = True
         for version in call.outputs:

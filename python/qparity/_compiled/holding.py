@@ -9,7 +9,7 @@ import torch
 from qparity import _native
 from qparity._aten import tensors
 from qparity._aten.oracles.judging import judge
-from qparity._calls.tally import Examined
+from qparity._trace import Examined
 from qparity._compiled.spans import Span, parts
 
 _TINY = torch.finfo(torch.float32).tiny

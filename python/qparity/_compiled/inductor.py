@@ -103,6 +103,13 @@ def is_backend(backend: Any) -> bool:
     return getattr(unwrapped(backend), "compiler_name", "") == "inductor"
 
 
+def changed_settings(package: str) -> dict[str, Any]:
+    config = _module(f"{package}.config")
+    defaults = {name: each.default for name, each in config._config.items() if not each.alias}
+    now = {name: getattr(config, name) for name in defaults}
+    return {name: each for name, each in now.items() if each != defaults[name]}
+
+
 def written_inputs(compiled: Any) -> set[int] | None:
     found = getattr(compiled, "mutated_input_idxs", None)
     return None if found is None else set(found)

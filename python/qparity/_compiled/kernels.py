@@ -14,7 +14,8 @@ import torch
 from qparity import _native
 from qparity._aten import evaluate, oracles, tensors
 from qparity._aten.ops import facts_of, results_in
-from qparity._calls.tally import Examined, Tally
+from qparity._calls.tally import Tally
+from qparity._trace import Examined
 from qparity._compiled import pointwise, rules
 from qparity._compiled.execution import Execution, External, Stored
 from qparity._compiled.holding import is_unchecked, outside
@@ -34,6 +35,8 @@ class Fault:
     # The calls that lead to the wrong tensor from those that were stored, and their real rows.
     region: list[Call]
     rows: dict[Version, Any]
+    # Their results when they were compiled again with each one stored, if that showed the fault.
+    unfused: dict[Version, list[Stored]] = dataclasses.field(default_factory=dict)
 
 
 class KernelCheck:
@@ -153,7 +156,7 @@ class KernelCheck:
             return
         if ref.dtype != ref.version.dtype:
             if ref.covers():
-                self._rows[ref.version] = _row_of(stored).view(
+                self._rows[ref.version] = stored.row().view(
                     tensors.torch_type(ref.version.dtype)
                 )
             return
@@ -165,7 +168,7 @@ class KernelCheck:
         self._spans[ref.version] = rules.written(self._spans.get(ref.version), ref, real)
         if ref.covers():
             self._sources[ref.version] = stored
-            self._rows[ref.version] = _row_of(stored)
+            self._rows[ref.version] = stored.row()
 
     # A second look. A stored value may also have been computed again, inside another kernel.
 
@@ -229,7 +232,7 @@ class KernelCheck:
             values = [None] if whole else results_in(op(*args, **kwargs))
             for index, ref in call.made:
                 if (stored := results[index]) is not None:
-                    values[index] = tensors.view(_row_of(stored), ref)
+                    values[index] = tensors.view(stored.row(), ref)
             examined = oracles.examine(op, args, kwargs, lambda: values)[1]
             return values
 
@@ -313,15 +316,6 @@ class KernelCheck:
 
 def _operands_of(call: Call) -> list[Ref]:
     return [each for each in call.leaves() if isinstance(each, Ref)]
-
-
-def _row_of(stored: Stored) -> Any:
-    value, size = stored.value, stored.ref.version.size
-    if tensors.geometry_of(value) == stored.ref.geometry:
-        return value.as_strided((size,), (1,))
-    row = value.new_empty(size)
-    tensors.view(row, stored.ref).copy_(value)
-    return row
 
 
 def _unrounded(value: Any) -> Span:

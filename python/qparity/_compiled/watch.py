@@ -7,7 +7,7 @@ import functools
 import itertools
 import logging
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -23,13 +23,13 @@ from qparity._aten.storages import Storages
 from qparity._aten.tensors import unseen
 from qparity._calls.tally import Tally
 from qparity._compiled import culprit, inductor, interpreter, randomness
-from qparity._compiled.execution import Execution
+from qparity._compiled.execution import Execution, Stored
 from qparity._compiled.inductor import Capture
 from qparity._compiled.kernels import Fault, KernelCheck
 from qparity._compiled.program import Opaque
 from qparity._frameworks.side import Side
 from qparity._native import Phase
-from qparity._trace import Call, Origin, Place, Run
+from qparity._trace import Call, Origin, Place, Ref, Run, Version
 
 _log = logging.getLogger("qparity")
 # By model, since a later check finds its graphs compiled already.
@@ -53,7 +53,10 @@ class CompilerWatch:
         self._captures = _captures.setdefault(side.model, [])
         self._earlier_captures = len(self._captures)
         self.hooks = inductor.Hooks(self._execute, self._captures)
+        self._executions: list[Execution] = []
+        # Those that have not been examined.
         self._waiting: list[Execution] = []
+        self._unfused: dict[Version, Stored] = {}
         self._faults: dict[Call, tuple[Execution, Fault]] = {}
         self._calls: list[Call] = []
         self.graphs = 0
@@ -61,6 +64,11 @@ class CompilerWatch:
     @functools.cached_property
     def _modules(self) -> Mapping[str, Any]:
         return self._side.modules()
+
+    @functools.cached_property
+    def _stored(self) -> dict[Version, Stored]:
+        """Once the step has run."""
+        return {k: v for each in self._executions for k, v in _whole(each.stored).items()}
 
     def is_inductor(self) -> bool:
         """Any other back end may write to the state with no call that shows it."""
@@ -141,6 +149,7 @@ class CompilerWatch:
             _log.debug("a compiled graph is opaque", exc_info=True)
             return str(error) if isinstance(error, Opaque) else inductor.failure(error)
         self._check_draws(execution)
+        self._executions.append(execution)
         self._waiting.append(execution)
         self._calls += execution.calls
         self._examined |= fresh
@@ -208,7 +217,26 @@ class CompilerWatch:
         if call not in self._faults:
             return call
         with widen.apart():
-            return culprit.blame(*self._faults[call])
+            blamed = culprit.blame(*self._faults[call])
+        self._unfused |= _whole(self._faults[call][1].unfused)
+        return blamed
+
+    def has_stored(self, version: Version) -> bool:
+        return version in self._stored or version in self._unfused
+
+    def is_unfused(self, version: Version) -> bool:
+        return version in self._unfused and version not in self._stored
+
+    def stored_row(self, version: Version) -> Any:
+        stored = self._stored.get(version) or self._unfused.get(version)
+        with unseen():
+            return stored and tensors.to_row(stored.row())
+
+    def kernel_code(self, name: str) -> str:
+        """Two graphs may each have a kernel of that name. The one with a fault comes first."""
+        executions = [*(each for each, _ in self._faults.values()), *self._executions]
+        wrappers = filter(None, (each.program.wrapper for each in executions))
+        return next((each.codes[name] for each in wrappers if name in each.codes), "")
 
     def has_made(self, calls: set[Any]) -> bool:
         return not calls.isdisjoint(self._calls)
@@ -262,8 +290,37 @@ class CompilerWatch:
                 compiled(x).backward()
         return "; torch._dynamo.config.skip_nnmodule_hook_guards = False avoids it" if calls else ""
 
+    @contextlib.contextmanager
+    def reducing(
+        self,
+        finding: _native.Finding,
+        wrong: Call | None,
+        blamed: list[Call],
+        real: Callable[[Ref], Any],
+        shows: Callable[[Any], bool],
+    ) -> Iterator[str]:
+        from qparity._compiled.reduction import Reduction
+
+        reduction = Reduction(self._captures, shows)
+        with reduction.trials():
+            kernel = wrong is not None and wrong in self._faults
+            if not (kernel and reduction.of_kernel(*self._faults[wrong], blamed[0], real)):  # type: ignore[index]
+                backward = finding.phase == Phase.BACKWARD
+                reduction.of_capture(blamed, finding.layer, self._modules, backward)
+            yield reduction.note()
+
     def switched_off(self) -> contextlib.AbstractContextManager[Any]:
         return getattr(self._side, "uncompiled", contextlib.nullcontext)()
 
     def release(self) -> None:
-        self._waiting, self._faults = [], {}
+        self._executions, self._waiting, self._faults = [], [], {}
+        self._stored, self._unfused = {}, {}
+
+
+def _whole(stored: dict[Version, list[Stored]]) -> dict[Version, Stored]:
+    return {
+        version: each
+        for version, found in stored.items()
+        for each in reversed(found)
+        if each.needed and each.ref.covers()
+    }

@@ -29,6 +29,14 @@ def _buffers_in(tree: ast.AST) -> list[str]:
     return list(dict.fromkeys(filter(_BUFFER.fullmatch, names)))
 
 
+def _kernel_code(statement: ast.stmt) -> tuple[str, str] | None:
+    if not isinstance(statement, ast.Assign) or not isinstance(statement.value, ast.Call):
+        return None
+    texts = (each.value for each in statement.value.args if isinstance(each, ast.Constant))
+    code = next((each for each in texts if isinstance(each, str) and "\n" in each), None)
+    return (ast.unparse(statement.targets[0]), code.strip("\n")) if code else None
+
+
 class Wrapper:
     def __init__(self, function: Any, source: str) -> None:
         self._function = function
@@ -37,9 +45,12 @@ class Wrapper:
         # Those that a later statement uses. A kernel need not really store any other.
         self.needed: set[str] = set()
         self.returned: set[str] = set()
+        whole = ast.parse(source)
+        # By kernel: the C++ or Triton code that it is compiled from.
+        self.codes = dict(filter(None, map(_kernel_code, whole.body)))
         (tree,) = (
             each
-            for each in ast.walk(ast.parse(source))
+            for each in ast.walk(whole)
             if isinstance(each, ast.FunctionDef) and each.name == function.__name__
         )
         tree.body = list(self._reporting(tree.body))

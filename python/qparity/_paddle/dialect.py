@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,7 +17,7 @@ from qparity._native import Phase
 from qparity._paddle import evaluate, ops, oracle, tensors
 from qparity._paddle.evaluate import ROUNDINGS
 from qparity._paddle.ops import Op
-from qparity._trace import Call, Origin, Place, Ref, Version
+from qparity._trace import Call, Grid, Origin, Place, Ref, Unreplayable, Version
 from qparity._types import dtype_named
 
 _CLAMPS = ("clip", "hardtanh", "minimum", "maximum")
@@ -24,6 +25,7 @@ _COMPARISONS = ("less_than", "less_equal", "greater_than", "greater_equal")
 _MASK_LOGIC = ("cast", "logical_and", "logical_or", "logical_not", "bitwise_and", "bitwise_or")
 _SETTINGS = ("is_test", "moving_rate", "bit_length", "round_type", "quant_axis", "use_global_stats")
 _MASKING = ("where", "where_grad", "multiply", "multiply_grad")
+_KEEPING = ("add", "subtract", "abs", "cast", "assign", "reshape", "where", "scale")
 
 
 def _short(call: Call) -> str:
@@ -56,6 +58,13 @@ class PaddleDialect:
         actual = [each.reshape(-1) for each in made]
         return actual, oracle.examine(call, rows, actual).finding
 
+    def in_own_types(self, call: Call, rows: Mapping[Version, Any]) -> list[Any]:
+        try:
+            made = evaluate.in_own_types(call, lambda ref: ref.view(rows[ref.version]))
+        except evaluate.REFUSALS as error:
+            raise Unreplayable(call.name) from error
+        return [each.reshape(-1) for each in made]
+
     def is_move(self, call: Call) -> bool:
         if _short(call) == "cast" and not call.quantizes:
             return all(each.dtype.is_floating_point for each in (*call.reads, *call.outputs))
@@ -86,6 +95,11 @@ class PaddleDialect:
     def named(self, call: Call) -> dict[str, Any]:
         return ops.named(call)
 
+    def with_argument(self, call: Call, name: str, value: Any) -> Call:
+        named = list((ops.named(call) | {name: value}).items())
+        args = tuple(each for _, each in named[: len(call.args)])
+        return dataclasses.replace(call, args=args, kwargs=dict(named[len(call.args) :]))
+
     def settings(self, call: Call) -> dict[str, Any]:
         return {name: each for name, each in ops.named(call).items() if name in _SETTINGS}
 
@@ -105,6 +119,34 @@ class PaddleDialect:
 
     def clamps(self, call: Call) -> bool:
         return _short(call) in _CLAMPS
+
+    def limits(self, call: Call) -> tuple[float, float]:
+        low, high = call.args[1:3] if _short(call) in ("clip", "hardtanh") else (None, None)
+        return (
+            low if isinstance(low, (int, float)) else -math.inf,
+            high if isinstance(high, (int, float)) else math.inf,
+        )
+
+    def grid(self, call: Call) -> Grid | None:
+        if "quantize_dequantize" not in call.name or _short(call).endswith("_grad"):
+            return None
+        named, made = ops.named(call), dict(call.made)
+        # An op that works in place has its new scale where it had the old.
+        scale = made.get(1) or made.get(-2) or named.get("in_scale")
+        if scale is None or 0 not in made or "bit_length" not in named:
+            return None
+        top = 2 ** (named["bit_length"] - 1) - 1
+        lowest = -top - (named.get("round_type") == 0)
+        axis = named.get("quant_axis", 0)
+        return Grid(call.args[0], made[0], scale, 0.0, lowest, top, axis, 1 / top)
+
+    def arithmetic(self, call: Call) -> str:
+        name = _short(call)
+        if name == "multiply" or (name == "scale" and call.args[1] != 1):
+            return "mul"
+        if name == "divide" and call.op.variant != "__rtruediv__":
+            return "div"
+        return "keep" if name in _KEEPING else ""
 
     def has_limits(self, call: Call) -> bool:
         return _short(call).removesuffix("_grad") in _CLAMPS + _COMPARISONS

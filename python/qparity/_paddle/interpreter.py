@@ -62,6 +62,9 @@ class Step:
     # Its results have stop_gradient set.
     stopped: bool = False
 
+    def __post_init__(self) -> None:
+        self.call.in_graph = True
+
 
 def _refs(value: Any) -> list[Ref | None]:
     return [each if isinstance(each, Ref) else None for each in ops.flattened(value)]

@@ -81,6 +81,7 @@ class Launches:
     def _execute(self, program: Callable[[], programs.Program], feeds: list[Any], run: Any) -> Any:
         """`run` gives the result, and the program's outputs as a flat list."""
         self._recorder.run.compiled = True
+        self._recorder.run.programs += (id(program),)
         if not self._recorder.is_on() or self._recorder.phase != Phase.FORWARD:
             return run()[0]
         execution = Execution(program, self._recorder.place(), paddle.get_rng_state(), [])

@@ -11,7 +11,7 @@ import numpy as np
 
 from qparity import _native
 from qparity._arrays import FLOAT32_EPSILON, Array, is_whole, largest
-from qparity._calls.tally import Examined
+from qparity._trace import Examined
 from qparity._paddle import evaluate, ops
 from qparity._paddle.quantizers import FORMULAS
 from qparity._trace import Call, Unreplayable, Version

@@ -18,9 +18,11 @@ from qparity._keys import LOSS
 from qparity._names import Names
 from qparity._paddle import across, meeting, tensors
 from qparity._paddle.dialect import PADDLE
+from qparity._paddle.spelling import PADDLE_SPELLING
 from qparity._paddle.timeline import PaddleRun, Timeline
 from qparity._paddle.watcher import Watcher, is_trained
 from qparity._pairing import FOLLOWER
+from qparity._reduce.script import Spelling
 from qparity._trace import Dialect, Run
 from qparity._types import DType
 
@@ -38,6 +40,7 @@ class PaddleStepper:
     ) -> None:
         self.side = side
         self.dialect: Dialect = PADDLE
+        self.spelling: Spelling = PADDLE_SPELLING
         self.loss = loss
         self.optimizer = side.new_optimizer(optimizer)
         self._programs: dict[int, Any] = {}

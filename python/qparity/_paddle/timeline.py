@@ -33,8 +33,13 @@ _BETWEEN_PROGRAMS = "to_static ran them in dygraph mode; full_graph=True would s
 @dataclasses.dataclass
 class PaddleRun(Run):
     adopts: bool = False
-    holds_operands: bool = True
     timeline: Any = None
+
+    def forward_calls(self) -> list[Call]:
+        if self.has_calls:
+            return super().forward_calls()
+        self.timeline.open_programs()
+        return [each for each in self.timeline.forward_calls() if each.outputs]
 
     def release(self) -> None:
         super().release()

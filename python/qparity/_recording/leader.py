@@ -11,7 +11,7 @@ from pathlib import Path
 from qparity import _native
 from qparity._arrays import FLOAT32_EPSILON, Array
 from qparity._dump import read
-from qparity._keys import ROOT
+from qparity._keys import DIGEST, ROOT
 
 # A property of the dump. One without it was recorded with a copy in the graph at each border, and
 # has the sum of a parameter's gradients over the step.
@@ -40,6 +40,8 @@ class Leader:
         keys = {key for step in self._steps for key, *_ in reader.list(step)}
         if f"{ROOT}/output" not in {key.partition(".")[0] for key in keys}:
             raise ValueError(f"to follow {path}, record both runs with layers=True")
+        if any(key.endswith(DIGEST) for key in keys):
+            raise ValueError(f"{path} holds only digests of some tensors; follow a Recorder's dump")
         if reader.rounded() and any(".low_digits" in key for key in keys):
             raise ValueError(f"{path} has rounded large integers; record it again")
         self.side, self.run_id = reader.side(), reader.run_id()

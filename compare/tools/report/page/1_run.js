@@ -4,7 +4,7 @@ const run = JSON.parse(document.getElementById("data").textContent);
 
 // The letters of comparer.h, from best to worst, and two that only the page knows.
 const NOT_STORED = " ", NOT_RUN = "-", FUSED = "a", EQUAL = "b", WITHIN = "c", UNJUDGED = "d";
-const ACCEPTED = "e", OVER = "f", MISMATCHED = "g", WRONG = "h";
+const SHOWN = "_", ACCEPTED = "e", OVER = "f", MISMATCHED = "g", WRONG = "h";
 const STANDINGS = new Map([
   [EQUAL, "equal"],
   [WITHIN, "within tolerance"],
@@ -13,6 +13,7 @@ const STANDINGS = new Map([
   [WRONG, "both wrong by the referee"],
   [ACCEPTED, "accepted difference"],
   [UNJUDGED, "differs, no tolerance known"],
+  [SHOWN, "differs, not compared"],
   [FUSED, "fused away"],
   [NOT_RUN, "not run"],
   [NOT_STORED, "not stored"],
@@ -102,7 +103,8 @@ class Layer {
 }
 
 function readLayers() {
-  const layers = new Map((run.graph ?? []).map((node) => [node.name, new Layer(node.name)]));
+  const inOrder = run.graph?.map((node) => node.name) ?? run.modules.map(([path]) => path);
+  const layers = new Map(inOrder.map((name) => [name, new Layer(name)]));
   const known = new Set(run.series.map(({ key }) => key));
   const all = [...run.series];
   // Tensors that only a replay gave have no history, but can be looked at.
@@ -115,6 +117,7 @@ function readLayers() {
     layers.get(packed.layer).series.push(new Series(packed));
   }
   for (const layer of layers.values()) {
+    if (!run.graph && layer.series.length === 0 && layer.name !== run.finding?.layer) layers.delete(layer.name);
     layer.series.sort((a, b) => PHASES.indexOf(a.phase) - PHASES.indexOf(b.phase));
     layer.findWorst();
   }

@@ -30,9 +30,9 @@ function paintCell(pen, x, width, { standing, ratio }) {
     [x, width] = [Math.max(0, x + Math.min(0, width - 3)), Math.max(3, width)];
     box(colors.bad);
     sign(standing === OVER ? "✕" : standing === WRONG ? "!" : "≠", colors.card);
-  } else if (standing === FUSED) {
+  } else if (standing === FUSED || standing === SHOWN) {
     box(colors.card);
-    sign("f", colors.dim);
+    sign(standing === FUSED ? "f" : "·", colors.dim);
   } else if (standing !== NOT_STORED) {
     box(colors.warn);
     sign(standing === ACCEPTED ? "~" : "?", colors.card);

@@ -94,6 +94,7 @@ function drawGraph() {
 
 function buildGraph() {
   if (run.graph) return drawGraph();
+  if (run.modules.length > 0) return drawTree();
   byId("graph-note").textContent =
     "These dumps share no graph. The map lists their layers in the order they were recorded.";
 }

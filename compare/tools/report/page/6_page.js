@@ -4,7 +4,7 @@ function buildCurves() {
   const isLoss = (series) => /^\(?loss\)?(\/output)?$/i.test(series.key) && hasCourse(series);
   // With no graph there are only names to tell state from results by.
   const isState = (series) => hasCourse(series) && !isLoss(series) && !series.key.includes("@") &&
-    (run.graph ? series.phase === "observe" : !/\.grad$|[/.](input|output)(?![a-z_])[^/]*$/.test(series.key));
+    (run.graph ? series.phase === "observe" : !/\.grad$|\.float64$|[/.](input|output)(?![a-z_])[^/]*$/.test(series.key));
   const all = [...layers.values()];
   const loss = all.flatMap((layer) => layer.series).find(isLoss);
   const stateful = all.filter((layer) => layer.series.some(isState));
@@ -92,6 +92,7 @@ function selectWorstCell() {
 buildTheme();
 if (columns.length > 0 && layers.size > 0) {
   document.documentElement.classList.add("ready");
+  buildCalls();
   buildMap();
   buildPanel();
   buildCurves();

@@ -14,7 +14,7 @@ from qparity._aten.oracles.call import before, kept, leaves, signature, tensors_
 from qparity._aten.oracles.judging import NOTHING_TO_SCALE
 from qparity._aten.oracles.unspecified import has_no_oracle
 from qparity._aten.widen import in_float64
-from qparity._calls.tally import Examined
+from qparity._trace import Examined
 
 
 def examine(

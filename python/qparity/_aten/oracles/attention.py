@@ -15,7 +15,7 @@ from qparity._aten.oracles.judging import Oracle
 from qparity._aten.oracles.near import Near
 from qparity._aten.oracles.precision import operand_loss
 from qparity._aten.oracles.softmax import peak, shares
-from qparity._calls.tally import Examined
+from qparity._trace import Examined
 
 # The kernel's exponential is a fast one, good to this many epsilons.
 _EXP = 20

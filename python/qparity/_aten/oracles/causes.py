@@ -10,7 +10,7 @@ import numpy as np
 from qparity._aten.oracles.arrays import numbers
 from qparity._aten.oracles.call import Call
 from qparity._aten.oracles.judging import judge
-from qparity._calls.tally import Examined
+from qparity._trace import Examined
 
 # An id of docs/causes.md, what the kernel does, and the value that this gives.
 Hypothesis = tuple[str, str, Any]

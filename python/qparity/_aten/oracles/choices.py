@@ -12,7 +12,7 @@ from qparity._aten.oracles import pointwise, reductions, rerun
 from qparity._aten.oracles.arrays import values
 from qparity._aten.oracles.call import Call
 from qparity._aten.oracles.judging import Oracle, all_of, judge
-from qparity._calls.tally import Examined
+from qparity._trace import Examined
 
 
 def _pointed_at(x: Any, indices: Any, axis: int, value: Any) -> Examined:

@@ -18,7 +18,7 @@ from qparity._aten.oracles.judging import Oracle, all_of
 from qparity._aten.oracles.near import Near
 from qparity._aten.oracles.precision import operand_loss
 from qparity._aten.oracles.products import Product, hold_product
-from qparity._calls.tally import Examined
+from qparity._trace import Examined
 
 _aten = torch.ops.aten
 _SETTINGS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")

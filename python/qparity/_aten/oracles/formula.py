@@ -22,7 +22,7 @@ from qparity._aten.oracles.judging import (
     judge,
 )
 from qparity._aten.oracles.near import Arithmetic, Near
-from qparity._calls.tally import Examined
+from qparity._trace import Examined
 
 _BLOCK = 1 << 16
 # From a Near for each operand that is a number or an array, to one for each result.

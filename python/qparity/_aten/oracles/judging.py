@@ -13,7 +13,7 @@ import torch
 from qparity import _native
 from qparity._aten.oracles.arrays import BFLOAT16, numbers, stored
 from qparity._aten.oracles.call import Call
-from qparity._calls.tally import Examined
+from qparity._trace import Examined
 
 # None leaves the call to the next oracle.
 Oracle = Callable[[Call], Examined | None]

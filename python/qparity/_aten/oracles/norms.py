@@ -17,7 +17,7 @@ from qparity._aten.oracles.call import Call
 from qparity._aten.oracles.formula import arithmetic_of, hold
 from qparity._aten.oracles.judging import Oracle, all_of
 from qparity._aten.oracles.near import Arithmetic, Near
-from qparity._calls.tally import Examined
+from qparity._trace import Examined
 
 Axes = tuple[int, ...]
 _BATCH = (0, 2)

@@ -13,7 +13,7 @@ from qparity._aten.oracles.formula import hold
 from qparity._aten.oracles.judging import Oracle, all_of
 from qparity._aten.oracles.near import Near
 from qparity._aten.oracles.pointwise import lerp
-from qparity._calls.tally import Examined
+from qparity._trace import Examined
 
 # From the call, the step's number, the parameter, its gradient and its slots, to the new parameter
 # and slots.

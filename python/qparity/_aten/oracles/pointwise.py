@@ -18,7 +18,7 @@ from qparity._aten.oracles.formula import Formula, Reading, accumulator, hold
 from qparity._aten.oracles.inner_rounding import inner_type
 from qparity._aten.oracles.judging import Oracle
 from qparity._aten.oracles.near import Arithmetic, Near
-from qparity._calls.tally import Examined
+from qparity._trace import Examined
 
 _ROOT_HALF = math.sqrt(0.5)
 _ROOT_TWO_OVER_PI = math.sqrt(2 / math.pi)

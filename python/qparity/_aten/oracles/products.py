@@ -24,7 +24,7 @@ from qparity._aten.oracles.judging import (
     judge,
 )
 from qparity._aten.oracles.precision import operand_loss
-from qparity._calls.tally import Examined
+from qparity._trace import Examined
 
 _SAMPLED = 8
 # A cheap bound is enough if it would show an error of this size.

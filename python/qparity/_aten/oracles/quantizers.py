@@ -16,7 +16,7 @@ from qparity._aten.oracles.call import Call
 from qparity._aten.oracles.formula import blocks, hold, least, part_of
 from qparity._aten.oracles.judging import NOTHING_TO_SCALE, Oracle, all_of, judge
 from qparity._aten.oracles.near import Arithmetic, Near
-from qparity._calls.tally import Examined
+from qparity._trace import Examined
 
 # They work in float32, even on float64.
 _EPSILON = 2.0**-23

@@ -14,7 +14,7 @@ from qparity._aten.oracles.call import Call
 from qparity._aten.oracles.formula import hold
 from qparity._aten.oracles.judging import Oracle
 from qparity._aten.oracles.near import Near
-from qparity._calls.tally import Examined
+from qparity._trace import Examined
 
 Axes = tuple[int, ...]
 

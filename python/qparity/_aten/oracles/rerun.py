@@ -18,7 +18,7 @@ from qparity._aten.oracles.inner_rounding import ROUNDED_FACTORS, inner_type
 from qparity._aten.oracles.judging import all_of, any_of, forgiving, judge
 from qparity._aten.oracles.precision import loss_inside
 from qparity._aten.widen import wide_type
-from qparity._calls.tally import Examined
+from qparity._trace import Examined
 
 _AS_A_WHOLE, _AT_RANDOM = 4, 4
 # In epsilons of the accumulator: the sensitivity's factor, and the share of each value and of the

@@ -20,7 +20,7 @@ from qparity._aten.oracles.formula import accumulator, hold
 from qparity._aten.oracles.inner_rounding import inner_type
 from qparity._aten.oracles.judging import Oracle, forgiving, judge
 from qparity._aten.oracles.near import Near
-from qparity._calls.tally import Examined
+from qparity._trace import Examined
 
 _aten = torch.ops.aten
 _SUMS = """

@@ -13,7 +13,7 @@ from qparity._aten.oracles.formula import hold
 from qparity._aten.oracles.judging import Oracle, all_of
 from qparity._aten.oracles.near import Near
 from qparity._aten.oracles.pointwise import hold_pointwise
-from qparity._calls.tally import Examined
+from qparity._trace import Examined
 
 Axes = tuple[int, ...]
 _NONE, _MEAN = 0, 1

@@ -26,7 +26,7 @@ from qparity._aten.oracles.arrays import is_common
 from qparity._aten.oracles.call import Call
 from qparity._aten.oracles.judging import Oracle, all_of
 from qparity._aten.oracles.unspecified import determined_results, is_random
-from qparity._calls.tally import Examined
+from qparity._trace import Examined
 
 _FORMULAS: dict[str, Oracle] = {
     **attention.ORACLES,

@@ -1,0 +1,170 @@
+"""Drafts from recorded calls: two sides that make different ones, or one that is wrong."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from qparity._arrays import Array
+from qparity._calls.graph import Node, Value
+from qparity._calls.masks import drop_rate
+from qparity._calls.stepper import Stepper
+from qparity._evidence.parting import End, Parting
+from qparity._pairing import FOLLOWER, LEADER
+from qparity._reduce.cones import Cones
+from qparity._reduce.script import Body, Draft, Input, Spelling, Unwritable, comment, number, plain
+from qparity._trace import Call, Origin, Ref, Version, is_short
+from qparity._types import dtype_named
+
+_MOST_PERMUTED = 5
+
+
+def _view_of(spelling: Spelling, name: str, own: Array, wanted: Array) -> str | None:
+    """An expression that makes `wanted` of `own`, which hold the same numbers."""
+
+    def same(a: Array) -> bool:
+        return a.shape == wanted.shape and np.allclose(a, wanted, 1e-6, 0, True)
+
+    shape = plain(wanted.shape, repr)
+    if same(own):
+        return name
+    if own.size == wanted.size and same(own.reshape(wanted.shape)):
+        return f"{name}.reshape({shape})"
+    alike = sorted(own.shape) == sorted(wanted.shape) and own.ndim <= _MOST_PERMUTED
+    for axes in itertools.permutations(range(own.ndim)) if alike else ():
+        if same(own.transpose(axes)):
+            return spelling.permuted(name, list(axes))
+    fits = own.ndim <= wanted.ndim and all(a in (1, b) for a, b in zip(own.shape[::-1], wanted.shape[::-1], strict=False))
+    return f"{name}.expand({shape})" if fits and same(np.broadcast_to(own, wanted.shape)) else None
+
+
+class _Inputs:
+    """Those of both sides. Equal values are one input."""
+
+    def __init__(self, spelling: Spelling) -> None:
+        self._spelling = spelling
+        self.all: list[Input] = []
+        self.readers: dict[Input, set[int]] = {}
+
+    def name(self, role: int, ref: Ref, real: Array, shared: bool) -> str:
+        spelling, version = self._spelling, ref.version
+        if not shared and (rate := drop_rate(version.draw)) is not None:
+            # The masks come from the same numbers, so they are equal if the rates are.
+            numbers = np.random.RandomState(0).rand(*real.shape)
+            given = Input(np.asarray(numbers), dtype_named("float32"), version.device, made=spelling.module + ".rand({shape})")
+            return spelling.cast(f"({self._add(given, {FOLLOWER, LEADER})} >= {rate:.6g})", ref.dtype.name)
+        first = float(str(np.float32(real.flat[0].real))) if real.size else 0.0
+        if not (shared or version.observed) and version.origin == Origin.GIVEN:
+            if real.dtype.kind == "f" and is_short(first) and (real == real.flat[0]).all():
+                constant = f"{spelling.module}.full({plain(real.shape, repr)}, {number(first)})"
+                return spelling.cast(constant, ref.dtype.name, version.device)
+        for at, each in enumerate(self.all):
+            if each.real.dtype.kind == real.dtype.kind and not each.made:
+                if text := _view_of(spelling, f"x{at}", each.real, real):
+                    self.readers[each].update((FOLLOWER, LEADER) if shared else (role,))
+                    return text if each.dtype is ref.dtype else spelling.cast(text, ref.dtype.name)
+        return self._add(Input(np.array(real), ref.dtype, version.device), {FOLLOWER, LEADER} if shared else {role})
+
+    def _add(self, given: Input, readers: set[int]) -> str:
+        alike = (e for e in self.all if given.made and e.made and e.real.shape == given.real.shape)
+        if (known := next(alike, given)) is given:
+            self.all.append(given)
+            self.readers[given] = readers
+        return f"x{self.all.index(known)}"
+
+
+class _Writer:
+    def __init__(self, spelling: Spelling, given: Callable[[Ref], str]) -> None:
+        self._spelling, self._given = spelling, given
+        self.statements: list[str] = []
+        self._made: dict[Any, tuple[str, Ref]] = {}
+        self._count = itertools.count()
+
+    def operand(self, identity: Any, ref: Ref) -> str:
+        if ref.geometry is None or ref.reinterpret:
+            raise Unwritable("a sparse tensor, or a view in another type")
+        if identity not in self._made:
+            return self._given(ref)
+        name, own = self._made[identity]
+        places = np.arange(ref.version.size, dtype=np.float64)
+        if text := _view_of(self._spelling, name, own.view(places), ref.view(places)):
+            return text if own.dtype is ref.dtype else self._spelling.cast(text, ref.dtype.name)
+        raise Unwritable("a slice of a result")
+
+    def add(self, call: Call, read: Callable[[Version], Any], made: Callable[[Version], Any]) -> None:
+        """`read` and `made` give what tells the value of an operand and of a result."""
+        spelling, copies = self._spelling, {}
+        for before, after in spelling.changed(call):
+            copies[id(before)] = name = f"y{next(self._count)}"
+            self.statements.append(f"{name} = {self.operand(read(before.version), before)}.clone()")
+            self._made[made(after.version)] = name, after
+
+        def other(value: Any) -> str:
+            if isinstance(value, Ref):
+                return copies.get(id(value)) or self.operand(read(value.version), value)
+            return spelling.literal(value)
+
+        text, several = spelling.call(call, lambda value: plain(value, other))
+        results = [(at, ref) for at, ref in call.made if at >= 0]
+        name = f"y{next(self._count)}"
+        source = call.site().source
+        self.statements.append(f"{name} = " * bool(results) + text + f"  # {comment(source)}" * bool(source))
+        for at, ref in results:
+            self._made[made(ref.version)] = name + f"[{at}]" * several, ref
+
+
+def two_programs(parting: Parting, ends: tuple[End, End], stepper: Stepper, leaks: bool) -> Draft:
+    """`leaks` says whether Python has taken numbers out of tensors."""
+    spelling, cones = stepper.spelling, Cones(parting, ends)
+    inputs, bodies, numbers = _Inputs(spelling), [], list[float]()
+    for role, end in enumerate(ends):
+        values: dict[Version, Value] = {end.ref.version: end.value}
+
+        def given(ref: Ref, role: int = role, values: dict[Version, Value] = values) -> str:
+            # An operand that is only overwritten has no value.
+            value = values.get(ref.version)
+            real = ref.view(np.zeros(ref.version.size) if value is None else cones.row(value))
+            return inputs.name(role, ref, real, value is None or _both_have(value[0]))
+
+        writer = _Writer(spelling, given)
+        for node in cones.nodes(role):
+            assert node.call is not None
+            if node.call.dialect is not stepper.dialect:
+                raise Unwritable("ops of two frameworks")
+            values |= node.operands
+            outputs = {version: (node, at) for at, version in enumerate(node.call.outputs)}
+            writer.add(node.call, node.operands.get, outputs.get)
+            numbers += node.call.numbers()
+        bodies.append(Body(writer.statements, [writer.operand(end.value, end.ref)]))
+    for each, readers in inputs.readers.items():
+        each.fixed = len(readers) == 1
+    remark = "The sides make different calls. Mend one below as you would mend the model."
+    draft = Draft(spelling, inputs.all, bodies[FOLLOWER], bodies[LEADER], [remark])
+    draft.holds_data = leaks and not all(is_short(float(each)) for each in numbers)
+    return draft
+
+
+def _both_have(node: Node) -> bool:
+    """A call that is not among the parting's has an equal on the other side."""
+    return node.shared or node.call is not None or node.patch is not None
+
+
+def against_float64(call: Call, spelling: Spelling, real: Callable[[Ref], Array | None]) -> Draft:
+    inputs, bodies = _Inputs(spelling), []
+    for wide in (True, False):
+
+        def given(ref: Ref, wide: bool = wide) -> str:
+            if (value := real(ref)) is None:
+                raise Unwritable("an operand that is not stored")
+            name = inputs.name(FOLLOWER, ref, value, True)
+            return spelling.cast(name, "float64") if wide and ref.dtype.is_floating_point else name
+
+        writer = _Writer(spelling, given)
+        writer.add(call, lambda version: version, lambda version: version)
+        results = [writer.operand(ref.version, ref) for _, ref in (*call.made, *call.written)]
+        bodies.append(Body(writer.statements, results))
+    remark = "The reference is the same op in float64."
+    return Draft(spelling, inputs.all, bodies[FOLLOWER], bodies[LEADER], [remark], exact=False)

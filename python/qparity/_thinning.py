@@ -1,0 +1,92 @@
+"""Fits a step's tensors into a budget. The largest become digests."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+
+import numpy as np
+
+from qparity import _native
+from qparity._journal import Stored, stored, stored_bound
+from qparity._keys import DIGEST, is_within
+from qparity._native import Phase
+from qparity._pairing import FOLLOWER, LEADER
+from qparity._row import ABSENT, Row
+
+# No digest is worth its loss for fewer bytes.
+_ALWAYS_WHOLE = 256
+
+
+@dataclasses.dataclass
+class _Item:
+    # By side.
+    tensors: dict[int, Stored]
+    # The lowest is stored first.
+    rank: int
+    row: Row | None = None
+
+    def size(self) -> int:
+        return max(array.nbytes // (2 if "float8" in dtype or dtype == "bfloat16" else 1) for _, array, dtype in self.tensors.values())
+
+
+def thinned(
+    rows: Iterable[Row],
+    scales: list[list[Stored]],
+    each_bound: bool,
+    budget: int | None,
+    wanted: list[str],
+    digests: bool,
+) -> list[list[Stored]]:
+    """Gives each side's tensors.
+
+    Args:
+        each_bound: Whether each element's bound is kept, and not only each tensor's largest.
+        budget: In bytes for each side.
+        wanted: Layers that come before all others, and keys that are stored whatever they take.
+        digests: Without them, what does not fit is left out.
+    """
+    items = [_item(row, wanted) for row in {row.entry.key: row for row in rows}.values()]
+    computed: dict[str, _Item] = {}
+    for side, own in enumerate(scales):
+        for each in own:
+            computed.setdefault(each[0], _Item({}, 2)).tensors[side] = each
+    items = [each for each in (*items, *computed.values()) if each.tensors]
+    whole = set()
+    for item in sorted(items, key=lambda each: (each.rank, each.size())):
+        if budget is None or item.rank == 0 or item.size() <= max(budget, _ALWAYS_WHOLE):
+            budget = budget and max(budget - item.size(), 0)
+            whole.add(id(item))
+    tensors: list[list[Stored]] = [[], []]
+    for item in items:
+        if id(item) in whole:
+            for side, each in item.tensors.items():
+                tensors[side].append(each)
+            tensors[FOLLOWER] += stored_bound(item.row, each_bound) if item.row else []
+        elif digests:
+            for side, each in _digests(item).items():
+                tensors[side].append(each)
+    return tensors
+
+
+def _item(row: Row, wanted: list[str]) -> _Item:
+    entry = row.entry
+    tensors = {
+        side: stored(entry.key, array, row.narrow_types[side])
+        for side, array in enumerate(row.values)
+        if array is not ABSENT
+    }
+    # The weights are stored once, and must not cut short a history that later steps have room for.
+    rank = {Phase.OBSERVE: 2, Phase.START: 4, Phase.END: 4}.get(entry.phase, 3)
+    if any(is_within(entry.layer, each) for each in wanted):
+        rank = 1
+    return _Item(tensors, 0 if entry.key.replace(".float64", "") in wanted else rank, row)
+
+
+def _digests(item: _Item) -> dict[int, Stored]:
+    same = item.row is not None and item.row.values[FOLLOWER] is item.row.values[LEADER]
+    found: dict[int, Stored] = {}
+    for side, (key, array, _) in item.tensors.items():
+        numbers = found[FOLLOWER][1] if same and found else np.array(_native.digest(array))
+        found[side] = stored(key + DIGEST, numbers)
+    return found
