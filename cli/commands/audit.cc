@@ -43,7 +43,8 @@ Command AuditCommand() {
           .details =
               "Finds a fault that both engines share, which no comparison can. A step that the "
               "dump holds only in part is run again from its scenario, and counts if that gives "
-              "the stored bits. For a dump of qparity.check it gives what the oracles said of that side's own calls.",
+              "the stored bits. For a dump of qparity.check it gives what the oracles said of that "
+              "side's own calls.",
           .parameters = WithRuleFlags(
               {{.name = "DUMP", .help = "The dump", .takes = Takes::kPath, .required = true},
                JUnitFlag(),

@@ -55,26 +55,35 @@ absl::StatusOr<int> WriteScript(const Arguments& arguments, const std::filesyste
   QP_RETURN_IF_ERROR(CheckReplaceable(path, kReductionMark));
   const absl::StatusOr<calls::Repro> repro = calls::ReadRepro(dump, verdict.first->step);
   if (absl::IsNotFound(repro.status())) {
-    return Refuse(arguments, absl::StrCat(folder.string(), ": no script was written, since the dumps hold no calls of the finding"));
+    return Refuse(
+        arguments,
+        absl::StrCat(folder.string(),
+                     ": no script was written, since the dumps hold no calls of the finding"));
   }
   QP_RETURN_IF_ERROR(repro.status());
   if (repro->script.empty()) {
-    return Refuse(arguments, absl::StrCat(folder.string(), ": no script was written, since ", repro->note));
+    return Refuse(arguments,
+                  absl::StrCat(folder.string(), ": no script was written, since ", repro->note));
   }
   if (repro->holds_data && !arguments.Has("--with-data")) {
     return Refuse(arguments, absl::StrCat(folder.string(),
                                           ": no script was written, since the fault shows only on "
                                           "values from your weights or data; --with-data puts "
-                                          "them into it (", repro->size, ")"));
+                                          "them into it (",
+                                          repro->size, ")"));
   }
   QP_RETURN_IF_ERROR(WriteOutput(path, repro->script));
   if (arguments.Has("--json")) {
-    std::cout << VerdictJson(verdict, {}, {{"script", path.string()}, {"size", repro->size}, {"note", repro->note}}) << "\n";
+    std::cout << VerdictJson(
+                     verdict, {},
+                     {{"script", path.string()}, {"size", repro->size}, {"note", repro->note}})
+              << "\n";
     return kAgree;
   }
   LabelledLines lines = {{"wrote", absl::StrCat(path.string(), ": ", repro->size)}};
   if (!repro->note.empty()) lines.emplace_back("note", repro->note);
-  std::cout << VerdictText(verdict, Terminal::Output(), lines, "python " + ShellWord(path.string()));
+  std::cout << VerdictText(verdict, Terminal::Output(), lines,
+                           "python " + ShellWord(path.string()));
   return kAgree;
 }
 
@@ -125,7 +134,9 @@ Command ReduceCommand() {
       .name = "reduce",
       .summary = "Shrink a divergence to a small script, or to a scenario and a test",
       .details =
-          "For a check from Python it writes FILE.py, which needs only the framework, and exits with 1 while the fault is there. For a scenario's run it writes FILE.toml, which `qparity run` gives the same finding on, and FILE_test.cc, a "
+          "For a check from Python it writes FILE.py, which needs only the framework, and exits "
+          "with 1 while the fault is there. For a scenario's run it writes FILE.toml, which "
+          "`qparity run` gives the same finding on, and FILE_test.cc, a "
           "GoogleTest case that fails until the fault is mended. Exits with 0 once they are "
           "written, 2 if the run agrees, and 3 if its dumps lack what it takes.",
       .parameters = {{.name = "DIR",
@@ -137,9 +148,11 @@ Command ReduceCommand() {
                       .takes = Takes::kPath,
                       .placeholder = "FILE",
                       .short_name = "-o"},
-                     {.name = "--with-data", .help = "Let the script hold values from your weights or data"},
+                     {.name = "--with-data",
+                      .help = "Let the script hold values from your weights or data"},
                      JsonFlag()},
-      .examples = {{"qparity reduce runs/lenet -o small.toml", "A case for a bug report"}, {"qparity reduce runs/mine -o repro.py", "The same for a check from Python"}},
+      .examples = {{"qparity reduce runs/lenet -o small.toml", "A case for a bug report"},
+                   {"qparity reduce runs/mine -o repro.py", "The same for a check from Python"}},
       .run = ReduceRun};
 }
 

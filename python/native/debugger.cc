@@ -57,7 +57,9 @@ class Debugger {
   }
 
   debug::Session& session() { return *session_; }
-  Both<std::string> Printed() { return {std::exchange(out_, {}).str(), std::exchange(errors_, {}).str()}; }
+  Both<std::string> Printed() {
+    return {std::exchange(out_, {}).str(), std::exchange(errors_, {}).str()};
+  }
 
  private:
   std::ostringstream out_;

@@ -235,7 +235,8 @@ void BindDumps(nb::module_& m) {
   m.def("write_file", [](const std::filesystem::path& path, const std::string& text) {
     Require(WriteFiles({{path, text}}));
   });
-  m.def("digest", [](const AnyArray& array) { return DigestOf(Take(TypedViewOf(array))).Numbers(); });
+  m.def("digest",
+        [](const AnyArray& array) { return DigestOf(Take(TypedViewOf(array))).Numbers(); });
   m.def("without_local_paths", [](const std::string& text) { return WithoutLocalPaths(text); });
   m.def("new_run_id", &NewRunId);
   m.def("check_target",

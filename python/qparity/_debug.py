@@ -39,7 +39,9 @@ def debug(
         if folder is None:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="qparity-")))
             _write(folder, evidence)
-        elif evidence.run_id and _native.Reader(folder / "reference.h5").run_id() != evidence.run_id:
+        elif (
+            evidence.run_id and _native.Reader(folder / "reference.h5").run_id() != evidence.run_id
+        ):
             raise _native.Error(f"a later check has replaced the dumps in {folder}")
         debugger = _native.Debugger(folder, name, layer, evidence.what_if or _refuse)
         _show(debugger)

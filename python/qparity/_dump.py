@@ -36,7 +36,11 @@ class _Step(Mapping[str, Array]):
         self._step = step
         # By the user's name for a tensor, its key in the file, its shape and its type.
         self.stored = {
-            key if reader.plain() else unescaped(key.replace(COMPUTED, "")): (key, tuple(shape), dtype)
+            key if reader.plain() else unescaped(key.replace(COMPUTED, "")): (
+                key,
+                tuple(shape),
+                dtype,
+            )
             for key, shape, _, dtype in reader.list(step)
         }
 

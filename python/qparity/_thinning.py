@@ -27,7 +27,10 @@ class _Item:
     row: Row | None = None
 
     def size(self) -> int:
-        return max(array.nbytes // (2 if "float8" in dtype or dtype == "bfloat16" else 1) for _, array, dtype in self.tensors.values())
+        return max(
+            array.nbytes // (2 if "float8" in dtype or dtype == "bfloat16" else 1)
+            for _, array, dtype in self.tensors.values()
+        )
 
 
 def thinned(

@@ -105,8 +105,7 @@ class NameDiff {
     if (!Has(side, step)) return std::vector<Stored>();
     QP_ASSIGN_OR_RETURN(std::vector<Stored> stored, reader(side).List(step));
     std::erase_if(stored, [&](const Stored& each) {
-      return each.beside != beside ||
-             digested_.contains(each.key);
+      return each.beside != beside || digested_.contains(each.key);
     });
     if (reader(side).plain()) {
       const auto is_attribute = [](const Stored& each) { return each.attribute; };

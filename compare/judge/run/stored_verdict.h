@@ -10,7 +10,8 @@
 namespace qparity {
 
 inline constexpr char kVerdictProperty[] = "verdict";
-// From Python: the verdict on this side's own calls, and what the check covered, as lines of a label, a tab and a text.
+// From Python: the verdict on this side's own calls, and what the check covered, as lines of a
+// label, a tab and a text.
 inline constexpr char kAuditProperty[] = "audit";
 inline constexpr char kSummaryProperty[] = "summary";
 

@@ -38,7 +38,7 @@ std::string SourceText(const Frame& frame, const calls::Stop& stop, const Termin
     if (call == nullptr || call->file == calls::kNone || (alike && side == kLeader)) continue;
     const calls::SourceFile& file = listing.sides[side].files[call->file];
     text += CodeHeading(terminal,
-                    absl::StrCat(alike ? "both sides" : frame.sides()[side], ", ", file.name));
+                        absl::StrCat(alike ? "both sides" : frame.sides()[side], ", ", file.name));
     for (auto line = file.lines.lower_bound(call->line - kLinesAround);
          line != file.lines.end() && line->first <= call->line + kLinesAround; ++line) {
       text += CodeLine(line->first, line->second, line->first == call->line, terminal);

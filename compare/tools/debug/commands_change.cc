@@ -125,7 +125,8 @@ absl::StatusOr<WhatIf> AttributeWhatIf(const Workspace& workspace, const Both<bo
 
 std::string ElementsName(const Operand& operand) {
   const std::vector<int64_t>& indices = operand.selection.indices;
-  if (indices.size() == 1) return operand.values.key + ElementText(operand.values.shape, indices[0]);
+  if (indices.size() == 1)
+    return operand.values.key + ElementText(operand.values.shape, indices[0]);
   return absl::StrCat(indices.size(), " elements of ", operand.values.key);
 }
 
@@ -149,18 +150,24 @@ Text SetInCalls(Workspace& workspace, const Both<bool>& sides, const std::string
                 const absl::StatusOr<Operand>& operand, const std::string& value) {
   const Frame& frame = workspace.frame();
   const Stop& stop = workspace.cursor.stop();
-  CallChange change = operand.ok() ? ChangeToElements(frame, *operand, sides) : CallChange{.sides = sides, .argument = name};
+  CallChange change = operand.ok() ? ChangeToElements(frame, *operand, sides)
+                                   : CallChange{.sides = sides, .argument = name};
   for (const int side : {kFollower, kLeader}) {
-    const calls::Call* call = stop.is_call() ? frame.listing()->CallAt(*stop.listed, side) : nullptr;
-    if (!operand.ok() && call && call->settings.contains(name)) change.calls[side] = stop.listed->calls[side];
+    const calls::Call* call =
+        stop.is_call() ? frame.listing()->CallAt(*stop.listed, side) : nullptr;
+    if (!operand.ok() && call && call->settings.contains(name))
+      change.calls[side] = stop.listed->calls[side];
     change.sides[side] &= !change.tensor[side].empty() || change.calls[side] != calls::kNone;
   }
   if (!change.sides[0] && !change.sides[1]) {
-    return operand.ok() ? BadInput(SidesText(frame, sides), " does not hold ", name) : operand.status();
+    return operand.ok() ? BadInput(SidesText(frame, sides), " does not hold ", name)
+                        : operand.status();
   }
-  if (!absl::SimpleAtod(value, &change.value.emplace())) return BadInput("\"", value, "\" is not a number");
-  change.text = absl::StrCat("Set ", operand.ok() ? ElementsName(*operand) : OperandKey(stop.key, name),
-                             " = ", value, " on ", SidesText(frame, change.sides));
+  if (!absl::SimpleAtod(value, &change.value.emplace()))
+    return BadInput("\"", value, "\" is not a number");
+  change.text =
+      absl::StrCat("Set ", operand.ok() ? ElementsName(*operand) : OperandKey(stop.key, name),
+                   " = ", value, " on ", SidesText(frame, change.sides));
   return ChangeCalls(workspace, std::move(change));
 }
 

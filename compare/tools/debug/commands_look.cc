@@ -159,7 +159,8 @@ Text History(Workspace& workspace, Words words) {
     return BadInput("only tensors that the engines report in the run's own steps have a history");
   }
   if (const StoredStep* stored = frame.stored();
-      stored && (IsCallValue(stored->StoredKey(0, key)) || IsCallValue(stored->StoredKey(1, key)))) {
+      stored &&
+      (IsCallValue(stored->StoredKey(0, key)) || IsCallValue(stored->StoredKey(1, key)))) {
     return BadInput("a call's values have no history; name a scale, a buffer or a gradient");
   }
   Timeline& timeline = workspace.timeline;

@@ -226,12 +226,13 @@ const std::optional<Finding>& Frame::FindingAt(int stop, bool audit) {
   return audited_[stop];
 }
 
-// A listing marks the call to blame as well as the tensor that the verdict names. That tensor is the
-// place to begin, unless it lies in a later layer.
+// A listing marks the call to blame as well as the tensor that the verdict names. That tensor is
+// the place to begin, unless it lies in a later layer.
 int Frame::TensorOfFinding(int stop) const {
   for (int later = stop; stops_[stop].is_call() && later < std::ssize(stops_); ++later) {
     const Stop& each = stops_[later];
-    if (!each.is_call() && each.listed->finding == stops_[stop].listed->finding && each.entry.layer == stops_[stop].entry.layer) {
+    if (!each.is_call() && each.listed->finding == stops_[stop].listed->finding &&
+        each.entry.layer == stops_[stop].entry.layer) {
       return later;
     }
   }
@@ -260,8 +261,9 @@ std::string ExpectedKey(const std::string& stop) { return stop + "@float64"; }
 
 absl::Status NeedsCalls(absl::string_view what) {
   return absl::FailedPreconditionError(absl::StrCat(
-      what, " needs the step's calls, and the dumps hold only its tensors; qparity.check stores "
-            "those of a step that diverges, and of every step with capture=\"all\""));
+      what,
+      " needs the step's calls, and the dumps hold only its tensors; qparity.check stores "
+      "those of a step that diverges, and of every step with capture=\"all\""));
 }
 
 }  // namespace qparity::debug

@@ -98,7 +98,9 @@ class Frame {
 
   const Both<std::string>& sides() const { return parts_.sides; }
   // Without a graph, these have only what has been asked of TensorOf.
-  const Both<StepRecord>& records() const { return stored() ? stored()->records() : parts_.records; }
+  const Both<StepRecord>& records() const {
+    return stored() ? stored()->records() : parts_.records;
+  }
   const Both<ExactTensors>& wide() const;
   // Null if the side lacks it.
   const Tensor* TensorOf(int side, const std::string& key) const;

@@ -86,9 +86,8 @@ bool Recording::AsChecked() const {
   const auto ended = [](const OpenedDump& dump) {
     return dump.reader->properties().contains(kAuditProperty);
   };
-  return FromOneRun(dumps_) && dumps_[0].header.side != dumps_[1].header.side &&
-         ended(dumps_[0]) && ended(dumps_[1]) && added_.tolerances.empty() &&
-         added_.accepted.empty();
+  return FromOneRun(dumps_) && dumps_[0].header.side != dumps_[1].header.side && ended(dumps_[0]) &&
+         ended(dumps_[1]) && added_.tolerances.empty() && added_.accepted.empty();
 }
 
 absl::StatusOr<std::shared_ptr<Frame>> Recording::ReadWithoutGraph(int64_t step) {

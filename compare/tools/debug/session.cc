@@ -137,7 +137,8 @@ absl::Status Session::Open(const std::string& name, std::optional<int64_t> step,
     remark = " `continue` runs to the first divergence.";
   }
   if (frame.graph() == nullptr && frame.listing() == nullptr) {
-    absl::StrAppend(&remark, " The dumps hold no calls of this step, so the stops are its tensors as written.");
+    absl::StrAppend(
+        &remark, " The dumps hold no calls of this step, so the stops are its tensors as written.");
   }
   const std::string here = Here(workspace_);
   QP_RETURN_IF_ERROR(ReadError());

@@ -53,7 +53,8 @@ void StoredStep::Fetch(const std::string& name) {
   if (!fetched_.insert(name).second) return;
   for (const int side : {kFollower, kLeader}) {
     const std::string key = StoredKey(side, name);
-    const absl::Status status = key.empty() ? absl::OkStatus() : Read(side, name, stored_[side][key]);
+    const absl::Status status =
+        key.empty() ? absl::OkStatus() : Read(side, name, stored_[side][key]);
     if (!status.ok()) fetched_.erase(name);
     error_.Update(status);
   }

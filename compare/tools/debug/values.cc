@@ -82,12 +82,14 @@ absl::StatusOr<Values> LookAtCall(Frame& frame, int at) {
     expected.value.values = wide.sides[side]->values;
     values.held_to_expected[side] = finding && finding->judged_alone;
     for (int64_t i = 0; finding && i < values.size(); ++i) {
-      expected.bound[i] = finding->bound + EpsilonOf(values.types[side]) * std::abs(expected.value[i]) / 2;
+      expected.bound[i] =
+          finding->bound + EpsilonOf(values.types[side]) * std::abs(expected.value[i]) / 2;
     }
   }
   if (values.sides[0] || values.sides[1]) return values;
-  return BadInput("its values are not stored, since the step is large and this call lies far from "
-                  "the finding");
+  return BadInput(
+      "its values are not stored, since the step is large and this call lies far from "
+      "the finding");
 }
 
 Array Clipped(const referee::Rounding& inside) {

@@ -253,7 +253,8 @@ std::string StopText(Frame& frame, int stop, const Terminal& terminal) {
     notes.insert(notes.end(), {FactsOf(frame, at), values->note});
   } else {
     const bool told = frame.FindingAt(stop) && !frame.FindingAt(stop)->detail.empty();
-    notes.emplace_back(told ? "DIVERGES: " + frame.FindingAt(stop)->detail : std::string(values.status().message()));
+    notes.emplace_back(told ? "DIVERGES: " + frame.FindingAt(stop)->detail
+                            : std::string(values.status().message()));
   }
   for (const std::string& line : notes) {
     if (!line.empty()) text += Paragraph(terminal, line);

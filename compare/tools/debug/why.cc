@@ -251,12 +251,14 @@ std::string AlongStoredTrail(Frame& frame, const std::string& key, std::optional
   if (values.ok() && values->size() > 0 && (index || !own)) {
     const std::vector<int64_t> worst = values->Worst(1);
     const int64_t element = index.value_or(worst.empty() ? 0 : worst[0]);
-    text = absl::StrCat(Printable(key), ElementText(values->shape, element), "\n",
-                        Labelled(terminal, "values", ElementLine(frame, *values, element)),
-                        Labelled(terminal, "note",
-                                 "the check has followed each finding's worst element, and no other"));
+    text =
+        absl::StrCat(Printable(key), ElementText(values->shape, element), "\n",
+                     Labelled(terminal, "values", ElementLine(frame, *values, element)),
+                     Labelled(terminal, "note",
+                              "the check has followed each finding's worst element, and no other"));
   }
-  if (!frame.outcome().empty()) text += Labelled(terminal, "note", "this is from before your changes");
+  if (!frame.outcome().empty())
+    text += Labelled(terminal, "note", "this is from before your changes");
   return text + TrailText(frame, frame.stops()[*at].listed->finding, terminal);
 }
 
@@ -270,12 +272,12 @@ std::string WithoutCalls(Frame& frame, const Values& values, int64_t index,
     because = absl::StrCat(key == values.key ? "it" : key, " is the first tensor of this step to ",
                            "diverge; the ", Counted(*first, "tensor"), " written before it agreed");
   }
-  return absl::StrCat(Printable(values.key), ElementText(values.shape, index), " in ",
-                      StepText(frame), "\n",
-                      Labelled(terminal, "values", ElementLine(frame, values, index)),
-                      Labelled(terminal, "first", because),
-                      frame.listing() ? "" : Labelled(terminal, "note",
-                               NeedsCalls("to follow an element").message()));
+  return absl::StrCat(
+      Printable(values.key), ElementText(values.shape, index), " in ", StepText(frame), "\n",
+      Labelled(terminal, "values", ElementLine(frame, values, index)),
+      Labelled(terminal, "first", because),
+      frame.listing() ? ""
+                      : Labelled(terminal, "note", NeedsCalls("to follow an element").message()));
 }
 
 }  // namespace
@@ -283,7 +285,8 @@ std::string WithoutCalls(Frame& frame, const Values& values, int64_t index,
 absl::StatusOr<std::string> Why(Timeline& timeline, std::shared_ptr<Frame> frame, std::string key,
                                 std::optional<int64_t> index, const Terminal& terminal) {
   if (frame->listing() != nullptr) {
-    if (std::string text = AlongStoredTrail(*frame, key, index, terminal); !text.empty()) return text;
+    if (std::string text = AlongStoredTrail(*frame, key, index, terminal); !text.empty())
+      return text;
   }
   if (const std::optional<int> at = frame->Find(key); at && !frame->stops()[*at].reported()) {
     const Stop& stop = frame->stops()[*at];

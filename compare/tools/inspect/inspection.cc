@@ -63,8 +63,8 @@ absl::Status SelectTensors(const std::string& wanted, std::vector<InspectedTenso
     if (exact) return tensor.key != wanted;
     const absl::string_view name =
         absl::StripSuffix(absl::StripSuffix(tensor.key, kDigestSuffix), kComputedSuffix);
-    return !MatchesPattern(wanted, tensor.key) && !MatchesPattern(wanted, name) && !absl::StartsWith(tensor.key, layer + "/") &&
-           !absl::StartsWith(tensor.key, layer + ".");
+    return !MatchesPattern(wanted, tensor.key) && !MatchesPattern(wanted, name) &&
+           !absl::StartsWith(tensor.key, layer + "/") && !absl::StartsWith(tensor.key, layer + ".");
   });
   if (!tensors.empty()) return absl::OkStatus();
   return BadInput("no tensor in these steps matches \"", Printable(wanted), "\"; ",

@@ -275,9 +275,8 @@ absl::Status Comparer::AddWrongCall(ComparedStep& step) const {
   const Finding& finding = *run_.StoredFinding();
   const auto named = [&](const auto& each) { return BaseKey(each.entry.key) == finding.tensor; };
   if (absl::c_any_of(step.tensors, named)) return absl::OkStatus();
-  ComparedTensor& tensor = step.tensors.emplace_back(
-      ComparedTensor{.entry = {finding.tensor, finding.layer, finding.phase},
-                     .standing = Standing::kOver});
+  ComparedTensor& tensor = step.tensors.emplace_back(ComparedTensor{
+      .entry = {finding.tensor, finding.layer, finding.phase}, .standing = Standing::kOver});
   const auto stop = absl::c_find_if(step.listing->stops,
                                     [](const calls::Stop& each) { return each.finding == 0; });
   for (int side = 0; side < 2 && stop != step.listing->stops.end(); ++side) {

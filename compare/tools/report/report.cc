@@ -40,8 +40,9 @@ absl::StatusOr<LabelledLines> LinesOf(const RunFolder& run) {
   Verdict verdict = WithoutLocalPaths(run.verdict);
   const DumpProperties& properties = run.dumps[0].reader->properties();
   if (!run.OneRun() || !properties.contains(kSummaryProperty)) return VerdictLines(verdict);
-  QP_ASSIGN_OR_RETURN(const Verdict own, At(run.dumps[0].path.string(),
-                      ReadStoredVerdict(TextOf(properties, kVerdictProperty), verdict.sides)));
+  QP_ASSIGN_OR_RETURN(const Verdict own,
+                      At(run.dumps[0].path.string(),
+                         ReadStoredVerdict(TextOf(properties, kVerdictProperty), verdict.sides)));
   verdict.worth = own.worth;
   if (verdict.first) verdict.later = own.later;
   LabelledLines lines = VerdictLines(verdict);
@@ -108,7 +109,8 @@ absl::StatusOr<std::string> Data(const RunFolder& run, const ReportOptions& opti
     QP_ASSIGN_OR_RETURN(const ComparedStep step, comparer.Stored(steps[position]));
     history.Add(position, step);
     if (run.OneRun() && !step.tensors.empty() && comparer.judge() == nullptr) {
-      QP_ASSIGN_OR_RETURN(LabelledLines now, calls::ReadModules(run.dumps[0], steps[position].step));
+      QP_ASSIGN_OR_RETURN(LabelledLines now,
+                          calls::ReadModules(run.dumps[0], steps[position].step));
       if (!now.empty()) modules = std::move(now);
     }
     if (in_depth.contains(steps[position].step)) {

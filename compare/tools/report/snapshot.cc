@@ -93,7 +93,8 @@ calls::QuantizerFigures FiguresOf(const Auditor& auditor, const StepRecord& reco
       auditor.graph().FindVariable(key) ? record.Find(BeforeKey(key)) : record.Used(key);
   if (input == nullptr) return {};
   const Tensor* output = record.Find(node.output());
-  calls::QuantizerFigures figures = output ? ErrorBetween(*input, *output) : calls::QuantizerFigures{};
+  calls::QuantizerFigures figures =
+      output ? ErrorBetween(*input, *output) : calls::QuantizerFigures{};
   if (auditor.referee().Inside(record, index).ok()) {
     figures.saturation =
         static_cast<double>(auditor.referee().CountChoices(record, index).clipped) /

@@ -22,10 +22,9 @@ from qparity._aten.prims import IN_ATEN
 from qparity._aten.storages import Storages
 from qparity._aten.tensors import Handle, is_dense, is_wrapper, type_of, unseen
 from qparity._calls.tally import Tally
-from qparity._trace import Examined
 from qparity._keys import LOSS
 from qparity._native import Phase
-from qparity._trace import OPTIMIZER, Call, Origin, Place, Ref, Run, Version
+from qparity._trace import OPTIMIZER, Call, Examined, Origin, Place, Ref, Run, Version
 from qparity._types import Device
 
 _TRUSTED = ("aten", "prims", "quantized", "quantized_decomposed", "c10d", "_c10d_functional")

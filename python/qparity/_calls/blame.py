@@ -12,12 +12,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from qparity._arrays import FLOAT32_EPSILON
 from qparity._calls import arrays, replay
 from qparity._calls.difference import SIDES, Blame
-from qparity._calls.graph import Graph, Node, Value, calls_in, stretch
+from qparity._calls.graph import Graph, Node, calls_in
 from qparity._calls.masks import drop_rate
 from qparity._calls.meaning import Gap
 from qparity._calls.pairs import Pair

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from qparity._calls import arrays, replay
-from qparity._calls.stretches import fingerprint
 from qparity._calls.graph import Graph, Node, Value, stretch
 from qparity._calls.pairs import Pair
+from qparity._calls.stretches import fingerprint
 from qparity._keys import ROOT
 from qparity._names import Names
 from qparity._native import Phase

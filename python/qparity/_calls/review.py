@@ -351,7 +351,9 @@ class Review:
             if point.given:
                 return phase == Phase.START and (step == 0 or bool(found) or everything)
             gradient = phase == Phase.BACKWARD and not point.at_border
-            return whole or not found and (phase == Phase.OBSERVE or gradient or pair.key == LOSS_KEY)
+            return (
+                whole or not found and (phase == Phase.OBSERVE or gradient or pair.key == LOSS_KEY)
+            )
 
         with arrays.quietly():
             kept = []

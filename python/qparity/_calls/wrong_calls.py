@@ -63,7 +63,9 @@ class WrongCalls:
             self._waiting[node.role].append((call, finding))
         return results
 
-    def up_to(self, pair: Pair | None, roles: tuple[int, ...] = (LEADER, FOLLOWER)) -> Iterator[Difference]:
+    def up_to(
+        self, pair: Pair | None, roles: tuple[int, ...] = (LEADER, FOLLOWER)
+    ) -> Iterator[Difference]:
         """Those that were made before the pair's tensors, or all that are left."""
         for role in roles:
             ref = None if pair is None else pair.refs[role]

@@ -9,8 +9,8 @@ import torch
 from qparity import _native
 from qparity._aten import tensors
 from qparity._aten.oracles.judging import judge
-from qparity._trace import Examined
 from qparity._compiled.spans import Span, parts
+from qparity._trace import Examined
 
 _TINY = torch.finfo(torch.float32).tiny
 _SAMPLE = 4096

@@ -15,14 +15,13 @@ from qparity import _native
 from qparity._aten import evaluate, oracles, tensors
 from qparity._aten.ops import facts_of, results_in
 from qparity._calls.tally import Tally
-from qparity._trace import Examined
 from qparity._compiled import pointwise, rules
 from qparity._compiled.execution import Execution, External, Stored
 from qparity._compiled.holding import is_unchecked, outside
 from qparity._compiled.samples import Samples
 from qparity._compiled.spans import HALVES, Span
 from qparity._compiled.wrapper import is_external
-from qparity._trace import Call, Ref, Version
+from qparity._trace import Call, Examined, Ref, Version
 
 # What PyTorch raises for operands that an op does not take.
 _REFUSALS = (RuntimeError, TypeError, ValueError, IndexError)
@@ -156,9 +155,7 @@ class KernelCheck:
             return
         if ref.dtype != ref.version.dtype:
             if ref.covers():
-                self._rows[ref.version] = stored.row().view(
-                    tensors.torch_type(ref.version.dtype)
-                )
+                self._rows[ref.version] = stored.row().view(tensors.torch_type(ref.version.dtype))
             return
         if stored.value.dtype in HALVES:
             near = _unrounded(stored.value)

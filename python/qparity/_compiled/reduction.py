@@ -21,7 +21,9 @@ from qparity._trace import Call, Ref
 
 _CONFIGS = "_inductor", "_functorch"
 # They say how and where code is built, and not what it computes.
-_IDLE = re.compile("cache|debug|trace\\.|compile_threads|worker|log|profil|cxx|verbose|_dir|path|test_configs")
+_IDLE = re.compile(
+    "cache|debug|trace\\.|compile_threads|worker|log|profil|cxx|verbose|_dir|path|test_configs"
+)
 _SETTING = re.compile(r"torch\._\w+\.config\.[\w.]+ = (True|False|None|[-\d.e]+|'[\w.-]*')")
 _PASSES = "post_grad_custom_pre_pass", "post_grad_custom_post_pass", "pre_grad_custom_pass"
 _PASSES += "joint_custom_pre_pass", "joint_custom_post_pass"  # type: ignore[assignment]
@@ -34,32 +36,63 @@ class Reduction:
         name = getattr(backend, "compiler_name", "inductor")
         if name not in ("inductor", "aot_eager", "aot_eager_decomp_partition", "eager"):
             raise Unwritable("a back end of your own")
-        self._compiler = "torch.compile(reference, dynamic=False" + f", backend={name!r}" * (name != "inductor") + ")"
-        self._options = options if isinstance(options := getattr(backend, "config", None), dict) else {}
+        self._compiler = (
+            "torch.compile(reference, dynamic=False"
+            + f", backend={name!r}" * (name != "inductor")
+            + ")"
+        )
+        self._options = (
+            options if isinstance(options := getattr(backend, "config", None), dict) else {}
+        )
         changed = ((each, inductor.changed_settings(each).items()) for each in _CONFIGS)
-        lines = [f"torch.{each}.config.{key} = {x!r}" for each, found in changed for key, x in found]
+        lines = [
+            f"torch.{each}.config.{key} = {x!r}" for each, found in changed for key, x in found
+        ]
         lines += [f"torch._inductor.config.{key} = {x!r}" for key, x in self._options.items()]
-        self._settings = [x for x in lines if _SETTING.fullmatch(x) and not _IDLE.search(x.partition(" = ")[0])]
+        self._settings = [
+            x for x in lines if _SETTING.fullmatch(x) and not _IDLE.search(x.partition(" = ")[0])
+        ]
 
     @contextlib.contextmanager
     def trials(self) -> Iterator[None]:
         """A script's settings end with its trial."""
         config = torch._inductor.config
-        kept = {name: getattr(config, name, None) for name in ("fallback_random", *self._options) if "." not in name}
+        kept = {
+            name: getattr(config, name, None)
+            for name in ("fallback_random", *self._options)
+            if "." not in name
+        }
         with inductor.uncounted(), config.patch(kept | self._options), torch.enable_grad():
             yield
 
     def note(self) -> str:
         config, lowerings = torch._inductor.config, torch._inductor.lowering.lowerings
-        own = [f"your {name}" for name in _PASSES if self._options.get(name) or getattr(config, name, None)]
-        foreign = (op for op, each in lowerings.items() if isinstance(op, torch._ops.OpOverload) and not str(getattr(each, "__module__", "")).startswith(("torch", "functools")))
+        own = [
+            f"your {name}"
+            for name in _PASSES
+            if self._options.get(name) or getattr(config, name, None)
+        ]
+        foreign = (
+            op
+            for op, each in lowerings.items()
+            if isinstance(op, torch._ops.OpOverload)
+            and not str(getattr(each, "__module__", "")).startswith(("torch", "functools"))
+        )
         own += [f"your lowering of {op}" for op in foreign][:2]
-        return f"it was tried with {' and '.join(own)}, which it does not hold; set that up before it runs" if own else ""
+        return (
+            f"it was tried with {' and '.join(own)}, which it does not hold; set that up before it runs"
+            if own
+            else ""
+        )
 
-    def of_kernel(self, execution: Execution, fault: Fault, blamed: Call, real: Callable[[Ref], Any]) -> bool:
+    def of_kernel(
+        self, execution: Execution, fault: Fault, blamed: Call, real: Callable[[Ref], Any]
+    ) -> bool:
         """From the graph that was lowered."""
         template = execution.template
-        nodes = {call.time: node for call, node in zip(execution.calls, template.nodes, strict=True)}
+        nodes = {
+            call.time: node for call, node in zip(execution.calls, template.nodes, strict=True)
+        }
 
         def value_of(node: Any) -> Any:
             if not isinstance(value := template.values.get(node, ()), Ref):
@@ -73,17 +106,31 @@ class Reduction:
         slices = Slices(graph.nodes, value_of, self._compiler, self._settings, backward=False)
         made = {version for call in fault.region for version in call.outputs}
         region = [nodes[call.time] for call in fault.region]
-        region += [n for n, v in template.values.items() if isinstance(v, Ref) and execution.ref(v).version in made]
-        return slices.search([slices.around([nodes[blamed.time]]), slices.around(region)], self._shows)
+        region += [
+            n
+            for n, v in template.values.items()
+            if isinstance(v, Ref) and execution.ref(v).version in made
+        ]
+        return slices.search(
+            [slices.around([nodes[blamed.time]]), slices.around(region)], self._shows
+        )
 
-    def of_capture(self, calls: list[Call], layer: str, modules: Mapping[str, Any], backward: bool) -> bool:
+    def of_capture(
+        self, calls: list[Call], layer: str, modules: Mapping[str, Any], backward: bool
+    ) -> bool:
         """From the user's own ops, the latest graph first."""
-        lines = {(c.place.line.code.co_filename, c.place.line.number) for c in calls if c.place.line}
+        lines = {
+            (c.place.line.code.co_filename, c.place.line.number) for c in calls if c.place.line
+        }
         for capture in reversed(self._captures):
             nodes = list(capture.graph.graph.nodes)
             layers = {node: sources.layer_of(node, ROOT, modules) or ROOT for node in nodes}
             inside = [node for node in nodes if is_within(layers[node], layer)]
-            on_lines = [n for n in nodes if (x := sources.line_of(n)) and (x.code.co_filename, x.number) in lines]
+            on_lines = [
+                n
+                for n in nodes
+                if (x := sources.line_of(n)) and (x.code.co_filename, x.number) in lines
+            ]
             seeds = [each for each in on_lines if each in inside]
             if not (inside := inside or on_lines):
                 continue

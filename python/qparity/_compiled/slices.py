@@ -82,19 +82,34 @@ class Slices:
         def outside(value: Any) -> str:
             if not torch.is_tensor(value):
                 draft.holds_data |= isinstance(value, float) and float(f"{value:.6g}") != value
-                return size(value) if type(value) is int else plain(value, outside if isinstance(value, (list, tuple)) else TORCH.literal)
+                return (
+                    size(value)
+                    if type(value) is int
+                    else plain(
+                        value, outside if isinstance(value, (list, tuple)) else TORCH.literal
+                    )
+                )
             if not tensors.is_dense(value) or tensors.is_wrapper(type(value)):
                 raise Unwritable("a tensor that is sparse, or of a subclass")
-            real, gradient = np.array(tensors.to_array(value)), self._backward and value.requires_grad
-            draft.inputs.append(Input(real, tensors.type_of(value.dtype), str(value.device), gradient))
+            real, gradient = (
+                np.array(tensors.to_array(value)),
+                self._backward and value.requires_grad,
+            )
+            draft.inputs.append(
+                Input(real, tensors.type_of(value.dtype), str(value.device), gradient)
+            )
             return f"x{len(draft.inputs) - 1}"
 
         for node in nodes:
             last = set(nodes).isdisjoint(node.users)
             text, line = _statement(node, operand, last), sources.line_of(node)
-            source = line and f"  # {comment(line.code.co_filename.rpartition('/')[2])}:{line.number}"
+            source = (
+                line and f"  # {comment(line.code.co_filename.rpartition('/')[2])}:{line.number}"
+            )
             draft.reference.statements.append(f"{names[node]} = {text}{source or ''}")
-            draft.draws |= bool(_DRAWING.search(text)) and "False" not in text.partition(",")[2][:16]
+            draft.draws |= (
+                bool(_DRAWING.search(text)) and "False" not in text.partition(",")[2][:16]
+            )
             draft.rounds |= bool(_ROUNDING.search(text))
             if last:
                 value = self._value_of(node)
@@ -113,13 +128,21 @@ def _function_name(target: Any) -> str:
         known = target.namespace in NAMESPACES and "inductor" not in str(target)
         return f"torch.ops.{target}" if known else ""
     name = getattr(target, "__name__", "")
-    for prefix, module in (("operator", operator), ("torch", torch), ("torch.nn.functional", torch.nn.functional)):
+    for prefix, module in (
+        ("operator", operator),
+        ("torch", torch),
+        ("torch.nn.functional", torch.nn.functional),
+    ):
         if name and getattr(module, name, None) is target:
             return f"{prefix}.{name}"
     if isinstance(target, torch._ops.HigherOrderOperator) or not name:
         return ""
     qualified = str(_get_qualified_name(target))
-    return qualified if re.fullmatch(r"torch(\.(?!_?(dynamo|amp|autograd|C\._set))\w+)+", qualified) else ""
+    return (
+        qualified
+        if re.fullmatch(r"torch(\.(?!_?(dynamo|amp|autograd|C\._set))\w+)+", qualified)
+        else ""
+    )
 
 
 def _is_spelled(node: Any) -> bool:
@@ -136,7 +159,11 @@ def _statement(node: Any, operand: Callable[[Any], str], last: bool) -> str:
     args = [size(each) if shaping and type(each) is int else plain(each, operand) for each in given]
     if node.target in (operator.getitem, operator.setitem) and isinstance(node.args[1], tuple):
         args[1] = f"tuple({args[1]})"
-    args += [f"{name}={plain(each, operand)}" for name, each in node.kwargs.items() if name != "_stacklevel"]
+    args += [
+        f"{name}={plain(each, operand)}"
+        for name, each in node.kwargs.items()
+        if name != "_stacklevel"
+    ]
     if node.op == "call_method":
         return f"{args[0]}.{node.target}({', '.join(args[1:])})"
     return f"{_function_name(node.target)}({', '.join(args)})"

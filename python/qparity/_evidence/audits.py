@@ -41,7 +41,9 @@ class Audit:
             verdict.steps = 1
             verdict.note(f"it was found by the check that wrote this dump, in step {first.step}")
             return verdict
-        verdict.reason = check.reason or (self._unseen and f"{self._name} has calls that no oracle saw: {self._unseen}")
+        verdict.reason = check.reason or (
+            self._unseen and f"{self._name} has calls that no oracle saw: {self._unseen}"
+        )
         if not verdict.compared:
             verdict.reason = verdict.reason or f"no oracle knew any call of {self._name}'s"
         if self._examined_steps < check.steps:

@@ -76,7 +76,14 @@ class Keeper:
             scales = _scales(review, rows)
         budget = _IN_MEMORY if journal is None else _DIVERGING if found else _AGREEING
         layers = [each.finding.layer for each in found] + [each.entry.key for each in found]
-        tensors = thinned(rows, scales, bool(found), None if self.everything else budget, layers, journal is not None)
+        tensors = thinned(
+            rows,
+            scales,
+            bool(found),
+            None if self.everything else budget,
+            layers,
+            journal is not None,
+        )
         tensors = [own + more for own, more in zip(tensors, listed, strict=True)]
         if journal is None:
             copies = [[(key, array.copy(), dtype) for key, array, dtype in own] for own in tensors]
@@ -105,7 +112,11 @@ class Keeper:
         if count and count == len(self._modules):
             return []
         self._modules.setdefault(ROOT)
-        kinds = [(path, type(known[path]).__name__) for path in {**self._modules, **known} if path in known]
+        kinds = [
+            (path, type(known[path]).__name__)
+            for path in {**self._modules, **known}
+            if path in known
+        ]
         return [stored_json("modules", kinds)]
 
 

@@ -78,7 +78,11 @@ class Listing:
         if not self._found:
             return 1, call.time
         first = self._found[0]
-        blamed = [each.time for each in (first.blame.calls[role], first.wrong) if each and first.blame.calls[role]]
+        blamed = [
+            each.time
+            for each in (first.blame.calls[role], first.wrong)
+            if each and first.blame.calls[role]
+        ]
         if call.time in blamed:
             return 0, 0
         inside = is_within(self.sides[role].layer(call), first.finding.layer)
@@ -120,21 +124,33 @@ class Listing:
             json["operands"][name][role] = side.key(ref)
         if call.kernel and not side.is_kept(result.version):
             json["inside"] = True
-            json["notes"].append(f"no kernel stores {SIDES[role]}'s value, so it was made again by eager's")
+            json["notes"].append(
+                f"no kernel stores {SIDES[role]}'s value, so it was made again by eager's"
+            )
         elif (compiler := self._review.runs[role].compiler) and compiler.is_unfused(result.version):
             json["inside"] = True
-            json["notes"].append(f"{SIDES[role]}'s value is from its kernel's ops, compiled again unfused")
+            json["notes"].append(
+                f"{SIDES[role]}'s value is from its kernel's ops, compiled again unfused"
+            )
         quantizer = self._stops.parts.get(call)
-        if quantizer is not None and call in quantizer.stages and call is stop.calls[LEADER if stop.calls[LEADER] else FOLLOWER]:
+        if (
+            quantizer is not None
+            and call in quantizer.stages
+            and call is stop.calls[LEADER if stop.calls[LEADER] else FOLLOWER]
+        ):
             given = next((each for each in call.leaves() if isinstance(each, Ref)), None)
-            facts = _facts(quantizer, stop.stage, given and side.read(given), quantizer.scale(side.read))
+            facts = _facts(
+                quantizer, stop.stage, given and side.read(given), quantizer.scale(side.read)
+            )
             json |= facts | {"notes": facts["notes"] + json["notes"]}
 
     def _inside_one_call(self, stop: Stop) -> Iterator[dict[str, Any]]:
         """For a stock quantizer, whose kernel does it all."""
         whole = [self._stops.parts.get(each) if each else None for each in stop.calls]
         whole = [each if each and not each.stages else None for each in whole]
-        insides = [q.inside(side.read) if q else {} for q, side in zip(whole, self.sides, strict=True)]
+        insides = [
+            q.inside(side.read) if q else {} for q, side in zip(whole, self.sides, strict=True)
+        ]
         role = LEADER if insides[LEADER] else FOLLOWER
         for stage in insides[role]:
             quantizer = whole[role]
@@ -142,7 +158,9 @@ class Listing:
             name = f"{stop.layer}/{INNER_NAMES[stage]}"
             taken = sum(each.key.partition("#")[0] == name for each in self._named_inside)
             self._names[name] += 1
-            facts = _facts(quantizer, stage, insides[role]["scale"], quantizer.scale(self.sides[role].read))
+            facts = _facts(
+                quantizer, stage, insides[role]["scale"], quantizer.scale(self.sides[role].read)
+            )
             origin = "from its result" if stage == "round" else "from its operands"
             facts["notes"].append(f"no kernel gives this; it is worked out {origin}")
             yield facts | {
@@ -165,7 +183,9 @@ class Listing:
         for pair in self._review.pairs:
             if pair.point.given and pair.entry.phase != Phase.START:
                 continue
-            json = _tensor_stop(pair.entry) | {"calls": self._numbers(list(map(maker_of, pair.refs)))}
+            json = _tensor_stop(pair.entry) | {
+                "calls": self._numbers(list(map(maker_of, pair.refs)))
+            }
             if (marked := found.pop(pair.entry.key, None)) is not None:
                 number, difference = marked
                 if difference.replayed:
@@ -180,7 +200,10 @@ class Listing:
         for key, entry in entries.items():
             json = _tensor_stop(entry) | {"calls": [None, None]}
             if key in found:
-                json |= {"finding": found[key][0], "calls": self._numbers(found[key][1].blame.calls)}
+                json |= {
+                    "finding": found[key][0],
+                    "calls": self._numbers(found[key][1].blame.calls),
+                }
             yield (math.inf, 0), json
 
     def _other_names(self) -> dict[str, list[str]]:
@@ -204,12 +227,16 @@ class Listing:
                 counts[layer := side.layer(quantizer.rounding)] += 1
                 kind = "" if quantizer.stages else quantizer.rounding.name
                 row = {"layer": layer, "kind": kind, "sides": [{}, {}]}
-                rows.setdefault(numbered(layer, counts[layer]), row)["sides"][role] = _errors(quantizer, side)
+                rows.setdefault(numbered(layer, counts[layer]), row)["sides"][role] = _errors(
+                    quantizer, side
+                )
         return list(rows.values())
 
     def refs(self, role: int) -> dict[str, Ref]:
         """By their keys in the side's dump."""
-        pairs: list[Pair] = [each for each in self._review.pairs if each.fits and not each.transposed]
+        pairs: list[Pair] = [
+            each for each in self._review.pairs if each.fits and not each.transposed
+        ]
         refs = {each.entry.key: each.ref(role) for each in pairs}
         return refs | self.sides[role].refs
 
@@ -233,7 +260,9 @@ def _share_beyond(position: Array, quantizer: Quantizer) -> float:
     return float(beyond.mean()) if beyond.size else 0.0
 
 
-def _facts(quantizer: Quantizer, stage: str, given: Array | None, scale: Array | None) -> dict[str, Any]:
+def _facts(
+    quantizer: Quantizer, stage: str, given: Array | None, scale: Array | None
+) -> dict[str, Any]:
     """What the numbers of a stop inside it do not show. `given` is in units of levels."""
     grid = quantizer.grid
     facts: dict[str, Any] = {"notes": []}
@@ -241,7 +270,9 @@ def _facts(quantizer: Quantizer, stage: str, given: Array | None, scale: Array |
         facts["levels"] = grid.lowest, grid.highest
     if stage == "scale" and scale is not None and scale.size:
         low, high = f"{scale.min():.6g}", f"{scale.max():.6g}"
-        facts["notes"].append(f"the input in units of one level, which is {low}" + f" to {high}" * (low != high))
+        facts["notes"].append(
+            f"the input in units of one level, which is {low}" + f" to {high}" * (low != high)
+        )
     elif stage == "clip" and given is not None and "levels" in facts:
         share = facts["clipped"] = _share_beyond(given, quantizer)
         facts["notes"].append(
@@ -259,9 +290,14 @@ def _errors(quantizer: Quantizer, side: Program) -> dict[str, float]:
     x, y = side.read(grid.input), grid.output and side.result(grid.output)
     if x is not None and y is not None and x.size == y.size > 0:
         x, y = (arrays.numbers(each).ravel() for each in (x, y))
-        figures = {"error": np.sqrt(np.square(y - x).mean()), "signal": np.sqrt(np.square(x).mean())}
+        figures = {
+            "error": np.sqrt(np.square(y - x).mean()),
+            "signal": np.sqrt(np.square(x).mean()),
+        }
     position = None if quantizer.stages else quantizer.inside(side.read).get("scale")
-    clamps = sorted((c for c, stage in quantizer.stages.items() if stage == "clip"), key=lambda c: c.time)
+    clamps = sorted(
+        (c for c, stage in quantizer.stages.items() if stage == "clip"), key=lambda c: c.time
+    )
     if clamps and isinstance(clamps[0].args[0], Ref):
         position = side.read(clamps[0].args[0])
     if position is not None and math.isfinite(grid.highest - grid.lowest):

@@ -62,7 +62,9 @@ class Parting:
         rows = next(replay.replay([list(sizes)], replay.in_float64, stretches.known))
         if not all(map(arrays.is_dense, rows)):
             return None
-        parting = Parting(pair, stretches.roots, nodes, dict(zip(sizes, map(np.array, rows), strict=True)))
+        parting = Parting(
+            pair, stretches.roots, nodes, dict(zip(sizes, map(np.array, rows), strict=True))
+        )
         own, theirs = parting.values(parting.rows, parting.rows)
         gap = arrays.largest(arrays.gap(own, theirs))
         parting.bound = min(4 * FLOAT32_EPSILON * arrays.largest(own), gap / 4)

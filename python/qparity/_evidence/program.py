@@ -39,7 +39,9 @@ class Program:
         self._keys: dict[Any, str] = {}
         self._chosen: set[Call] = set()
         # Where the side went on from the other's value.
-        self._own = {(p.ref.version, p.ref.geometry): p for p in run.points if p.ref and p.own is not None}
+        self._own = {
+            (p.ref.version, p.ref.geometry): p for p in run.points if p.ref and p.own is not None
+        }
 
     def layer(self, call: Call) -> str:
         return self._names.layer(self._role, call.place.layer)
@@ -47,7 +49,9 @@ class Program:
     def is_kept(self, version: Version) -> bool:
         return self._values.is_kept(version)
 
-    def choose(self, rank: Callable[[Call], tuple[int, float]], budget: int, also: list[Version]) -> None:
+    def choose(
+        self, rank: Callable[[Call], tuple[int, float]], budget: int, also: list[Version]
+    ) -> None:
         """The values of as many calls as fit into `budget` bytes, and of any whose rank is 0."""
         wanted: dict[Version, None] = {}
         for call in sorted(self.calls, key=rank):
@@ -163,7 +167,11 @@ def _setting(value: Any) -> Any:
     if value is None or isinstance(value, (bool, int, float, str)):
         return value
     # The text of any other object may hold an address, or data.
-    return str(getattr(value, "name", value if isinstance(value, (tuple, complex)) else type(value).__name__))
+    return str(
+        getattr(
+            value, "name", value if isinstance(value, (tuple, complex)) else type(value).__name__
+        )
+    )
 
 
 class _Files:
@@ -180,6 +188,8 @@ class _Files:
         files = []
         for file, numbers in self._lines.items():
             near = {n + by for n in numbers for by in range(-_LINES_AROUND, _LINES_AROUND + 1)}
-            lines = [(n, text.rstrip()) for n in sorted(near) if (text := linecache.getline(file, n))]
+            lines = [
+                (n, text.rstrip()) for n in sorted(near) if (text := linecache.getline(file, n))
+            ]
             files.append({"name": os.path.basename(file), "lines": lines})
         return files

@@ -79,7 +79,10 @@ def _factor_of(call: Call, size: int) -> tuple[Ref, Ref | float] | None:
     if call.dialect.arithmetic(call) not in ("mul", "div"):
         return None
     a, b = call.args[:2]
-    if not (isinstance(a, Ref) and a.version.size >= size) and call.dialect.arithmetic(call) == "mul":
+    if (
+        not (isinstance(a, Ref) and a.version.size >= size)
+        and call.dialect.arithmetic(call) == "mul"
+    ):
         a, b = b, a
     smaller = isinstance(b, (int, float)) or (isinstance(b, Ref) and b.version.size < size)
     return (a, b) if isinstance(a, Ref) and smaller else None

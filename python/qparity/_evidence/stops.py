@@ -48,7 +48,10 @@ class Stops:
         self.quantizers = list(map(quantizers_in, forward))
         # By call: the quantizer that it is a part of, or all of.
         self.parts: dict[Call, Quantizer] = {
-            call: each for side in self.quantizers for each in side for call in (each.rounding, *each.stages)
+            call: each
+            for side in self.quantizers
+            for each in side
+            for call in (each.rounding, *each.stages)
         }
         # The result in which a call was found wrong, if it has several.
         self._results: dict[Call, Ref] = {}
@@ -59,7 +62,10 @@ class Stops:
         self.all = self._in_order()
         self._stops = {call: stop for stop in self.all for call in stop.calls if call}
         for number, each in reversed(list(enumerate(found))):
-            for role, call in [*enumerate(each.blame.calls), *((r, each.wrong) for r in _ROLES if each.blame.calls[r])]:
+            for role, call in [
+                *enumerate(each.blame.calls),
+                *((r, each.wrong) for r in _ROLES if each.blame.calls[r]),
+            ]:
                 if (stop := self._stop_of(role, call)) is not None:
                     stop.finding, stop.layer = number, each.finding.layer
         self._name()
@@ -77,7 +83,9 @@ class Stops:
         if (theirs := self._results.get(self._twins.get(call))) is not None:  # type: ignore[arg-type]
             at = self._twins[call].outputs.index(theirs.version)
             refs = (ref for _, ref in (*call.made, *call.written))
-            return next((r for r in refs if r.version in call.outputs[at : at + 1]), result_of(call))
+            return next(
+                (r for r in refs if r.version in call.outputs[at : at + 1]), result_of(call)
+            )
         return result_of(call)
 
     def _listed(self, role: int, call: Call | None) -> Call | None:
@@ -94,13 +102,22 @@ class Stops:
             if listed and shown:
                 listed.kernel = shown.kernel
         if own and theirs and found.blame.extra is None and own.place.phase == theirs.place.phase:
-            firsts = [next((x for x in each.leaves() if isinstance(x, Ref)), None) for each in (own, theirs)]
-            if self._are_near(*map(result_of, (own, theirs))) or (own.name == theirs.name and self._are_near(*firsts)):
+            firsts = [
+                next((x for x in each.leaves() if isinstance(x, Ref)), None)
+                for each in (own, theirs)
+            ]
+            if self._are_near(*map(result_of, (own, theirs))) or (
+                own.name == theirs.name and self._are_near(*firsts)
+            ):
                 self._join(own, theirs)
         role, wrong = LEADER if theirs else FOLLOWER, found.wrong
         for _, ref in (*wrong.made, *wrong.written) if wrong and not found.finding.detail else ():
             value, index = self.sides[role].result(ref), found.finding.index
-            if value is not None and index < value.size and value.flat[index] == found.finding.values[0]:
+            if (
+                value is not None
+                and index < value.size
+                and value.flat[index] == found.finding.values[0]
+            ):
                 self._results.setdefault(wrong, ref)  # type: ignore[arg-type]
 
     def _join(self, own: Call, theirs: Call) -> None:
@@ -114,7 +131,11 @@ class Stops:
         for role, side in enumerate(self.sides):
             for call in side.calls:
                 groups[side.layer(call), call.place.phase][role].append(call)
-                if (value := self._graph.made(call.outputs[0])) and value[0].shared and value[0].call:
+                if (
+                    (value := self._graph.made(call.outputs[0]))
+                    and value[0].shared
+                    and value[0].call
+                ):
                     groups[value][role].append(call)
         for identity, (own, theirs) in groups.items():
             for a, b in zip(own, theirs, strict=False) if not isinstance(identity[0], str) else ():
@@ -126,9 +147,13 @@ class Stops:
     def _align_by_op(self, own: list[Call], theirs: list[Call]) -> None:
         # A decomposition may make two calls of one clamp, and the last has the same result.
         own, theirs = own[::-1], theirs[::-1]
-        matcher = difflib.SequenceMatcher(None, [*map(self._token, own)], [*map(self._token, theirs)], False)
+        matcher = difflib.SequenceMatcher(
+            None, [*map(self._token, own)], [*map(self._token, theirs)], False
+        )
         for first, second, count in matcher.get_matching_blocks():
-            for a, b in zip(own[first : first + count], theirs[second : second + count], strict=True):
+            for a, b in zip(
+                own[first : first + count], theirs[second : second + count], strict=True
+            ):
                 if self._stage(a) or self._are_near(result_of(a), result_of(b)):
                     self._join(a, b)
 

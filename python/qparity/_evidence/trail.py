@@ -69,7 +69,11 @@ def _within_a_call(trail: Trail, found: Difference, stops: Stops) -> None:
     assert call is not None and wrong is not None
     result = stops.result(role, wrong)
     shape = result.geometry.shape if result.geometry else ()
-    place = np.unravel_index(found.finding.index, shape) if found.finding.index < math.prod(shape) else None
+    place = (
+        np.unravel_index(found.finding.index, shape)
+        if found.finding.index < math.prod(shape)
+        else None
+    )
     if wrong.time != call.time:
         trail.lines.append(("stored", f"by its kernel as the result of {_site(wrong)}"))
         trail.lines.append(("from", f"{stops.key_of(role, call)}   {call.site().source}".strip()))
@@ -105,7 +109,9 @@ class _Walk:
         nodes = parting.nodes[role]
         itself = (n for n in nodes if n.call and n.call.time == call.time)
         # A forward call may be blamed for its gradient.
-        on_its_line = (n for n in nodes if n.call and n.call.site().source == call.site().source != "")
+        on_its_line = (
+            n for n in nodes if n.call and n.call.site().source == call.site().source != ""
+        )
         self._goal = next(itertools.chain(itself, on_its_line), None)
         # The calls through which its result reaches the pair.
         self._onward = {self._goal}
@@ -186,7 +192,10 @@ class _Walk:
         node = value[0]
         sources = [each for each in node.operands.values() if each[0] in self._onward]
         for others in (mended, {each: _moved(self._rows[each]) for each in sources}):
-            found = [(*_deciding(node, value[1], index, each, self._rows, others[each]), each) for each in sources]
+            found = [
+                (*_deciding(node, value[1], index, each, self._rows, others[each]), each)
+                for each in sources
+            ]
             effect, at, source = max(found, key=lambda each: each[0])
             if effect > 0:
                 return source, at

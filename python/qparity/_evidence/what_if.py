@@ -73,7 +73,9 @@ class WhatIf:
         except _Refused as error:
             return None, False, str(error)
 
-    def _run(self, changes: Sequence[_native.CallChange]) -> tuple[list[dict[str, Array]], bool, str]:
+    def _run(
+        self, changes: Sequence[_native.CallChange]
+    ) -> tuple[list[dict[str, Array]], bool, str]:
         tensors, replays = [], []
         for role in _ROLES:
             own = [each for each in changes if each.sides[role]]
@@ -84,12 +86,22 @@ class WhatIf:
                 calls[call] = _with_argument(calls.get(call, call), each.argument, each.value)
             rows = self._again(role, edits, calls)
             refs = self._refs[role].items()
-            tensors.append({k: arrays.plain(r.view(rows[r.version])) for k, r in refs if k and r.version in rows and r.geometry})
+            tensors.append(
+                {
+                    k: arrays.plain(r.view(rows[r.version]))
+                    for k, r in refs
+                    if k and r.version in rows and r.geometry
+                }
+            )
             replays.append(self._replayed(role, edits, calls, rows))
         if (parting := self._parting) is None:
-            return tensors, False, (
-                "The calls that follow were made again by eager's kernels. That does not tell "
-                "whether the finding would stay."
+            return (
+                tensors,
+                False,
+                (
+                    "The calls that follow were made again by eager's kernels. That does not tell "
+                    "whether the finding would stay."
+                ),
             )
         values = parting.values(*replays)
         for role in _ROLES:
@@ -103,8 +115,14 @@ class WhatIf:
         def ref_of(side: int) -> Ref:
             ref = self._refs[side].get(change.tensor[side])
             if ref is None or ref.version not in self._rows[side]:
-                raise _Refused("no stored call reads or makes that tensor; change an operand of one")
-            if ref.reinterpret or ref.dtype.is_complex or arrays.repeats_elements(ref.view(self._rows[side][ref.version])):
+                raise _Refused(
+                    "no stored call reads or makes that tensor; change an operand of one"
+                )
+            if (
+                ref.reinterpret
+                or ref.dtype.is_complex
+                or arrays.repeats_elements(ref.view(self._rows[side][ref.version]))
+            ):
                 raise _Refused("that tensor is a view whose elements cannot be set one by one")
             return ref
 
@@ -119,7 +137,9 @@ class WhatIf:
         own, other = (theirs.view(each).flat[change.indices] for each in (real, wide))
         return _Edit(ref_of(role), change.indices, (own, other))
 
-    def _again(self, role: int, edits: list[_Edit], calls: dict[Call, Call]) -> dict[Version, Array]:
+    def _again(
+        self, role: int, edits: list[_Edit], calls: dict[Call, Call]
+    ) -> dict[Version, Array]:
         """The rows that change, as far as the calls' other operands are stored."""
         known, rows = self._rows[role], dict[Version, Array]()
         for edit in edits:

@@ -11,10 +11,9 @@ import numpy as np
 
 from qparity import _native
 from qparity._arrays import FLOAT32_EPSILON, Array, is_whole, largest
-from qparity._trace import Examined
 from qparity._paddle import evaluate, ops
 from qparity._paddle.quantizers import FORMULAS
-from qparity._trace import Call, Unreplayable, Version
+from qparity._trace import Call, Examined, Unreplayable, Version
 
 # Operands are moved by this many rounding errors, and a result may be off by that many times as
 # much as it then moves.

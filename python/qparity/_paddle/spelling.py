@@ -56,7 +56,10 @@ class PaddleSpelling:
             function = f"paddle._C_ops.{op.name}"
         else:
             raise Unwritable(f"the op {call.name}")
-        arguments = [*map(text, call.args), *(f"{k}={text(v)}" for k, v in call.kwargs.items() if v is not None)]
+        arguments = [
+            *map(text, call.args),
+            *(f"{k}={text(v)}" for k, v in call.kwargs.items() if v is not None),
+        ]
         results, _ = ops.apply(call, lambda ref: tensors.to_tensor(tensors.content(ref), ref.dtype))
         return f"{function}({', '.join(arguments)})", len(results) > 1
 

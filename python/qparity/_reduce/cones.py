@@ -42,7 +42,9 @@ class Cones:
 
     def _inputs(self, role: int) -> list[Value]:
         read = [value for node in self.nodes(role) for value in node.operands.values()]
-        return [each for each in (*read, self._ends[role].value) if each[0] not in self._inside[role]]
+        return [
+            each for each in (*read, self._ends[role].value) if each[0] not in self._inside[role]
+        ]
 
     def _is_among(self, value: Value, others: list[Value]) -> bool:
         def is_equal(other: Value) -> bool:
@@ -51,7 +53,9 @@ class Cones:
                 return False
             return bool(np.allclose(own, theirs, 2.0**-36, 0, True))
 
-        return value in others or any(is_equal(each) for each in others if _size(each) == _size(value))
+        return value in others or any(
+            is_equal(each) for each in others if _size(each) == _size(value)
+        )
 
     def _way_to(self, value: Value, goals: list[Value], depth: int) -> list[Node] | None:
         """The calls that make it from any of them."""

@@ -30,7 +30,9 @@ def made_up(draft: Draft, sizes: Mapping[int, int], grids: bool) -> Iterator[lis
         )
         if chosen not in seen:
             seen.add(chosen)
-            yield [_finished(draft.spelling, *each) for each in zip(draft.inputs, chosen, strict=True)]
+            yield [
+                _finished(draft.spelling, *each) for each in zip(draft.inputs, chosen, strict=True)
+            ]
 
 
 def _options(spelling: Spelling, given: Input, shape: list[int]) -> tuple[list[str], list[str]]:
@@ -49,7 +51,10 @@ def _options(spelling: Spelling, given: Input, shape: list[int]) -> tuple[list[s
     scaled = [f" * {each:g}" * (each != 1) for each in (usual, 10 * usual, usual / 10)]
     if real.size == 1:
         sign = -1 if real.real.item() < 0 else 1
-        values = [f"{module}.full({shape}, {sign * x:.3g}{'.0' * (f'{sign * x:.3g}'.lstrip('-').isdigit())})" for x in (usual, usual / 10, 0.3 * usual, 2 * usual, 0.5, 1.0)]
+        values = [
+            f"{module}.full({shape}, {sign * x:.3g}{'.0' * (f'{sign * x:.3g}'.lstrip('-').isdigit())})"
+            for x in (usual, usual / 10, 0.3 * usual, 2 * usual, 0.5, 1.0)
+        ]
         return values[:4], values
     smooth = [normal + each for each in scaled] + [uniform + each for each in scaled]
     if (real.real >= 0).all():
@@ -72,11 +77,15 @@ def of_values(spelling: Spelling, given: Input, values: str, shape: list[int]) -
     """`values` is an expression for a flat list."""
     kind = {"f": "float64", "c": "complex128", "b": "bool"}.get(given.real.dtype.kind, "int64")
     tensor = f"{spelling.tensor}({values}, dtype={spelling.module}.{kind}).reshape({shape})"
-    return spelling.cast(tensor, given.dtype.name, given.device) + ".requires_grad_()" * given.gradient
+    return (
+        spelling.cast(tensor, given.dtype.name, given.device) + ".requires_grad_()" * given.gradient
+    )
 
 
 def listed(real: Array, dtype: str) -> str:
     """With the fewest digits that give the same numbers."""
     if real.dtype.kind == "f" and dtype != "float64":
-        return f"[{', '.join(number(float(str(each))) for each in real.astype(np.float32).ravel())}]"
+        return (
+            f"[{', '.join(number(float(str(each))) for each in real.astype(np.float32).ravel())}]"
+        )
     return f"[{', '.join(map(number, real.ravel().tolist()))}]"

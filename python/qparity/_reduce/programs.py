@@ -37,7 +37,9 @@ def _view_of(spelling: Spelling, name: str, own: Array, wanted: Array) -> str | 
     for axes in itertools.permutations(range(own.ndim)) if alike else ():
         if same(own.transpose(axes)):
             return spelling.permuted(name, list(axes))
-    fits = own.ndim <= wanted.ndim and all(a in (1, b) for a, b in zip(own.shape[::-1], wanted.shape[::-1], strict=False))
+    fits = own.ndim <= wanted.ndim and all(
+        a in (1, b) for a, b in zip(own.shape[::-1], wanted.shape[::-1], strict=False)
+    )
     return f"{name}.expand({shape})" if fits and same(np.broadcast_to(own, wanted.shape)) else None
 
 
@@ -54,8 +56,15 @@ class _Inputs:
         if not shared and (rate := drop_rate(version.draw)) is not None:
             # The masks come from the same numbers, so they are equal if the rates are.
             numbers = np.random.RandomState(0).rand(*real.shape)
-            given = Input(np.asarray(numbers), dtype_named("float32"), version.device, made=spelling.module + ".rand({shape})")
-            return spelling.cast(f"({self._add(given, {FOLLOWER, LEADER})} >= {rate:.6g})", ref.dtype.name)
+            given = Input(
+                np.asarray(numbers),
+                dtype_named("float32"),
+                version.device,
+                made=spelling.module + ".rand({shape})",
+            )
+            return spelling.cast(
+                f"({self._add(given, {FOLLOWER, LEADER})} >= {rate:.6g})", ref.dtype.name
+            )
         first = float(str(np.float32(real.flat[0].real))) if real.size else 0.0
         if not (shared or version.observed) and version.origin == Origin.GIVEN:
             if real.dtype.kind == "f" and is_short(first) and (real == real.flat[0]).all():
@@ -66,7 +75,10 @@ class _Inputs:
                 if text := _view_of(spelling, f"x{at}", each.real, real):
                     self.readers[each].update((FOLLOWER, LEADER) if shared else (role,))
                     return text if each.dtype is ref.dtype else spelling.cast(text, ref.dtype.name)
-        return self._add(Input(np.array(real), ref.dtype, version.device), {FOLLOWER, LEADER} if shared else {role})
+        return self._add(
+            Input(np.array(real), ref.dtype, version.device),
+            {FOLLOWER, LEADER} if shared else {role},
+        )
 
     def _add(self, given: Input, readers: set[int]) -> str:
         alike = (e for e in self.all if given.made and e.made and e.real.shape == given.real.shape)
@@ -94,7 +106,9 @@ class _Writer:
             return text if own.dtype is ref.dtype else self._spelling.cast(text, ref.dtype.name)
         raise Unwritable("a slice of a result")
 
-    def add(self, call: Call, read: Callable[[Version], Any], made: Callable[[Version], Any]) -> None:
+    def add(
+        self, call: Call, read: Callable[[Version], Any], made: Callable[[Version], Any]
+    ) -> None:
         """`read` and `made` give what tells the value of an operand and of a result."""
         spelling, copies = self._spelling, {}
         for before, after in spelling.changed(call):
@@ -111,7 +125,9 @@ class _Writer:
         results = [(at, ref) for at, ref in call.made if at >= 0]
         name = f"y{next(self._count)}"
         source = call.site().source
-        self.statements.append(f"{name} = " * bool(results) + text + f"  # {comment(source)}" * bool(source))
+        self.statements.append(
+            f"{name} = " * bool(results) + text + f"  # {comment(source)}" * bool(source)
+        )
         for at, ref in results:
             self._made[made(ref.version)] = name + f"[{at}]" * several, ref
 

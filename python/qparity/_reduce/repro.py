@@ -32,7 +32,9 @@ def reduced(review: Review, listing: Listing | None, stale: bool) -> dict[str, A
     if listing is None:
         return _none("the sides start from different values, and no call is to blame")
     if stale:
-        return _none("the model has changed since to_static cached its program, which no trace of calls can replay")
+        return _none(
+            "the model has changed since to_static cached its program, which no trace of calls can replay"
+        )
     if why := _NO_TRACE.get(found.finding.compiler_pass):
         return _none(why)
     role, _ = blamed(found)
@@ -59,23 +61,34 @@ def reduced(review: Review, listing: Listing | None, stale: bool) -> dict[str, A
     best.draft.remarks += filter(None, [note and note[0].upper() + note[1:] + "."])
     size = f"{counted(best.draft.ops(), 'op')} on {counted(best.numbers(), 'number')}"
     whose = "taken from the check" if best.holds_data() else "none of them yours"
-    return {"script": best.text(), "holds_data": best.holds_data(), "size": f"{size}, {whose}", "note": note}
+    return {
+        "script": best.text(),
+        "holds_data": best.holds_data(),
+        "size": f"{size}, {whose}",
+        "note": note,
+    }
 
 
 def _none(why: str) -> dict[str, Any]:
     return {"script": "", "holds_data": False, "note": why}
 
 
-def _search(search: Search, review: Review, listing: Listing, found: Difference, stack: contextlib.ExitStack) -> str:
+def _search(
+    search: Search, review: Review, listing: Listing, found: Difference, stack: contextlib.ExitStack
+) -> str:
     """Gives what the script's reader has to know."""
     role, _ = blamed(found)
     stepper = review.steppers[role]
     compilers = [each.compiler for each in (review.runs[role], review.runs[1 - role])]
     if found.finding.compiler_pass and (compiler := next(filter(None, compilers), None)):
         calls, real = [*filter(None, found.blame.calls)], listing.sides[role].value
-        return stack.enter_context(compiler.reducing(found.finding, found.wrong, calls, real, search.shows))
+        return stack.enter_context(
+            compiler.reducing(found.finding, found.wrong, calls, real, search.shows)
+        )
     if found.wrong is not None:
-        search.shows(programs.against_float64(found.wrong, stepper.spelling, listing.sides[role].read))
+        search.shows(
+            programs.against_float64(found.wrong, stepper.spelling, listing.sides[role].read)
+        )
         return ""
     parting = listing.partings[0]
     ends = parting and parting.cut
@@ -86,7 +99,9 @@ def _search(search: Search, review: Review, listing: Listing, found: Difference,
         parting = pair and Parting.of(review.graph, pair, _MOST_NUMBERS, by_value=False)
         ends = None
     if parting is not None:
-        own, theirs = (End(parting.roots[each], parting.pair.ref(each)) for each in (FOLLOWER, LEADER))
+        own, theirs = (
+            End(parting.roots[each], parting.pair.ref(each)) for each in (FOLLOWER, LEADER)
+        )
         leaks = any(run.leaks for run in review.runs)
         search.shows(programs.two_programs(parting, ends or (own, theirs), stepper, leaks))
     return ""

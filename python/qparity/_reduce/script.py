@@ -103,7 +103,11 @@ class Draft:
         """Of the largest element: well above what sound kernels differ by."""
         code = " ".join(each for _, body in self.bodies() for each in body.statements)
         epsilons = [each.dtype.eps for each in self.inputs if each.dtype.itemsize > 1]
-        epsilons += [eps for name, eps in (("bfloat16", 2**-7), (".float16", 2**-10)) if name in code and self.compiles]
+        epsilons += [
+            eps
+            for name, eps in (("bfloat16", 2**-7), (".float16", 2**-10))
+            if name in code and self.compiles
+        ]
         coarsest = max([2.0**-23, *epsilons])
         return float(f"{coarsest * (4 if coarsest > 2**-23 else 8 if self.exact else 64):.0e}")
 
@@ -120,7 +124,11 @@ class Draft:
         code = "\n".join(line for block in blocks for line in block)
         head = [f"# {MARK}. It exits with 1 while the fault is there, and with 0 once it is gone."]
         head += [f"# {comment(each)}" for each in self.remarks]
-        head += ["import operator"] * ("operator." in code) + ["import sys", f"import {module}", *self.settings]
+        head += ["import operator"] * ("operator." in code) + [
+            "import sys",
+            f"import {module}",
+            *self.settings,
+        ]
         outcome = ["return function(*given)" + " + given" * self.compiles]
         if self.backward:
             outcome = [
@@ -132,20 +140,26 @@ class Draft:
         widened = ", ".join(spelling.cast(name, "float64") + ".flatten()" for name in "ab")
         tail = [
             f"def inputs():\n    return [{', '.join(inputs)}]",
-            "\n    ".join(["def results(function):", f"{spelling.seed}(0)", "given = inputs()", *outcome]),
-            "\n    ".join([
-                "def differs(a, b):",
-                f"unlike = {'a.dtype != b.dtype or a.shape != b.shape' if self.compiles else 'a.flatten().shape != b.flatten().shape'}",
-                f"a, b = {widened}",
-                f"allowed = {self.tolerance():g} * float({module}.nan_to_num(a, 0.0, 0.0, 0.0).abs().max())",
-                f"return unlike or not {module}.allclose(a, b, 0.0, allowed, True)",
-            ]),
-            "\n    ".join([
-                'if __name__ == "__main__":',
-                "wrong = [(a, b) for a, b in zip(results(reference), results(candidate)) if differs(a, b)]",
-                'print("reference {}\\ncandidate {}".format(*wrong[0]) if wrong else "they agree")',
-                "sys.exit(1 if wrong else 0)",
-            ]),
+            "\n    ".join(
+                ["def results(function):", f"{spelling.seed}(0)", "given = inputs()", *outcome]
+            ),
+            "\n    ".join(
+                [
+                    "def differs(a, b):",
+                    f"unlike = {'a.dtype != b.dtype or a.shape != b.shape' if self.compiles else 'a.flatten().shape != b.flatten().shape'}",
+                    f"a, b = {widened}",
+                    f"allowed = {self.tolerance():g} * float({module}.nan_to_num(a, 0.0, 0.0, 0.0).abs().max())",
+                    f"return unlike or not {module}.allclose(a, b, 0.0, allowed, True)",
+                ]
+            ),
+            "\n    ".join(
+                [
+                    'if __name__ == "__main__":',
+                    "wrong = [(a, b) for a, b in zip(results(reference), results(candidate)) if differs(a, b)]",
+                    'print("reference {}\\ncandidate {}".format(*wrong[0]) if wrong else "they agree")',
+                    "sys.exit(1 if wrong else 0)",
+                ]
+            ),
         ]
         parts = [head, spelling.helpers(code), *blocks]
         text = "\n\n".join(["\n".join(each) for each in parts if each] + tail) + "\n"

@@ -40,7 +40,9 @@ class Found:
         return self.expressions is None or self.draft.holds_data
 
     def text(self) -> str:
-        spelled = self.expressions or _with_values(self.draft, self.sizes, lambda _, real, dtype: inputs.listed(real, dtype))
+        spelled = self.expressions or _with_values(
+            self.draft, self.sizes, lambda _, real, dtype: inputs.listed(real, dtype)
+        )
         return self.draft.text(spelled, self.sizes)
 
 
@@ -48,23 +50,33 @@ def _cropped(real: Array, sizes: Mapping[int, int]) -> Array:
     return real[(..., *(slice(sizes.get(each, each)) for each in real.shape))]
 
 
-def _with_values(draft: Draft, sizes: Mapping[int, int], spell: Callable[[int, Array, str], str]) -> list[str]:
+def _with_values(
+    draft: Draft, sizes: Mapping[int, int], spell: Callable[[int, Array, str], str]
+) -> list[str]:
     found = []
     for at, each in enumerate(draft.inputs):
         real = _cropped(each.real, sizes)
-        found.append(inputs.of_values(draft.spelling, each, spell(at, real, each.dtype.name), list(real.shape)))
+        found.append(
+            inputs.of_values(
+                draft.spelling, each, spell(at, real, each.dtype.name), list(real.shape)
+            )
+        )
     return found
 
 
 class _Trial:
     """The script's own functions, on one set of inputs after another."""
 
-    def __init__(self, draft: Draft, sizes: Mapping[int, int], to_array: Callable[[Any], Array]) -> None:
+    def __init__(
+        self, draft: Draft, sizes: Mapping[int, int], to_array: Callable[[Any], Array]
+    ) -> None:
         self._draft, self._to_array = draft, to_array
         self.real = _with_values(draft, sizes, lambda at, *_: f"real[{at}]")
         self._names: dict[str, Any] = {}
         self._compiles = True
-        self._names["real"] = [np.array(_cropped(each.real, sizes)).ravel() for each in draft.inputs]
+        self._names["real"] = [
+            np.array(_cropped(each.real, sizes)).ravel() for each in draft.inputs
+        ]
         # The text is ours: it has no name or text of the user's outside comments and literals.
         text = draft.text(self.real, sizes)
         # Dynamo wraps a function that has no source in one whose cache the user's models share.
@@ -74,7 +86,9 @@ class _Trial:
     def _results(self, side: str, expressions: list[str], seed: int = 0) -> list[Any] | None:
         """None if it raises, as it does for sizes or values that an op refuses."""
         reseed = f"{self._draft.spelling.seed}({seed})"
-        self._names["inputs"] = eval(f"lambda: ({reseed}, [{', '.join(expressions)}])[1]", self._names)
+        self._names["inputs"] = eval(
+            f"lambda: ({reseed}, [{', '.join(expressions)}])[1]", self._names
+        )
         try:
             return list(self._names["results"](self._names[side]))
         except Exception:
@@ -101,13 +115,17 @@ class _Trial:
             return True
         spelling = self._draft.spelling
         wide = [
-            spelling.cast(f"({text}).detach()", "float64") + ".requires_grad_()" * given.gradient if given.dtype.is_floating_point else text
+            spelling.cast(f"({text}).detach()", "float64") + ".requires_grad_()" * given.gradient
+            if given.dtype.is_floating_point
+            else text
             for given, text in zip(self._draft.inputs, expressions, strict=True)
         ]
         pairs = zip(own, self._results("reference", wide) or (), strict=False)
         share = self._draft.tolerance() / 2
         values = ((self._to_array(a) * 1.0, self._to_array(b) * 1.0) for a, b in pairs)
-        return all(np.abs(a - b).max(initial=0) <= share * np.abs(b).max(initial=0) for a, b in values)
+        return all(
+            np.abs(a - b).max(initial=0) <= share * np.abs(b).max(initial=0) for a, b in values
+        )
 
 
 class Search:
@@ -139,7 +157,11 @@ class Search:
         grids = not draft.compiles or draft.ops() == 1
         for expressions in inputs.made_up(draft, sizes, grids):
             # A near-tie that has flipped does not do so again with other values.
-            if trial.wrong(expressions) and trial.wrong(expressions, 1) and trial.is_sound(expressions):
+            if (
+                trial.wrong(expressions)
+                and trial.wrong(expressions, 1)
+                and trial.is_sound(expressions)
+            ):
                 return Found(draft, sizes, expressions)
         return None
 
@@ -152,8 +174,14 @@ class Search:
         apart = np.nan_to_num(np.abs(own - theirs), nan=math.inf)
         element = np.unravel_index(apart.argmax(), own.shape)
         # A few elements behind several compiled ops may be flips, and no part of the fault.
-        flips = draft.compiles and draft.ops() > 1 and 16 * (apart > apart.max() / 64).sum() < apart.size
-        return None if flips and draft.rounds else Found(draft, sizes, None, tuple(map(int, element)))
+        flips = (
+            draft.compiles
+            and draft.ops() > 1
+            and 16 * (apart > apart.max() / 64).sum() < apart.size
+        )
+        return (
+            None if flips and draft.rounds else Found(draft, sizes, None, tuple(map(int, element)))
+        )
 
     def shrink(self) -> Found | None:
         """Its tensors. None if it is too long to be of use."""
@@ -177,7 +205,9 @@ class Search:
             sizes = every if self._runs(draft, every) else {}
             # Where one size is the product of others, as many as can shrink alone.
             for each in () if sizes else every:
-                sizes = sizes | {each: longest} if self._runs(draft, sizes | {each: longest}) else sizes
+                sizes = (
+                    sizes | {each: longest} if self._runs(draft, sizes | {each: longest}) else sizes
+                )
             if sizes:
                 yield draft, sizes
             if longest == _LONGEST_AXES[1] and (fewer := _fewer_examples(draft)) is not None:
@@ -194,7 +224,9 @@ def _fewer_examples(draft: Draft) -> Draft | None:
         return None
     first = (slice(1),) * len(leading)
     cut = [
-        dataclasses.replace(each, real=each.real[first]) if each.real.shape[:-2] == leading else each
+        dataclasses.replace(each, real=each.real[first])
+        if each.real.shape[:-2] == leading
+        else each
         for each in draft.inputs
     ]
     return dataclasses.replace(draft, inputs=cut)

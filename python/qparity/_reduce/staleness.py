@@ -26,5 +26,7 @@ class Staleness:
             calls[call.place.layer].append((call.name, call.numbers()))
         first = self._first.setdefault(programs, calls)
         role = int(eager is review.runs[1])
-        layers = (review.names.pairing.path_on(role, each.finding.layer) for each in review.found[:1])
+        layers = (
+            review.names.pairing.path_on(role, each.finding.layer) for each in review.found[:1]
+        )
         return any(first.get(each) != calls.get(each) for each in layers)
