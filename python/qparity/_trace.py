@@ -248,8 +248,8 @@ class Dialect(Protocol):
         """If it is a whole fake quantizer."""
 
     def arithmetic(self, call: Call) -> str:
-        """ "mul" or "div" if it is that of its first two arguments; "keep" for any other op that may
-        stand between a quantizer's rounding and its scalings; or else empty."""
+        """Gives "mul" or "div" if it is that of its first two arguments; "keep" for another op that
+        may stand between a quantizer's rounding and its scalings; or else empty."""
 
     def has_limits(self, call: Call) -> bool:
         """Whether it clamps to its numbers, or compares with them."""

@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -259,3 +261,15 @@ def test_the_verdict_needs_no_script(browser, diverged):
         assert not one(browser, "#map").is_displayed()
     finally:
         browser.execute_cdp_cmd("Emulation.setScriptExecutionDisabled", {"value": False})
+
+
+def test_a_check_from_python_shows_its_calls_and_its_tree(browser, report, tmp_path):
+    sample = Path(__file__).resolve().parents[2] / "fixtures/samples/check_v2"
+    browser.get(report(shutil.copytree(sample, tmp_path / "check")))
+    assert all("F.avg_pool2d(x, 3, 2" in each for each in texts(browser, "#calls mark"))
+    assert len(texts(browser, "#calls mark")) == 2
+    assert "aten.avg_pool2d_backward" in one(browser, "#calls tr.blamed").text
+    assert texts(browser, "#tree button") == ["(model)", "conv", "down", "quant", "fc"]
+    assert texts(browser, "#tree .origin button") == ["down"]
+    browser.find_elements(By.CSS_SELECTOR, "#tree button")[3].click()
+    assert one(browser, "#place").text == "quant, step 0 (train)"

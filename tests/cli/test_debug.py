@@ -399,7 +399,7 @@ def test_a_replay_that_differs_from_the_dumps_says_so(fresh):
     assert "the replay differs from the dumps" in flat(fresh("run --step 2")[0])
 
 
-def test_dumps_without_a_graph_are_stepped_through_as_written(qparity):
+def test_dumps_without_calls_are_stepped_through_as_written(qparity):
     (qparity.folder / "run").mkdir()
     for side in ("reference", "candidate"):
         with h5py.File(qparity.folder / "run" / f"{side}.h5", "w", track_order=True) as dump:
@@ -411,10 +411,10 @@ def test_dumps_without_a_graph_are_stepped_through_as_written(qparity):
     opening, why, back, *_ = debug("run", "why", "back", "list", "take reference", errors=2)
     assert place(opening) == (1, "net.1", "forward")
     assert row(opening, "worst [1]")[:2] == [2, 3]
-    assert "hold no graph" in opening
+    assert "hold no calls" in opening
     assert "is the first tensor of this step to diverge" in flat(why)
     assert place(back) == (1, "net.0", "forward")
-    assert debug.errors.count("needs the model's graph") == 2
+    assert debug.errors.count("needs the step's calls") == 2
 
 
 TYPOS = {

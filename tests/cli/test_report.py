@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 SMALL = "fixtures/faults/scenarios/small.toml"
-FUSED, EQUAL, WITHIN, UNJUDGED, ACCEPTED, OVER, MISMATCHED, WRONG = "abcdefgh"
+FUSED, EQUAL, WITHIN, UNJUDGED, FOLLOWS, ACCEPTED, OVER, MISMATCHED, WRONG = "abcdefghi"
 
 
 class Page:
@@ -173,3 +173,10 @@ def test_it_replaces_a_report_and_no_other_file(shared_qparity, diverged):
     assert "did not write it" in shared_qparity("report", "run", "-o", dump, code=2).stderr
     assert dump.read_bytes() == before
     assert "cannot write" in shared_qparity("report", "run", "-o", dump / "x.html", code=2).stderr
+
+
+def test_a_check_from_python_has_its_modules_in_running_order(qparity, root):
+    page = Page(qparity, root / "fixtures/samples/check_v2")
+    assert [path for path, _ in page.data["modules"]] == ["(model)", "conv", "down", "quant", "fc"]
+    assert page.standings("down/avg_pool2d_backward") == OVER
+    assert "quant/scale" in page.series and "would have shown" in page.text

@@ -1,5 +1,6 @@
 add_library(fuzz_targets STATIC)
-qparity_sources(fuzz_targets target.cc arrays.cc debugger.cc dump_index.cc onnx.cc scenario.cc)
+qparity_sources(fuzz_targets target.cc arrays.cc calls.cc debugger.cc dump_index.cc onnx.cc
+  scenario.cc)
 target_link_libraries(fuzz_targets
   PUBLIC qparity_harness PRIVATE HDF5::HDF5 ZLIB::ZLIB qparity_onnx)
 

@@ -49,6 +49,7 @@ INSTANTIATE_TEST_SUITE_P(Each, Reader,
                                                                         {"safetensors", 1000},
                                                                         {"dump_index", 100},
                                                                         {"onnx", 1000},
+                                                                        {"calls", 40},
                                                                         {"debugger", 60}}),
                          [](const auto& info) { return info.param.first; });
 

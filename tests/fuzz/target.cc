@@ -17,6 +17,7 @@ const std::map<std::string, Target>& Targets() {
                                                         {"safetensors", SafetensorsTarget()},
                                                         {"dump_index", DumpIndexTarget()},
                                                         {"onnx", OnnxTarget()},
+                                                        {"calls", CallsTarget()},
                                                         {"debugger", DebuggerTarget()}};
   return targets;
 }

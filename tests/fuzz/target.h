@@ -36,6 +36,7 @@ Target NpyTarget();
 Target SafetensorsTarget();
 Target DumpIndexTarget();
 Target OnnxTarget();
+Target CallsTarget();
 Target DebuggerTarget();
 
 // The process's own folder. Nothing is written anywhere else.

@@ -206,13 +206,13 @@ def test_a_layer_name_stays_text_in_a_notebook():
     assert "<b>" not in page
 
 
-def test_the_debugger_steps_through_a_check_and_says_what_needs_a_graph(tmp_path):
+def test_the_debugger_steps_through_a_check_and_says_where_what_ifs_work(tmp_path):
     reference, candidate = twins()
     candidate.fc1.input_quant.rate = 0.99
     check(reference, candidate, out=tmp_path)
     done = subprocess.run(
         [sys.executable, "-m", "qparity", "debug", tmp_path],
-        input=f"save {tmp_path}/state.npy\nlist\n",
+        input=f"save {tmp_path}/state.npy\nset state = 1\n",
         capture_output=True,
         text=True,
     )
@@ -221,7 +221,7 @@ def test_the_debugger_steps_through_a_check_and_says_what_needs_a_graph(tmp_path
     assert "behaves as if rate were 0.99" in done.stdout
     assert np.load(tmp_path / "state.reference.npy") == np.float32(1.9)
     assert np.load(tmp_path / "state.candidate.npy") == np.float32(1.99)
-    assert "the op list needs the model's graph" in done.stderr
+    assert "result.debug()" in done.stderr
 
 
 def test_a_check_replaces_only_its_own_verdict(tmp_path):

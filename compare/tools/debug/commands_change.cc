@@ -146,10 +146,19 @@ CallChange ChangeToElements(const Frame& frame, const Operand& operand, const Bo
           .indices = operand.selection.indices};
 }
 
+// At the tensor of a finding, an argument is that of the call to blame.
+const Stop& CallMeant(const Frame& frame, const Stop& here) {
+  if (here.listed == nullptr || here.is_call() || here.listed->finding == calls::kNone) return here;
+  for (const Stop& each : frame.stops()) {
+    if (each.is_call() && each.listed->finding == here.listed->finding) return each;
+  }
+  return here;
+}
+
 Text SetInCalls(Workspace& workspace, const Both<bool>& sides, const std::string& name,
                 const absl::StatusOr<Operand>& operand, const std::string& value) {
   const Frame& frame = workspace.frame();
-  const Stop& stop = workspace.cursor.stop();
+  const Stop& stop = CallMeant(frame, workspace.cursor.stop());
   CallChange change = operand.ok() ? ChangeToElements(frame, *operand, sides)
                                    : CallChange{.sides = sides, .argument = name};
   for (const int side : {kFollower, kLeader}) {
@@ -294,12 +303,12 @@ std::vector<Command> ChangeCommands() {
        .summary = "Change a tensor or an attribute, and run this step again",
        .details = "A tensor changes in this step, and an attribute from this step on. Without a "
                   "side both change, and the referee follows the new attribute. `continue` then "
-                  "runs on, even beyond the end of the dumps, which are never changed.",
+                  "runs on, even beyond the end of the dumps, which are never changed. "
+                  "In result.debug(), NAME may be an argument of the call: set candidate max = 7.",
        .examples = {{"set static scale = 7.5", "One side's value"},
                     {"set fc1/weight[0, :] = 0", "Some elements, on both sides"},
                     {"set static fc1.input_quant/rate = 0.99", "One side's attribute"},
-                    {"set optimizer/weight_decay = 0", "The optimizer's"},
-                    {"set candidate max = 7", "From Python: an argument of the current call"}},
+                    {"set optimizer/weight_decay = 0", "The optimizer's"}},
        .names = Command::Names::kTensors,
        .run = Set},
       {.name = "take",

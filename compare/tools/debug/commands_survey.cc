@@ -120,10 +120,9 @@ std::vector<Command> SurveyCommands() {
        .arguments = "[LINE|all|source|program|kernel]",
        .most_words = 1,
        .summary = "Show the source, the static program or the generated kernel",
-       .details = "Our own engines have only the program.",
-       .examples = {{"list", "Around the current line"},
-                    {"list all", "The whole step"},
-                    {"list kernel", "All of the code that the compiler generated for this call"}},
+       .details = "`list kernel` shows all of the code that the compiler generated for this call. "
+                  "Our own engines have only the program.",
+       .examples = {{"list", "Around the current line"}, {"list all", "The whole step"}},
        .keywords = {"all", "source", "program", "kernel"},
        .run = List},
       {.name = "frame",

@@ -123,6 +123,8 @@ std::pair<Style, std::string> Standing(Frame& frame, const Values& values) {
     if (at.is_call() && !finding.judged_alone) return {Style::kBad, "DIVERGES: it starts here"};
     const char* what = finding.judged_alone ? "DIVERGES from float64" : "DIVERGES from the referee";
     if (finding.kind != Finding::Kind::kAudit) what = "DIVERGES";
+    // The count is the check's.
+    if (at.listed != nullptr && frame.Changed(values.key)) return {Style::kBad, what};
     return {Style::kBad, what + InElements(finding.differing, finding.size)};
   }
   for (const int side : {kLeader, kFollower}) {

@@ -69,6 +69,17 @@ void Measure(ComparedTensor& tensor, Tolerance tolerance, const Rules& rules) {
   }
 }
 
+// Within a step of a user's model a difference spreads, and only a finding is a fault of its own.
+void MarkFollowers(ComparedStep& step) {
+  if (step.listing == nullptr) return;
+  for (ComparedTensor& tensor : step.tensors) {
+    const auto names_it = [&](const Finding& each) { return each.tensor == tensor.entry.key; };
+    if (tensor.standing == Standing::kOver && absl::c_none_of(step.listing->findings, names_it)) {
+      tensor.standing = Standing::kFollows;
+    }
+  }
+}
+
 }  // namespace
 
 void ComparedTensor::Take(int side, ExactTensor tensor) {
@@ -133,6 +144,7 @@ absl::StatusOr<ComparedStep> Comparer::Stored(const StepContext& context) const 
     const Finding* finding = run_.StoredFinding();
     if (!plain && finding != nullptr && finding->step == context.step) {
       QP_ASSIGN_OR_RETURN(step.listing, calls::ReadListing(run_.dumps, context.step));
+      MarkFollowers(step);
       QP_RETURN_IF_ERROR(AddWrongCall(step));
     }
   }

@@ -17,10 +17,11 @@ enum class Standing : char {
   kEqual = 'b',       // in every element
   kWithin = 'c',      // its tolerance
   kUnjudged = 'd',    // it differs, and no tolerance is known
-  kAccepted = 'e',    // it differs, and a rule accepts that
-  kOver = 'f',        // its tolerance
-  kMismatched = 'g',  // one side lacks it, or has another shape
-  kWrong = 'h',       // the sides agree with each other and not with the referee
+  kFollows = 'e',     // it differs in the finding's step, after the finding
+  kAccepted = 'f',    // it differs, and a rule accepts that
+  kOver = 'g',        // its tolerance
+  kMismatched = 'h',  // one side lacks it, or has another shape
+  kWrong = 'i',       // the sides agree with each other and not with the referee
 };
 
 struct ComparedTensor {

@@ -79,11 +79,8 @@ class Reduction:
             and not str(getattr(each, "__module__", "")).startswith(("torch", "functools"))
         )
         own += [f"your lowering of {op}" for op in foreign][:2]
-        return (
-            f"it was tried with {' and '.join(own)}, which it does not hold; set that up before it runs"
-            if own
-            else ""
-        )
+        needs = " and ".join(own)
+        return needs and f"it needs {needs}, which it does not hold; set that up before it runs"
 
     def of_kernel(
         self, execution: Execution, fault: Fault, blamed: Call, real: Callable[[Ref], Any]

@@ -45,7 +45,7 @@ class Slices:
         return [each for each in self.nodes if each in found]
 
     def search(self, choices: Iterable[list[Any]], shows: Callable[[Draft], bool]) -> bool:
-        """Takes the first choice that shows the fault, and cuts off as much of its ends as it can."""
+        """Takes the first choice that shows the fault, and cuts off what it can of its ends."""
 
         def holds(nodes: list[Any]) -> bool:
             key = tuple(nodes)

@@ -37,7 +37,7 @@ Timed = tuple[tuple[float, float], dict[str, Any]]
 
 class Listing:
     def __init__(self, review: Review, others: list[Entry], budget: int) -> None:
-        """`others` are the stored tensors that are no pair's. `budget` is in bytes for each side."""
+        """`others` are the stored tensors that are no pair's. `budget` is each side's bytes."""
         self._review, self._others, self._found = review, others, review.found
         self.partings = [self._parting(each, budget // 4) for each in self._found[:_MOST_FOLLOWED]]
         self.sides = [Program(role, run, review.names) for role, run in enumerate(review.runs)]
@@ -190,7 +190,9 @@ class Listing:
                 number, difference = marked
                 if difference.replayed:
                     yield (pair.moment, math.inf), json
-                    note = f"both sides' calls were made again in float64; {json['key']} has their real values"
+                    note = (
+                        f"the calls were made again in float64; {json['key']} has the real values"
+                    )
                     json = json | {"key": replayed_key(json["key"]), "notes": [note]}
                 layer = json["layer"] if number in blamed else difference.finding.layer
                 json = json | {"finding": number, "layer": layer}

@@ -56,7 +56,12 @@ def trail_of(found: Difference, parting: Parting | None, stops: Stops) -> Trail:
         _within_a_call(trail, found, stops)
     elif parting is None or not _Walk(parting, stops, role, call, trail).follow(finding.index):
         trail.lines.append(("from", f"{stops.key_of(role, call)}   {_site(call)}".strip()))
-        trail.lines.append(("because", "that call is to blame; the element was not followed to it"))
+        words = "that call is to blame"
+        if finding.probe:
+            words += "; the input is a probe's, and the step's own values do not show it"
+        elif not finding.detail:
+            words += "; the element was not followed to it"
+        trail.lines.append(("because", words))
     return trail
 
 
@@ -84,7 +89,8 @@ def _within_a_call(trail: Trail, found: Difference, stops: Stops) -> None:
 
 def _operands(call: Call, operand: Operand, shape: Any, place: Any) -> list[tuple[str, str]]:
     lines = []
-    for name, ref in call.dialect.named(call).items():
+    named = call.dialect.named(call).items()
+    for name, ref in sorted(named, key=lambda each: not isinstance(each[1], Ref)):
         value, shared = operand(ref) if isinstance(ref, Ref) else (None, False)
         if isinstance(ref, (int, float)) and not isinstance(ref, bool):
             lines.append(f"{name} = {ref:.9g}")

@@ -22,6 +22,10 @@ from qparity._pairing import FOLLOWER, LEADER
 from qparity._trace import Call, Ref, Version
 
 _ROLES = FOLLOWER, LEADER
+_UNTOLD = (
+    "The calls that follow were made again by eager's kernels. That does not tell whether the "
+    "finding would stay."
+)
 
 
 class _Refused(Exception):
@@ -95,21 +99,14 @@ class WhatIf:
             )
             replays.append(self._replayed(role, edits, calls, rows))
         if (parting := self._parting) is None:
-            return (
-                tensors,
-                False,
-                (
-                    "The calls that follow were made again by eager's kernels. That does not tell "
-                    "whether the finding would stay."
-                ),
-            )
+            return tensors, False, _UNTOLD
         values = parting.values(*replays)
         for role in _ROLES:
             tensors[role][replayed_key(parting.pair.entry.key)] = arrays.plain(values[role])
         if (left := parting.mismatch(*replays)) is None:
             return tensors, True, f"The sides agree in {self._tensor} now."
-        words = f"The sides still differ in {self._tensor}, in {left.differing} of {values[0].size} elements."
-        return tensors, False, words
+        share = f"{left.differing} of {values[0].size} elements"
+        return tensors, False, f"The sides still differ in {self._tensor}, in {share}."
 
     def _edit(self, role: int, change: _native.CallChange) -> _Edit:
         def ref_of(side: int) -> Ref:

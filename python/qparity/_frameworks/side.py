@@ -259,8 +259,8 @@ class Side(abc.ABC):
 
     def take(self, batch: Any, source: Side, cast: bool) -> Any:
         """A private copy of some of a batch. `cast` gives floats the type of the parameters."""
-        floats = (each for each in self.tensors().values() if self.epsilon(each) > 0)
-        like = next(floats, None) if cast else None
+        own = self.tensors().values() if cast else ()
+        like = next((each for each in own if self.epsilon(each) > 0), None)
 
         def convert(_: str, value: Any) -> Any:
             if isinstance(value, np.ndarray):

@@ -74,7 +74,8 @@ class PaddleSpelling:
         inner, several = self.call(forward, lambda value: names.get(id(value)) or text(value))
         inner = f"[{inner}[at] for at in {list(ends)}]" if several else inner
         given = text(call.args[: len(ends)])
-        return f"gradients(lambda {', '.join(names.values())}: {inner}, {text(tuple(operands))}, {given})"
+        function = f"lambda {', '.join(names.values())}: {inner}"
+        return f"gradients({function}, {text(tuple(operands))}, {given})"
 
     def changed(self, call: Call) -> list[tuple[Ref, Ref]]:
         return [(ops.refs_in(call)[-1 - at], ref) for at, ref in call.made if at < 0]

@@ -21,6 +21,9 @@ def shape_of(given: Input, sizes: Mapping[int, int]) -> list[int]:
 def made_up(draft: Draft, sizes: Mapping[int, int], grids: bool) -> Iterator[list[str]]:
     """One set after another, the likeliest first. With `grids`, also values that lie on ties."""
     options = [_options(draft.spelling, each, shape_of(each, sizes)) for each in draft.inputs]
+    for given, (smooth, _) in zip(draft.inputs, options, strict=True):
+        if draft.infinite and given.real.size > 1 and given.real.dtype.kind == "f":
+            smooth.insert(0, f"{draft.spelling.module}.randn({shape_of(given, sizes)}) / 0")
     chance, seen = random.Random(0), set()
     for attempt in range(_SMOOTH_TRIES + _GRID_TRIES * grids):
         wide = attempt >= _SMOOTH_TRIES
@@ -51,10 +54,8 @@ def _options(spelling: Spelling, given: Input, shape: list[int]) -> tuple[list[s
     scaled = [f" * {each:g}" * (each != 1) for each in (usual, 10 * usual, usual / 10)]
     if real.size == 1:
         sign = -1 if real.real.item() < 0 else 1
-        values = [
-            f"{module}.full({shape}, {sign * x:.3g}{'.0' * (f'{sign * x:.3g}'.lstrip('-').isdigit())})"
-            for x in (usual, usual / 10, 0.3 * usual, 2 * usual, 0.5, 1.0)
-        ]
+        numbers = (usual, usual / 10, 0.3 * usual, 2 * usual, 0.5, 1.0)
+        values = [f"{module}.full({shape}, {float(f'{sign * x:.3g}')})" for x in numbers]
         return values[:4], values
     smooth = [normal + each for each in scaled] + [uniform + each for each in scaled]
     if (real.real >= 0).all():

@@ -71,7 +71,8 @@ class _Inputs:
                 constant = f"{spelling.module}.full({plain(real.shape, repr)}, {number(first)})"
                 return spelling.cast(constant, ref.dtype.name, version.device)
         for at, each in enumerate(self.all):
-            if each.real.dtype.kind == real.dtype.kind and not each.made:
+            kinds = each.real.dtype.kind + real.dtype.kind
+            if (kinds[0] == kinds[1] or (kinds == "fi" and real.size > 1)) and not each.made:
                 if text := _view_of(spelling, f"x{at}", each.real, real):
                     self.readers[each].update((FOLLOWER, LEADER) if shared else (role,))
                     return text if each.dtype is ref.dtype else spelling.cast(text, ref.dtype.name)

@@ -21,9 +21,10 @@ from qparity._reduce.script import Unwritable
 from qparity._reduce.search import Search
 
 _MOST_NUMBERS = 1 << 22
+_UNTRACED = "which no trace of calls can replay"
 _NO_TRACE = {
-    GUARDS: "the fault lies in when the model is compiled anew, which no trace of calls can replay",
-    CAPTURE: "the fault lies in how Dynamo reads your Python, which no trace of calls can replay",
+    GUARDS: f"the fault lies in when the model is compiled anew, {_UNTRACED}",
+    CAPTURE: f"the fault lies in how Dynamo reads your Python, {_UNTRACED}",
 }
 
 
@@ -32,9 +33,7 @@ def reduced(review: Review, listing: Listing | None, stale: bool) -> dict[str, A
     if listing is None:
         return _none("the sides start from different values, and no call is to blame")
     if stale:
-        return _none(
-            "the model has changed since to_static cached its program, which no trace of calls can replay"
-        )
+        return _none(f"the model has changed since to_static cached its program, {_UNTRACED}")
     if why := _NO_TRACE.get(found.finding.compiler_pass):
         return _none(why)
     role, _ = blamed(found)
@@ -103,5 +102,7 @@ def _search(
             End(parting.roots[each], parting.pair.ref(each)) for each in (FOLLOWER, LEADER)
         )
         leaks = any(run.leaks for run in review.runs)
-        search.shows(programs.two_programs(parting, ends or (own, theirs), stepper, leaks))
+        draft = programs.two_programs(parting, ends or (own, theirs), stepper, leaks)
+        draft.infinite = found.finding.cause == "infinity-not-clamped"
+        search.shows(draft)
     return ""

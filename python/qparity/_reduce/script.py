@@ -15,6 +15,11 @@ from qparity._types import DType
 # The command replaces only a file that starts with this.
 MARK = "Written by qparity reduce"
 _SIZE = re.compile("\0([0-9]+)\0")
+_OTHER_SIZE = "a.flatten().shape != b.flatten().shape"
+_MAIN = r"""if __name__ == "__main__":
+    wrong = [pair for pair in zip(results(reference), results(candidate)) if differs(*pair)]
+    print("reference {}\ncandidate {}".format(*wrong[0]) if wrong else "they agree")
+    sys.exit(1 if wrong else 0)"""
 
 
 class Unwritable(Exception):
@@ -81,6 +86,8 @@ class Draft:
     # Whether they draw random numbers, and whether they make choices.
     draws: bool = False
     rounds: bool = False
+    # Whether the fault shows on infinite inputs.
+    infinite: bool = False
     # Whether both sides use the same kernels.
     exact: bool = True
 
@@ -138,6 +145,8 @@ class Draft:
                 "return [y.detach() for y in made] + [x.grad for x in given if x.grad is not None]",
             ]
         widened = ", ".join(spelling.cast(name, "float64") + ".flatten()" for name in "ab")
+        unlike = "a.dtype != b.dtype or a.shape != b.shape"
+        largest = f"float({module}.nan_to_num(a, 0.0, 0.0, 0.0).abs().max())"
         tail = [
             f"def inputs():\n    return [{', '.join(inputs)}]",
             "\n    ".join(
@@ -146,20 +155,13 @@ class Draft:
             "\n    ".join(
                 [
                     "def differs(a, b):",
-                    f"unlike = {'a.dtype != b.dtype or a.shape != b.shape' if self.compiles else 'a.flatten().shape != b.flatten().shape'}",
+                    f"unlike = {unlike if self.compiles else _OTHER_SIZE}",
                     f"a, b = {widened}",
-                    f"allowed = {self.tolerance():g} * float({module}.nan_to_num(a, 0.0, 0.0, 0.0).abs().max())",
+                    f"allowed = {self.tolerance():g} * {largest}",
                     f"return unlike or not {module}.allclose(a, b, 0.0, allowed, True)",
                 ]
             ),
-            "\n    ".join(
-                [
-                    'if __name__ == "__main__":',
-                    "wrong = [(a, b) for a, b in zip(results(reference), results(candidate)) if differs(a, b)]",
-                    'print("reference {}\\ncandidate {}".format(*wrong[0]) if wrong else "they agree")',
-                    "sys.exit(1 if wrong else 0)",
-                ]
-            ),
+            _MAIN,
         ]
         parts = [head, spelling.helpers(code), *blocks]
         text = "\n\n".join(["\n".join(each) for each in parts if each] + tail) + "\n"

@@ -4,7 +4,7 @@ const run = JSON.parse(document.getElementById("data").textContent);
 
 // The letters of comparer.h, from best to worst, and two that only the page knows.
 const NOT_STORED = " ", NOT_RUN = "-", FUSED = "a", EQUAL = "b", WITHIN = "c", UNJUDGED = "d";
-const SHOWN = "_", ACCEPTED = "e", OVER = "f", MISMATCHED = "g", WRONG = "h";
+const SHOWN = "_", FOLLOWS = "e", ACCEPTED = "f", OVER = "g", MISMATCHED = "h", WRONG = "i";
 const STANDINGS = new Map([
   [EQUAL, "equal"],
   [WITHIN, "within tolerance"],
@@ -12,6 +12,7 @@ const STANDINGS = new Map([
   [MISMATCHED, "missing or of another shape"],
   [WRONG, "both wrong by the referee"],
   [ACCEPTED, "accepted difference"],
+  [FOLLOWS, "differs after the finding"],
   [UNJUDGED, "differs, no tolerance known"],
   [SHOWN, "differs, not compared"],
   [FUSED, "fused away"],

@@ -35,7 +35,7 @@ function paintCell(pen, x, width, { standing, ratio }) {
     sign(standing === FUSED ? "f" : "·", colors.dim);
   } else if (standing !== NOT_STORED) {
     box(colors.warn);
-    sign(standing === ACCEPTED ? "~" : "?", colors.card);
+    sign(standing === ACCEPTED ? "~" : standing === FOLLOWS ? "↓" : "?", colors.card);
   }
 }
 
