@@ -126,4 +126,4 @@ def test_an_audit_of_one_dump(wrong, tmp_path, command):
         if side in wrong:
             assert (said["first"]["step"], said["first"]["layer"]) == (1, "fc1")
         else:
-            assert said["verdict"] == "agree" and said["tensors_compared"] > 100
+            assert said["verdict"] == "agree" and said["compared"] > 100

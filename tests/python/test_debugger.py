@@ -55,10 +55,9 @@ def test_a_quantizer_has_its_four_stops_with_their_values(quantizer, debug, tmp_
     spacing = model[0].scale.item() / (7 if quantizer is HomeMade else 1)
     scaled, clipped, level, _ = (np.load(tmp_path / f"{name}.npy") for name in names)
     np.testing.assert_allclose(scaled, x.numpy() / spacing, rtol=1e-5)
-    np.testing.assert_allclose(
-        level.clip(-8, 7).clip(clipped.min().round()), y / spacing, atol=1e-4
-    )
-    assert clipped.min() >= -8
+    lowest = -7 if quantizer is HomeMade else -8
+    np.testing.assert_allclose(level.clip(lowest, 7), y / spacing, atol=1e-4)
+    assert lowest <= clipped.min() and clipped.max() <= 7
 
 
 def test_it_steps_both_ways_with_the_source_line_at_each_stop(debug):
@@ -156,4 +155,4 @@ def test_the_report_marks_only_the_finding_as_a_fault(tmp_path):
     page = (tmp_path / "report.html").read_text()
     series = json.loads(re.search(r'application/json">(.*?)</script>', page)[1])["series"]
     follows, over = ({each["key"] for each in series if each["standings"] == x} for x in "eg")
-    assert over == {"bn/output"} and "fc2/output" in follows
+    assert over == {"bn/output"} and "bn/weight.grad" in follows

@@ -127,7 +127,7 @@ def test_in_a_pytorch_kernel(tmp_path):
 IN_PADDLE = {
     "ShortGradient": ("pd_op.scale", "forward", "0.99"),
     "ShortGradientAfter": ("pd_op.scale", "forward", "0.99"),
-    "ClippedGradient": ("pd_op.clip_grad", "forward", "clip"),
+    "ClippedGradient": ("pd_op.clip", "forward", "clip"),
     "TiesAway": ("pd_op.floor", "rounded", "floor"),
     "Floors": ("pd_op.floor", "rounded", "floor"),
     "Truncates": ("pd_op.trunc", "rounded", "trunc"),
