@@ -55,10 +55,8 @@ absl::StatusOr<int> WriteScript(const Arguments& arguments, const std::filesyste
   QP_RETURN_IF_ERROR(CheckReplaceable(path, kReductionMark));
   const absl::StatusOr<calls::Repro> repro = calls::ReadRepro(dump, verdict.first->step);
   if (absl::IsNotFound(repro.status())) {
-    return Refuse(
-        arguments,
-        absl::StrCat(folder.string(),
-                     ": no script was written, since the dumps hold no calls of the finding"));
+    return Refuse(arguments, absl::StrCat(folder.string(),
+                                          ": no script was written, since the check stored none"));
   }
   QP_RETURN_IF_ERROR(repro.status());
   if (repro->script.empty()) {

@@ -59,7 +59,10 @@ def create(
 class Journal:
     """An earlier check's files stay until this one has a step or a verdict to replace them."""
 
-    def __init__(self, folder: Path, sides: list[Side], rules: _native.Rules) -> None:
+    def __init__(
+        self, folder: Path, sides: list[Side], rules: _native.Rules, everything: bool
+    ) -> None:
+        self._more = {"captured_all": "yes"} if everything else {}
         self.run_id = _native.new_run_id()
         self._folder = folder
         self._sides = sides
@@ -73,7 +76,7 @@ class Journal:
             _folder.remove_stale_files(self._folder)
             for side in self._sides:
                 path = self._folder / f"{side.name}.h5"
-                self._writers.append(create(path, side, self.run_id, self._rules))
+                self._writers.append(create(path, side, self.run_id, self._rules, **self._more))
         return self._writers
 
     def append(self, step: int, training: bool, tensors: list[list[Stored]]) -> None:

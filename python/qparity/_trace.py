@@ -160,7 +160,7 @@ class Grid:
 
     input: Ref
     output: Ref | None
-    # Times `factor` it is the distance between two levels, or if `inverted` its inverse is.
+    # Times `factor` it is the distance between two levels.
     scale: Ref | float
     zero: Ref | float = 0.0
     lowest: float = -math.inf
@@ -168,7 +168,6 @@ class Grid:
     # The one along which a single call's scale varies, if it does.
     axis: int = 0
     factor: float = 1.0
-    inverted: bool = False
 
 
 @dataclasses.dataclass
@@ -325,9 +324,12 @@ class Call:
     def site(self) -> _native.CallSite:
         if self.place.line is None:
             return _native.CallSite(self.name, "", "", self.kernel)
-        file, number = self.place.line.code.co_filename, self.place.line.number
-        text = linecache.getline(file, number).strip()
-        return _native.CallSite(self.name, f"{os.path.basename(file)}:{number}", text, self.kernel)
+        source = f"{os.path.basename(self.place.line.code.co_filename)}:{self.place.line.number}"
+        return _native.CallSite(self.name, source, self.code(), self.kernel)
+
+    def code(self) -> str:
+        line = self.place.line
+        return linecache.getline(line.code.co_filename, line.number).strip() if line else ""
 
 
 @dataclasses.dataclass(eq=False, slots=True)

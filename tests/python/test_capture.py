@@ -30,6 +30,26 @@ def test_a_scale_that_no_buffer_holds_has_a_history(compiled, tmp_path):
         np.testing.assert_allclose(qparity.open(tmp_path / f"{side}.h5")["0/scale"], expected, 1e-6)
 
 
+@pytest.mark.parametrize(
+    ("formula", "spacing"),
+    [
+        (lambda x, peak: (x / peak * 127).round() / 127 * peak, lambda peak: peak / 127),
+        (lambda x, peak: (x * 7 / peak).round() * peak / 7, lambda peak: peak / 7),
+        (lambda x, _: (x.clamp(0, 6) * 15 / 6).round() * 6 / 15, lambda _: 0.4),
+        (lambda x, _: 2 * ((x.tanh() / 2 + 0.5) * 15).round() / 15 - 1, lambda _: 2 / 15),
+        (lambda x, peak: (x / peak * 7).round().clamp(-7, 7), lambda peak: peak / 7),
+    ],
+)
+def test_a_scale_that_is_applied_in_two_steps(formula, spacing, tmp_path):
+    class Written(nn.Module):
+        def forward(self, x):
+            return formula(x, x.abs().max())
+
+    qparity.check(nn.Sequential(Written()), nn.Sequential(Written()), DATA, out=tmp_path)
+    expected = [spacing(x.abs().max().item()) for x, _ in DATA]
+    np.testing.assert_allclose(qparity.open(tmp_path / "candidate.h5")["0/scale"], expected, 1e-6)
+
+
 def test_in_paddle_too(tmp_path):
     paddle_models.start_afresh()
     model = paddle_models.Residual(4)
@@ -97,6 +117,31 @@ def test_capture_all_stores_everything(tmp_path):
     assert dump["0/weight.grad"].shape == (2, 1024, 2304)
     assert dump.steps_of("0/output") == [0, 1]
     assert dump.calls(1)["0"][0]["op"] == "aten.addmm"
+
+
+def test_two_checks_of_which_one_stored_everything(tmp_path):
+    for name, seed, capture in (("a", 0, "all"), ("b", 0, None), ("other", 1, None)):
+        check(*twins(seed=seed), batches(2), out=tmp_path / name, capture=capture)
+    a, b, other = (tmp_path / name / "candidate.h5" for name in ("a", "b", "other"))
+    assert "give it to both" in qparity.diff(a, b).reason
+    assert qparity.diff(other, a).verdict == "diverge"
+
+
+def test_excusing_a_checks_finding_afterwards_is_no_agreement(tmp_path, command):
+    reference, candidate = twins()
+    candidate.fc2.input_quant.rate = 0.5
+    check(reference, candidate, out=tmp_path)
+    said = command("diff", *sorted(tmp_path.glob("*.h5")), "--accept", "*=known")
+    assert said["verdict"] == "inconclusive" and "run it again" in said["reason"]
+
+
+def test_an_exceptions_path_stays_out_of_the_files(tmp_path):
+    class Reads(nn.Module):
+        def forward(self, x):
+            return (tmp_path / "private" / "scales").read_text()
+
+    assert qparity.check(nn.Identity(), Reads(), DATA, out=tmp_path).verdict == "diverge"
+    assert not any(b"/private/" in each.read_bytes() for each in tmp_path.iterdir())
 
 
 def test_the_tensor_of_a_finding_is_stored_whole(tmp_path):

@@ -50,13 +50,14 @@ def test_a_quantizer_has_its_four_stops_with_their_values(quantizer, debug, tmp_
     saves = [f"save candidate 0/{name} {tmp_path}/{name}.npy" for name in names]
     listed = debug(result, "goto 0 0", "where", *saves)[2]
     stages = re.findall(r"(scale|clip|round|dequantize) +0/", listed)
-    assert sorted(stages) == ["clip", "dequantize", "round", "scale"]
+    assert set(stages) == {"clip", "dequantize", "round", "scale"}
     y = model(x).numpy()
     spacing = model[0].scale.item() / (7 if quantizer is HomeMade else 1)
-    scaled, clipped, level, _ = (np.load(tmp_path / f"{name}.npy") for name in names)
+    scaled, clipped, level, dequantized = (np.load(tmp_path / f"{name}.npy") for name in names)
     np.testing.assert_allclose(scaled, x.numpy() / spacing, rtol=1e-5)
     lowest = -7 if quantizer is HomeMade else -8
     np.testing.assert_allclose(level.clip(lowest, 7), y / spacing, atol=1e-4)
+    np.testing.assert_array_equal(dequantized, y)
     assert lowest <= clipped.min() and clipped.max() <= 7
 
 
@@ -93,6 +94,22 @@ def test_a_changed_element_goes_through_the_real_op(debug, tmp_path):
     save = f"save candidate (model)/output {tmp_path}/y.npy"
     debug(result, "rc", "set candidate self[1] = 4", save)
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), np.exp([1, 5, 3]), rtol=1e-6)
+
+
+def test_of_two_equal_calls_both_have_to_change(debug):
+    class Twice(nn.Module):
+        low = -1
+
+        def forward(self, x):
+            return x.clamp(self.low, 1) + 3 * x.clamp(self.low, 1)
+
+    reference, candidate = Twice(), Twice()
+    candidate.low = -2
+    result = qparity.check(reference, candidate, [(torch.tensor([-3.0, 0, 3]), None)])
+    change = "set candidate min = -1"
+    said = debug(result, "rc", change, "step", change, "info divergences", "continue")
+    assert "nothing tells whether" in said[2] and "sides agree" in said[4]
+    assert all("not judged" in " ".join(each.split()) for each in said[4:])
 
 
 def test_a_pickled_result_opens_but_has_no_what_ifs(debug):
@@ -136,6 +153,7 @@ def test_step_enters_a_fused_kernel_and_next_does_not(debug, tmp_path, command):
     assert "tanh" in said[1] and "extern" in said[1]
     assert "in kernel cpp_fused" in said[3] and said[3] != said[5]
     assert "your lowering of aten.tanh" in script["note"]
+    assert subprocess.run([sys.executable, tmp_path / "repro.py"]).returncode == 2
     assert script["size"].startswith("1 op on")
     assert command("audit", tmp_path / "candidate.h5")["first"]["layer"] == "blocks.1.act"
     assert command("audit", tmp_path / "reference.h5")["verdict"] == "agree"

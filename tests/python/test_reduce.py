@@ -122,6 +122,31 @@ def test_a_number_that_came_out_of_a_tensor_is_data(script, tmp_path):
     assert "no script was written" in script()
 
 
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def test_so_is_one_that_has_few_digits(script, tmp_path):
+    sides = Calls(lambda x: x + int(x.max() * 1e5)), Calls(lambda x: x + int(x.min() * 1e5))
+    qparity.check(*sides, batches(1, (4, 4)), out=tmp_path)
+    assert "--with-data" in script()
+
+
+def test_views_of_one_tensor_stay_related(script, tmp_path):
+    reference = Calls(lambda x: x[:, :2] - x[:, 2:])
+    qparity.check(
+        reference, Calls(lambda x: x[:, :2] - x[:, 1:3]), batches(1, (3, 4)), out=tmp_path
+    )
+    assert exit_code(path := script()) == 1
+    mend(path, "[4, 1], 1)", "[4, 1], 2)")
+    assert exit_code(path) == 0
+
+
 def test_a_stale_static_program_gets_no_script(script, tmp_path):
     paddle_models.start_afresh()
     model = paddle_models.Residual(4)

@@ -416,7 +416,7 @@ def test_the_dumps_hold_the_finding_and_each_tensors_own_type(tmp_path, command)
     np.testing.assert_allclose(theirs[key + ".float64"], own[key + ".float64"] * 1.001, 1e-12)
     debugger = [sys.executable, "-m", "qparity", "debug", tmp_path]
     said = subprocess.run(debugger, input="why\n", text=True, capture_output=True, check=True)
-    assert "is the first tensor of this step to diverge" in said.stdout
+    assert "it starts here" in said.stdout
 
 
 def test_diff_accepts_what_the_check_accepted(tmp_path):

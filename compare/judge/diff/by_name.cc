@@ -34,6 +34,9 @@ bool Earlier(const StepContext& a, const StepContext& b) { return a.step < b.ste
 
 bool Shared(const Match& match) { return match.stored[0] && match.stored[1]; }
 
+// Only a check from Python that stored everything has it.
+constexpr char kCaptureProperty[] = "captured_all";
+
 class NameDiff {
  public:
   NameDiff(const Both<OpenedDump>& dumps, const DiffOptions& options, Verdict& verdict)
@@ -50,6 +53,11 @@ class NameDiff {
           "the files share no graph to derive tolerances from, so each type has its default "
           "(float32: rtol 1.3e-6, atol 7.6e-6 of the tensor's size) unless --rtol, --atol or "
           "--tolerance say otherwise");
+    }
+    if (StoresMore(0) || StoresMore(1)) {
+      verdict_.reason =
+          "only one of the checks had capture=\"all\", so a tensor that the other lacks may be "
+          "missing or not stored; give it to both";
     }
     for (const StepContext& context : steps) {
       // A plain file has no end marker, so a step that it lacks is missing rather than cut off.
@@ -78,6 +86,11 @@ class NameDiff {
   DumpReader& reader(int side) const { return *dumps_[side].reader; }
 
   bool AnyPlain() const { return reader(0).plain() || reader(1).plain(); }
+
+  bool StoresMore(int side) const {
+    const auto all = [&](int each) { return reader(each).properties().contains(kCaptureProperty); };
+    return !AnyPlain() && all(side) && !all(1 - side);
+  }
 
   bool OneRun() const {
     return FromOneRun(dumps_) && options_.renames.empty() && options_.transposed.empty();
@@ -142,6 +155,12 @@ class NameDiff {
     Both<std::vector<Stored>> lists;
     for (const int side : {0, 1}) {
       QP_ASSIGN_OR_RETURN(lists[side], Results(side, steps[side], beside));
+    }
+    for (const int side : {0, 1}) {
+      if (!StoresMore(side)) continue;
+      std::set<std::string> theirs;
+      for (const Stored& each : lists[1 - side]) theirs.insert(each.key);
+      std::erase_if(lists[side], [&](const Stored& each) { return !theirs.contains(each.key); });
     }
     if (lists == lists_) return absl::OkStatus();
     lists_ = std::move(lists);

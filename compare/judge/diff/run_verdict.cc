@@ -136,7 +136,8 @@ absl::Status AddRunVerdict(const Both<OpenedDump>& dumps, const Rules& added, Ve
     TakeFinding(*run, verdict);
     return absl::OkStatus();
   }
-  if (!SameSides(*run, verdict)) {
+  // A check from Python does not say how many steps it had left, and judged nothing further.
+  if (!SameSides(*run, verdict) || !ShareGraph(dumps)) {
     verdict.reason =
         absl::StrCat("the check of ", run->sides[0], " and ", run->sides[1],
                      " ended at the finding that is now excused; run it again with the same rules");

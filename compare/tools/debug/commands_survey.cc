@@ -78,6 +78,9 @@ std::string DivergencesText(Workspace& workspace) {
                     absl::StrCat(finding->differing, " of ", finding->size),
                     Printable(finding->side), finding->cause});
   }
+  if (rows.size() == 1 && frame.listing() != nullptr && !frame.listing()->findings.empty()) {
+    return "The finding has gone or is excused. What comes after it is not judged.\n";
+  }
   if (rows.size() == 1) return absl::StrCat("Nothing diverges in ", StepText(frame), ".\n");
   return Table(workspace.terminal, std::move(rows));
 }

@@ -119,7 +119,7 @@ class Cursor::Search {
     } else if (known && !at_.frame->probe() &&
                (!recorded || (direction_ == kBackwards && *recorded >= step))) {
       return absl::OutOfRangeError(direction_ == kForwards
-                                       ? "the sides agree to the dumps' end"
+                                       ? "the dumps show none up to their end"
                                        : "the sides agree in every earlier step");
     } else {
       QP_ASSIGN_OR_RETURN(at_, cursor_.Cross(*at_.frame, direction_));
@@ -278,7 +278,13 @@ Cursor::Halt Cursor::Continue(int direction, const Triggers& triggers) {
   if (absl::IsCancelled(reason.status())) return Halt{"Interrupted."};
   const char* found =
       triggers.contains(0) && triggers.size() == 1 ? "No further divergence" : "Nothing stopped it";
-  if (absl::IsOutOfRange(reason.status())) return Halt{absl::StrCat(found, ": ", why, "."), moved};
+  if (absl::IsOutOfRange(reason.status())) {
+    const calls::Listing* listing = at_.frame->listing();
+    const bool unjudged =
+        direction == kForwards && listing != nullptr && !listing->findings.empty();
+    const char* more = unjudged ? " What comes after the last finding is not judged." : "";
+    return Halt{absl::StrCat(found, ": ", why, ".", more), moved};
+  }
   return Halt{
       absl::StrCat(found, " in step ", at_.frame->step(), ", and it cannot go on: ", why, "."),
       moved};

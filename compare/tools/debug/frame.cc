@@ -263,7 +263,7 @@ absl::Status NeedsCalls(absl::string_view what) {
   return absl::FailedPreconditionError(absl::StrCat(
       what,
       " needs the step's calls, and the dumps hold only its tensors; qparity.check stores "
-      "those of a step that diverges, and of every step with capture=\"all\""));
+      "those of a step in which a call diverges, and of every step with capture=\"all\""));
 }
 
 }  // namespace qparity::debug

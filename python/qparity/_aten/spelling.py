@@ -26,6 +26,11 @@ class TorchSpelling:
     def permuted(self, expression: str, axes: list[int]) -> str:
         return f"{expression}.permute({axes})"
 
+    def strided(self, row: str, ref: Ref) -> str:
+        assert ref.geometry is not None
+        shape, stride, offset, _ = ref.geometry
+        return f"{row}.as_strided({list(shape)}, {list(stride)}, {offset})"
+
     def literal(self, value: Any) -> str:
         if isinstance(value, DType):
             return f"torch.{value.name}"

@@ -213,6 +213,7 @@ class Review:
         assert run.error_place is not None
         layer = self.names.layer(LEADER, run.error_place.layer)
         message = run.error_line or str(run.error).strip().partition("\n")[0]
+        message = _native.without_local_paths(message)
         finding = _native.Finding(f"candidate raised {type(run.error).__name__}: {message}")
         finding.side, finding.side_reason = SIDES[LEADER], "the reference took the same step"
         dialect = self.steppers[LEADER].dialect

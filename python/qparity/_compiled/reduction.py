@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch._ops import OpOverload
 
 from qparity._aten import tensors
 from qparity._compiled import inductor, sources
@@ -27,6 +28,10 @@ _IDLE = re.compile(
 _SETTING = re.compile(r"torch\._\w+\.config\.[\w.]+ = (True|False|None|[-\d.e]+|'[\w.-]*')")
 _PASSES = "post_grad_custom_pre_pass", "post_grad_custom_post_pass", "pre_grad_custom_pass"
 _PASSES += "joint_custom_pre_pass", "joint_custom_post_pass"  # type: ignore[assignment]
+
+
+def _is_pytorchs(function: Any) -> bool:
+    return str(getattr(function, "__module__", None) or "torch").startswith(("torch", "functools"))
 
 
 class Reduction:
@@ -66,21 +71,20 @@ class Reduction:
             yield
 
     def note(self) -> str:
-        config, lowerings = torch._inductor.config, torch._inductor.lowering.lowerings
+        """What of the user's own is at work in the trials."""
+        config = torch._inductor.config
         own = [
             f"your {name}"
             for name in _PASSES
             if self._options.get(name) or getattr(config, name, None)
         ]
-        foreign = (
-            op
-            for op, each in lowerings.items()
-            if isinstance(op, torch._ops.OpOverload)
-            and not str(getattr(each, "__module__", "")).startswith(("torch", "functools"))
-        )
-        own += [f"your lowering of {op}" for op in foreign][:2]
-        needs = " and ".join(own)
-        return needs and f"it needs {needs}, which it does not hold; set that up before it runs"
+        for kind, table in (
+            ("lowering", torch._inductor.lowering.lowerings),
+            ("decomposition", torch._inductor.decomposition.decompositions),
+        ):
+            foreign = (op for op, each in table.items() if not _is_pytorchs(each))
+            own += [f"your {kind} of {op}" for op in foreign if isinstance(op, OpOverload)][:2]
+        return " and ".join(own)
 
     def of_kernel(
         self, execution: Execution, fault: Fault, blamed: Call, real: Callable[[Ref], Any]

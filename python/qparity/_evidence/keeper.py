@@ -40,7 +40,7 @@ class Keeper:
         self.everything = everything
         self.evidence = Evidence()
         self._sides = sides
-        self._journal = None if folder is None else Journal(folder, sides, rules)
+        self._journal = None if folder is None else Journal(folder, sides, rules, everything)
         self._audits = [Audit(role, rules) for role in (FOLLOWER, LEADER)]
         self._modules: dict[str, None] = {}
         self._has_finding = False

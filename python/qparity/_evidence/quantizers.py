@@ -24,15 +24,27 @@ class Quantizer:
     grid: Grid
     # For one that is written out in several calls: the stage that each of those is.
     stages: dict[Call, str] = dataclasses.field(default_factory=dict)
+    # The grid's scale is multiplied by each of these, or divided where it says so.
+    factors: list[tuple[Ref | float, bool]] = dataclasses.field(default_factory=list)
+
+    def scale_refs(self) -> list[Ref]:
+        parts = (self.grid.scale, *(factor for factor, _ in self.factors))
+        return [each for each in parts if isinstance(each, Ref)]
 
     def scale(self, read: Read) -> Array | None:
         """The distance between two levels, with an axis for each along which it varies."""
-        scale = _array(self.grid.scale, read)
-        if scale is None:
-            return None
-        scale = scale[(..., *(slice(None) if step else slice(1) for step in scale.strides))]
-        scale = 1 / scale if self.grid.inverted else scale
-        return np.asarray(np.squeeze(scale) * self.grid.factor, np.float32, order="C")
+        scale = np.asarray(self.grid.factor, np.float64)
+        for factor, divides in [(self.grid.scale, False), *self.factors]:
+            if (x := _array(factor, read)) is None:
+                return None
+            x = x[(..., *(slice(None) if step else slice(1) for step in x.strides))]
+            # Where the tensor was reshaped in between, they do not line up.
+            if any(
+                a != b != 1 != a for a, b in zip(x.shape[::-1], scale.shape[::-1], strict=False)
+            ):
+                return None
+            scale = scale / x if divides else scale * x
+        return np.asarray(np.squeeze(scale), np.float32, order="C")
 
     def inside(self, read: Read) -> dict[str, Array]:
         """For one that is a single call: what its kernel keeps to itself, by stage."""
@@ -88,6 +100,21 @@ def _factor_of(call: Call, size: int) -> tuple[Ref, Ref | float] | None:
     return (a, b) if isinstance(a, Ref) and smaller else None
 
 
+def _scalings(
+    first: list[Call], size: int, onward: Callable[[Call], Any]
+) -> dict[Call, tuple[Ref, Ref | float]]:
+    """Those that follow one another in one layer, as in level / 127 * peak."""
+    found: dict[Call, tuple[Ref, Ref | float]] = {}
+    calls = first
+    while len(calls) == 1 and (operands := _factor_of(calls[0], size)) is not None:
+        found[calls[0]] = operands
+        layer = calls[0].place.layer
+        calls = [c for c in onward(calls[0]) if c and c.outputs and c.outputs[0].size == size]
+        if any(each.place.layer != layer for each in calls):
+            break
+    return found
+
+
 def result_of(call: Call) -> Ref:
     return next(ref for _, ref in (*call.made, *call.written))
 
@@ -103,28 +130,31 @@ class _Chains:
     def around(self, rounding: Call) -> Quantizer | None:
         """It has to be scaled back, or else to be both scaled and clamped."""
         size = rounding.outputs[0].size
-        before = self._to_scaling(rounding, size, lambda c: [self._makers.get(v) for v in c.reads])
-        after = self._to_scaling(rounding, size, lambda call: self._readers[call.outputs[0]])
+        before = self._to_scaling(rounding, size, self._makers_of)
+        after = self._to_scaling(rounding, size, self._readers_of)
         clamps = [each for each in (*before, *after) if each.dialect.clamps(each)]
-        scaling, back = (
-            path[-1] if path and _factor_of(path[-1], size) else None for path in (before, after)
-        )
-        if back is None and (scaling is None or not clamps):
+        scaling = _scalings(before[-1:], size, self._makers_of)
+        back = _scalings(after[-1:], size, self._readers_of)
+        if not back and not (scaling and clamps):
             return None
         stages = {each: "clip" for each in clamps} | {rounding: "round"}
-        stages |= {call: name for call, name in ((scaling, "scale"), (back, "dequantize")) if call}
-        grid = Grid(result_of(rounding), None, 1.0)
-        for call, inverting in ((scaling, "mul"), (back, "div")):
-            if call is not None and (found := _factor_of(call, size)) is not None:
-                # As in level / 127 * peak, where the peak is what has a history.
-                if isinstance(found[1], Ref) or not isinstance(grid.scale, Ref):
-                    grid.scale, grid.inverted = found[1], call.dialect.arithmetic(call) == inverting
-                grid.input = found[0] if call is scaling else grid.input
-        grid.output = result_of(back) if scaling and back else None
+        stages |= dict.fromkeys(scaling, "scale") | dict.fromkeys(back, "dequantize")
+        given = list(scaling.values())[-1][0] if scaling else result_of(rounding)
+        grid = Grid(given, result_of(list(back)[-1]) if scaling and back else None, 1.0)
+        factors = [
+            (factor, call.dialect.arithmetic(call) == ("div" if back else "mul"))
+            for call, (_, factor) in (back or scaling).items()
+        ]
         limits = [each.dialect.limits(each) for each in clamps]
         grid.lowest = max((low for low, _ in limits), default=-math.inf)
         grid.highest = min((high for _, high in limits), default=math.inf)
-        return Quantizer(rounding, grid, stages)
+        return Quantizer(rounding, grid, stages, factors)
+
+    def _makers_of(self, call: Call) -> list[Call | None]:
+        return [self._makers.get(each) for each in call.reads]
+
+    def _readers_of(self, call: Call) -> list[Call]:
+        return self._readers[call.outputs[0]]
 
     def _to_scaling(self, start: Call, size: int, onward: Callable[[Call], Any]) -> list[Call]:
         """The shortest way to one. If there is none, to a clamp."""

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import collections
 
+import numpy as np
+
 from qparity._arrays import Array
 from qparity._evidence.quantizers import Quantizer, quantizers_in
 from qparity._evidence.values import Values
 from qparity._keys import COMPUTED, layer_of, numbered
 from qparity._names import Names
 from qparity._pairing import FOLLOWER, LEADER
-from qparity._trace import Ref, Run
+from qparity._trace import Run
 
 
 def computed_scales(runs: list[Run], names: Names, buffered: set[str]) -> list[dict[str, Array]]:
@@ -26,14 +28,12 @@ def computed_scales(runs: list[Run], names: Names, buffered: set[str]) -> list[d
         found = by_key(quantizers_in(calls), role, names, guide if run.compiled else None)
         guide = found
         wanted = {key: each for key, each in found.items() if layer_of(key) not in buffered}
-        refs = [each.grid.scale for each in wanted.values() if isinstance(each.grid.scale, Ref)]
+        refs = [ref for each in wanted.values() for ref in each.scale_refs()]
         rows = Values(run, calls).rows([each.version for each in refs]) if refs else iter(())
-
-        def read(ref: Ref, rows=rows) -> Array | None:  # type: ignore[no-untyped-def]
-            return None if (row := next(rows)) is None else ref.view(row)
-
         for key, quantizer in wanted.items():
-            if (scale := quantizer.scale(read)) is not None:
+            own = zip(quantizer.scale_refs(), rows, strict=False)
+            read = {ref: ref.view(np.array(row)) for ref, row in own if row is not None}
+            if (scale := quantizer.scale(read.get)) is not None:
                 scales[role][key + COMPUTED] = scale
     return scales
 

@@ -50,7 +50,7 @@ def trail_of(found: Difference, parting: Parting | None, stops: Stops) -> Trail:
     else:
         sides = zip(SIDES, finding.values, strict=True)
         trail.lines.append(("values", "   ".join(f"{name} {x:.8g}" for name, x in sides)))
-    if call is None:
+    if call is None or not call.name:
         trail.lines.append(("because", "no call is to blame"))
     elif found.wrong is not None:
         _within_a_call(trail, found, stops)
@@ -100,7 +100,8 @@ def _operands(call: Call, operand: Operand, shape: Any, place: Any) -> list[tupl
                 text = f"{name} = {value.item():.8g}"
             elif value.shape == shape and place is not None:
                 text = f"{name}{_element(place)} = {value[place].item():.8g}"
-            lines.append(text + ", equal on both sides" * shared)
+            words = ", equal on both sides" if ref.covers() else ", out of a tensor that both have"
+            lines.append(text + words * shared)
     return [("reads" if not index else "", line) for index, line in enumerate(lines)]
 
 

@@ -26,6 +26,11 @@ _UNTOLD = (
     "The calls that follow were made again by eager's kernels. That does not tell whether the "
     "finding would stay."
 )
+_SPLIT = (
+    "Another call reads an equal value that has not changed. Until it does, nothing tells whether "
+    "the finding would stay."
+)
+_UNJUDGED = "What comes after it is not judged."
 
 
 class _Refused(Exception):
@@ -80,7 +85,7 @@ class WhatIf:
     def _run(
         self, changes: Sequence[_native.CallChange]
     ) -> tuple[list[dict[str, Array]], bool, str]:
-        tensors, replays = [], []
+        tensors, replays, split = [], [], False
         for role in _ROLES:
             own = [each for each in changes if each.sides[role]]
             edits = [self._edit(role, each) for each in own if not each.argument]
@@ -98,15 +103,31 @@ class WhatIf:
                 }
             )
             replays.append(self._replayed(role, edits, calls, rows))
+            split |= self._splits_a_value(role, rows)
         if (parting := self._parting) is None:
             return tensors, False, _UNTOLD
+        if split:
+            return tensors, False, _SPLIT
         values = parting.values(*replays)
         for role in _ROLES:
             tensors[role][replayed_key(parting.pair.entry.key)] = arrays.plain(values[role])
         if (left := parting.mismatch(*replays)) is None:
-            return tensors, True, f"The sides agree in {self._tensor} now."
+            return tensors, True, f"The sides agree in {self._tensor} now. {_UNJUDGED}"
         share = f"{left.differing} of {values[0].size} elements"
         return tensors, False, f"The sides still differ in {self._tensor}, in {share}."
+
+    def _splits_a_value(self, role: int, changed: dict[Version, Array]) -> bool:
+        """The replay has one value for equal calls on equal operands, and would change them all."""
+        values = self._values[role]
+        moved = {values[each] for each in changed if each in values}
+        own = set(self._parting.nodes[role]) if self._parting else set()
+        for call in self._calls[role]:
+            made = values.get(call.outputs[0]) if call.outputs else None
+            if made is not None and made[0] in own:
+                unchanged = (values.get(each) for each in call.reads if each not in changed)
+                if any(each in moved and each != made for each in unchanged):
+                    return True
+        return False
 
     def _edit(self, role: int, change: _native.CallChange) -> _Edit:
         def ref_of(side: int) -> Ref:

@@ -31,6 +31,9 @@ class PaddleSpelling:
     def permuted(self, expression: str, axes: list[int]) -> str:
         return f"{expression}.transpose({axes})"
 
+    def strided(self, row: str, ref: Ref) -> str:
+        raise Unwritable("two views of one tensor")
+
     def literal(self, value: Any) -> str:
         if isinstance(value, DType):
             return f"paddle.{value.name}"

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from qparity._arrays import Array
+from qparity._arrays import Array, same
 from qparity._calls.graph import Node, Value
 from qparity._calls.masks import drop_rate
 from qparity._calls.stepper import Stepper
@@ -16,7 +17,7 @@ from qparity._evidence.parting import End, Parting
 from qparity._pairing import FOLLOWER, LEADER
 from qparity._reduce.cones import Cones
 from qparity._reduce.script import Body, Draft, Input, Spelling, Unwritable, comment, number, plain
-from qparity._trace import Call, Origin, Ref, Version, is_short
+from qparity._trace import Call, Leak, Origin, Ref, Version, is_short
 from qparity._types import dtype_named
 
 _MOST_PERMUTED = 5
@@ -133,18 +134,52 @@ class _Writer:
             self._made[made(ref.version)] = name + f"[{at}]" * several, ref
 
 
-def two_programs(parting: Parting, ends: tuple[End, End], stepper: Stepper, leaks: bool) -> Draft:
-    """`leaks` says whether Python has taken numbers out of tensors."""
-    spelling, cones = stepper.spelling, Cones(parting, ends)
-    inputs, bodies, numbers = _Inputs(spelling), [], list[float]()
+def two_programs(
+    parting: Parting, ends: tuple[End, End], stepper: Stepper, leaks: list[list[Leak]]
+) -> Draft:
+    """`leaks` are each side's."""
+    cones = Cones(parting, ends)
+    draft, tangled = _two_programs(cones, ends, stepper, [])
+    if tangled:
+        draft, _ = _two_programs(cones, ends, stepper, tangled)
+    calls = ((node.call, leaks[role]) for role in (FOLLOWER, LEADER) for node in cones.nodes(role))
+    draft.holds_data = any(call and _may_hold_data(call, own) for call, own in calls)
+    return draft
+
+
+def _may_hold_data(call: Call, leaks: list[Leak]) -> bool:
+    """Whether one of its numbers may have come out of a tensor."""
+    typed = {0.0, 1.0, *map(float, re.findall(r"\b\d+\.?\d*(?:e-?\d+)?", call.code()))}
+    numbers = [float(each) for each in call.numbers() if abs(each) not in typed]
+    near = any(each.may_reach(call.place.layer, call.time) for each in leaks)
+    return bool(leaks) and any(near or not is_short(each) for each in numbers)
+
+
+def _two_programs(
+    cones: Cones, ends: tuple[End, End], stepper: Stepper, whole: list[Array]
+) -> tuple[Draft, list[Array]]:
+    """The `whole` rows are inputs as they are. Also gives the rows that should be: those of which
+    the sides read different views, as two inputs would get unrelated values."""
+    spelling = stepper.spelling
+    inputs, bodies = _Inputs(spelling), []
+    views: list[tuple[Array, tuple[set[str], set[str]]]] = []
     for role, end in enumerate(ends):
         values: dict[Version, Value] = {end.ref.version: end.value}
 
         def given(ref: Ref, role: int = role, values: dict[Version, Value] = values) -> str:
             # An operand that is only overwritten has no value.
             value = values.get(ref.version)
-            real = ref.view(np.zeros(ref.version.size) if value is None else cones.row(value))
-            return inputs.name(role, ref, real, value is None or _both_have(value[0]))
+            if value is None:
+                return inputs.name(role, ref, ref.view(np.zeros(ref.version.size)), True)
+            row = cones.row(value)
+            if any(same(row, each) for each in whole):
+                return spelling.strided(inputs.name(role, ref, row, True), ref)
+            name = inputs.name(role, ref, ref.view(row), _both_have(value[0]))
+            if not any(same(row, each) for each, _ in views):
+                views.append((row, (set(), set())))
+            names = next(own for each, own in views if same(row, each))
+            names[role].update(re.findall(r"\bx\d+", name))
+            return name
 
         writer = _Writer(spelling, given)
         for node in cones.nodes(role):
@@ -154,14 +189,12 @@ def two_programs(parting: Parting, ends: tuple[End, End], stepper: Stepper, leak
             values |= node.operands
             outputs = {version: (node, at) for at, version in enumerate(node.call.outputs)}
             writer.add(node.call, node.operands.get, outputs.get)
-            numbers += node.call.numbers()
         bodies.append(Body(writer.statements, [writer.operand(end.value, end.ref)]))
     for each, readers in inputs.readers.items():
         each.fixed = len(readers) == 1
     remark = "The sides make different calls. Mend one below as you would mend the model."
     draft = Draft(spelling, inputs.all, bodies[FOLLOWER], bodies[LEADER], [remark])
-    draft.holds_data = leaks and not all(is_short(float(each)) for each in numbers)
-    return draft
+    return draft, [row for row, (own, theirs) in views if own != theirs and len(own | theirs) > 1]
 
 
 def _both_have(node: Node) -> bool:

@@ -57,7 +57,11 @@ def reduced(review: Review, listing: Listing | None, stale: bool) -> dict[str, A
     finding = found.finding
     about = ", ".join(filter(None, [finding.call.op, finding.compiler_pass, finding.cause]))
     best.draft.remarks[:0] = [f"Seen with {module} {sys.modules[module].__version__}: {about}"]
-    best.draft.remarks += filter(None, [note and note[0].upper() + note[1:] + "."])
+    if note:
+        # Without it the script would pass, as if the fault had gone.
+        advice = f"Replace this line with code that sets up {note}."
+        best.draft.settings = [*best.draft.settings, f"sys.exit(print({advice!r}) or 2)"]
+        note = f"it was tried with {note}, and exits with 2 until you put that in"
     size = f"{counted(best.draft.ops(), 'op')} on {counted(best.numbers(), 'number')}"
     whose = "taken from the check" if best.holds_data() else "none of them yours"
     return {
@@ -75,7 +79,7 @@ def _none(why: str) -> dict[str, Any]:
 def _search(
     search: Search, review: Review, listing: Listing, found: Difference, stack: contextlib.ExitStack
 ) -> str:
-    """Gives what the script's reader has to know."""
+    """Gives what else of the user's the script may need."""
     role, _ = blamed(found)
     stepper = review.steppers[role]
     compilers = [each.compiler for each in (review.runs[role], review.runs[1 - role])]
@@ -101,7 +105,7 @@ def _search(
         own, theirs = (
             End(parting.roots[each], parting.pair.ref(each)) for each in (FOLLOWER, LEADER)
         )
-        leaks = any(run.leaks for run in review.runs)
+        leaks = [run.leaks for run in review.runs]
         draft = programs.two_programs(parting, ends or (own, theirs), stepper, leaks)
         draft.infinite = found.finding.cause == "infinity-not-clamped"
         search.shows(draft)

@@ -38,6 +38,9 @@ class Spelling(Protocol):
 
     def permuted(self, expression: str, axes: list[int]) -> str: ...
 
+    def strided(self, row: str, ref: Ref) -> str:
+        """The tensor as a view of its whole storage."""
+
     def literal(self, value: Any) -> str:
         """Of an argument that is no tensor, number, text or list. Raises Unwritable."""
 

@@ -19,7 +19,8 @@ _log = logging.getLogger("qparity")
 # A trial of a compiled draft takes seconds.
 _MOST_COMPILED = 14
 _LONGEST_AXES = 2, 4, 16, 64
-_MOST_LINES = 60
+# The last remarks come to 60.
+_MOST_LINES = 58
 _FILE = "qparity_repro.py"
 _MOST_LISTED = 4096
 
