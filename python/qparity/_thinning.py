@@ -28,7 +28,7 @@ class _Item:
 
     def size(self) -> int:
         return max(
-            array.nbytes // (2 if "float8" in dtype or dtype == "bfloat16" else 1)
+            int(array.nbytes) // (2 if "float8" in dtype or dtype == "bfloat16" else 1)
             for _, array, dtype in self.tensors.values()
         )
 

@@ -68,7 +68,7 @@ class Listing:
         return found
 
     def _parting(self, found: Difference, most: int) -> Parting | None:
-        parting = found.pair and Parting.of(self._review.graph, found.pair, most)
+        parting = Parting.of(self._review.graph, found.pair, most) if found.pair else None
         if parting is not None and found.replayed:
             parting.bound = np.maximum(parting.bound, found.replayed[2])
         return parting if parting and parting.mismatch(parting.rows, parting.rows) else None
@@ -90,7 +90,8 @@ class Listing:
         return 3 - inside - (inside and call.place.phase == first.entry.phase), distance
 
     def _numbers(self, calls: list[Call | None]) -> list[int | None]:
-        return [c and side.numbers.get(c.time) for side, c in zip(self.sides, calls, strict=True)]
+        both = zip(self.sides, calls, strict=True)
+        return [side.numbers.get(call.time) if call else None for side, call in both]
 
     # Calls
 
@@ -183,17 +184,14 @@ class Listing:
         for pair in self._review.pairs:
             if pair.point.given and pair.entry.phase != Phase.START:
                 continue
-            json = _tensor_stop(pair.entry) | {
-                "calls": self._numbers(list(map(maker_of, pair.refs)))
-            }
-            if (marked := found.pop(pair.entry.key, None)) is not None:
+            key, json = pair.entry.key, _tensor_stop(pair.entry)
+            json["calls"] = self._numbers(list(map(maker_of, pair.refs)))
+            if (marked := found.pop(key, None)) is not None:
                 number, difference = marked
                 if difference.replayed:
                     yield (pair.moment, math.inf), json
-                    note = (
-                        f"the calls were made again in float64; {json['key']} has the real values"
-                    )
-                    json = json | {"key": replayed_key(json["key"]), "notes": [note]}
+                    note = f"the calls were made again in float64; {key} has the real values"
+                    json = json | {"key": replayed_key(key), "notes": [note]}
                 layer = json["layer"] if number in blamed else difference.finding.layer
                 json = json | {"finding": number, "layer": layer}
             yield (pair.moment, math.inf), json
@@ -289,7 +287,7 @@ def _facts(
 
 def _errors(quantizer: Quantizer, side: Program) -> dict[str, float]:
     grid, figures = quantizer.grid, {}
-    x, y = side.read(grid.input), grid.output and side.result(grid.output)
+    x, y = side.read(grid.input), side.result(grid.output) if grid.output else None
     if x is not None and y is not None and x.size == y.size > 0:
         x, y = (arrays.numbers(each).ravel() for each in (x, y))
         figures = {

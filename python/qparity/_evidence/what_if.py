@@ -66,7 +66,7 @@ class WhatIf:
         for role in _ROLES:
             self._refs[role][replayed_key(parting.pair.entry.key)] = parting.pair.ref(role)
             made = ((v, review.graph.made(v)) for call in self._calls[role] for v in call.outputs)
-            self._values[role] = {v: value for v, value in made if value in parting.rows}  # type: ignore[misc]
+            self._values[role] = {v: value for v, value in made if value in parting.rows}
             for node in parting.nodes[role]:
                 self._values[role] |= node.operands
             self._values[role][parting.pair.ref(role).version] = parting.roots[role]

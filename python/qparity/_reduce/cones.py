@@ -73,4 +73,5 @@ class Cones:
 def _size(value: Value) -> int | None:
     node, at = value
     version = node.call.outputs[at] if node.call else node.version
-    return version.size if version else node.patch and node.patch.ref(FOLLOWER).version.size
+    version = node.patch.ref(FOLLOWER).version if node.patch and not version else version
+    return version.size if version else None

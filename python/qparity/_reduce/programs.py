@@ -26,22 +26,26 @@ _MOST_PERMUTED = 5
 def _view_of(spelling: Spelling, name: str, own: Array, wanted: Array) -> str | None:
     """An expression that makes `wanted` of `own`, which hold the same numbers."""
 
-    def same(a: Array) -> bool:
-        return a.shape == wanted.shape and np.allclose(a, wanted, 1e-6, 0, True)
+    def is_wanted(a: Array) -> bool:
+        return bool(a.shape == wanted.shape and np.allclose(a, wanted, 1e-6, 0, True))
 
     shape = plain(wanted.shape, repr)
-    if same(own):
+    if is_wanted(own):
         return name
-    if own.size == wanted.size and same(own.reshape(wanted.shape)):
+    if own.size == wanted.size and is_wanted(own.reshape(wanted.shape)):
         return f"{name}.reshape({shape})"
     alike = sorted(own.shape) == sorted(wanted.shape) and own.ndim <= _MOST_PERMUTED
     for axes in itertools.permutations(range(own.ndim)) if alike else ():
-        if same(own.transpose(axes)):
+        if is_wanted(own.transpose(axes)):
             return spelling.permuted(name, list(axes))
     fits = own.ndim <= wanted.ndim and all(
         a in (1, b) for a, b in zip(own.shape[::-1], wanted.shape[::-1], strict=False)
     )
-    return f"{name}.expand({shape})" if fits and same(np.broadcast_to(own, wanted.shape)) else None
+    return (
+        f"{name}.expand({shape})"
+        if fits and is_wanted(np.broadcast_to(own, wanted.shape))
+        else None
+    )
 
 
 class _Inputs:

@@ -99,7 +99,7 @@ def _search(
         # The real values are equal, so the calls that differ are told by what they are.
         key = f"{found.finding.layer}/output"
         pair = next((each for each in review.pairs if each.key == key), None)
-        parting = pair and Parting.of(review.graph, pair, _MOST_NUMBERS, by_value=False)
+        parting = Parting.of(review.graph, pair, _MOST_NUMBERS, by_value=False) if pair else None
         ends = None
     if parting is not None:
         own, theirs = (

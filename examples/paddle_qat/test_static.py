@@ -1,12 +1,13 @@
 """The model must train alike in dygraph mode and under to_static."""
 
 import copy
+from typing import Any
 
 import paddle
-from model import Net
+from quant import Net
 
 
-def test_static(parity):
+def test_static(parity: Any) -> None:
     paddle.seed(0)
     model = Net()
     batches = [(paddle.randn([8, 1, 8, 8]), paddle.randint(0, 10, [8])) for _ in range(3)]
