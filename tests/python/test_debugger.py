@@ -112,6 +112,17 @@ def test_of_two_equal_calls_both_have_to_change(debug):
     assert all("not judged" in " ".join(each.split()) for each in said[4:])
 
 
+def test_state_that_differs_before_a_later_step(debug):
+    reference, candidate = twins()
+
+    def before_step(model, step):
+        if model is candidate and step == 1:
+            model.fc1.bias.data += 1
+
+    result = check(reference, candidate, before_step=before_step)
+    assert "fc1/bias@before [16]: DIVERGES" in debug(result)[0]
+
+
 def test_a_pickled_result_opens_but_has_no_what_ifs(debug):
     result = pickle.loads(pickle.dumps(other_eps()))
     assert "DIVERGES" in debug(result, "set candidate eps = 1", error="what-ifs work on")[0]

@@ -48,7 +48,9 @@ int IndexIn(const Json& json, size_t size) {
 constexpr size_t kMostLines = size_t{1} << 30U;
 
 Call CallFrom(const Json& json, const std::vector<SourceFile>& files) {
-  Call call{.site = {TextAt(json, "op"), TextAt(json, "source"), "", TextAt(json, "kernel")},
+  // GCC 12 destroys a nested aggregate twice if a later member throws, so this is built apart.
+  CallSite site{TextAt(json, "op"), TextAt(json, "source"), "", TextAt(json, "kernel")};
+  Call call{.site = std::move(site),
             .layer = TextAt(json, "layer"),
             .text = TextAt(json, "text"),
             .file = IndexIn(json.value("file", Json()), files.size()),
@@ -78,7 +80,8 @@ Program ProgramFrom(const Json& json) {
 }
 
 Stop StopFrom(const Json& json, const Listing& listing) {
-  Stop stop{.entry = {TextAt(json, "key"), TextAt(json, "layer")},
+  Entry entry{TextAt(json, "key"), TextAt(json, "layer")};
+  Stop stop{.entry = std::move(entry),
             .stage = TextAt(json, "stage"),
             .is_call = json.contains("values"),
             .inside = json.value("inside", false),

@@ -68,15 +68,18 @@ absl::StatusOr<Both<StepRecord>> Recording::ReadBoth(int64_t step) {
   return records;
 }
 
-// Those that `diff` compares: no bounds and no markers, and the starting state only once.
+// Those that `diff` compares: no bounds and no markers, and the starting state only once, or
+// where the finding is in it.
 std::vector<std::string> Recording::KeysAsWritten(const StoredStep& stored, int64_t step) const {
   std::vector<std::string> keys = stored.keys();
+  const bool with_state =
+      step == steps_[0] || (finding_ && finding_->step == step && finding_->phase == Phase::kStart);
   std::erase_if(keys, [&](const std::string& key) {
     const auto plain = [&](int side) {
       return dumps_[side].reader->plain() && !stored.StoredKey(side, key).empty();
     };
     return !(plain(kFollower) || plain(kLeader) || BaseKey(key) == key ||
-             key.ends_with(kAfterSuffix) || (key.ends_with(kBeforeSuffix) && step == steps_[0]));
+             key.ends_with(kAfterSuffix) || (key.ends_with(kBeforeSuffix) && with_state));
   });
   return keys;
 }
@@ -96,6 +99,7 @@ absl::StatusOr<std::shared_ptr<Frame>> Recording::ReadWithoutGraph(int64_t step)
   const auto context = absl::c_find_if(steps, [&](const auto& each) { return each.step == step; });
   QP_ASSIGN_OR_RETURN(parts.stored, StoredStep::Open(dumps_, *context));
   QP_ASSIGN_OR_RETURN(parts.listing, calls::ReadListing(dumps_, step));
+  if (DivergingStep().ok()) parts.recalled = finding_;
   parts.order = KeysAsWritten(*parts.stored, step);
   parts.as_checked = parts.listing != nullptr && AsChecked();
   if (!FromOneRun(dumps_)) {
@@ -103,7 +107,6 @@ absl::StatusOr<std::shared_ptr<Frame>> Recording::ReadWithoutGraph(int64_t step)
                         DefaultTolerances({dumps_[0].reader.get(), dumps_[1].reader.get()}, step));
   }
   parts.rules.Append(rules_);
-  if (DivergingStep().ok()) parts.recalled = finding_;
   for (const OpenedDump& dump : dumps_) {
     const Elisions& own = dump.header.elided.In(context->mode);
     parts.elided.insert(own.begin(), own.end());
