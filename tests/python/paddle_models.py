@@ -19,7 +19,9 @@ EVAL_STEP = 2
 
 
 def start_afresh():
-    """The default translator remembers which integers have changed, from model to model."""
+    """From model to model, the default translator remembers which integers have changed, and
+    which functions it has given up on."""
+    paddle.framework.core.sot_set_with_graph(nn.Sequential.forward.__code__)
     OpcodeExecutorCache().clear()
     paddle.seed(0)
 

@@ -82,19 +82,12 @@ class Slices:
         def outside(value: Any) -> str:
             if not torch.is_tensor(value):
                 draft.holds_data |= isinstance(value, float) and float(f"{value:.6g}") != value
-                return (
-                    size(value)
-                    if type(value) is int
-                    else plain(
-                        value, outside if isinstance(value, (list, tuple)) else TORCH.literal
-                    )
-                )
+                other = outside if isinstance(value, (list, tuple)) else TORCH.literal
+                return size(value) if type(value) is int else plain(value, other)
             if not tensors.is_dense(value) or tensors.is_wrapper(type(value)):
                 raise Unwritable("a tensor that is sparse, or of a subclass")
-            real, gradient = (
-                np.array(tensors.to_array(value)),
-                self._backward and value.requires_grad,
-            )
+            real = np.array(tensors.to_array(value))
+            gradient = self._backward and value.requires_grad
             draft.inputs.append(
                 Input(real, tensors.type_of(value.dtype), str(value.device), gradient)
             )
@@ -103,9 +96,8 @@ class Slices:
         for node in nodes:
             last = set(nodes).isdisjoint(node.users)
             text, line = _statement(node, operand, last), sources.line_of(node)
-            source = (
-                line and f"  # {comment(line.code.co_filename.rpartition('/')[2])}:{line.number}"
-            )
+            file = line and comment(line.code.co_filename.rpartition("/")[2])
+            source = line and f"  # {file}:{line.number}"
             draft.reference.statements.append(f"{names[node]} = {text}{source or ''}")
             draft.draws |= (
                 bool(_DRAWING.search(text)) and "False" not in text.partition(",")[2][:16]
