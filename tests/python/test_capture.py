@@ -67,8 +67,10 @@ def test_torchaos_scales_have_histories(tmp_path):
     groups = reference[0].weight.detach().reshape(32, 2, 16).abs().amax(-1)
     check(reference, candidate, DATA, out=tmp_path).assert_agree()
     dump = qparity.open(tmp_path / "candidate.h5")
-    scales = [key for key in dump if key.endswith("/scale")]
+    scales = [key for key in dump if "/scale" in key]
     assert len(scales) == 4 and all(dump.steps_of(key) == list(range(6)) for key in scales)
+    tokens = [(x.amax(-1) - x.amin(-1)).numpy() / 255 for x, _ in DATA]
+    np.testing.assert_allclose(dump["0.activation_fake_quantizer/scale"], tokens, 1e-6)
     first = dump["0.weight_fake_quantizer/scale"][0]
     np.testing.assert_allclose(first.reshape(32, 2), groups.numpy() / 7.5, 1e-6)
 

@@ -15,6 +15,7 @@ from compiler_faults import Blocks, wrong_lowering
 from faults import AT, resets_eps
 from models import HomeMade, Net, QLinear, batches, check, stock, twins
 from test_paddle_faults import OneLevelLess
+from test_torchao import prepared
 from torch import nn
 from wrong_kernels import line_of
 
@@ -59,6 +60,14 @@ def test_a_quantizer_has_its_four_stops_with_their_values(quantizer, debug, tmp_
     np.testing.assert_allclose(level.clip(lowest, 7), y / spacing, atol=1e-4)
     np.testing.assert_array_equal(dequantized, y)
     assert lowest <= clipped.min() and clipped.max() <= 7
+
+
+@pytest.mark.parametrize("layer", ["0.weight_fake_quantizer", "0.activation_fake_quantizer"])
+def test_so_has_torchaos_and_its_zero_point_is_none(layer, debug, tmp_path):
+    result = check(*twins(prepared), batches(1, (8, 32)), out=tmp_path, capture="all")
+    listed = debug(result, f"goto 0 {layer}", "where")[2]
+    stages = re.findall(r" (scale|clip|round|dequantize) +0\.", listed)
+    assert stages == ["scale", "round", "clip", "dequantize"]
 
 
 def test_it_steps_both_ways_with_the_source_line_at_each_stop(debug):

@@ -66,6 +66,10 @@ class Program:
             if row is not None:
                 self.rows[version] = np.array(row)
 
+    def forward_calls(self) -> list[Call]:
+        """With the copies, which are not listed."""
+        return self._run.forward_calls()
+
     def read(self, ref: Ref) -> Array | None:
         row = self.rows.get(ref.version)
         return None if row is None or ref.geometry is None else ref.view(row)

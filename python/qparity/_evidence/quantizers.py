@@ -168,6 +168,7 @@ class _Chains:
                     return [*path[1:], call]
                 if call.dialect.clamps(call):
                     clamped = [*path[1:], call]
-                if call.dialect.clamps(call) or call.dialect.arithmetic(call):
+                # A zero point is a rounded quotient of two tensors of one size.
+                if call.dialect.clamps(call) or call.dialect.arithmetic(call) in ("keep", "mul"):
                     paths.append([*path, call])
         return clamped

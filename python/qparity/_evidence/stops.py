@@ -15,7 +15,6 @@ from qparity._calls.graph import Graph
 from qparity._evidence.program import Program
 from qparity._evidence.quantizers import Quantizer, quantizers_in, result_of
 from qparity._keys import numbered
-from qparity._native import Phase
 from qparity._pairing import FOLLOWER, LEADER
 from qparity._trace import Call, Ref
 
@@ -44,8 +43,7 @@ class Stop:
 class Stops:
     def __init__(self, sides: list[Program], graph: Graph, found: list[Difference]) -> None:
         self.sides, self._graph = sides, graph
-        forward = ([c for c in each.calls if c.place.phase == Phase.FORWARD] for each in sides)
-        self.quantizers = list(map(quantizers_in, forward))
+        self.quantizers = [quantizers_in(each.forward_calls()) for each in sides]
         # By call: the quantizer that it is a part of, or all of.
         self.parts: dict[Call, Quantizer] = {
             call: each
