@@ -2,7 +2,7 @@
 
 Usage: large_dumps.py DIR
 A Llama of 110M parameters with torchao's QAT agrees for three steps, and then one side's norm gets
-another epsilon. It needs transformers and torchao, and about 10 GB of memory.
+another epsilon. It needs transformers and torchao, and about 12 GB of memory.
 """
 
 import copy
