@@ -12,8 +12,7 @@ from typing import Any
 
 from qparity import _native
 from qparity._arrays import Array
-
-_SIDES = "reference", "candidate"
+from qparity._calls.difference import SIDES
 
 
 @dataclasses.dataclass
@@ -61,7 +60,7 @@ def _write(folder: Path, evidence: Evidence) -> None:
         raise _native.Error('nothing is stored to step through; give check out= and capture="all"')
     (step, training, tensors), run_id = evidence.step, _native.new_run_id()
     verdict = _native.read_verdict(evidence.verdict)
-    for side, own in zip(_SIDES, tensors, strict=True):
+    for side, own in zip(SIDES, tensors, strict=True):
         writer = _native.Writer(folder / f"{side}.h5", side, run_id, _native.Rules(), {})
         writer.append(step, training, own)
         writer.keep(verdict)

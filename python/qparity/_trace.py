@@ -318,6 +318,10 @@ class Call:
             else:
                 yield value
 
+    def results(self) -> list[Ref]:
+        """What it makes, and then what it leaves in the operands that it writes to."""
+        return [ref for _, ref in (*self.made, *self.written)]
+
     def numbers(self) -> tuple[float, ...]:
         return tuple(each for each in self.leaves() if isinstance(each, (int, float)))
 

@@ -131,6 +131,15 @@ class Net(nn.Module):
         return self.fc2(self.drop(F.relu(self.fc1(x.flatten(1)))))
 
 
+class Lambda(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
 def twins(make=Net, *args, seed=0):
     torch.manual_seed(seed)
     model = make(*args)

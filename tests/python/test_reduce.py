@@ -9,7 +9,7 @@ import test_paddle_faults as static_faults
 import test_trails
 import torch
 from faults import AT, HOME_MADE, override
-from models import HomeMade, batches, check, twins
+from models import HomeMade, Lambda, batches, check, twins
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -122,25 +122,16 @@ def test_a_number_that_came_out_of_a_tensor_is_data(script, tmp_path):
     assert "no script was written" in script()
 
 
-class Calls(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
 def test_so_is_one_that_has_few_digits(script, tmp_path):
-    sides = Calls(lambda x: x + int(x.max() * 1e5)), Calls(lambda x: x + int(x.min() * 1e5))
+    sides = Lambda(lambda x: x + int(x.max() * 1e5)), Lambda(lambda x: x + int(x.min() * 1e5))
     qparity.check(*sides, batches(1, (4, 4)), out=tmp_path)
     assert "--with-data" in script()
 
 
 def test_views_of_one_tensor_stay_related(script, tmp_path):
-    reference = Calls(lambda x: x[:, :2] - x[:, 2:])
+    reference = Lambda(lambda x: x[:, :2] - x[:, 2:])
     qparity.check(
-        reference, Calls(lambda x: x[:, :2] - x[:, 1:3]), batches(1, (3, 4)), out=tmp_path
+        reference, Lambda(lambda x: x[:, :2] - x[:, 1:3]), batches(1, (3, 4)), out=tmp_path
     )
     assert exit_code(path := script()) == 1
     mend(path, "[4, 1], 1)", "[4, 1], 2)")

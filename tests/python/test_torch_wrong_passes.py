@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from faults import Gradient, override
-from models import HomeMade, Net, QLinear, Traceable, batches, check, found, stock, twins
+from models import HomeMade, Lambda, Net, QLinear, Traceable, batches, check, found, stock, twins
 from torch import nn
 from torch.ao import quantization as ao
 
@@ -19,15 +19,6 @@ import qparity
 
 FLAT = batches(4, shape=(8, 10))
 NAN = float("nan")
-
-
-class Lambda(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def around(*functions):

@@ -261,7 +261,7 @@ class Blamer:
         for node in self._suspects[role]:
             call = node.call
             assert call is not None
-            results = [ref for _, ref in (*call.made, *call.written)]
+            results = call.results()
             first = call.args[0] if call.args else None
             if (
                 isinstance(first, Ref)

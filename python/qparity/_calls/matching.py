@@ -51,7 +51,7 @@ class Matching:
         self._own, self._theirs = self._index(self._run), self._index(self._guide)
         self._refs: dict[Version, list[Ref]] = collections.defaultdict(list)
         for call in self._run.calls:
-            for ref in (*(r for _, r in (*call.made, *call.written)), *call.leaves()):
+            for ref in (*call.results(), *call.leaves()):
                 if isinstance(ref, Ref) and ref.geometry and ref.covers():
                     self._refs[ref.version].append(ref)
 

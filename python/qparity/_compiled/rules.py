@@ -144,7 +144,7 @@ def _operation(call: Call, rows: Mapping[Version, Span], careful: bool) -> Opera
 
     op, facts = call.op, facts_of(call.op)
     name, named = facts.short.removesuffix("_"), facts.named(call.args, call.kwargs)
-    results = [ref for _, ref in (*call.made, *call.written)]
+    results = call.results()
     if call.written and is_known(call):
         op = getattr(getattr(torch.ops.aten, name), op._overloadname)
     types = {key: torch_type(each.dtype) for key, each in named.items() if isinstance(each, Ref)}

@@ -63,7 +63,7 @@ class Keeper:
         with _trying(verdict, "the calls"), arrays.quietly():
             listing = None
             if found[0].entry.phase != Phase.START if found else self.everything:
-                listing = Listing(review, review.probed, _IN_MEMORY if journal is None else _CALLS)
+                listing = Listing(review, _IN_MEMORY if journal is None else _CALLS)
                 listed = listing.stored()
                 if first:
                     self.evidence.what_if = WhatIf(step, review, listing)

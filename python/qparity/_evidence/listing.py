@@ -29,23 +29,27 @@ from qparity._native import Entry, Phase
 from qparity._pairing import FOLLOWER, LEADER
 from qparity._trace import Call, Ref
 
-_ROLES = FOLLOWER, LEADER
 _MOST_FOLLOWED = 8
 _MOST_OPERANDS = 32
 Timed = tuple[tuple[float, float], dict[str, Any]]
 
 
 class Listing:
-    def __init__(self, review: Review, others: list[Entry], budget: int) -> None:
-        """`others` are the stored tensors that are no pair's. `budget` is each side's bytes."""
-        self._review, self._others, self._found = review, others, review.found
+    def __init__(self, review: Review, budget: int) -> None:
+        """`budget` is each side's bytes."""
+        self._review, self._found = review, review.found
         self.partings = [self._parting(each, budget // 4) for each in self._found[:_MOST_FOLLOWED]]
         self.sides = [Program(role, run, review.names) for role, run in enumerate(review.runs)]
         for role, side in enumerate(self.sides):
             refs = [each.pair.refs[role] for each in self._found[:1] if each.pair]
             side.choose(functools.partial(self._rank, role), budget, [r.version for r in refs if r])
         self._stops = Stops(self.sides, review.graph, self._found)
-        self._names: collections.Counter[str] = collections.Counter()
+        # How often each name of a stop inside a quantizer is taken.
+        self._names = collections.Counter(
+            each.key.partition("#")[0]
+            for each in self._stops.all
+            if each.stage not in ("", "dequantize")
+        )
 
     def stored(self) -> list[list[Stored]]:
         verdict = _native.Verdict()
@@ -157,7 +161,6 @@ class Listing:
             quantizer = whole[role]
             assert quantizer is not None
             name = f"{stop.layer}/{INNER_NAMES[stage]}"
-            taken = sum(each.key.partition("#")[0] == name for each in self._named_inside)
             self._names[name] += 1
             facts = _facts(
                 quantizer, stage, insides[role]["scale"], quantizer.scale(self.sides[role].read)
@@ -165,16 +168,12 @@ class Listing:
             origin = "from its result" if stage == "round" else "from its operands"
             facts["notes"].append(f"no kernel gives this; it is worked out {origin}")
             yield facts | {
-                "key": numbered(name, taken + self._names[name]),
+                "key": numbered(name, self._names[name]),
                 "stage": stage,
                 "inside": True,
                 "values": [s.add(x.get(stage)) for s, x in zip(self.sides, insides, strict=True)],
                 "expected": ["", ""],
             }
-
-    @functools.cached_property
-    def _named_inside(self) -> list[Stop]:
-        return [each for each in self._stops.all if each.stage not in ("", "dequantize")]
 
     # Tensors
 
@@ -195,7 +194,7 @@ class Listing:
                 layer = json["layer"] if number in blamed else difference.finding.layer
                 json = json | {"finding": number, "layer": layer}
             yield (pair.moment, math.inf), json
-        entries = {each.key: each for each in self._others}
+        entries = {each.key: each for each in self._review.probed}
         entries |= {key: each.entry for key, (at, each) in found.items() if at not in blamed}
         for key, entry in entries.items():
             json = _tensor_stop(entry) | {"calls": [None, None]}
@@ -208,12 +207,10 @@ class Listing:
 
     def _other_names(self) -> dict[str, list[str]]:
         """What a layer is handed lies under its caller, or is just what its first call reads."""
-        names = {}
-        for role, side in enumerate(self.sides):
-            for call in reversed(side.calls):
-                first = next(_operands(call), None) if call.place.phase == Phase.FORWARD else None
-                if first is not None and role == FOLLOWER:
-                    names[f"{side.layer(call)}/input"] = [side.key(first[1]), ""]
+        names, side = {}, self.sides[FOLLOWER]
+        for call in reversed(side.calls):
+            if call.place.phase == Phase.FORWARD and (first := next(_operands(call), None)):
+                names[f"{side.layer(call)}/input"] = [side.key(first[1]), ""]
         for pair in self._review.pairs:
             if pair.key != pair.entry.key or layer_of(pair.key) + "/input" == pair.key:
                 names[pair.key] = [pair.entry.key] * 2

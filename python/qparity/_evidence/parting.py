@@ -49,8 +49,9 @@ class Parting:
         if pair not in graph.roots:
             return None
         stretches = Stretches(graph, pair)
-        nodes = [stretches.without_equal(role) for role in _ROLES]
-        if not by_value:
+        if by_value:
+            nodes = [stretches.without_equal(role) for role in _ROLES]
+        else:
             nodes = [[node for node in each if node.call] for each in stretches.nodes]
         sizes = {root: pair.ref(role).version.size for role, root in enumerate(stretches.roots)}
         for node in itertools.chain(*nodes):
@@ -103,15 +104,19 @@ class Parting:
     def cut(self) -> tuple[End, End]:
         """The first two values that differ, and after which the sides do the same."""
         ranked = sorted(
-            itertools.product(*(enumerate(self._ends(role)) for role in _ROLES)),
-            key=lambda each: sum(self._rank(end) for _, end in each),
+            itertools.product(self._ends(FOLLOWER), self._ends(LEADER)),
+            key=lambda ends: sum(map(self._rank, ends)),
         )
-        unequal = ((a, b) for (_, a), (_, b) in ranked if self._are_unequal_twins(a, b))
+        unequal = (ends for ends in ranked if self._are_unequal_twins(*ends))
         for ends in itertools.islice(unequal, _MOST_TRIALS):
             # Both ways, since floor(x) would not change the other side's round(x).
             if not self.mismatch(self.rows, self.mended(LEADER, ends)):
                 if not self.mismatch(self.mended(FOLLOWER, ends), self.rows):
                     return ends
+        return self.last
+
+    @property
+    def last(self) -> tuple[End, End]:
         own, theirs = (End(self.roots[role], self.pair.ref(role)) for role in _ROLES)
         return own, theirs
 
@@ -140,15 +145,14 @@ class Parting:
         for node in self.nodes[role][:_MOST_CONSIDERED]:
             assert node.call is not None
             made = {version: (node, at) for at, version in enumerate(node.call.outputs)}
-            results = (ref for _, ref in (*node.call.made, *node.call.written))
-            for ref in (*node.call.leaves(), *results):
+            for ref in (*node.call.leaves(), *node.call.results()):
                 if isinstance(ref, Ref) and ref.geometry and ref.covers():
                     value = made.get(ref.version) or node.operands.get(ref.version)
                     if value is not None and value not in seen:
                         seen.add(value)
                         yield End(value, ref)
         if self.roots[role] not in seen:
-            yield End(self.roots[role], self.pair.ref(role))
+            yield self.last[role]
 
     def _are_unequal_twins(self, a: End, b: End) -> bool:
         own, theirs = (each.ref.view(self.rows[each.value]) for each in (a, b))

@@ -148,7 +148,7 @@ class Program:
 
         arguments = [*map(text, call.args), *(f"{k}={text(v)}" for k, v in call.kwargs.items())]
         line = f"%{self.numbers[call.time]} = {call.name}({', '.join(arguments)})"
-        results = (ref for _, ref in (*call.made, *call.written))
+        results = call.results()
         return {
             "op": call.name,
             "layer": self.layer(call),

@@ -116,7 +116,7 @@ def _scalings(
 
 
 def result_of(call: Call) -> Ref:
-    return next(ref for _, ref in (*call.made, *call.written))
+    return call.results()[0]
 
 
 class _Chains:

@@ -80,10 +80,8 @@ class Stops:
             return own
         if (theirs := self._results.get(self._twins.get(call))) is not None:  # type: ignore[arg-type]
             at = self._twins[call].outputs.index(theirs.version)
-            refs = (ref for _, ref in (*call.made, *call.written))
-            return next(
-                (r for r in refs if r.version in call.outputs[at : at + 1]), result_of(call)
-            )
+            alike = (ref for ref in call.results() if ref.version in call.outputs[at : at + 1])
+            return next(alike, result_of(call))
         return result_of(call)
 
     def _listed(self, role: int, call: Call | None) -> Call | None:
@@ -109,7 +107,7 @@ class Stops:
             ):
                 self._join(own, theirs)
         role, wrong = LEADER if theirs else FOLLOWER, found.wrong
-        for _, ref in (*wrong.made, *wrong.written) if wrong and not found.finding.detail else ():
+        for ref in wrong.results() if wrong and not found.finding.detail else ():
             value, index = self.sides[role].result(ref), found.finding.index
             if (
                 value is not None

@@ -153,8 +153,7 @@ class _Walk:
     def _ref(self, value: Value) -> Ref:
         call = value[0].call
         assert call is not None
-        made = (ref for _, ref in (*call.made, *call.written))
-        return next(ref for ref in made if ref.version is call.outputs[value[1]])
+        return next(ref for ref in call.results() if ref.version is call.outputs[value[1]])
 
     def _place(self, value: Value, index: int) -> tuple[int, ...] | None:
         found = np.argwhere(_places(self._ref(value)) == index)

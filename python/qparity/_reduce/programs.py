@@ -179,9 +179,8 @@ def _two_programs(
             if any(same(row, each) for each in whole):
                 return spelling.strided(inputs.name(role, ref, row, True), ref)
             name = inputs.name(role, ref, ref.view(row), _both_have(value[0]))
-            if not any(same(row, each) for each, _ in views):
-                views.append((row, (set(), set())))
-            names = next(own for each, own in views if same(row, each))
+            if (names := next((own for each, own in views if same(row, each)), None)) is None:
+                views.append((row, names := (set(), set())))
             names[role].update(re.findall(r"\bx\d+", name))
             return name
 
@@ -218,7 +217,7 @@ def against_float64(call: Call, spelling: Spelling, real: Callable[[Ref], Array 
 
         writer = _Writer(spelling, given)
         writer.add(call, lambda version: version, lambda version: version)
-        results = [writer.operand(ref.version, ref) for _, ref in (*call.made, *call.written)]
+        results = [writer.operand(ref.version, ref) for ref in call.results()]
         bodies.append(Body(writer.statements, results))
     remark = "The reference is the same op in float64."
     return Draft(spelling, inputs.all, bodies[FOLLOWER], bodies[LEADER], [remark], exact=False)

@@ -13,9 +13,8 @@ from qparity._calls.origin import CAPTURE, GUARDS
 from qparity._calls.review import Review
 from qparity._calls.stepper import Start
 from qparity._evidence.listing import Listing
-from qparity._evidence.parting import End, Parting
+from qparity._evidence.parting import Parting
 from qparity._evidence.trail import blamed
-from qparity._pairing import FOLLOWER, LEADER
 from qparity._reduce import programs
 from qparity._reduce.script import Unwritable
 from qparity._reduce.search import Search
@@ -94,19 +93,15 @@ def _search(
         )
         return ""
     parting = listing.partings[0]
-    ends = parting and parting.cut
     if found.finding.probe:
         # The real values are equal, so the calls that differ are told by what they are.
         key = f"{found.finding.layer}/output"
         pair = next((each for each in review.pairs if each.key == key), None)
         parting = Parting.of(review.graph, pair, _MOST_NUMBERS, by_value=False) if pair else None
-        ends = None
     if parting is not None:
-        own, theirs = (
-            End(parting.roots[each], parting.pair.ref(each)) for each in (FOLLOWER, LEADER)
-        )
+        ends = parting.last if found.finding.probe else parting.cut
         leaks = [run.leaks for run in review.runs]
-        draft = programs.two_programs(parting, ends or (own, theirs), stepper, leaks)
+        draft = programs.two_programs(parting, ends, stepper, leaks)
         draft.infinite = found.finding.cause == "infinity-not-clamped"
         search.shows(draft)
     return ""
