@@ -136,6 +136,26 @@ struct Worth {
   int64_t eager_ops = 0;
 };
 
+// How one layer of a deployed model stands to the trained one, on equal inputs. Each figure is that
+// of the layer's worst tensor.
+struct LayerGap {
+  std::string layer;
+  // The share of levels that differ. It is 0 for a layer that has none.
+  double levels_off = 0;
+  bool quantized = false;
+  // The trained values' power over that of the difference, which is infinite if there is none.
+  double sqnr_db = 0;
+};
+
+// How far the outputs of a trained and a deployed model are apart when each runs on its own.
+struct OutputGap {
+  double largest = 0;
+  double sqnr_db = 0;
+  // In how many of the first output's `predictions` the top class is the same.
+  int64_t same_class = 0;
+  int64_t predictions = 0;
+};
+
 struct Verdict {
   Outcome outcome = Outcome::kInconclusive;
   // An audit of one dump leaves the second empty.
@@ -160,6 +180,9 @@ struct Verdict {
   // Every rule that was in force.
   std::vector<RuleUse> rules;
   std::optional<Worth> worth;
+  // For a deployed model. The layers are in running order.
+  std::vector<LayerGap> layers;
+  std::optional<OutputGap> outputs;
 
   // Adds a note unless it is there already.
   void Note(const std::string& note);

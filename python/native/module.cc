@@ -158,6 +158,8 @@ void BindVerdicts(nb::module_& m) {
       .def_rw("pass_reason", &Finding::pass_reason)
       .def_rw("cause", &Finding::cause)
       .def_rw("explanation", &Finding::explanation);
+  nb::class_<LayerGap>(m, "LayerGap").def(nb::init<std::string, double, bool, double>());
+  nb::class_<OutputGap>(m, "OutputGap").def(nb::init<double, double, int64_t, int64_t>());
   nb::class_<Verdict>(m, "Verdict")
       .def(nb::init<>())
       .def_rw("sides", &Verdict::sides)
@@ -168,6 +170,8 @@ void BindVerdicts(nb::module_& m) {
       .def_rw("later", &Verdict::later, nb::rv_policy::copy)
       .def_rw("steps_after", &Verdict::steps_after)
       .def_rw("worth", &Verdict::worth)
+      .def_rw("layers", &Verdict::layers, nb::rv_policy::copy)
+      .def_rw("outputs", &Verdict::outputs)
       .def_rw("reason", &Verdict::reason)
       .def("note", &Verdict::Note)
       .def("list_rules", [](Verdict& verdict, const Rules& rules) { ListRules(rules, verdict); })

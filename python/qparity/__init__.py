@@ -8,7 +8,7 @@ from qparity._check import check
 from qparity._dump import Dump, diff, open
 from qparity._native import Error
 from qparity._recorder import Recorder
-from qparity._result import Finding, Result
+from qparity._result import Finding, Layer, Result
 
 __version__ = "0.1.0"
-__all__ = ["Dump", "Error", "Finding", "Recorder", "Result", "check", "diff", "open"]
+__all__ = ["Dump", "Error", "Finding", "Layer", "Recorder", "Result", "check", "diff", "open"]

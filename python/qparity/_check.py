@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -13,9 +14,12 @@ from qparity._calls.doubts import COPY_ADVICE
 from qparity._calls.lockstep import CallLockstep
 from qparity._calls.reference_first import ReferenceFirst
 from qparity._calls.stepper import Stepper
+from qparity._deployed.check import check_deployed
+from qparity._deployed.runner import Runner
+from qparity._deployed.runners import model_for, trained_and_deployed
+from qparity._deployed.runners.modules import is_foreign
 from qparity._dump import PathLike
 from qparity._evidence.keeper import Keeper
-from qparity._frameworks import side_for
 from qparity._frameworks.side import Side
 from qparity._keys import escaped
 from qparity._restore import restoring
@@ -25,6 +29,7 @@ T = TypeVar("T")
 Loss = Callable[[Any, Any], Any]
 Optimizer = Callable[[list[Any]], Any]
 Step = Callable[[Any, Any, Any], Any]
+_ONE_OBJECT = f"the reference and the candidate are one object; {COPY_ADVICE}"
 _EXAMPLES = {
     "loss": "cross_entropy",
     "optimizer": "lambda params: SGD(params, lr=0.01)",
@@ -55,7 +60,8 @@ def check(
         reference: A torch.nn.Module or a paddle.nn.Layer.
         candidate: The same model compiled, exported, rewritten, converted, on another device, in
             the other framework, or implemented again. A Paddle static Program may come in a pair
-            with its outputs.
+            with its outputs. Also the path of an ONNX file, an ONNX Runtime session, or a Paddle
+            predictor; of such a deployed model only forward passes are compared.
         batches: Pairs of input and target. An input may be a tuple or a dict.
         loss: Gives a scalar from output and target. Without it only forward passes are compared.
         optimizer: Makes an optimizer from a list of parameters. This and `loss` may be a pair,
@@ -76,29 +82,35 @@ def check(
         raise ValueError(f'capture is {capture!r}; give "all", or leave it out')
     if capture and out is None:
         raise ValueError('capture="all" says what the dumps hold; give out= a folder for them')
-    sides = [side_for(reference, "reference"), side_for(candidate, "candidate")]
-    sides[0].other, sides[1].other = sides[1], sides[0]
+    models = [model_for(reference, "reference"), model_for(candidate, "candidate")]
+    sides = [each for each in models if isinstance(each, Side)]
+    for side, other in itertools.permutations(sides, 2):
+        side.other = other
     losses, optimizers = _for_each_side(loss, "loss"), _for_each_side(optimizer, "optimizer")
     steps = _for_each_side(step, "step")
     if step is not None and loss is not None:
         raise ValueError("a step computes its own loss; pass step= or loss=, not both")
     if optimizer is not None and loss is None and step is None:
         raise ValueError("an optimizer needs a loss to minimize; pass loss= or step=")
-    in_floats = all(side.trains() for side in sides)
-    if step is not None and not (in_floats and all(side.framework == "torch" for side in sides)):
+    runners = trained_and_deployed(models, trains=loss is not None or step is not None)
+    if step is not None and (runners or any(side.framework != "torch" for side in sides)):
         raise ValueError("step= needs two PyTorch models that can train; for any other pass loss=")
-    if sides[0].is_tensor(batches) or sides[1].is_tensor(batches):
+    if is_foreign(batches):
         raise TypeError("batches is a tensor; pass a list of (input, target) pairs")
     rules = make_rules(tolerance, accept)
     folder = None if out is None else Path(out)
     if folder is not None:
         _folder.require_replaceable(folder)
 
+    if runners is not None:
+        reason = _why_not_deployed(runners[1], optimizer is not None, reference is candidate)
+        with restoring(sides):
+            return check_deployed(*runners, () if reason else batches, reason, rules, before_step, folder, keep_going, capture == "all")
+
     with restoring(sides):
         keeper = Keeper(folder, sides, rules, capture == "all")
         steppers = [
-            _stepper(*each, in_floats)
-            for each in zip(sides, losses, optimizers, steps, strict=True)
+_stepper(*each) for each in zip(sides, losses, optimizers, steps, strict=True)
         ]
         kind = ReferenceFirst if _only_the_candidate_adopts(*sides) else CallLockstep
         lockstep = kind(steppers, rules, before_step, keeper, keep_going)
@@ -117,29 +129,36 @@ def check(
 
 
 def _stepper(
-    side: Side, loss: Loss | None, optimizer: Optimizer | None, step: Step | None, in_floats: bool
+    side: Side, loss: Loss | None, optimizer: Optimizer | None, step: Step | None
 ) -> Stepper:
     if side.framework == "paddle":
         from qparity._paddle.stepper import PaddleStepper
 
         return PaddleStepper(side, loss, optimizer)
-    from qparity._aten.forward_only import ForwardStepper
     from qparity._aten.stepper import TorchStepper
 
-    return (TorchStepper if in_floats else ForwardStepper)(side, loss, optimizer, step)
+    return TorchStepper(side, loss, optimizer, step)
 
 
 def _only_the_candidate_adopts(reference: Side, candidate: Side) -> bool:
     """Two Paddle models draw the same masks, and need adopt none."""
-    if not (candidate.framework == "torch" and candidate.eager and candidate.trains()):
+    if not (candidate.framework == "torch" and candidate.eager):
         return False
-    return not (reference.trains() and reference.eager)
+    return not reference.eager
 
 
 def _why_not_run(reference: Side, candidate: Side, one_object: bool) -> str:
     if one_object:
-        return f"the reference and the candidate are one object; {COPY_ADVICE}"
+        return _ONE_OBJECT
     return reference.why_unseen() or candidate.why_unseen()
+
+
+def _why_not_deployed(deployed: Runner, optimized: bool, one_object: bool) -> str:
+    if one_object:
+        return _ONE_OBJECT
+    why = f"since the {deployed.name} runs in integers, or was made for inference"
+    said = f"an optimizer was given, but no gradient can be compared, {why}"
+    return f"{said}; leave out the optimizer" if optimized else ""
 
 
 def make_rules(
@@ -175,7 +194,7 @@ def _summary(lockstep: CallLockstep, sides: list[Side], optimized: bool) -> list
     if verdict.steps == 0:
         return []
     for side, keys in zip(sides, lockstep.pairing.unpaired, strict=True):
-        if keys and all(each.trains() for each in sides):
+        if keys:
             verdict.note(f"only the {side.name} has {some(keys)}")
     if verdict.first is not None:
         return []
@@ -196,8 +215,4 @@ def _summary(lockstep: CallLockstep, sides: list[Side], optimized: bool) -> list
     if seen.never_called:
         gaps.append(f"{some(sorted(seen.never_called))} (never called)")
     lines = [*lockstep.lines(), ("covered", ", ".join(covered))]
-    if sides[0].trains() != sides[1].trains():
-        lines.insert(
-            0, ("integers", "held to one level of the other side's floats, at each module")
-        )
     return lines + [("gaps", "not tested: " + ", ".join(gaps))] if gaps else lines

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import platform
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -44,24 +43,33 @@ def stored_bound(row: Row, whole: bool) -> list[Stored]:
     return [stored(f"{row.entry.key}@bound", bound if whole else np.asarray(bound.max()))]
 
 
-def create(
-    path: Path, side: Side, run_id: str, rules: _native.Rules, **more: str
-) -> _native.Writer:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    framework = f"{side.framework} {sys.modules[side.framework].__version__}"
-    where = f"Python {platform.python_version()}, {platform.platform()}, {side.device()}"
-    properties = {"framework": framework, "machine": where, **more}
+def origin(framework: str, device: str) -> dict[str, str]:
+    """What a dump says of the side that it is of."""
+    where = f"Python {platform.python_version()}, {platform.platform()}, {device}"
+    return {"framework": framework, "machine": where}
+
+
+def origin_of(side: Side) -> dict[str, str]:
+    properties = origin(side.release(), side.device())
     if errors := side.product_errors():
         properties["product_errors"] = json.dumps(errors)
-    return _native.Writer(path, side.name, run_id, rules, properties)
+    return properties
+
+
+def create(
+    path: Path, name: str, run_id: str, rules: _native.Rules, properties: dict[str, str]
+) -> _native.Writer:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return _native.Writer(path, name, run_id, rules, properties)
 
 
 class Journal:
     """An earlier check's files stay until this one has a step or a verdict to replace them."""
 
     def __init__(
-        self, folder: Path, sides: list[Side], rules: _native.Rules, everything: bool
+        self, folder: Path, sides: dict[str, dict[str, str]], rules: _native.Rules, everything: bool
     ) -> None:
+        """`sides` has each one's origin, by its name."""
         self._more = {"captured_all": "yes"} if everything else {}
         self.run_id = _native.new_run_id()
         self._folder = folder
@@ -74,9 +82,9 @@ class Journal:
         if not self._writers:
             _folder.require_replaceable(self._folder)
             _folder.remove_stale_files(self._folder)
-            for side in self._sides:
-                path = self._folder / f"{side.name}.h5"
-                self._writers.append(create(path, side, self.run_id, self._rules, **self._more))
+            for name, properties in self._sides.items():
+                path, more = self._folder / f"{name}.h5", properties | self._more
+                self._writers.append(create(path, name, self.run_id, self._rules, more))
         return self._writers
 
     def append(self, step: int, training: bool, tensors: list[list[Stored]]) -> None:

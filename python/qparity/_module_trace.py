@@ -35,8 +35,6 @@ class Trace:
     # By the side's own paths.
     calls: dict[str, int] = dataclasses.field(default_factory=dict)
     transposed_calls: set[str] = dataclasses.field(default_factory=set)
-    # For true integer tensors, the distance between levels.
-    levels: dict[str, float] = dataclasses.field(default_factory=dict)
     # What the follower's modules were called with, by path.
     arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
     # By the side's own path and the call's number.

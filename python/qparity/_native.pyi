@@ -95,6 +95,16 @@ class Finding:
         """Its values, from judge_call, are that side's and an oracle's."""
     def place(self, step: int, training: bool, /) -> None: ...
 
+class LayerGap:
+    def __init__(
+        self, layer: str, levels_off: float, quantized: bool, sqnr_db: float, /
+    ) -> None: ...
+
+class OutputGap:
+    def __init__(
+        self, largest: float, sqnr_db: float, same_class: int, predictions: int, /
+    ) -> None: ...
+
 class Verdict:
     sides: Sequence[str]
     steps: int
@@ -104,6 +114,8 @@ class Verdict:
     later: Sequence[Finding]
     steps_after: int
     worth: Worth | None
+    layers: Sequence[LayerGap]
+    outputs: OutputGap | None
     reason: str
     def note(self, note: str, /) -> None: ...
     def list_rules(self, rules: Rules, /) -> None: ...

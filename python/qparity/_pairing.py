@@ -53,11 +53,6 @@ class Pairing:
         self._transposed: set[str] = set()
         # For each side, outputs that go under another name or none.
         self._outputs: list[dict[str, str | None]] = [{}, {}]
-        # The quantizers that a conversion has moved into the kernel before them.
-        self._absorbed: set[str] = set()
-        for role in (FOLLOWER, LEADER):
-            if sides[role].trains() and not sides[1 - role].trains():
-                self._pair_with_converted(role, sides[role])
         self._pair_state(sides)
         self.unpaired = [self._left(FOLLOWER), self._left(LEADER)]
         self.keys = [set(state) for state in states]
@@ -69,22 +64,6 @@ class Pairing:
         self.transposed_calls: set[str] = set()
         self.fused: dict[str, set[str]] = defaultdict(set)
         self._leader_paths = {own: other for other, own in self.twins.items()}
-
-    def _pair_with_converted(self, role: int, trained: Side) -> None:
-        """An integer kernel rounds and clips its own output, which in training a quantizer does."""
-        for path, module in self._modules[role].items():
-            gone = class_name(self._modules[1 - role].get(path)) == "Identity"
-            if gone and hasattr(module, "fake_quant_enabled"):
-                self._absorbed.add(path)
-        for layer, (quantizer, first) in trained.output_quantizers().items():
-            for name in ("scale", "zero_point"):
-                own, frozen = f"{quantizer}/{name}", f"{layer}.activation_post_process/{name}"
-                if own not in self._states[role] or frozen not in self._states[1 - role]:
-                    continue
-                self._outputs[role][layer] = None
-                if first:
-                    self._outputs[role][quantizer] = layer
-                    self._pair(*((own, frozen) if role == FOLLOWER else (frozen, own)))
 
     def _pair_state(self, sides: list[Side]) -> None:
         own, other = self._states
@@ -228,8 +207,6 @@ class Pairing:
         """The layer under which a module's tensor is compared; None if it is not."""
         if name.startswith("output") and path in self._outputs[side]:
             return self._outputs[side][path]
-        if name.startswith("input") and path in self._absorbed:
-            return None
         shared = self.twins.get(path) if side == LEADER else path
         return shared if shared in self._leader_paths and shared not in self.untapped else None
 

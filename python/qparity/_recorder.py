@@ -122,7 +122,8 @@ class Recorder:
         return Leader(path)
 
     def _create(self, path: Path) -> _native.Writer:
-        return journal.create(path, self._side, self._run_id, self._rules, **self._properties)
+        properties = journal.origin_of(self._side) | self._properties
+        return journal.create(path, self._side.name, self._run_id, self._rules, properties)
 
     def _stop(self, error: Exception | str) -> None:
         self.error, self._writer = str(error).replace(str(self._draft), str(self.path)), None

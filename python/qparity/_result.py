@@ -36,10 +36,32 @@ class Finding:
     """The compiler's stage or pass that brings the fault in, such as "partitioner"."""
 
 
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """How a layer of a deployed model stands to the trained one, on equal inputs. Each figure is
+    that of the layer's worst tensor."""
+
+    layer: str
+    levels_off: float
+    """The share of levels that differ, from 0 to 1. It is 0 if the layer is not `quantized`."""
+    sqnr_db: float
+    """The trained values' power over that of the difference; infinite if there is none."""
+    quantized: bool
+
+
+def _layer_name(stored: str) -> str:
+    return "" if stored == ROOT else unescaped(stored)
+
+
+def _layer(fields: dict[str, Any]) -> Layer:
+    figures = float(fields["levels_off"]), float(fields["sqnr_db"]), fields["quantized"]
+    return Layer(_layer_name(fields["layer"]), *figures)
+
+
 def _finding(fields: dict[str, Any]) -> Finding:
     fields = {**fields, "compiler_pass": fields["pass"]}
     values = {field.name: fields[field.name] for field in dataclasses.fields(Finding)}
-    values["layer"] = "" if fields["layer"] == ROOT else unescaped(fields["layer"])
+    values["layer"] = _layer_name(fields["layer"])
     return Finding(**{**values, "tensor": unescaped(fields["tensor"])})
 
 
@@ -50,6 +72,8 @@ class Result:
     first: Finding | None
     findings: list[Finding]
     """The first, and with keep_going each later one that does not follow from an earlier."""
+    layers: list[Layer]
+    """For a deployed model, in running order. Otherwise it is empty."""
     steps: int
     """With the diverging step."""
     compared: int
@@ -84,6 +108,7 @@ class Result:
         self._evidence, self._start = evidence or _debug.Evidence(), Path.cwd() if out else Path()
         self.findings = [_finding(each) for each in fields["findings"]]
         self.first = next(iter(self.findings), None)
+        self.layers = [_layer(each) for each in fields.get("layers", ())]
         command = ""
         if first := fields["first"]:
             layer = first["layer"]

@@ -14,6 +14,8 @@ from qparity._native import Phase
 from qparity._pairing import FOLLOWER, LEADER
 from qparity._row import ABSENT, Row
 
+# In bytes for each side: a step that agrees, one that does not, and that where there are no dumps.
+AGREEING, DIVERGING, IN_MEMORY = (each << 20 for each in (8, 256, 8))
 # No digest is worth its loss for fewer bytes.
 _ALWAYS_WHOLE = 256
 

@@ -135,6 +135,16 @@ class Line(NamedTuple):
     code: types.CodeType
     number: int
 
+    def text(self) -> str:
+        return linecache.getline(self.code.co_filename, self.number).strip()
+
+
+def site_of(op: str, line: Line | None, kernel: str = "") -> _native.CallSite:
+    if line is None:
+        return _native.CallSite(op, "", "", kernel)
+    source = f"{os.path.basename(line.code.co_filename)}:{line.number}"
+    return _native.CallSite(op, source, line.text(), kernel)
+
 
 class Place(NamedTuple):
     # By the side's own names.
@@ -326,14 +336,10 @@ class Call:
         return tuple(each for each in self.leaves() if isinstance(each, (int, float)))
 
     def site(self) -> _native.CallSite:
-        if self.place.line is None:
-            return _native.CallSite(self.name, "", "", self.kernel)
-        source = f"{os.path.basename(self.place.line.code.co_filename)}:{self.place.line.number}"
-        return _native.CallSite(self.name, source, self.code(), self.kernel)
+        return site_of(self.name, self.place.line, self.kernel)
 
     def code(self) -> str:
-        line = self.place.line
-        return linecache.getline(line.code.co_filename, line.number).strip() if line else ""
+        return self.place.line.text() if self.place.line else ""
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -369,8 +375,6 @@ class Point:
     remark: str = ""
     # Its value comes from a replay, since no kernel need have stored it.
     replayed: bool = False
-    # For a tensor of true integers, which is taken as floats: the distance between its levels.
-    level: float = 0.0
 
     def date(self) -> Point:
         """Causes come before effects, so a point goes by when its value was made."""

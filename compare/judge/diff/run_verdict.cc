@@ -125,6 +125,8 @@ absl::Status AddRunVerdict(const Both<OpenedDump>& dumps, const Rules& added, Ve
   // Another check counts only where the engines agree.
   if (verdict.first && !SameSides(*run, verdict)) return absl::OkStatus();
 
+  verdict.layers = run->layers;
+  verdict.outputs = run->outputs;
   for (const std::string& note : run->notes) verdict.Note(note);
   // The run saw every tensor and every cause, so it knows best what its own rules did.
   for (RuleUse& use : run->rules) verdict.UseOf(use.rule) = std::move(use);

@@ -87,6 +87,20 @@ Worth WorthOf(const Json& json) {
   return worth;
 }
 
+LayerGap LayerGapOf(const Json& json) {
+  return {.layer = Text(json.at("layer")),
+          .levels_off = NumberIn(json.at("levels_off")),
+          .quantized = json.at("quantized").get<bool>(),
+          .sqnr_db = NumberIn(json.at("sqnr_db"))};
+}
+
+OutputGap OutputGapOf(const Json& json) {
+  return {.largest = NumberIn(json.at("largest")),
+          .sqnr_db = NumberIn(json.at("sqnr_db")),
+          .same_class = WholeFromJson(json.at("same_class")),
+          .predictions = WholeFromJson(json.at("predictions"))};
+}
+
 // With what a verdict's JSON leaves out.
 Json StoredFinding(Json json, const Finding& finding) {
   json["side_reason"] = finding.side_reason;
@@ -106,6 +120,9 @@ Verdict VerdictOf(const Json& json, const Both<std::string>& sides) {
   for (const Json& each : json.value("later", Json::array()))
     verdict.later.push_back(FindingOf(each, verdict.sides));
   if (json.contains("worth")) verdict.worth = WorthOf(json.at("worth"));
+  for (const Json& each : json.value("layers", Json::array()))
+    verdict.layers.push_back(LayerGapOf(each));
+  if (json.contains("outputs")) verdict.outputs = OutputGapOf(json.at("outputs"));
   for (const Json& use : json.value("rules", Json::array()))
     verdict.rules.push_back(RuleUseOf(use));
   json.at("notes").get_to(verdict.notes);

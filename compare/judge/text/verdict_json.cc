@@ -121,6 +121,18 @@ std::string VerdictJson(const Verdict& verdict, const JsonFigures& figures,
       json["worth"]["eager_ops"] = worth->eager_ops;
     }
   }
+  for (const LayerGap& each : verdict.layers) {
+    json["layers"].push_back({{"layer", each.layer},
+                              {"levels_off", Number(each.levels_off)},
+                              {"quantized", each.quantized},
+                              {"sqnr_db", Number(each.sqnr_db)}});
+  }
+  if (const std::optional<OutputGap>& gap = verdict.outputs) {
+    json["outputs"] = {{"largest", Number(gap->largest)},
+                       {"sqnr_db", Number(gap->sqnr_db)},
+                       {"same_class", gap->same_class},
+                       {"predictions", gap->predictions}};
+  }
   if (verdict.steps_after > 0) json["steps_after"] = verdict.steps_after;
   for (const RuleUse& use : verdict.rules) json["rules"].push_back(RuleJson(use));
   if (const std::optional<Coverage>& coverage = verdict.coverage) {

@@ -109,7 +109,8 @@ void AddFinding(const Verdict& verdict, const Finding& finding, LabelledLines& l
                                               CountsText(verdict, verdict.compared - 1), ")"));
   }
   if (verdict.steps_after > 0) {
-    const char* how = verdict.worth ? " searched for other findings" : " ran on, with no verdict";
+    const bool searched = verdict.worth || verdict.outputs;
+    const char* how = searched ? " searched for other findings" : " ran on, with no verdict";
     lines.emplace_back("after", Counted(verdict.steps_after, "step") + how);
   }
   // Other settings are no difference of one layer's.
@@ -176,6 +177,55 @@ std::string DriftText(const Drift& drift) {
       drift.step, 100 * drift.weights, 100 * drift.gradients, 100 * drift.loss);
 }
 
+std::string DecibelText(double sqnr_db) {
+  return sqnr_db == INFINITY ? "equal" : absl::StrFormat("%.1f dB", sqnr_db);
+}
+
+std::string OutputGapText(const OutputGap& gap) {
+  std::string text = "when each model runs on its own they are ";
+  if (gap.sqnr_db == INFINITY) return text + "equal";
+  absl::StrAppendFormat(&text, "up to %.3g apart (SQNR %s)", gap.largest, DecibelText(gap.sqnr_db));
+  if (gap.predictions == 0) return text;
+  return absl::StrCat(text, ", and the top class is the same in ", gap.same_class, " of ",
+                      gap.predictions);
+}
+
+// Of a long table, the rows that are furthest apart and that of the finding.
+std::vector<LayerGap> ShownLayers(const Verdict& verdict) {
+  constexpr size_t kMostRows = 24;
+  std::vector<size_t> order(verdict.layers.size());
+  absl::c_iota(order, 0);
+  const auto rank = [&](size_t index) {
+    const LayerGap& gap = verdict.layers[index];
+    const bool found = verdict.first && verdict.first->layer == gap.layer;
+    return found || std::isnan(gap.sqnr_db) ? -INFINITY : gap.sqnr_db;
+  };
+  absl::c_stable_sort(order, [&](size_t a, size_t b) { return rank(a) < rank(b); });
+  order.resize(std::min(order.size(), kMostRows));
+  absl::c_sort(order);
+  std::vector<LayerGap> shown;
+  shown.reserve(order.size());
+  for (const size_t index : order) shown.push_back(verdict.layers[index]);
+  return shown;
+}
+
+std::string LayerTable(const Verdict& verdict) {
+  const std::vector<LayerGap> shown = ShownLayers(verdict);
+  std::vector<LayerCells> rows = {{"layer", "levels off", "SQNR"}};
+  absl::c_transform(shown, std::back_inserter(rows), CellsOf);
+  int width = 0;
+  for (const LayerCells& row : rows) width = std::max(width, DisplayWidth(Printable(row[0])));
+  std::string text;
+  for (const auto& [layer, levels, sqnr] : rows) {
+    absl::StrAppendFormat(&text, "  %s  %10s  %9s\n", Padded(Printable(layer), width), levels,
+                          sqnr);
+  }
+  if (const size_t rest = verdict.layers.size() - shown.size(); rest > 0) {
+    absl::StrAppend(&text, "  and ", rest, " more that are no further apart\n");
+  }
+  return text;
+}
+
 std::string Line(const Terminal& terminal, const std::string& label, const std::string& text) {
   const std::string padded = Padded(Printable(label), kLabelWidth);
   return absl::StrCat("  ", terminal.Paint(Style::kDim, padded), " ", text, "\n");
@@ -188,6 +238,11 @@ std::string CallText(const CallSite& call) {
   if (!call.kernel.empty()) absl::StrAppend(&parts[0], ", in kernel ", call.kernel);
   std::erase(parts, "");
   return absl::StrJoin(parts, "   ");
+}
+
+LayerCells CellsOf(const LayerGap& gap) {
+  return {gap.layer, gap.quantized ? absl::StrFormat("%.3g%%", 100 * gap.levels_off) : "-",
+          DecibelText(gap.sqnr_db)};
 }
 
 LabelledLines BlameLines(const Finding& finding) {
@@ -256,6 +311,7 @@ LabelledLines VerdictLines(const Verdict& verdict) {
     if (verdict.worth) absl::c_move(WorthLines(*verdict.worth), std::back_inserter(lines));
     if (verdict.drift) lines.emplace_back("drift", DriftText(*verdict.drift));
   }
+  if (verdict.outputs) lines.emplace_back("outputs", OutputGapText(*verdict.outputs));
   for (const RuleUse& use : verdict.rules) AddRule(use, lines);
   for (const std::string& note : verdict.notes) lines.emplace_back("note", note);
   return lines;
@@ -272,6 +328,7 @@ std::string VerdictText(const Verdict& verdict, const Terminal& terminal, const 
   for (const auto& [label, line] : lines) {
     text += Line(terminal, label, Wrap(Printable(line), terminal.width, kLabelWidth + 3));
   }
+  if (!verdict.layers.empty()) absl::StrAppend(&text, "\n", LayerTable(verdict));
   // A command is never wrapped, so that it can be pasted.
   if (!next.empty()) absl::StrAppend(&text, "\n", Line(terminal, "next", Printable(next)));
   return text;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <string>
 
 #include "qparity/compare.h"
@@ -14,5 +15,9 @@ std::string CallText(const CallSite& call);
 LabelledLines BlameLines(const Finding& finding);
 
 LabelledLines WorthLines(const Worth& worth);
+
+// A row of the table of layers: the name, the share of levels that differ, and the SQNR.
+using LayerCells = std::array<std::string, 3>;
+LayerCells CellsOf(const LayerGap& gap);
 
 }  // namespace qparity

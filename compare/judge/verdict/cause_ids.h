@@ -9,6 +9,7 @@ namespace qparity::cause {
 inline constexpr char kStartValues[] = "start-values";
 inline constexpr char kStateNotStored[] = "state-not-stored";
 inline constexpr char kStatisticsTrained[] = "statistics-trained";
+inline constexpr char kNotInCheckpoint[] = "not-in-checkpoint";
 
 // Observers
 inline constexpr char kUpdatedInEval[] = "observer-updated-in-eval";
@@ -60,20 +61,37 @@ inline constexpr char kOptimizerFormula[] = "optimizer-formula";
 inline constexpr char kOptimizerStateLost[] = "optimizer-state-lost";
 inline constexpr char kUpdateSkipped[] = "update-skipped";
 
+// Deployed models
+inline constexpr char kZeroPoint[] = "zero-point";
+inline constexpr char kScaleAxis[] = "scale-axis";
+inline constexpr char kGroupSize[] = "group-size";
+inline constexpr char kExtraQuantizer[] = "extra-quantizer";
+inline constexpr char kNormFolded[] = "norm-folded";
+inline constexpr char kBiasChanged[] = "bias-changed";
+inline constexpr char kOpDropped[] = "op-dropped";
+inline constexpr char kAdapterMerged[] = "adapter-merged";
+inline constexpr char kSaturation[] = "int8-saturation";
+
 // Two separate runs
 inline constexpr char kSettingsDiffer[] = "settings-differ";
 
-inline constexpr std::array kAll = {
-    kStartValues,        kStateNotStored,       kStatisticsTrained, kUpdatedInEval,
-    kNotUpdated,         kUpdatedTwice,         kSwitchMistimed,    kMovingRate,
-    kRangeIncludesZero,  kScaleFormula,         kLeftInFloat,       kStaleScale,
-    kTieRounding,        kRoundingMode,         kLevelRange,        kClampMissing,
-    kInfinity,           kUndeclaredArithmetic, kGradientDropped,   kGradientClipped,
-    kGradientNotClipped, kGradientScaled,       kPartDropped,       kAttributeChanged,
-    kModeFrozen,         kExclusionMissed,      kHookLost,          kHookRanTwice,
-    kHookMoved,          kOperandScaled,        kLowPrecision,      kSumCutShort,
-    kBiasDropped,        kWrongOperand,         kBufferReused,      kCallsMerged,
-    kMaskRedrawn,        kOptimizerSetting,     kOptimizerFormula,  kOptimizerStateLost,
-    kUpdateSkipped,      kSettingsDiffer};
+inline constexpr std::array kAll = {kStartValues,        kStateNotStored,   kStatisticsTrained,
+                                    kUpdatedInEval,      kNotUpdated,       kUpdatedTwice,
+                                    kSwitchMistimed,     kMovingRate,       kRangeIncludesZero,
+                                    kScaleFormula,       kLeftInFloat,      kStaleScale,
+                                    kTieRounding,        kRoundingMode,     kLevelRange,
+                                    kClampMissing,       kInfinity,         kUndeclaredArithmetic,
+                                    kGradientDropped,    kGradientClipped,  kGradientNotClipped,
+                                    kGradientScaled,     kPartDropped,      kAttributeChanged,
+                                    kModeFrozen,         kExclusionMissed,  kHookLost,
+                                    kHookRanTwice,       kHookMoved,        kOperandScaled,
+                                    kLowPrecision,       kSumCutShort,      kBiasDropped,
+                                    kWrongOperand,       kBufferReused,     kCallsMerged,
+                                    kMaskRedrawn,        kOptimizerSetting, kOptimizerFormula,
+                                    kOptimizerStateLost, kUpdateSkipped,    kSettingsDiffer,
+                                    kNotInCheckpoint,    kZeroPoint,        kScaleAxis,
+                                    kGroupSize,          kExtraQuantizer,   kNormFolded,
+                                    kBiasChanged,        kOpDropped,        kAdapterMerged,
+                                    kSaturation};
 
 }  // namespace qparity::cause

@@ -69,6 +69,23 @@ absl::StatusOr<std::string> VerdictRows(const RunFolder& run, const std::string&
   return rows;
 }
 
+std::string LayersSection(const Verdict& verdict) {
+  if (verdict.layers.empty()) return "";
+  std::string rows;
+  for (const LayerGap& each : verdict.layers) {
+    const auto [layer, levels, sqnr] = CellsOf(each);
+    const bool found = verdict.first && verdict.first->layer == layer;
+    absl::StrAppend(&rows, found ? "<tr class=\"blamed\">" : "<tr>", "<td class=\"name\">",
+                    Html(layer), "</td><td>", levels, "</td><td>", sqnr, "</td></tr>\n");
+  }
+  return absl::StrCat(
+      "<section id=\"layers\"><h2>Each layer, on equal inputs</h2>\n<p class=\"note\">SQNR is the "
+      "power of the trained values over that of the difference. Each figure is that of the layer's "
+      "worst tensor.</p>\n<div><table><thead><tr><th>layer</th><th>levels off</th><th>SQNR</th>"
+      "</tr></thead><tbody>\n",
+      rows, "</tbody></table></div></section>");
+}
+
 // The first step, the middle one, the last that trains, and the finding's.
 std::set<int64_t> StepsInDepth(const std::vector<StepContext>& steps, const Verdict& verdict) {
   if (steps.empty()) return {};
@@ -139,6 +156,7 @@ absl::StatusOr<std::string> ReportPage(const RunFolder& run, const ReportOptions
                         {"{{headline}}", report::Html(Headline(WithoutLocalPaths(run.verdict)))},
                         {"{{folder}}", report::Html(WithoutLocalPaths(run.path.string()))},
                         {"{{verdict}}", rows},
+                        {"{{layers}}", report::LayersSection(run.verdict)},
                         {"{{style}}", kReportPageCss},
                         {"{{data}}", data},
                         {"{{script}}", kReportPageJs}});

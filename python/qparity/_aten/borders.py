@@ -170,7 +170,6 @@ class Borders:
             returned = path == ROOT and phase == Phase.FORWARD and name.startswith("output")
             point.required = returned and self._compared
             with unseen():
-                point.level = self._side.level(part)
                 value = (self._points.adopt if self._compared else self._points.take)(point, dense)
             if value is not None and dense is tensor and self._compared:
                 tensor = tensor.clone()

@@ -91,9 +91,6 @@ class Points:
             return None
         if tensors.same_bits(tensor, value.to(tensor.dtype)):
             return None
-        # An integer kernel's value may well be a level away.
-        theirs = self.counterpart(point)
-        named &= not (theirs and theirs.level and version.call)
         if tensors.repeats_elements(tensor) or (named and not _is_close(tensor, value)):
             return value
         if version.call is not None:

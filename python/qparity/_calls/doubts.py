@@ -56,12 +56,9 @@ def _identity(module: Any) -> int:
     return id(vars(module).get("_parameters", module))
 
 
-def no_gradients(leader: Side, training_steps: int) -> str:
+def no_gradients(training_steps: int) -> str:
     """For a check with an optimizer in which no gradient was compared."""
-    converted = [side for side in (leader, leader.other) if side and not side.trains()]
-    if converted:
-        why = f"the {converted[0].name} runs in integers; leave out the optimizer"
-    elif not training_steps:
+    if not training_steps:
         why = "every step ran in eval mode; call train() on both models, or leave out the optimizer"
     else:
         why = (
@@ -75,9 +72,7 @@ def lone_state(
     side: Side, keys: list[str], training: bool, changed: Callable[[str], bool]
 ) -> Iterator[tuple[str, str]]:
     """Of the `keys` that have no counterpart, those that matter, and why. A constant shows in the
-    outputs. A gradient or an update does not, but a conversion is meant to leave both behind."""
-    if side.other is not None and not side.other.trains():
-        return
+    outputs. A gradient or an update does not."""
     tensors = side.tensors() if keys else {}
     for key in keys:
         if key not in tensors or name_of(key) == "num_batches_tracked":

@@ -217,7 +217,7 @@ class FlatJudge(StepJudge):
         if bound is not None and not pair.replayed:
             if (finding := arrays.mismatch(*values, bound)) is not None:
                 return self._blamed(pair, finding, Blame())
-            if self._spread.in_integers or arrays.shows_a_percent(values[FOLLOWER], bound):
+            if arrays.shows_a_percent(values[FOLLOWER], bound):
                 return None
             # All of it is noise, as the gradient of a bias before a batch norm is.
             if pair.entry.phase == Phase.BACKWARD and self._spread.is_negligible(pair):

@@ -14,7 +14,6 @@ from qparity._calls.blame import Blamer
 from qparity._calls.difference import SIDES, Blame, Difference
 from qparity._calls.graph import Graph, calls_in, stretch
 from qparity._calls.inputs import Inputs
-from qparity._calls.integers import kernels, one_level
 from qparity._calls.meaning import Gap, Meaning
 from qparity._calls.pairs import Anchors, Pair
 from qparity._calls.replay import Noise
@@ -92,7 +91,7 @@ class StepJudge:
         graph, memory = self._graph, self._memory
         pairs = [p for p in self.pairs if p.point.phase == Phase.START or not p.point.given]
         pairs = [pair for pair in pairs if pair.key not in self._done]
-        tolerances = {pair: rules.tolerance(pair.entry) or one_level(pair) for pair in pairs}
+        tolerances = {pair: rules.tolerance(pair.entry) for pair in pairs}
         made = [p for p in pairs if p.fits and not (p.point.given or p.idle or tolerances[p])]
         suspects = self._suspects(made)
         memory.wary, memory.postponed = self._is_wary(suspects), ""
@@ -421,7 +420,8 @@ class StepJudge:
         sizes = np.maximum(*map(arrays.magnitudes, values))
         self._bounds[pair] = atol + rtol * sizes if rtol else atol
         finding = arrays.mismatch(*values, self._bounds[pair])
-        return None if finding is None else self._blamed(pair, finding, Blame(kernels(pair)))
+        calls = [None if ref is None else ref.version.call for ref in pair.refs]
+        return None if finding is None else self._blamed(pair, finding, Blame(calls))
 
     def _values_to_tolerate(self, pair: Pair) -> tuple[Any, Any]:
         return pair.values()

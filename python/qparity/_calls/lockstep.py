@@ -82,7 +82,7 @@ class CallLockstep:
         if finished and verdict.steps:
             untrained = ""
             if must_train and not seen.gradients_compared:
-                untrained = no_gradients(self._sides[LEADER], seen.steps_by_mode[True])
+                untrained = no_gradients(seen.steps_by_mode[True])
             doubt = self._findings.doubt or self._memory.postponed
             doubt = doubt or ("" if all(self._has_compiled.values()) else NOT_COMPILED)
             verdict.reason = shared or seen.blanks.reason() or doubt or untrained

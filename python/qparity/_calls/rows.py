@@ -81,8 +81,6 @@ def trace_of(role: int, run: Run, names: Names, turned: set[str]) -> tuple[Trace
             adopted.makers[key] = functools.partial(_adopted, point)
         if epsilon_of(point.ref.dtype) > FLOAT32_EPSILON:
             trace.coarse.add(key)
-        if point.level:
-            trace.levels[key] = point.level
         if point.required and point.at_border and point.owner == ROOT:
             trace.outputs.append(key)
     return trace, start

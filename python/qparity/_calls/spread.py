@@ -36,9 +36,6 @@ class Spread:
         calls = [call for call in calls_in(nodes) if not call.quantizes]
         made = (epsilon_of(version.dtype) for call in calls for version in call.outputs)
         self._epsilon = max([FLOAT32_EPSILON, *made, *(call.operand_loss for call in calls)])
-        # An integer kernel moves a value by up to a level, as this much noise does.
-        self.in_integers = any(call.name.startswith("quantized.") for call in others)
-        self._epsilon = max(self._epsilon, 2.0**-9 * self.in_integers)
         self._half = self._epsilon > FLOAT32_EPSILON
         places = {node: index for index, node in enumerate(nodes)}
 

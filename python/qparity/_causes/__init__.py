@@ -10,7 +10,7 @@ import contextlib
 import numpy as np
 
 from qparity import _native
-from qparity._causes import converted, gradients, modules, state
+from qparity._causes import gradients, modules, state
 from qparity._causes.case import Case, Cause
 from qparity._keys import parent_of
 from qparity._native import Phase
@@ -28,8 +28,6 @@ def _referee(case: Case) -> Cause | None:
 
 
 _HYPOTHESES = (
-    converted.grid,
-    converted.reduced_range,
     state.start,
     state.trained_statistic,
     modules.hooks,

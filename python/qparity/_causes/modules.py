@@ -110,7 +110,7 @@ def bypassed(case: Case) -> Cause | None:
 def _is_alone(path: str, lacking: SideRun, having: SideRun) -> bool:
     """No module of the other side could be the same under another name."""
     siblings = {each for each in lacking.trace.calls if parent_of(each) == parent_of(path)}
-    return siblings <= set(having.modules) and not lacking.side.frozen_state()
+    return siblings <= set(having.modules)
 
 
 def settings_of(module: Any, *ignored: str) -> dict[str, object]:

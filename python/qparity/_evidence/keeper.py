@@ -17,20 +17,18 @@ from qparity._evidence.listing import Listing
 from qparity._evidence.scales import computed_scales
 from qparity._evidence.what_if import WhatIf
 from qparity._frameworks.side import Side
-from qparity._journal import Journal, Stored, stored, stored_json
+from qparity._journal import Journal, Stored, origin_of, stored, stored_json
 from qparity._keys import ROOT, layer_of, name_of, parent_of
 from qparity._native import Phase
 from qparity._pairing import FOLLOWER, LEADER
 from qparity._reduce.repro import reduced
 from qparity._reduce.staleness import Staleness
 from qparity._row import Row
-from qparity._thinning import thinned
+from qparity._thinning import AGREEING, DIVERGING, IN_MEMORY, thinned
 
 _log = logging.getLogger("qparity")
-_MEBIBYTE = 1 << 20
-# In bytes for each side: the tensors of a step that agrees and of one that does not, the values of
-# its calls, and either of the last two where there are no dumps.
-_AGREEING, _DIVERGING, _CALLS, _IN_MEMORY = (each * _MEBIBYTE for each in (8, 256, 64, 8))
+# In bytes for each side, for the values of a step's calls.
+_CALLS = 64 << 20
 
 
 class Keeper:
@@ -40,7 +38,8 @@ class Keeper:
         self.everything = everything
         self.evidence = Evidence()
         self._sides = sides
-        self._journal = None if folder is None else Journal(folder, sides, rules, everything)
+        origins = {side.name: origin_of(side) for side in sides}
+        self._journal = None if folder is None else Journal(folder, origins, rules, everything)
         self._audits = [Audit(role, rules) for role in (FOLLOWER, LEADER)]
         self._modules: dict[str, None] = {}
         self._has_finding = False
@@ -63,7 +62,7 @@ class Keeper:
         with _trying(verdict, "the calls"), arrays.quietly():
             listing = None
             if found[0].entry.phase != Phase.START if found else self.everything:
-                listing = Listing(review, _IN_MEMORY if journal is None else _CALLS)
+                listing = Listing(review, IN_MEMORY if journal is None else _CALLS)
                 listed = listing.stored()
                 if first:
                     self.evidence.what_if = WhatIf(step, review, listing)
@@ -74,7 +73,7 @@ class Keeper:
             listed[FOLLOWER] += self._order_of_modules(review)
         with _trying(verdict, "the computed scales"), arrays.quietly():
             scales = _scales(review, rows)
-        budget = _IN_MEMORY if journal is None else _DIVERGING if found else _AGREEING
+        budget = IN_MEMORY if journal is None else DIVERGING if found else AGREEING
         layers = [each.finding.layer for each in found] + [each.entry.key for each in found]
         tensors = thinned(
             rows,

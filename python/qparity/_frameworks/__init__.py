@@ -40,5 +40,6 @@ def side_for(model: Any, name: str) -> Side:
         return ProgramSide(program, outputs, name)
     raise TypeError(
         f"the {name} is a {type(model).__name__}; pass a torch.nn.Module, a paddle.nn.Layer or a "
-        "paddle.static.Program (of a compiled model, the module and not its forward method)"
+        "paddle.static.Program (of a compiled model, the module and not its forward method), or to "
+        "check an ONNX file's path, an ONNX Runtime session or a Paddle predictor"
     )

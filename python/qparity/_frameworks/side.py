@@ -6,6 +6,7 @@ import abc
 import contextlib
 import dataclasses
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -64,6 +65,9 @@ class Side(abc.ABC):
         # The model that it is checked against, if that is in this process.
         self.other: Side | None = None
 
+    def release(self) -> str:
+        return f"{self.framework} {sys.modules[self.framework].__version__}"
+
     # The model
 
     @abc.abstractmethod
@@ -107,24 +111,6 @@ class Side(abc.ABC):
     def state_epsilon(self) -> float:
         """Of the coarsest type in the state. Nothing is compared more finely than in float32."""
         return max([FLOAT32_EPSILON, *map(self.epsilon, self.tensors().values())])
-
-    def frozen_state(self) -> dict[str, Any]:
-        """What a conversion to integers made of the quantizers' state, under their keys. These
-        tensors are copies, and count among `tensors`."""
-        return {}
-
-    def trains(self) -> bool:
-        """False for a model that was converted to integers."""
-        return not self.frozen_state()
-
-    def output_quantizers(self) -> dict[str, tuple[str, bool]]:
-        """By a layer's path, the quantizer that follows it from outside, and whether that one's
-        first call has the layer's only output."""
-        return {}
-
-    def reduced_ceiling(self, module: Any) -> float | None:
-        """The largest output of a quantizer that trains on half of its integer type's levels."""
-        return None
 
     def stock(self, module: Any) -> Stock | None:
         return None

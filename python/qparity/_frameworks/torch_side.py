@@ -11,7 +11,7 @@ import torch
 
 from qparity._arrays import FLOAT32_EPSILON, Array
 from qparity._aten import batches
-from qparity._frameworks import torch_converted, torch_precision, torch_saving, torch_stock
+from qparity._frameworks import torch_precision, torch_saving, torch_stock
 from qparity._frameworks.side import Saved, Side, Stock
 
 # Below this many elements, a copy costs less than avoiding one.
@@ -27,7 +27,6 @@ class TorchSide(Side):
         wrappers = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
         while isinstance(self.root, wrappers) or "_orig_mod" in self.root._modules:
             self.root = self.root.module if isinstance(self.root, wrappers) else self.root._orig_mod
-        self._frozen: dict[str, Any] | None = None
         self._device = next((each.device for each in self.tensors().values()), torch.device("cpu"))
 
     def named_modules(self) -> Iterator[tuple[str, Any]]:
@@ -45,25 +44,6 @@ class TorchSide(Side):
 
     def save(self, value: Any) -> Saved | None:
         return torch_saving.save(value)
-
-    def tensors(self) -> dict[str, Any]:
-        return super().tensors() | self.frozen_state()
-
-    def frozen_state(self) -> dict[str, Any]:
-        # It takes unpacking every weight.
-        if self._frozen is None:
-            self._frozen = torch_converted.frozen_state(super().modules())
-        return self._frozen
-
-    def prepare(self, before_step: Callable[[Any, int], object], step: int) -> None:
-        super().prepare(before_step, step)
-        self._frozen = None
-
-    def output_quantizers(self) -> dict[str, tuple[str, bool]]:
-        return torch_converted.output_quantizers(self.root)
-
-    def reduced_ceiling(self, module: Any) -> float | None:
-        return torch_converted.reduced_ceiling(module)
 
     def stock(self, module: Any) -> Stock | None:
         found = torch_stock.describe(module)

@@ -181,10 +181,9 @@ def _may_quantize(x: Array, y: Array) -> bool:
 
 
 def _can_run_alone(side_run: SideRun, layer: str) -> bool:
-    takes_integers = f"{layer}/input" in side_run.trace.levels
     runs = side_run.side.runs_modules and side_run.module(layer) is not None
     runs = bool(side_run.trace.stand_ins.get(side_run.own_path(layer) or "", runs))
-    return bool(side_run.calls(layer)) and runs and not takes_integers
+    return bool(side_run.calls(layer)) and runs
 
 
 class Prober:
@@ -252,9 +251,7 @@ class Prober:
                 benches = [Bench(each, side_runs[0], layer, x, layout) for each in side_runs]
                 if spacing := _spacing(benches[0].run(benches[0].ramp())):
                     has_levels = True
-                    # No cast to an integer is defined for an infinity.
-                    in_floats = all(each.side.trains() for each in side_runs)
-                    for probe in (_probe_ties, _probe_infinity) if in_floats else (_probe_ties,):
+                    for probe in (_probe_ties, _probe_infinity):
                         found += filter(None, [probe(benches, layer, spacing)])
                     self.probed.add(layer)
                     return found, None

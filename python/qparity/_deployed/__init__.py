@@ -1,0 +1,1 @@
+"""A trained model against its deployed form; docs/deployed.md has the method."""

@@ -1,0 +1,191 @@
+"""Hypotheses about all that leads to a value: each makes the trained side's ops again, with one
+thing changed."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from qparity._arrays import Array
+from qparity._deployed import bounds
+from qparity._deployed.causes.folding import Readers, stages_after
+from qparity._deployed.causes.levels import Cause
+from qparity._deployed.causes.weights import WeightPair
+from qparity._deployed.graph import Kind, Op, Value
+from qparity._deployed.grids import along
+from qparity._deployed.pairs import Pair, allowed, gap_between, is_telling, smallest_error
+from qparity._deployed.quantizers import mapping_of
+from qparity._deployed.weights import Weight
+
+_MOST_OPS = 48
+
+
+class Guess(NamedTuple):
+    cause: Cause | None
+    # The trained side's op that it is about.
+    op: Op
+    # If the deployed side's weights make all the difference.
+    weights: WeightPair | None = None
+
+
+def _fixed(like: Value, array: Array, bound: bounds.Bound) -> Value:
+    return Value(like.shape, like.eps, lambda: array, constant=like.constant, bound=bound)
+
+
+def _run(op: Op, inputs: list[Value]) -> list[Value]:
+    again = dataclasses.replace(op, inputs=inputs)
+    arrays = op.apply([each.array for each in inputs])
+    again.outputs = [_fixed(like, each, 0.0) for like, each in zip(op.outputs, arrays, strict=False)]
+    for each in again.outputs:
+        each.bound = None
+    bounds.settle(again)
+    return again.outputs
+
+
+class Stretch:
+    def __init__(self, pair: Pair, ops: list[Op], readers: Readers, weights: dict[Op, WeightPair]) -> None:
+        self._pair, self._ops, self._readers = pair, ops, readers
+        self._weights = [weights[op] for op in ops if op in weights]
+
+    def guess(self) -> Guess | None:
+        if not self._ops or len(self._ops) > _MOST_OPS or not all(op.can_apply() for op in self._ops):
+            return None
+        bounds.bound_of(self._pair.own)
+        guesses = itertools.chain(self._unquantized(), self._adapted(), self._other_layer(), self._dropped())
+        return next(guesses, None)
+
+    def _gives(self, changed: dict[Value, Value]) -> bool:
+        """Whether the deployed value comes out, with these values in the place of those."""
+        values = dict(changed)
+        for op in self._ops:
+            if op.outputs[0] not in changed and any(each in values for each in op.inputs):
+                inputs = [values.get(each, each) for each in op.inputs]
+                values.update(zip(op.outputs, _run(op, inputs), strict=False))
+        if (end := values.get(self._pair.own)) is None:
+            return False
+        bound = allowed(end)
+        fits = not gap_between(end.array, self._pair.other, bound, None).beyond
+        return fits and is_telling(end, smallest_error(end, bound))
+
+    def _unquantized(self) -> Iterator[Guess]:
+        ends = {
+            value.grid.rounding: value
+            for value in (op.outputs[0] for op in self._ops)
+            if value.grid and value.grid.origin and value.grid.fresh and value.grid.is_scaled
+            if value.grid.rounding in self._ops and value.op and value.op.kind != Kind.VIEW
+            if value.op.kind != Kind.CLAMP or value.unfinished
+        }
+        changes = {}
+        for rounding, value in ends.items():
+            assert value.grid is not None
+            if (floats := value.grid.unrounded()) is not None:
+                floats = np.broadcast_to(floats, value.shape).astype(np.float32)
+                error = value.grid.carried(np.asarray(bounds.bound_of(value.grid.origin)), True)
+                changes[rounding] = {value: _fixed(value, floats, error + 8 * value.eps * np.abs(floats))}
+        cause = Cause("left-in-float", "it leaves values in float that training quantized here")
+        yield from (Guess(cause, op) for op, change in changes.items() if self._gives(change))
+        if len(changes) > 1 and self._gives({k: v for each in changes.values() for k, v in each.items()}):
+            yield Guess(cause, next(iter(changes)))
+
+    def _with(self, pair: WeightPair, matrix: Array, shift: Array) -> Value:
+        """The trained side's product, with another weight and bias."""
+        own = pair.match.own
+        assert own.op.product is not None
+        weight = np.empty(own.value.size, np.float32)
+        weight[own.places()] = matrix
+        x, y = own.op.inputs[0], own.op.outputs[0]
+        biases = [_fixed(each, np.zeros_like(each.array), 0.0) for each in own.op.inputs[2:]]
+        result = _run(own.op, [x, _fixed(own.value, weight.reshape(own.value.shape), 0.0), *biases])[0]
+        shift = along(shift, own.op.product.axis, len(y.shape)).astype(np.float32)
+        assert result.bound is not None
+        changed = _fixed(y, result.array + shift, result.bound + 8 * y.eps * np.abs(shift))
+        changed.slack = result.slack
+        return changed
+
+    def _other_layer(self) -> Iterator[Guess]:
+        """The deployed side's weight and bias, in the place of the trained side's and what follows."""
+        for pair in (each for each in self._weights if each.match.own.in_product):
+            own = [each for each in pair.stages[0] if each.value.op in self._ops]
+            for mine, theirs in itertools.product(own[::-1], pair.stages[1][::-1]):
+                if not pair.gap.beyond and not np.allclose(mine.gain / theirs.gain, pair.gain, 1e-5, 0):
+                    continue
+                matrix = pair.match.theirs.matrix() * theirs.gain[:, None]
+                y = self._with(pair, matrix, theirs.shift)
+                y = dataclasses.replace(y, shape=mine.value.shape)
+                y.hold(y.array.reshape(y.shape))
+                y.bound = np.broadcast_to(y.bound, pair.match.own.op.outputs[0].shape).reshape(y.shape)
+                if not self._gives({mine.value: y}):
+                    continue
+                if pair.gap.beyond:
+                    yield Guess(None, pair.match.own.op, pair)
+                else:
+                    yield Guess(_other_bias(mine.shift, theirs.shift, pair.norm), pair.match.own.op)
+
+    def _adapted(self) -> Iterator[Guess]:
+        """A low-rank branch beside a weight, which the deployed side has merged into that."""
+        products = [op for op in self._ops if op.weight is not None]
+        for pair, down, up in itertools.product(self._weights, products, products):
+            base = pair.match.own
+            if len({base.op, down, up}) < 3 or up.inputs[0].base is not down.outputs[0] or not base.in_product:
+                continue
+            factors = [Weight(op, op.inputs[1]) for op in (up, down)]
+            a, b = (each.matrix().astype(np.float64) for each in factors)
+            if (len(a), b.shape[1]) != pair.mine.shape or a.shape[1] != len(b):
+                continue
+            update = stages_after(factors[0], self._readers)[-1].gain[:, None] * a @ b
+            if cause := _merged(pair, update):
+                yield Guess(cause, base.op)
+
+    def _dropped(self) -> Iterator[Guess]:
+        for op in self._ops:
+            x = mapping[0] if (mapping := mapping_of(op)) else op.inputs[0]
+            alone = sum(not each.constant for each in op.inputs) == 1
+            if not alone or x.shape != op.outputs[0].shape or op.kind in (Kind.VIEW, Kind.COPY):
+                continue
+            if self._gives({op.outputs[0]: _fixed(x, x.array, bounds.bound_of(x))}):
+                after_a_product = (maker := x.base.op) is not None and maker.weight is not None
+                if op.kind == Kind.ADD and after_a_product:
+                    yield Guess(Cause("bias-dropped", "it leaves out the bias"), op)
+                else:
+                    yield Guess(Cause("op-dropped", f"it leaves out training's {op.name}"), op)
+
+
+def _other_bias(own: Array, theirs: Array, norm: Op | None) -> Cause:
+    gaps = np.abs(theirs - own)
+    rows = np.flatnonzero(gaps > 0.02 * gaps.max())
+    if not theirs.any():
+        return Cause("bias-dropped", "it leaves out the bias")
+    row = int(gaps.argmax())
+    more = f", and {len(rows) - 1} more differ" if len(rows) > 1 else ""
+    said = f"channel {row}'s bias is {theirs[row]:.6g}, not {own[row]:.6g}{more}"
+    if norm is None:
+        return Cause("bias-changed", said)
+    name = f"the batch norm {norm.module}" if norm.module else "the batch norm"
+    if len(rows) > len(gaps) / 2:
+        return Cause("norm-folded", f"it folds {name} with another mean or bias: {said}")
+    return Cause("bias-changed", f"with {name} folded in, {said}")
+
+
+def _merged(pair: WeightPair, update: Array) -> Cause | None:
+    case = pair.case()
+    if not pair.gap.beyond:
+        return Cause("adapter-merged", "it has the base weight alone, without the adapter's update")
+    bases = [each for each in (pair.mine, case.source) if each is not None]
+    if case.theirs.step is not None:
+        if any(case.rounds(each + update, case.theirs, -0.5, 0.5) for each in bases):
+            lost = np.linalg.norm(pair.mine + update - pair.other) / np.linalg.norm(update)
+            said = f"which moves the result by {lost:.2g} times the adapter's own size"
+            return Cause("adapter-merged", f"it rounds the sum of the weight and its adapter, {said}")
+        return None
+    for base in bases:
+        factor = float(np.sum((pair.other - base) * update) / np.sum(update * update))
+        fits = (np.abs(base + factor * update - pair.other) <= 8 * pair.eps * (np.abs(base) + np.abs(update).max())).all()
+        if fits and base is not pair.mine:
+            return Cause("adapter-merged", "it adds the adapter to the float weight, not to the quantized one")
+        if fits and abs(factor - 1) > 1e-4:
+            return Cause("adapter-merged", f"it adds {factor:.4g} times the adapter's update")
+    return None
