@@ -21,7 +21,7 @@ import qparity
 ERRORS = {torch.float32: 1e-5, torch.bfloat16: 1e-3}
 
 
-def distilgpt2(attention: str, dtype: Any) -> Any:
+def with_linear_layers(attention: str, dtype: Any) -> Any:
     options = {"attn_implementation": attention, "use_cache": False, "attn_pdrop": 0.0}
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", dtype=dtype, **options)
     # torchao prepares only nn.Linear.
@@ -30,6 +30,11 @@ def distilgpt2(attention: str, dtype: Any) -> Any:
             linear = nn.Linear(*layer.weight.shape, dtype=dtype)
             linear.load_state_dict({"weight": layer.weight.T, "bias": layer.bias})
             model.set_submodule(name, linear)
+    return model
+
+
+def distilgpt2(attention: str, dtype: Any) -> Any:
+    model = with_linear_layers(attention, dtype)
     qat_llama.prepared(model.transformer, dtype)
     return model.train()
 

@@ -115,6 +115,7 @@ void BindVerdicts(nb::module_& m) {
              const ToleranceOverride* rule = UseTolerance(entry, rules, verdict);
              return rule ? std::optional(std::pair(rule->rtol, rule->atol)) : std::nullopt;
            })
+      .def("has_tolerances", [](const Rules& rules) { return !rules.tolerances.empty(); })
       .def("tolerances_alone", [](const Rules& rules) { return Rules{rules.tolerances}; })
       .def("covers", [](const Rules& rules, const Entry& entry) {
         return rules.ToleranceFor(entry) != nullptr || rules.AcceptedFor(entry) != nullptr;

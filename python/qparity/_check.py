@@ -105,13 +105,20 @@ def check(
     if runners is not None:
         reason = _why_not_deployed(runners[1], optimizer is not None, reference is candidate)
         with restoring(sides):
-            return check_deployed(*runners, () if reason else batches, reason, rules, before_step, folder, keep_going, capture == "all")
+            return check_deployed(
+                *runners,
+                () if reason else batches,
+                reason,
+                rules,
+                before_step,
+                folder,
+                keep_going,
+                capture == "all",
+            )
 
     with restoring(sides):
         keeper = Keeper(folder, sides, rules, capture == "all")
-        steppers = [
-_stepper(*each) for each in zip(sides, losses, optimizers, steps, strict=True)
-        ]
+        steppers = [_stepper(*each) for each in zip(sides, losses, optimizers, steps, strict=True)]
         kind = ReferenceFirst if _only_the_candidate_adopts(*sides) else CallLockstep
         lockstep = kind(steppers, rules, before_step, keeper, keep_going)
         if reason := _why_not_run(sides[0], sides[1], reference is candidate):

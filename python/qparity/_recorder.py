@@ -16,6 +16,7 @@ from qparity import _native
 from qparity._arrays import FLOAT32_EPSILON
 from qparity._check import make_rules
 from qparity._dump import PathLike
+from qparity._errors import first_line
 from qparity._frameworks import side_for
 from qparity._recording.follower import Follower, FollowingStep
 from qparity._recording.judge import is_border
@@ -139,7 +140,7 @@ class Recorder:
             raise
         except Exception as error:
             _log.debug("a step could not be recorded", exc_info=True)
-            reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+            reason = first_line(error)
             self._stop(f"step {self._step} could not be recorded ({reason})")
 
     def _for_rank(self, path: PathLike) -> Path:

@@ -22,6 +22,7 @@ from qparity._aten.prims import IN_ATEN
 from qparity._aten.storages import Storages
 from qparity._aten.tensors import Handle, is_dense, is_wrapper, type_of, unseen
 from qparity._calls.tally import Tally
+from qparity._errors import first_line
 from qparity._keys import LOSS
 from qparity._native import Phase
 from qparity._trace import OPTIMIZER, Call, Examined, Origin, Place, Ref, Run, Version
@@ -95,7 +96,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
 
     def fail(self, what: str, error: Exception) -> None:
         """The step runs on unrecorded, and the check is inconclusive."""
-        reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+        reason = first_line(error)
         logging.getLogger("qparity").debug("a call could not be recorded", exc_info=error)
         self._run.failure = self._run.failure or (
             f"{what} in {self._places.layer} could not be recorded ({reason})"

@@ -19,6 +19,7 @@ from qparity._calls.retyping import Types
 from qparity._calls.review import Review, uncompiled
 from qparity._calls.stepper import Mode, Start, Stepper
 from qparity._calls.tally import Tally
+from qparity._errors import first_line
 from qparity._evidence.keeper import Keeper
 from qparity._names import Names
 from qparity._native import Phase
@@ -139,7 +140,7 @@ class CallLockstep:
                 with arrays.quietly():
                     worth.take_stock(review, runs, findings, self.seen)
         except Exception as error:
-            reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+            reason = first_line(error)
             verdict.reason = f"step {verdict.steps} could not be judged ({reason})"
             _log.debug("a step could not be judged", exc_info=True)
             return False

@@ -37,10 +37,12 @@ _HYPOTHESES = (
     _referee,
     state.widened_range,
     state.norm_momentum,
+    state.recomputed,
     state.moving_rate,
     state.stale_scale,
     gradients.gradient,
     modules.attributes,
+    modules.kept_outside_the_checkpoint,
     state.scale_formula,
 )
 

@@ -138,6 +138,28 @@ def _related(case: Case) -> Iterator[str]:
             yield path
 
 
+def kept_outside_the_checkpoint(case: Case) -> Cause | None:
+    """The same code holds other tensors in plain attributes, which only its past can explain."""
+    (own, other), side = case.modules, case.side_runs[0].side
+    if own is None or type(own) is not type(other) or not all(r.side.eager for r in case.side_runs):
+        return None
+    held = {name: each for name, each in vars(own).items() if side.is_tensor(each)}
+    differing = {
+        name: each
+        for name, each in held.items()
+        if not side.is_tensor(theirs := vars(other).get(name))
+        or not same(side.to_array(each), side.to_array(theirs))
+    }
+    if not differing or settings_of(own) != settings_of(other):
+        return None
+    copies = {name: side.from_array(side.to_array(each), each) for name, each in differing.items()}
+    if not case.vanishes(partial(vars(other).update, copies)):
+        return None
+    names = " and ".join(f"{case.layer}.{name}" for name in differing)
+    text = f"the sides differ in {names}, which state_dict() leaves out, so a checkpoint loses it"
+    return Cause("not-in-checkpoint", text)
+
+
 def attributes(case: Case) -> Cause | None:
     first, second = case.names
     for path in _related(case):

@@ -19,6 +19,10 @@ from qparity._quantizers.audit import SideRun
 def start(case: Case) -> Cause | None:
     if case.phase != Phase.START:
         return None
+    hidden = getattr(case.modules[0], "_non_persistent_buffers_set", ())
+    if case.step == 0 and name_of(case.key) in hidden:
+        said = f"{case.key} is a buffer that state_dict() leaves out, so a checkpoint loses it"
+        return Cause("not-in-checkpoint", said)
     if case.step == 0:
         return Cause("start-values", "the models start from different state")
     return Cause("", "before_step left the models in different state")
@@ -145,6 +149,22 @@ def moving_rate(case: Case) -> Cause | None:
 
 def _updated_twice(case: Case, side: int) -> Cause:
     return Cause("observer-updated-twice", f"{case.names[side]} updates its state twice", side)
+
+
+def recomputed(case: Case) -> Cause | None:
+    """A second update moves an average by the first one's step, times its own weight."""
+    again = [case.layer in each.trace.unframed for each in case.side_runs]
+    if case.phase != Phase.OBSERVE or again[0] == again[1] or case.key not in case.before:
+        return None
+    side = again.index(True)
+    twice, once = (case.row.values[each].astype(np.float64) for each in (side, 1 - side))
+    rates = [each for each in vars(case.modules[side]).values() if isinstance(each, float)]
+    for rate in (weight for each in rates if 0 < each < 1 for weight in (each, 1 - each)):
+        expected = once + rate * (once - case.before[case.key])
+        if largest(expected - twice) <= min(1e-6 * largest(once), largest(once - twice) / 8):
+            said = "updates its state again when a checkpoint recomputes the layer"
+            return Cause("observer-updated-twice", f"{case.names[side]} {said}", side)
+    return None
 
 
 def scale_formula(case: Case) -> Cause | None:

@@ -25,6 +25,7 @@ from qparity._aten.tensors import unseen
 from qparity._compiled import printed
 from qparity._compiled.program import Opaque, Program
 from qparity._compiled.wrapper import Wrapper
+from qparity._errors import first_line
 
 # Is given a compiled graph, its inputs, and what runs it on them.
 Execute = Callable[[Any, list[Any], Callable[[list[Any]], Any]], Any]
@@ -57,7 +58,7 @@ def _remember(compiled: Any, program: Program | str) -> None:
 
 
 def failure(error: Exception) -> str:
-    reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+    reason = first_line(error)
     return f"PyTorch's private interfaces failed ({reason})"
 
 

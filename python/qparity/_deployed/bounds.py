@@ -233,6 +233,19 @@ def _pointwise(op: Op, errors: list[Bound]) -> list[Bound]:
     return [_plus(_select(op, errors)[0] + floor, 4 * y.eps, y.array)]
 
 
+def _cancellation(op: Op, y: Value) -> Bound:
+    """In roundings. A norm may take its variance as mean(x * x) - mean(x) ** 2, and on levels that
+    count from the lowest."""
+    x = op.inputs[0]
+    if "norm" not in op.name.lower() or x.shape != y.shape or len(x.shape) < 2:
+        return 0.0
+    rows = x.array.reshape(*x.shape[:2], -1) if "layer" not in op.name.lower() else x.array
+    lowest = float(x.grid.ends()[0].min()) if x.grid is not None and x.grid.static else 0.0
+    centre = np.abs(rows.mean(-1)) + (abs(lowest) if math.isfinite(lowest) else 0.0)
+    ratio = 2 * centre**2 / (rows.var(-1) + 1e-5)
+    return np.asarray(ratio.reshape(ratio.shape + (1,) * (len(y.shape) - ratio.ndim)), np.float32)
+
+
 def _measured(op: Op, errors: list[Bound]) -> list[Bound]:
     """By the op's answer to random errors, taken as the largest along the last axis."""
     if _has_uncertain_indices(op, errors):
@@ -252,7 +265,8 @@ def _measured(op: Op, errors: list[Bound]) -> list[Bound]:
             if y.eps and y.shape and y.size:
                 size = np.abs(y.array).max(-1, keepdims=True, initial=0, where=np.isfinite(y.array))
                 gap = np.maximum(gap.max(-1, keepdims=True), gap.mean())
-                gap += max(16 * min(y.eps, FLOAT32_EPSILON), 2 * y.eps) * size
+                rounding = (16 + _cancellation(op, y)) * min(y.eps, FLOAT32_EPSILON)
+                gap += np.maximum(rounding, 2 * y.eps) * size
             bounds[at] = np.maximum(bounds[at], gap if y.eps else np.where(gap > 0, np.inf, 0))
     return bounds
 

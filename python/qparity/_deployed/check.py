@@ -17,13 +17,13 @@ from qparity._calls.difference import SIDES
 from qparity._deployed.causes.weights import WeightPair
 from qparity._deployed.coverage import Coverage
 from qparity._deployed.findings import Findings
-from qparity._deployed.graph import Trace
 from qparity._deployed.keeper import Keeper
 from qparity._deployed.meeting import Meeting, meet
 from qparity._deployed.review import Difference, Review
 from qparity._deployed.rows import Rows
 from qparity._deployed.runner import Refusal, Runner
 from qparity._deployed.weights import Weights
+from qparity._errors import first_line
 from qparity._result import Result
 
 _log = logging.getLogger("qparity")
@@ -31,8 +31,14 @@ _log = logging.getLogger("qparity")
 
 def _in_order(batch: Batch, forward: Callable[..., Any]) -> Batch:
     """An exporter lists the inputs as `forward` does."""
-    names = [*inspect.signature(forward).parameters] if batch.kwargs and inspect.ismethod(forward) else []
-    return dataclasses.replace(batch, kwargs={n: batch.kwargs[n] for n in names if n in batch.kwargs} | batch.kwargs)
+    names = (
+        [*inspect.signature(forward).parameters]
+        if batch.kwargs and inspect.ismethod(forward)
+        else []
+    )
+    return dataclasses.replace(
+        batch, kwargs={n: batch.kwargs[n] for n in names if n in batch.kwargs} | batch.kwargs
+    )
 
 
 class _Check:
@@ -50,6 +56,7 @@ class _Check:
         self._findings = Findings(rules, trained, deployed, keep_going)
         self.verdict = self._findings.verdict
         self._weights = Weights()
+        self._always_whole = bool(before_step or keeper.everything or rules.has_tolerances())
         self.coverage = Coverage()
 
     def run(self, batches: Iterable[Any]) -> None:
@@ -70,10 +77,9 @@ class _Check:
                 verdict.note(note)
         if self._before_step is not None:
             self._weights.forget()
-        whole = not verdict.steps or self._before_step is not None or self._keeper.everything
-        whole |= self._findings.has_rules
+        whole = not verdict.steps or self._always_whole
         try:
-            theirs = self._trace_deployed(batch, whole)
+            theirs = self._deployed.trace(batch, None, whole)
         except Refusal as refusal:
             raise _native.Error(str(refusal)) from refusal
         except Exception as error:
@@ -87,7 +93,9 @@ class _Check:
         meeting = meet(self._trained, theirs, batch, self._weights, whole)
         if not whole and not meeting.is_clean():
             whole = True
-            meeting = meet(self._trained, self._trace_deployed(batch, True), batch, self._weights, True)
+            meeting = meet(
+                self._trained, self._deployed.trace(batch, None, True), batch, self._weights, True
+            )
         if meeting.own.unfit:
             verdict.reason = f"the {self._trained.name} {meeting.own.unfit}"
             return
@@ -95,33 +103,46 @@ class _Check:
             with np.errstate(all="ignore"):
                 self._judge(meeting, batch, whole)
         except Exception as error:
-            reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+            reason = first_line(error)
             verdict.reason = f"step {verdict.steps} could not be judged ({reason})"
             _log.debug("a step could not be judged", exc_info=True)
             return
         own, real = self._trained.run(batch), self._deployed.run(batch)
         with np.errstate(all="ignore"):
-            self.coverage.add_outputs([(own[a], real[b]) for a, b in meeting.names.items() if a in own and b in real])
+            self.coverage.add_outputs(
+                [(own[a], real[b]) for a, b in meeting.names.items() if a in own and b in real]
+            )
             if not meeting.stands_for(real):
                 self._findings.cannot_see(meeting.theirs)
         verdict.steps += 1
-
-    def _trace_deployed(self, batch: Batch, whole: bool) -> Trace:
-        trace = self._deployed.trace(batch, None, whole)
-        return dataclasses.replace(trace, ops=[], results=[]) if trace.unfit else trace
 
     def _judge(self, meeting: Meeting, batch: Batch, whole: bool) -> None:
         differences: list[Difference] = []
         weights: list[WeightPair] = []
         if whole:
             review = Review(meeting, self._trained.moved_state())
-            differences, weights = review.differences(), review.weights
-            self.coverage.notes += review.notes
+            differences = review.differences()
+            # Floats that differ may be a sound merge, and are judged by what they give.
+            blamed = {each.what for each in differences}
+            weights = [each for each in review.weights if each in blamed or not each.gap.beyond]
+            if review.failure:
+                self.verdict.note(review.failure)
+            self.coverage.one_level_wider |= dict.fromkeys(review.one_level_wider)
         self.coverage.add(meeting, weights)
         rows = Rows(meeting, weights, turned=self._trained.name != SIDES[0])
         before = len(self._findings.all)
         stored = self._findings.judge(meeting, differences, rows, batch)
-        self._keeper.keep(self.verdict.steps, lambda: stored + rows.stored(first=not self.verdict.steps, everything=bool(differences) or self._keeper.everything), self._findings.all[before:])
+        self._keeper.keep(
+            self.verdict.steps,
+            lambda: (
+                stored
+                + rows.stored(
+                    first=not self.verdict.steps,
+                    everything=bool(differences) or self._keeper.everything,
+                )
+            ),
+            self._findings.all[before:],
+        )
 
 
 def check_deployed(

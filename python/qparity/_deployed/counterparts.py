@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Set
 
 import numpy as np
 
@@ -16,17 +17,19 @@ from qparity._deployed.pool import Reading, finite, readings_of, sample
 _SAMPLES = 512
 # The distance between two tensors, over the larger's size, up to which values say that they belong
 # together.
-_NEAR = 0.35
+_NEAR, _VERY_NEAR = 0.35, 0.01
 
 
-def accounted_for(trace: Trace, equal: set[Value]) -> set[Value]:
-    """Those values, and all that lead to one. A maximum says little of the tensor that it is of."""
+def accounted_for(
+    trace: Trace, equal: Set[Value], differing: Set[Value] = frozenset()
+) -> set[Value]:
+    """The equal values, and all that lead to one. A maximum says little of its tensor."""
     found = set(equal)
     for op in reversed(trace.ops):
-        for result in (each for each in op.outputs if each in found):
+        for result in (each for each in op.outputs if each in found and each not in differing):
             whole = op.kind in (Kind.PRODUCT, Kind.AVERAGE)
             found.update(each for each in op.inputs if whole or each.size <= 16 * result.size)
-    return found
+    return found - differing
 
 
 def unexplained_quantizers(trace: Trace, explained: set[Value]) -> dict[Op, list[Value]]:
@@ -37,6 +40,24 @@ def unexplained_quantizers(trace: Trace, explained: set[Value]) -> dict[Op, list
         if (op := value.grid and value.grid.rounding) and (op.levels or op in feeding):
             members.setdefault(op, []).append(value)
     return {op: values for op, values in members.items() if explained.isdisjoint(values)}
+
+
+def _with_what_follows(value: Value, readers: dict[Value, list[Op]]) -> list[Value]:
+    """Up to the next product, or to where the graph branches."""
+    values = [value]
+    while len(ops := readers.get(values[-1], ())) == 1 and not ops[0].product:
+        if ops[0].outputs[0].size != value.size:
+            break
+        values.append(ops[0].outputs[0])
+    return values
+
+
+@dataclasses.dataclass
+class _Place:
+    # One of them should have an equal on the trained side.
+    values: list[Value]
+    # A trained value that is further away is none of theirs.
+    within: float
 
 
 @dataclasses.dataclass
@@ -57,7 +78,11 @@ def _is_a_quantizers_end(value: Value) -> bool:
 
 def _same_step(a: Value, b: Value) -> bool:
     steps = [each.grid.step() for each in (a, b) if each.grid is not None]
-    return len(steps) == 2 and steps[0].size == 1 == steps[1].size and bool(np.isclose(*steps, 1e-6, 0))
+    return (
+        len(steps) == 2
+        and steps[0].size == 1 == steps[1].size
+        and bool(np.isclose(*steps, 1e-6, 0))
+    )
 
 
 class Counterparts:
@@ -71,45 +96,62 @@ class Counterparts:
         for value in own.results:
             if value.eps and value.load is not None:
                 self._by_size.setdefault(value.size, []).append(value)
-        self._sample = functools.cache(lambda each: finite(sample(each.array, each.shape, _SAMPLES)))
+        self._sample = functools.cache(
+            lambda each: finite(sample(each.array, each.shape, _SAMPLES))
+        )
+
+    def _places(self, sound: set[Value]) -> dict[Value, _Place]:
+        """By the first of its values."""
+        explained, readers = self._follower.explained, self._theirs.readers()
+        places = []
+        for values in unexplained_quantizers(self._theirs, explained).values():
+            ends = [each for each in values if _is_a_quantizers_end(each) and not each.unfinished]
+            places.append(_Place(ends or values, _NEAR if values[0] in sound else math.inf))
+        listed = {each.base for place in places for each in place.values}
+        for x in (op.inputs[0].base for op in self._theirs.ops if op.weight):
+            if x not in sound and x not in listed and not x.hidden:
+                places.append(_Place([x], math.inf))
+                listed.add(x)
+        # A small error in a product may be lost in the bound of a later sum.
+        for match in self._follower.weights.matches:
+            values = _with_what_follows(match.theirs.op.outputs[0], readers)
+            if match.placed and values[0] in sound and explained.isdisjoint(values):
+                if not any(each.grid for each in values):
+                    places.append(_Place([each for each in values if not each.hidden], _VERY_NEAR))
+        for place in places:
+            place.values = [each for each in place.values if each.eps and each.load]
+        return {place.values[0]: place for place in reversed(places) if place.values}
 
     def propose(self, taken: dict[int, Reading]) -> dict[int, Reading]:
         """By a trained result's number. Behind a difference, only those whose values are near."""
         explained = self._follower.explained
-        sound = accounted_for(self._theirs, explained)
-        places = [
-            [each for each in values if _is_a_quantizers_end(each) and not each.unfinished] or values
-            for values in unexplained_quantizers(self._theirs, explained).values()
-        ]
-        listed = {each.base for values in places for each in values}
-        for op in self._theirs.ops:
-            x = op.inputs[0].base if op.weight else None
-            if x is not None and x not in sound and x not in listed and not x.hidden:
-                places.append([x])
-                listed.add(x)
-        places = [[each for each in values if each.eps and each.load] for values in places]
+        places = self._places(accounted_for(self._theirs, explained))
         found: dict[int, Reading] = {}
-        behind: set[Value] = set()
-        by_first = {values[0]: values for values in places if values}
+        # For what lies behind a proposal: the last trained result that has one, and whether a
+        # product has come since.
+        behind: dict[Value, tuple[int, bool]] = {}
         for op in self._theirs.ops:
-            late = not behind.isdisjoint(op.inputs)
+            after, further = max([(-1, True), *(behind[x] for x in op.inputs if x in behind)])
+            further |= op.weight is not None
             for value in op.outputs:
-                option = value in by_first and self._best(by_first[value], late, taken | found)
-                if option and (value not in sound or option.distance < _NEAR):
+                option, place = None, places.get(value)
+                if place is not None and (further or value.grid is not None):
+                    option = self._best(place.values, after, taken | found)
+                if option and place and option.distance < place.within:
                     found[option.own.number] = option.reading
-                    behind.add(value)
-                elif late and value not in explained:
-                    behind.add(value)
+                    behind[value] = option.own.number, False
+                elif after >= 0 and value not in explained:
+                    behind[value] = after, further
         return found
 
-    def _best(self, values: list[Value], late: bool, taken: dict[int, Reading]) -> _Option | None:
+    def _best(self, values: list[Value], after: int, taken: dict[int, Reading]) -> _Option | None:
         options = [
             _Option(own, reading, _distance(self._sample(own), theirs))
             for value in values
             for reading in readings_of(value)
             for theirs in [reading.sample(_SAMPLES)]
             for own in self._by_size.get(value.size, ())
-            if own.number not in taken
+            if own.number not in taken and own.number > after
         ]
         if not options:
             return None
@@ -118,7 +160,7 @@ class Counterparts:
             # Rounding to another grid moves a value further than no rounding does.
             limit = 4 * nearest if values[0].grid else 1.25 * nearest
             return max((each for each in options if each.distance <= limit), key=self._fitness)
-        placed = [] if late else [each for each in options if self._is_in_place(each)]
+        placed = [] if after >= 0 else [each for each in options if self._is_in_place(each)]
         return max(placed, key=self._fitness, default=None)
 
     def _fitness(self, option: _Option) -> tuple[bool, bool, bool, float, int]:
@@ -132,7 +174,9 @@ class Counterparts:
     def _shares(self, option: _Option) -> bool:
         grid = option.reading.value.grid
         partners = (each.value.grid for each in self._follower.partners[option.own])
-        return grid is not None and any(each and each.rounding is grid.rounding for each in partners)
+        return grid is not None and any(
+            each and each.rounding is grid.rounding for each in partners
+        )
 
     def _is_in_place(self, option: _Option) -> bool:
         """Whether as many products lead to each, from values that are equal."""
@@ -153,6 +197,5 @@ class Counterparts:
             for each in follower.partners.get(x, ())
         }
         their_starts = {x for op in stretches[1] for x in op.inputs if x in follower.explained}
-        their_starts -= set(self._theirs.inputs)
         counts = [sum(op.weight is not None for op in each) for each in stretches]
-        return counts[0] == counts[1] and their_starts <= starts
+        return counts[0] == counts[1] and {each for each in their_starts if each.eps} <= starts

@@ -21,7 +21,7 @@ def _is_quantized(value: Value) -> bool:
 
 class Coverage:
     def __init__(self) -> None:
-        self.notes: list[str] = []
+        self.one_level_wider: dict[str, None] = {}
         self._table = Table()
         self._near_ties = 0
         self._has_weights = False
@@ -41,21 +41,27 @@ class Coverage:
             if own.grid and own.op is own.grid.rounding
             for each in readings
         }
-        outputs = [each for each in meeting.outputs.values() if each.own.base not in follower.partners]
+        outputs = [
+            each for each in meeting.outputs.values() if each.own.base not in follower.partners
+        ]
         for pair in (*follower.pairs, *outputs):
             if not (pair.requantized and pair.theirs in rounded_too):
                 self._add_pair(meeting, pair)
-        roundings = {each.grid.rounding for each in follower.partners if each.grid and not each.unfinished}
+        roundings = {
+            each.grid.rounding for each in follower.partners if each.grid and not each.unfinished
+        }
         self._quantizers = max(self._quantizers, len(roundings - {None}))
         if weights and not self._has_weights:
             self._has_weights, self._weights = True, len(weights)
             for each in weights:
                 match = each.match
-                # Floats that differ may be a sound merge, and are judged by what they give.
-                if each.is_a_finding or not each.gap.beyond:
-                    self._table.add(match.own.op.layer, match.own.op.order, each.gap, match.own.quantized)
-                    self._near_ties += match.adopted
-        lone = (each for each in follower.weights.unmatched if each.quantized and each.in_product)
+                self._table.add(
+                    match.own.op.layer, match.own.op.order, each.gap, match.own.quantized
+                )
+                self._near_ties += match.adopted
+        lone = (
+            each for each in follower.weights.unmatched if each.quantized and each.value.size >= 64
+        )
         self._unpaired |= dict.fromkeys(each.op.layer for each in lone)
 
     def _add_pair(self, meeting: Meeting, pair: Pair) -> None:
@@ -74,18 +80,22 @@ class Coverage:
     def add_outputs(self, outputs: list[tuple[Array, Array]]) -> None:
         self._table.add_outputs(outputs)
         self._has_numbers |= any(own.size for own, _ in outputs)
-        self._has_only_nan |= any(own.size and is_float(own) and np.isnan(own).all() for own, _ in outputs)
+        self._has_only_nan |= any(
+            own.size and is_float(own) and np.isnan(own).all() for own, _ in outputs
+        )
 
     def reason(self) -> str:
         if self._has_only_nan:
             return "an output is all NaN on both sides, so it shows nothing; mend the batches"
-        return "" if self._has_numbers else "no output had a number to compare; give at least one batch"
+        return (
+            ""
+            if self._has_numbers
+            else "no output had a number to compare; give at least one batch"
+        )
 
     def fill(self, verdict: _native.Verdict) -> None:
         self._table.fill(verdict)
         verdict.near_ties = self._near_ties
-        for note in self.notes:
-            verdict.note(note)
 
     def lines(self) -> list[tuple[str, str]]:
         """For a verdict with no finding."""
@@ -101,6 +111,11 @@ class Coverage:
         if self._requantized:
             said = f"the integer kernels of {some([*self._requantized])} round what training left in float"
             lines.append(("rounding", f"{said}, each to the nearest level"))
+        if self.one_level_wider:
+            said = f"the range in {some([*self.one_level_wider])} ends one level from training's"
+            lines.append(
+                ("gaps", f"{said}; no batch reached that level, and one that does diverges")
+            )
         if self._unpaired:
             said = f"the weights of {some([*self._unpaired])} were not found in the deployed model"
             lines.append(("gaps", f"{said}, and were judged by what they gave"))

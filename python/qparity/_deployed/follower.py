@@ -6,7 +6,7 @@ import numpy as np
 
 from qparity._arrays import Array, same
 from qparity._deployed import pairs
-from qparity._deployed.graph import Op, Trace, Value, ancestors
+from qparity._deployed.graph import Kind, Op, Trace, Value, ancestors
 from qparity._deployed.pairs import Pair
 from qparity._deployed.pool import Pool, Reading, finite, sample
 from qparity._deployed.quantizers import keeps_its_inputs_grid
@@ -20,11 +20,11 @@ class Follower:
         """`forced` has, by a result's number, a value to compare it with whatever comes of that.
         Without `whole` a pair keeps only its figures."""
         self._pool, self._forced, self._whole = pool, forced, whole
-        self.weights = weights
+        self._theirs, self.weights = theirs, weights
         self.pairs: list[Pair] = []
         # By a trained value, the deployed ones that it stands for; and all of those.
         self.partners: dict[Value, list[Reading]] = {}
-        self.explained: set[Value] = set(theirs.inputs)
+        self.explained: set[Value] = set()
         weights.begin(theirs if whole else None)
 
     def before(self, constant: Value) -> Array | None:
@@ -38,16 +38,20 @@ class Follower:
             return None
         found = self._search(result)
         forced = self._forced.get(result.number)
-        if forced is not None and forced.value.size == result.size:
-            if forced.value not in self.explained:
-                self._note(result, forced)
+        if forced and forced.value.size == result.size and forced.value not in self.explained:
+            self._note(result, forced)
+            if found is None:
                 found = pairs.compare(result, forced, pairs.allowed(result))
+            else:
+                bound = 2 * result.eps * np.abs(found.other)
+                found = pairs.compare(result, forced, bound, found.other)
+                found.second = True
         if found is None:
             return None
         self.pairs.append(found)
         result.bound, result.slack = 0.0, 0.0
         if found.gap.noise and self._whole:
-            found.mine = found.mine.copy()
+            found.former = found.mine.copy()
         if not self._whole:
             found.bound = 0.0
             self._release(result)
@@ -67,9 +71,7 @@ class Follower:
         self.explained.add(reading.value)
 
     def _reads_the_same(self, own: Op, theirs: Op) -> bool:
-        x, other = own.inputs[0].base, theirs.inputs[0].base
-        if x.op is None or other.op is None:
-            return x.op is other.op
+        x, other = (next(x for x in op.inputs if not x.constant).base for op in (own, theirs))
         return any(each.value.base is other for each in self.partners.get(x, ()))
 
     def _search(self, value: Value) -> Pair | None:
@@ -80,8 +82,26 @@ class Follower:
                 self._note(value, reading)
             elif (pair := self._try(value, own, reading, theirs)) is not None:
                 self._note(value, reading)
-                best = best or pair
+                nearer = best is None or (pair.gap.noise < best.gap.noise and not best.requantized)
+                best = pair if best is None or nearer or self._supersedes(pair, best) else best
         return best
+
+    def _supersedes(self, rounded: Pair, exact: Pair) -> bool:
+        """Whether the deployed side goes on from the rounded value alone."""
+        grid = rounded.theirs.grid
+        if not rounded.requantized or exact.requantized or grid is None:
+            return False
+        readers = (
+            op for op in self._theirs.ops if any(x.base is exact.theirs.base for x in op.inputs)
+        )
+        others = [
+            op
+            for op in readers
+            if op is not grid.rounding and op.kind not in (Kind.VIEW, Kind.COPY)
+        ]
+        return not others and all(
+            x.base is not exact.theirs.base for x in self._theirs.outputs.values()
+        )
 
     def _try(self, value: Value, own: Array, reading: Reading, theirs: Array) -> Pair | None:
         mine = value.array
@@ -102,7 +122,9 @@ class Follower:
         rounds = own.grid is not None and own.op is own.grid.rounding
         if theirs.grid is None or rounds or theirs in self.explained:
             return 0.0
-        return theirs.grid.step().item() * (0.5 + 2.0**-12) if keeps_its_inputs_grid(theirs) else 0.0
+        return (
+            theirs.grid.step().item() * (0.5 + 2.0**-12) if keeps_its_inputs_grid(theirs) else 0.0
+        )
 
 
 def _is_a_copy(reading: Reading, pair: Pair) -> bool:

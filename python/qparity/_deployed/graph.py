@@ -20,6 +20,8 @@ Again = Callable[[list[Array]], list[Array]]
 
 
 class Kind(enum.Enum):
+    # A tensor of the batch.
+    INPUT = enum.auto()
     # The same elements in another arrangement, and in the same one.
     VIEW = enum.auto()
     COPY = enum.auto()
@@ -202,10 +204,15 @@ class Trace:
     # Those that depend on the batch, in their order.
     ops: list[Op] = dataclasses.field(default_factory=list)
     results: list[Value] = dataclasses.field(default_factory=list)
-    inputs: list[Value] = dataclasses.field(default_factory=list)
     outputs: dict[str, Value] = dataclasses.field(default_factory=dict)
     # Why it is no sound record of an inference.
     unfit: str = ""
+
+    def prune(self) -> None:
+        """Drops what leads to no output: it must not stand in for what does."""
+        used = set(ancestors(self.outputs.values(), lambda each: each.constant))
+        self.ops = [op for op in self.ops if op in used]
+        self.results = [each for each in self.results if each.op in used]
 
     def readers(self) -> dict[Value, list[Op]]:
         found: dict[Value, list[Op]] = {}

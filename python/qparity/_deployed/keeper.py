@@ -14,7 +14,9 @@ from qparity._thinning import AGREEING, DIVERGING, IN_MEMORY, thinned
 
 
 class Keeper:
-    def __init__(self, folder: Path | None, runners: list[Runner], rules: _native.Rules, everything: bool) -> None:
+    def __init__(
+        self, folder: Path | None, runners: list[Runner], rules: _native.Rules, everything: bool
+    ) -> None:
         """`runners` are the reference and the candidate."""
         self.everything = everything
         self.evidence = Evidence()
@@ -27,7 +29,14 @@ class Keeper:
             return
         budget = IN_MEMORY if journal is None else DIVERGING if found else AGREEING
         wanted = [name for each in found for name in (each.layer, each.tensor)]
-        tensors = thinned(rows(), [[], []], bool(found), None if self.everything else budget, wanted, bool(journal))
+        tensors = thinned(
+            rows(),
+            [[], []],
+            bool(found),
+            None if self.everything else budget,
+            wanted,
+            bool(journal),
+        )
         if journal is None:
             copies = [[(key, array.copy(), dtype) for key, array, dtype in own] for own in tensors]
             self.evidence.step = step, False, copies
@@ -38,7 +47,9 @@ class Keeper:
         self.evidence.verdict = verdict.stored()
         if self._journal is not None:
             audit = _native.Verdict()
-            audit.reason = "a deployed model is held to the trained one, and neither is judged alone"
+            audit.reason = (
+                "a deployed model is held to the trained one, and neither is judged alone"
+            )
             self._journal.close(verdict, [audit, audit], summary)
             self.evidence.run_id = self._journal.run_id
 

@@ -15,7 +15,16 @@ _INSERTED = re.compile(
 )
 # Their last part says nothing that the layer's name does not.
 _OF_THE_OUTPUT = re.compile(r"(^|\.)activation_post_process.*")
-_FOLLOWING = (Kind.VIEW, Kind.COPY, Kind.CLAMP, Kind.AFFINE, Kind.ADD, Kind.MUL, Kind.DIV, Kind.QUANTIZE)
+_FOLLOWING = (
+    Kind.VIEW,
+    Kind.COPY,
+    Kind.CLAMP,
+    Kind.AFFINE,
+    Kind.ADD,
+    Kind.MUL,
+    Kind.DIV,
+    Kind.QUANTIZE,
+)
 
 
 def serving(module: str) -> str:
@@ -26,13 +35,13 @@ def serving(module: str) -> str:
 def place(trace: Trace) -> None:
     """Gives a layer to each op that has none: that of what it follows, or else of what it feeds."""
     for op in trace.ops:
-        x = next(each for each in op.inputs if not each.constant)
-        maker, unplaced = x.op, not op.layer
+        maker = next((each.op for each in op.inputs if not each.constant), None)
+        unplaced = not op.layer
         while unplaced and maker is not None:
             op.layer = maker.layer or op.layer
             data = [each for each in maker.inputs if not each.constant]
             unplaced = op.kind != Kind.VIEW and maker.kind in _FOLLOWING and len(data) == 1
-            maker = data[0].op
+            maker = data[0].op if data else None
     for op in reversed(trace.ops):
         op.layer = op.layer or ROOT
         for maker in (each.op for each in op.inputs):
@@ -42,14 +51,16 @@ def place(trace: Trace) -> None:
 
 def main_op(ops: list[Op]) -> Op:
     """The first that does more than arrange values."""
-    return next((op for op in ops if op.kind not in (Kind.VIEW, Kind.COPY)), ops[-1])
+    return next((op for op in ops if op.kind not in (Kind.INPUT, Kind.VIEW, Kind.COPY)), ops[-1])
 
 
 class Keys:
     def __init__(self, trace: Trace) -> None:
         self._counts: collections.Counter[str] = collections.Counter()
         self._inputs = {
-            op.inputs[0].base for op in trace.ops if op.weight and (x := op.inputs[0].base.op) and x.layer == op.layer
+            op.inputs[0].base
+            for op in trace.ops
+            if op.weight and (x := op.inputs[0].base.op) and x.layer == op.layer
         }
 
     def new(self, layer: str, name: str) -> str:
@@ -59,7 +70,9 @@ class Keys:
 
     def of(self, value: Value) -> str:
         assert value.op is not None
-        if value in self._inputs:
+        if value in self._inputs or value.op.kind == Kind.INPUT:
             return self.new(value.op.layer, "input")
         module = _OF_THE_OUTPUT.sub("", value.op.module)
-        return self.new(module if module.startswith(value.op.layer + ".") else value.op.layer, "output")
+        return self.new(
+            module if module.startswith(value.op.layer + ".") else value.op.layer, "output"
+        )

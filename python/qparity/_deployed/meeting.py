@@ -21,7 +21,9 @@ from qparity._deployed.weights import Weights
 _MOST_PASSES = 32
 
 
-def paired_names(own: dict[str, tuple[int, ...]], theirs: dict[str, tuple[int, ...]]) -> dict[str, str]:
+def paired_names(
+    own: dict[str, tuple[int, ...]], theirs: dict[str, tuple[int, ...]]
+) -> dict[str, str]:
     """Of outputs with these shapes. A file has names of its own, and then they go by their order."""
     plain = {name.removeprefix("output."): name for name in theirs}
     found = {name: plain[short] for name in own if (short := name.removeprefix("output.")) in plain}
@@ -91,6 +93,7 @@ def _compare(own: Value, theirs: Value) -> Pair:
 
 def meet(trained: Runner, theirs: Trace, batch: Batch, weights: Weights, whole: bool) -> Meeting:
     """Without `whole` it makes one pass, and keeps too little to explain a difference."""
+    theirs.prune()
     pool, forced = Pool(theirs.results), dict[int, Reading]()
     for _ in range(_MOST_PASSES):
         follower = Follower(theirs, pool, weights, forced, whole)

@@ -40,7 +40,9 @@ def gap_between(own: Array, theirs: Array, bound: Bound, step: Array | None) -> 
         signal, noise = power(finite(own).astype(np.float64)), power(distance.astype(np.float64))
     np.abs(distance, out=distance)
     off = 0 if step is None else np.count_nonzero(distance > (step / 2).astype(wide))
-    return Gap(own.size, signal, noise, int(off), own.size - int(np.count_nonzero(distance <= bound)))
+    return Gap(
+        own.size, signal, noise, int(off), own.size - int(np.count_nonzero(distance <= bound))
+    )
 
 
 def power(array: Array) -> float:
@@ -60,7 +62,9 @@ def smallest_error(value: Value, bound: Bound) -> float:
     """The relative error that would show in a fair share of its elements. A rounded bias, which
     is known to be all that it hides, does not count."""
     own, errors = finite(sample(value.array, value.shape, 256)), sample(bound, value.shape, 256)
-    errors = np.sort(np.nan_to_num(errors[(own != 0) | (errors > np.abs(own).max() * 1e-5)], nan=np.inf))
+    errors = np.sort(
+        np.nan_to_num(errors[(own != 0) | (errors > np.abs(own).max() * 1e-5)], nan=np.inf)
+    )
     if not errors.size:
         return 0.0
     error = max(errors[int(_TELLING_SHARE * len(errors))] - 2 * value.slack, 0.0)
@@ -86,16 +90,23 @@ def lopsided(position: Array, levels: Array, off: int) -> str:
 class Pair:
     own: Value
     reading: Reading
-    # The trained side's own content, from before it went on from the other's.
-    mine: Array
     bound: Bound
     gap: Gap
     # As smallest_error gives it.
     error: float = 0.0
     # Whether the deployed side rounded what the trained side has in float.
     requantized: bool = False
+    # Whether the trained side had gone on from an equal value, of which this one was made.
+    second: bool = False
     # As lopsided gives it.
     ties: str = ""
+    # The trained side's content, where that is no longer its value's.
+    former: Array | None = None
+
+    @property
+    def mine(self) -> Array:
+        """From before it went on from the other's."""
+        return self.own.array if self.former is None else self.former
 
     @property
     def theirs(self) -> Value:
@@ -114,13 +125,14 @@ class Pair:
 
 
 def equal(own: Value, reading: Reading) -> Pair:
-    return Pair(own, reading, own.array, 0.0, Gap(own.size, power(finite(own.array))))
+    return Pair(own, reading, 0.0, Gap(own.size, power(finite(own.array))))
 
 
-def compare(own: Value, reading: Reading, bound: Bound) -> Pair:
-    mine, other = own.array, reading.of(reading.value.array, own.shape)
+def compare(own: Value, reading: Reading, bound: Bound, former: Array | None = None) -> Pair:
+    mine = own.array if former is None else former
+    other = reading.of(reading.value.array, own.shape)
     step = None if own.grid is None else own.grid.step()
-    pair = Pair(own, reading, mine, bound, gap_between(mine, other, bound, step))
+    pair = Pair(own, reading, bound, gap_between(mine, other, bound, step), former=former)
     if pair.gap.noise:
         pair.error = smallest_error(own, bound)
     if own.grid is not None and pair.gap.off >= _SHARE_OF_TIES * own.size and not pair.gap.beyond:

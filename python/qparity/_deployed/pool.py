@@ -40,7 +40,9 @@ class Reading(NamedTuple):
         """Something that broadcasts to the value, as the trained side has it."""
         if array.size == 1 and self.value.size != 1:
             return array.reshape(())
-        whole = array if array.shape == self.value.shape else np.broadcast_to(array, self.value.shape)
+        whole = (
+            array if array.shape == self.value.shape else np.broadcast_to(array, self.value.shape)
+        )
         return (np.moveaxis(whole, -1, 1) if self.turned else whole).reshape(shape)
 
     def sample(self, count: int = _SAMPLES) -> Array:

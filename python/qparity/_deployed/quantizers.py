@@ -124,13 +124,14 @@ def reach(value: Value, depth: int = 0) -> Range | None:
     op = value.op
     if value.constant:
         return float(value.array.min(initial=math.inf)), float(value.array.max(initial=-math.inf))
-    if op is None or op.kind == Kind.PRODUCT:
+    if op is None or op.kind in (Kind.INPUT, Kind.PRODUCT):
         return _ANY
     if depth > _DEEPEST or not op.inputs:
         return None
-    if value.grid is not None and value.grid.static and value.grid.is_scaled:
-        low, high = value.grid.ends()
-        return float(low.min()), float(high.max())
+    if (grid := value.grid) is not None and grid.static and grid.is_scaled:
+        ends = np.array([grid.ends()[0].min(), grid.ends()[1].max()])
+        low, high = ends if (within := within_reach(ends, grid, depth + 1)) is None else within
+        return float(low), float(high)
     mapping = mapping_of(op)
     if (inner := reach(mapping[0] if mapping else op.inputs[0], depth + 1)) is None:
         return None
@@ -149,6 +150,14 @@ def reach(value: Value, depth: int = 0) -> Range | None:
     return inner if alone else None
 
 
+def within_reach(ends: Array, grid: Grid, depth: int = 0) -> Array | None:
+    """A quantizer's ends, as far as any input can take it."""
+    if grid.origin is None or (inner := reach(grid.origin, depth)) is None:
+        return None
+    a, b = (np.nan_to_num(grid.carried(np.asarray(each)), nan=0.0) for each in inner)
+    return np.asarray(ends.clip(np.minimum(a, b).min(), np.maximum(a, b).max()))
+
+
 def keeps_its_inputs_grid(value: Value) -> bool:
     """As an integer kernel does that has no scale of its own, such as an average pool."""
     grid = value.grid
@@ -160,4 +169,6 @@ def keeps_its_inputs_grid(value: Value) -> bool:
         if len(data) != 1 or op.kind in (Kind.PRODUCT, Kind.QUANTIZE):
             break
         x = data[0]
-    return x.grid is not None and grid.step().size == 1 and bool((x.grid.step() == grid.step()).all())
+    return (
+        x.grid is not None and grid.step().size == 1 and bool((x.grid.step() == grid.step()).all())
+    )

@@ -38,7 +38,9 @@ def spread(values: Array | None, shape: tuple[int, ...], attributes: Attributes)
 def levels_of(
     shape: tuple[int, ...], scale: Array, zero: Array | None, dtype: Any, attributes: Attributes
 ) -> Levels:
-    return Levels(spread(scale, shape, attributes), spread(zero, shape, attributes), *range_of(dtype))
+    return Levels(
+        spread(scale, shape, attributes), spread(zero, shape, attributes), *range_of(dtype)
+    )
 
 
 def _type_named(number: int) -> Any:
@@ -73,7 +75,7 @@ def dequantize(attributes: Attributes, x: Array, scale: Array, zero: Array | Non
 
 def _quantize_dynamically(_: Attributes, x: Array) -> list[Array]:
     low, high = x.min(initial=0), x.max(initial=0)
-    scale = np.asarray(((high - low) or 1) / np.float32(255), np.float32)
+    scale = np.asarray((high - low) / np.float32(255) or 1, np.float32)
     zero = np.asarray(np.rint(-low / scale).clip(0, 255), np.uint8)
     return [quantize({}, x, scale, zero), scale, zero]
 

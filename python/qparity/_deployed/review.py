@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Iterator
 
 import numpy as np
@@ -20,6 +21,7 @@ from qparity._deployed.graph import Op, Value, ancestors
 from qparity._deployed.meeting import Meeting
 from qparity._deployed.pairs import Pair
 from qparity._deployed.pool import Reading
+from qparity._errors import first_line
 from qparity._keys import ROOT, is_within, layer_of
 
 _HALF_EPSILON = 2.0**-7
@@ -38,10 +40,17 @@ class Difference:
     # Whether the deployed kernel is not what its own operands give; or the trained side is to blame.
     wrong_kernel: bool = False
     trained_sides: bool = False
+    # The layers in which the same fault could show under other fusions.
+    near: set[str] = dataclasses.field(default_factory=set)
 
     @property
     def layer(self) -> str:
-        return self.op.layer if self.op else ROOT
+        extra = self.cause is not None and self.cause.id == "extra-quantizer"
+        own = self.op.layer if self.op else ROOT
+        # Only the deployed side has a layer for a quantizer that training lacked.
+        return (
+            extra and isinstance(self.what, Pair) and self.their_op and self.their_op.layer
+        ) or own
 
     @property
     def order(self) -> int:
@@ -55,78 +64,95 @@ def _quantized(value: Value, array: Array, pair: Pair | None = None) -> Quantize
     return Quantized(array, *(parts if pair is None else map(pair.aligned, parts)))
 
 
+def _first_suspect(ops: list[Op], sound: set[Value]) -> Op | None:
+    suspects = [op for op in ops if op.outputs[0] not in sound and op.name] or ops[-1:]
+    return layers.main_op(suspects) if suspects else None
+
+
 class Review:
     def __init__(self, meeting: Meeting, moved_state: dict[str, Array]) -> None:
         """`moved_state` is as the trained side's Runner gives it."""
         self._meeting, self._follower, self._moved = meeting, meeting.follower, moved_state
         self._readers = meeting.own.readers(), meeting.theirs.readers()
         self.weights = [WeightPair(each, *self._readers) for each in self._follower.weights.matches]
-        self.notes: list[str] = []
+        self.failure = ""
+        # The layers whose range is one level off, which the batch did not reach.
+        self.one_level_wider: list[str] = []
 
     def differences(self) -> list[Difference]:
-        found = [self._of_weights(each) for each in self.weights if each.is_a_finding]
         # A weight's difference is reported once, though it shows in the layer's output too.
-        reported = {id(each.what) for each in found}
+        by_tensor: dict[Pair | WeightPair, Difference] = {}
         for pair in (*self._follower.pairs, *self._meeting.outputs.values()):
-            for each in self._of_values(pair) if not pair.passed else ():
-                if id(each.what) not in reported:
-                    reported.add(id(each.what))
-                    found.append(each)
+            for each in self._explained(pair) if not pair.passed else ():
+                by_tensor.setdefault(each.what, each)
+                ops = self._follower.stretch(pair.own)
+                makers = (x.op for op in ops for x in op.inputs if not x.constant)
+                each.near = {op.layer for op in (*ops, *makers) if op}
+        lone = (each for each in self.weights if each.is_a_finding and each not in by_tensor)
+        found = [*map(self._of_weights, lone), *by_tensor.values()]
         differing = {each.what.own for each in found if isinstance(each.what, Pair)}
-        found += (each for each in self._of_quantizers() if each.op and each.op.outputs[0] not in differing)
+        found += (
+            each
+            for each in self._of_quantizers()
+            if each.op and each.op.outputs[0] not in differing
+        )
         for each in found:
             self._blame_an_observer(each)
         return sorted(found, key=lambda each: each.order)
 
-    def _of_weights(self, pair: WeightPair) -> Difference:
+    def _of_weights(self, pair: WeightPair, cause: Cause | None = None) -> Difference:
         own, theirs = pair.match.own, pair.match.theirs
         rounding = theirs.value.grid.rounding if theirs.value.grid else None
-        return Difference(pair, own.op, rounding or theirs.op, pair.explain())
+        maker = theirs.value.base.op if theirs.quantized else None
+        op = next((each for each in (rounding, maker) if each and each.name), theirs.op)
+        return Difference(pair, own.op, op, cause or pair.explain())
 
     @functools.cached_property
     def _sound(self) -> tuple[set[Value], set[Value]]:
         """Each side's values that lead to one which has passed."""
         failed = [each for each in self._follower.pairs if not each.passed]
-        own = self._follower.partners.keys() - {each.own for each in failed}
-        theirs = self._follower.explained - {each.theirs for each in failed}
-        return accounted_for(self._meeting.own, own), accounted_for(self._meeting.theirs, theirs)
+        meeting, follower = self._meeting, self._follower
+        return (
+            accounted_for(meeting.own, follower.partners.keys(), {each.own for each in failed}),
+            accounted_for(meeting.theirs, follower.explained, {each.theirs for each in failed}),
+        )
+
+    def _explained(self, pair: Pair) -> list[Difference]:
+        """A difference must not be lost for want of its cause."""
+        try:
+            return list(self._of_values(pair))
+        except Exception as error:
+            logging.getLogger("qparity").debug("no cause could be sought", exc_info=True)
+            self.failure = f"the search for a cause failed ({first_line(error)})"
+            ops = self._follower.stretch(pair.own)
+            return [Difference(pair, layers.main_op(ops) if ops else None, pair.theirs.op)]
 
     def _of_values(self, pair: Pair) -> Iterator[Difference]:
-        ops = self._follower.stretch(pair.own)
-        explained = self._follower.explained
+        ops, explained = self._follower.stretch(pair.own), self._follower.explained
         their_ops = ancestors([pair.theirs], lambda each: each.constant or each in explained)
-        suspects = [
-            [op for op in each if op.outputs[0] not in sound and op.name] or each[-1:]
-            for each, sound in zip((ops, their_ops), self._sound, strict=True)
-        ]
-        op, their_op = (layers.main_op(each) if each else None for each in suspects)
-        # It has gone on from an equal value, and what differs came after that.
-        if len(self._follower.partners.get(pair.own, ())) > 1:
+        op, their_op = map(_first_suspect, (ops, their_ops), self._sound)
+        if pair.second:
             ops, op = [], pair.own.op
-        wrong = next(((o, w) for o in their_ops if (w := kernels.wrong_elements(o)) is not None and w.any()), None)
-        if wrong is not None and kernels.saturates(*wrong):
-            text = "its int8 kernel adds two products in 16 bits, as on x86 without VNNI, and saturates"
-            yield Difference(pair, op, wrong[0], Cause("int8-saturation", text), wrong_kernel=True)
-            return
-        if cause := self._of_one_quantizer(pair):
+        weights = {each.match.own.op: each for each in self.weights}
+        wrong, saturates = kernels.first_wrong(their_ops)
+        if not saturates and (cause := self._of_one_quantizer(pair)):
             own, theirs = (each.grid and each.grid.rounding for each in (pair.own, pair.theirs))
-            reads = cause.id in ("zero-point", "scale-formula") and pair.own.op is not own
-            theirs = pair.theirs.base.op if reads or theirs not in their_ops else theirs
+            theirs = theirs if theirs in their_ops else pair.theirs.base.op
             yield Difference(pair, own or pair.own.op, theirs, cause, wrong_kernel=bool(wrong))
             return
-        weights = {each.match.own.op: each for each in self.weights}
-        guess = Stretch(pair, ops, self._readers[0], weights).guess()
+        guess = None if saturates else Stretch(pair, ops, self._readers[0], weights).guess()
         if guess is not None and guess.weights is not None:
-            yield self._of_weights(guess.weights)
+            yield self._of_weights(guess.weights, guess.cause)
         elif guess is not None:
             theirs = weights[guess.op].match.theirs.op if guess.op in weights else their_op
             yield Difference(pair, guess.op, theirs, guess.cause)
         else:
+            # They are not all that differs.
             for each in (weights[o] for o in ops if o in weights and weights[o].gap.beyond):
-                if (found := self._of_weights(each)).cause or each.is_a_finding:
+                if (found := self._of_weights(each)).cause:
                     yield found
-            cause = self._of_the_whole(pair, their_ops)
-            yield Difference(pair, op, wrong[0] if wrong else their_op, cause, wrong_kernel=bool(wrong))
+            cause = kernels.SATURATION if saturates else self._of_the_whole(pair, their_ops)
+            yield Difference(pair, op, wrong or their_op, cause, wrong_kernel=bool(wrong))
 
     def _case(self, pair: Pair) -> Case:
         grid, own = pair.own.grid, _quantized(pair.own, pair.mine)
@@ -154,6 +180,10 @@ class Review:
         if pair.own.eps < eps <= _HALF_EPSILON and gap.max() <= 8 * eps * np.abs(x).max():
             return Cause("low-precision", "it computes this in a half type, and training did not")
         if pair.gap.beyond >= 8 and (factor := levels.factors(case, x, axis=None)) is not None:
+            grid = pair.theirs.grid
+            if grid and grid.levels and np.allclose(grid.step() / grid.levels.scale, factor, 1e-3):
+                said = f"quantizes with a scale that is {1 / float(factor):.4g} times training's"
+                return Cause("scale-formula", f"it {said}, and dequantizes with training's own")
             return Cause("operand-scaled", f"its values are {float(factor):.5g} times training's")
         return None
 
@@ -179,22 +209,26 @@ class Review:
             # Levels of a coarser grid lie on a finer one too.
             if quantizers.keeps_its_inputs_grid(pair.own) or len(self._grids_of(pair.own)) > 1:
                 return None
-            return Difference(pair, *ops, levels.other_scale(case), ("scale", own.step, theirs.step))
+            return Difference(
+                pair, *ops, levels.other_scale(case), ("scale", own.step, theirs.step)
+            )
         cause = levels.other_range(own, theirs)
         if cause is None or not np.isfinite(theirs.high - theirs.low).all():
             return None
         ends = [np.stack(np.broadcast_arrays(each.low, each.high)) for each in (own, theirs)]
         if cause.id != "zero-point":
-            reached = [_within_reach(each, value) for each, value in zip(ends, (pair.own, reading.value), strict=True)]
-            if reached[0] is None:
+            mine, shared = (quantizers.within_reach(each, pair.own.grid) for each in ends)
+            if mine is None or shared is None:
                 return None
-            if reached[1] is None:
-                reached[1] = _within_reach(ends[1], pair.own)
-            levels_apart = np.abs(reached[0] - reached[1]).max() / own.step.min()
+            other = quantizers.within_reach(ends[1], reading.value.grid)
+            # An op that is not understood may have clamped it.
+            if other is None and quantizers.keeps_its_inputs_grid(reading.value):
+                return None
+            levels_apart = (
+                np.abs(mine - (shared if other is None else other)).max() / own.step.min()
+            )
             if 0.5 < levels_apart < 1.5:
-                self.notes.append(
-                    f"the range of {ops[0].layer} is one level off, which no batch reached: {cause.text}"
-                )
+                self.one_level_wider.append(ops[0].layer)
             if levels_apart < 1.5:
                 return None
         return Difference(pair, *ops, cause, ("range", *ends))
@@ -206,7 +240,11 @@ class Review:
     def _blame_an_observer(self, found: Difference) -> None:
         """If the deployed scale is the one that the trained side had before this batch."""
         what = found.what
-        own, theirs = (what.own, what.theirs) if isinstance(what, Pair) else (what.match.own.value, what.match.theirs.value)
+        own, theirs = (
+            (what.own, what.theirs)
+            if isinstance(what, Pair)
+            else (what.match.own.value, what.match.theirs.value)
+        )
         if own.grid is None or own.grid.rounding is None or theirs.grid is None:
             return
         steps = np.unique(theirs.grid.step())
@@ -222,13 +260,3 @@ def _is_comparable(value: Value) -> bool:
     grid = value.grid
     whole = grid is not None and grid.rounding and grid.fresh and grid.static and grid.is_scaled
     return bool(whole) and not value.unfinished
-
-
-def _within_reach(ends: Array, value: Value) -> Array | None:
-    """A quantizer's ends, as far as any input can take it."""
-    assert value.grid is not None
-    reach = value.grid.origin and quantizers.reach(value.grid.origin)
-    if not reach:
-        return None
-    a, b = (np.nan_to_num(value.grid.carried(np.asarray(each)), nan=0.0) for each in reach)
-    return np.asarray(ends.clip(np.minimum(a, b).min(), np.maximum(a, b).max()))

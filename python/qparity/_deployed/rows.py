@@ -25,6 +25,7 @@ class Rows:
         self._outputs = set(meeting.outputs.values())
         self._names: dict[int, str] = {}
         self.tensors: list[Pair | WeightPair] = []
+        keys = {name: self._keys.new(ROOT, name) for name in meeting.outputs}
         # Of a layer's run of pairs, the last; and each that the layer's product reads.
         read = {op.inputs[0].base for op in meeting.own.ops if op.weight}
         pairs = meeting.follower.pairs
@@ -33,10 +34,14 @@ class Rows:
             if last or not pair.passed or pair.own in read:
                 self._add(pair, self._keys.of(pair.own))
         for name, pair in meeting.outputs.items():
-            self._add(pair, self._keys.new(ROOT, name))
+            self._add(pair, keys[name])
         for each in weights:
-            own = each.match.own
-            self._add(each, self._keys.new(own.op.layer, "weight" if own.in_product else "constant"))
+            layer, name = (
+                each.match.own.op.layer,
+                "weight" if each.match.own.in_product else "constant",
+            )
+            self._add(each, self._keys.new(layer, name))
+        self.tensors.sort(key=lambda each: (each in self._outputs, _time(each)))
 
     def _add(self, what: Pair | WeightPair, key: str) -> None:
         self._names[id(what)] = key
@@ -62,11 +67,17 @@ class Rows:
             return self.of(found.what)
         name, *values = found.setting
         own, theirs = (np.array(each, np.float32) for each in np.broadcast_arrays(*values))
-        return self.row(Entry(self._keys.new(found.layer, name), found.layer, Phase.START), own, theirs, 0.0)
+        return self.row(
+            Entry(self._keys.new(found.layer, name), found.layer, Phase.START), own, theirs, 0.0
+        )
 
     def stored(self, first: bool, everything: bool) -> list[Row]:
         """A batch that agrees keeps its outputs and scales, and the first one the weights."""
-        kept = (each for each in self.tensors if everything or each in self._outputs or (first and isinstance(each, WeightPair)))
+        kept = (
+            each
+            for each in self.tensors
+            if everything or each in self._outputs or (first and isinstance(each, WeightPair))
+        )
         return [*map(self.of, kept), *self._scales()]
 
     def _scales(self) -> list[Row]:
@@ -85,3 +96,9 @@ class Rows:
 
 def _layer(pair: Pair) -> str:
     return pair.own.op.layer if pair.own.op else ROOT
+
+
+def _time(what: Pair | WeightPair) -> float:
+    if isinstance(what, WeightPair):
+        return what.match.own.op.order - 0.5
+    return what.own.op.order if what.own.op else 0

@@ -53,7 +53,10 @@ class Table:
         verdict.layers = [
             _native.LayerGap(
                 layer,
-                max((gap.off / gap.size for gap, quantized in tensors.values() if quantized), default=0.0),
+                max(
+                    (gap.off / gap.size for gap, quantized in tensors.values() if quantized),
+                    default=0.0,
+                ),
                 any(quantized for _, quantized in tensors.values()),
                 min(_decibels(gap) for gap, _ in tensors.values()),
             )

@@ -13,6 +13,7 @@ from qparity._arrays import FLOAT32_EPSILON, Array
 from qparity._deployed import quantizers
 from qparity._deployed.graph import Affine, Kind, Op, Trace, Value, value_of
 from qparity._deployed.grids import Grid, along
+from qparity._errors import first_line
 from qparity._trace import Line
 
 _LARGE = 1 << 16
@@ -46,21 +47,20 @@ class Tracer:
                 yield
         except Exception as error:
             logging.getLogger("qparity").debug("an op could not be traced", exc_info=True)
-            reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+            reason = first_line(error)
             self.refuse(f"has an op that could not be traced, {what} in {self.module} ({reason})")
 
     def refuse(self, why: str) -> None:
         self.trace.unfit = self.trace.unfit or why
 
     def given(self, value: Value) -> Value:
-        value.constant, value.bound = False, 0.0
-        self.trace.inputs.append(value)
-        return value
+        self.module = self.layer = ""
+        return self.add(Op("", Kind.INPUT, []), value)
 
     def add(self, op: Op, *outputs: Value) -> Value:
         """Gives the first."""
         op.outputs, op.module, op.layer, op.line = list(outputs), self.module, self.layer, self.line
-        constant = all(each.constant for each in op.inputs)
+        constant = op.kind != Kind.INPUT and all(each.constant for each in op.inputs)
         for value in outputs:
             value.op, value.constant = op, constant
             # The side that is only watched is taken as it is.
@@ -69,10 +69,8 @@ class Tracer:
         if constant:
             return outputs[0]
         self.trace.ops.append(op)
-        for value in outputs:
-            if not value.hidden:
-                value.number = len(self.trace.results)
-                self.trace.results.append(value)
+        for value in (each for each in outputs if not each.hidden):
+            self.show(value)
         if self.listener is not None:
             self.listener.during(op)
         for each in op.inputs:
@@ -81,6 +79,10 @@ class Tracer:
         if op.product and op.weight and not (self.listener or self.whole):
             op.inputs[1] = Value(op.weight.shape, op.weight.eps, None, constant=True, bound=0.0)
         return outputs[0]
+
+    def show(self, value: Value) -> None:
+        value.hidden, value.number = False, len(self.trace.results)
+        self.trace.results.append(value)
 
     def stage(self, op: Op, shape: tuple[int, ...], eps: float = FLOAT32_EPSILON) -> Value:
         """A result that the side does not show, and that is worked out if it is needed."""
@@ -110,7 +112,13 @@ def dequantizing(scale: Array, zero: Array) -> Affine:
 
 
 def normalizing(
-    mean: Array, variance: Array, weight: Array | None, bias: Array | None, eps: float, axis: int, ndim: int
+    mean: Array,
+    variance: Array,
+    weight: Array | None,
+    bias: Array | None,
+    eps: float,
+    axis: int,
+    ndim: int,
 ) -> Affine:
     gain = (1 if weight is None else weight) / np.sqrt(variance.astype(np.float64) + eps)
     shift = np.zeros_like(gain) if bias is None else bias

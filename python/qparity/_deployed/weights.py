@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -66,6 +67,8 @@ class Match:
     theirs: Weight
     # False if only their place in the graph says that they belong together.
     alike: bool
+    # Whether they read equal data.
+    placed: bool
     # For two quantized weights: how many levels differ, and the way that lopsided ties go.
     off: int = 0
     ties: str = ""
@@ -85,7 +88,9 @@ class _Known:
 def _signature(weight: Weight) -> tuple[tuple[int, ...], Array]:
     matrix = weight.matrix()
     rows, columns = matrix.shape
-    part = matrix[:: rows // 32 + 1, :: columns // 256 + 1] if columns > 3 else matrix[None, :256, 0]
+    part = (
+        matrix[:: rows // 32 + 1, :: columns // 256 + 1] if columns > 3 else matrix[None, :256, 0]
+    )
     part = finite(part.astype(np.float64))
     return matrix.shape, np.nan_to_num(part / np.linalg.norm(part, axis=1, keepdims=True))
 
@@ -109,6 +114,7 @@ class Weights:
         # Whether the pass has to be made again, with the other's trace.
         self.stale = False
         self._keys: dict[Value, tuple[object, ...]] = {}
+        self._counts: collections.Counter[tuple[object, ...]] = collections.Counter()
         self._readers = theirs.readers() if theirs else {}
         self._theirs: dict[int, list[Weight]] | None = None if theirs is None else {}
         self._signatures: dict[Weight, tuple[tuple[int, ...], Array]] = {}
@@ -119,12 +125,19 @@ class Weights:
     def forget(self) -> None:
         self._known.clear()
 
+    def _key(self, constant: Value) -> tuple[object, ...]:
+        """The same in every batch."""
+        if constant not in self._keys:
+            content = constant.shape, sample(constant.array, constant.shape, 16).tobytes()
+            self._counts[content] += 1
+            self._keys[constant] = *content, self._counts[content]
+        return self._keys[constant]
+
     def patched(self, constant: Value) -> Array | None:
         """With the deployed side's level at each near-tie."""
         if constant.size < 2 or not constant.eps or constant in self._keys:
             return None
-        key = len(self._keys), constant.shape, sample(constant.array, constant.shape, 16).tobytes()
-        known = self._known.get(self._keys.setdefault(constant, key))
+        known = self._known.get(self._key(constant))
         if known is None or known.places is None:
             return None
         array = constant.array.copy()
@@ -132,13 +145,13 @@ class Weights:
         return array
 
     def match(self, op: Op, reads_the_same: Callable[[Op, Op], bool]) -> None:
-        for own in weights_of(op):
-            key = self._keys.get(own.value, ())
+        # Without the other's trace no constant is known to be quantized.
+        for own in (each for each in weights_of(op) if self._theirs is not None or each.in_product):
+            key = self._key(own.value)
             if self._theirs is None:
-                self.stale |= bool(key) and key not in self._known
+                self.stale |= key not in self._known
             else:
-                known = self._known.setdefault(key, _Known()) if key else _Known()
-                self._match(own, known, reads_the_same)
+                self._match(own, self._known.setdefault(key, _Known()), reads_the_same)
             if own.in_product and op.product is not None and key in self._known:
                 op.product.slack = self._known[key].slack
 
@@ -152,16 +165,16 @@ class Weights:
             if self._signatures[theirs][0] != shape or theirs.in_product != own.in_product:
                 continue
             likeness = _likeness(signature, self._signatures[theirs][1])
-            placed = own.in_product and reads_the_same(own.op, theirs.op)
-            alike = likeness > _ALIKE and (placed or own.value.size >= _DISTINCTIVE)
+            placed, large = reads_the_same(own.op, theirs.op), own.value.size >= _DISTINCTIVE
+            alike = likeness > _ALIKE - 0.2 * (placed and large) and (placed or large)
             if alike or placed:
                 taken = any(each.theirs == theirs for each in self.matches)
                 ranked.append(((alike, round(likeness, 5), placed, not taken), theirs))
         if not ranked:
             self.unmatched.append(own)
             return
-        (alike, *_), theirs = max(ranked, key=lambda each: each[0])
-        match = Match(own, theirs, alike)
+        (alike, _, placed, _), theirs = max(ranked, key=lambda each: each[0])
+        match = Match(own, theirs, alike, placed)
         self.matches.append(match)
         if alike and own.quantized and theirs.quantized:
             self._compare_levels(match, known)
@@ -195,13 +208,24 @@ class Weights:
             match.ties = ties
 
     def _slack(self, match: Match) -> Array | None:
-        """Half of the unit in which an integer kernel holds its bias."""
+        """Half of the unit in which an integer kernel holds its bias. PyTorch's exporter truncates
+        a bias that it stores, which takes a whole one."""
         op = match.theirs.op
         assert op.product is not None
         following = self._readers.get(op.outputs[0], ())
-        shifts = [*op.inputs[2:], *(x for each in following if mapping_of(each) for x in each.inputs)]
-        rounds = op.product.in_integers or any(each.constant and each.grid for each in shifts)
-        grid = op.inputs[0].grid
-        if not rounds or grid is None or not grid.static or grid.step().size > 1:
+        shifts = [
+            *op.inputs[2:],
+            *(x for each in following if mapping_of(each) for x in each.inputs),
+        ]
+        stored = any(each.constant and each.grid and each.grid.is_scaled for each in shifts)
+        grid = op.inputs[0].grid or match.own.op.inputs[0].grid
+        if (
+            not (stored or op.product.in_integers)
+            or grid is None
+            or not grid.static
+            or grid.step().size > 1
+        ):
             return None
-        return np.asarray(0.5 * grid.step().item() * match.own.steps().max(axis=1))
+        return np.asarray(
+            (1.0 if stored else 0.5) * grid.step().item() * match.own.steps().max(axis=1)
+        )

@@ -12,6 +12,7 @@ from qparity._calls import arrays
 from qparity._calls.review import Review
 from qparity._calls.stepper import Mode
 from qparity._debug import Evidence
+from qparity._errors import first_line
 from qparity._evidence.audits import Audit
 from qparity._evidence.listing import Listing
 from qparity._evidence.scales import computed_scales
@@ -137,5 +138,5 @@ def _trying(verdict: _native.Verdict, what: str) -> Iterator[None]:
         yield
     except Exception as error:
         _log.debug("%s could not be stored", what, exc_info=True)
-        reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+        reason = first_line(error)
         verdict.note(f"{what} could not be stored ({reason})")

@@ -11,6 +11,7 @@ from typing import Any
 import paddle
 
 from qparity._calls.masks import Masks
+from qparity._errors import first_line
 from qparity._keys import LOSS
 from qparity._native import Phase
 from qparity._paddle import dialect, lines, operators, ops, tensors
@@ -82,7 +83,7 @@ class Recorder:
         try:
             yield
         except Exception as error:
-            reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+            reason = first_line(error)
             self.run.failure = self.run.failure or (
                 f"{what} in {self.visit.path} could not be recorded ({reason})"
             )

@@ -41,11 +41,15 @@ def stages_after(weight: Weight, readers: Readers) -> list[Stage]:
     bias = op.inputs[2].array.ravel() if len(op.inputs) > 2 else np.zeros(1)
     shift = np.broadcast_to(bias if bias.size in (1, channels) else np.nan, channels)
     found = [Stage(value, np.ones(channels), shift.astype(np.float64))]
-    while following := [each for each in readers.get(value, ()) if each.outputs[0].size == value.size]:
+    while following := [
+        each for each in readers.get(value, ()) if each.outputs[0].size == value.size
+    ]:
         op, last, before = following[0], found[-1], value
         value = op.outputs[0]
         if op.kind in (Kind.VIEW, Kind.COPY):
-            if value.shape != before.shape and (axis != -1 or value.shape[-1:] != before.shape[-1:]):
+            if value.shape != before.shape and (
+                axis != -1 or value.shape[-1:] != before.shape[-1:]
+            ):
                 break
             continue
         mapping = mapping_of(op)

@@ -10,14 +10,27 @@ import numpy as np
 from qparity._arrays import Array
 from qparity._deployed import referee
 from qparity._deployed.bounds import bound_of
+from qparity._deployed.causes.levels import Cause
 from qparity._deployed.graph import Kind, Op, ancestors
 from qparity._deployed.grids import Grid
 from qparity._deployed.weights import Weight
 
 _TRIED = 128
+SATURATION = Cause(
+    "int8-saturation",
+    "its int8 kernel adds two products in 16 bits, as on x86 without VNNI, and saturates",
+)
 
 
-def wrong_elements(op: Op) -> Array | None:
+def first_wrong(ops: list[Op]) -> tuple[Op | None, bool]:
+    """The first of them that is, and whether saturation explains it."""
+    for op in ops:
+        if (wrong := _wrong_elements(op)) is not None and wrong.any():
+            return op, _saturates(op, wrong)
+    return None, False
+
+
+def _wrong_elements(op: Op) -> Array | None:
     """Where its result is not what its formula gives on its own operands. None if it has none."""
     x, y = op.inputs[0] if op.inputs else None, op.outputs[0]
     if x is None or y.hidden or not op.can_apply() or not (op.levels or op.affine):
@@ -55,7 +68,7 @@ def _orders(kernel: tuple[int, ...], channels: int) -> Iterator[Array]:
         yield np.pad(terms.T, [(0, 0), (0, 1)], constant_values=-1).ravel()
 
 
-def saturates(op: Op, wrong: Array) -> bool:
+def _saturates(op: Op, wrong: Array) -> bool:
     """Without VNNI, x86 adds two products of a uint8 and an int8 in 16 bits."""
     if (product := _integer_product(op)) is None or op.levels is None or product.product is None:
         return False
@@ -66,7 +79,10 @@ def saturates(op: Op, wrong: Array) -> bool:
     step, zero = x.grid.step().item(), np.rint(-x.grid.ends()[0] / x.grid.step()).item()
     places = [np.flatnonzero(each)[:: each.sum() // _TRIED + 1] for each in (wrong, ~wrong)]
     at = np.unravel_index(np.concatenate(places), y.shape)
-    channel, levels = at[product.product.axis], np.rint(x.array / step) + _unsigned_zero(x.grid, zero)
+    channel, levels = (
+        at[product.product.axis],
+        np.rint(x.array / step) + _unsigned_zero(x.grid, zero),
+    )
     kernels = np.rint(weight.matrix() / weight.steps())[channel]
     if (window := product.product.window) is None:
         rows, orders = levels[at[:-1]], [np.arange(kernels.shape[1])]
@@ -81,7 +97,11 @@ def saturates(op: Op, wrong: Array) -> bool:
     limits = inner.limits if inner is not None and inner.kind == Kind.CLAMP else (None, np.inf)
     slack = 0.51 + _bias_unit(op) / op.levels.scale.item()
     for order in orders:
-        pairs = terms[:, [*order, *itertools.repeat(-1, len(order) % 2)]].reshape(len(terms), -1, 2).sum(2)
+        pairs = (
+            terms[:, [*order, *itertools.repeat(-1, len(order) % 2)]]
+            .reshape(len(terms), -1, 2)
+            .sum(2)
+        )
         lost = (pairs.clip(-(2**15), 2**15 - 1) - pairs).sum(axis=1)
         sums = (exact + lost * step * weight.steps()[channel, 0]).clip(*limits)
         if (np.abs(op.levels.position(sums) - y.array[at] / op.levels.scale) <= slack).all():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,6 @@ from qparity._arrays import FLOAT32_EPSILON, Array
 
 # By mode: how far below and above a positive value its level may be, in levels.
 _MODES = {"down": (-1.0, 0.0), "up": (0.0, 1.0)}
-_WIDTHS = range(2, 17)
 
 
 class Cause(NamedTuple):
@@ -56,7 +54,14 @@ class Case:
         assert grid.step is not None
         moves = self.theirs.values - x.clip(grid.low, grid.high)
         slack = self.slack(self.theirs.values) + grid.step * 2.0**-11
-        return bool(((moves >= below * grid.step - slack) & (moves <= above * grid.step + slack)).all())
+        return bool(
+            ((moves >= below * grid.step - slack) & (moves <= above * grid.step + slack)).all()
+        )
+
+    def is_nearest(self, x: Array) -> bool:
+        """Whether the deployed values are the nearest to `x` on their own grid."""
+        known = np.isfinite(self.theirs.high).all()
+        return self.rounds(x, self.theirs if known else _as_far_as_seen(self.theirs), -0.5, 0.5)
 
 
 def _differ(a: Array, b: Array, eps: float) -> Array:
@@ -90,12 +95,10 @@ def _granularity(side: Quantized, are_weights: bool) -> tuple[str, int]:
     return f"scales along axis {' and '.join(map(str, varying))}", 0
 
 
-def _other_bits(ratio: float) -> Iterator[tuple[int, int]]:
-    """The widths whose scales for one range stand in this ratio."""
-    for own, theirs in ((a, b) for a in _WIDTHS for b in _WIDTHS if a != b):
-        for less in (0, 1):
-            if math.isclose(ratio, (2 ** (own - less) - 1) / (2 ** (theirs - less) - 1), rel_tol=1e-6):
-                yield own, theirs
+def _is_of_two_widths(ratio: float) -> bool:
+    """Whether the scales of one range, in two numbers of bits, stand in this ratio."""
+    tops = [2**bits - 1 for bits in range(1, 17)]
+    return any(math.isclose(ratio, a / b, rel_tol=1e-6) for a in tops for b in tops if a != b)
 
 
 def other_scale(case: Case) -> Cause | None:
@@ -104,7 +107,9 @@ def other_scale(case: Case) -> Cause | None:
     a, b = np.broadcast_arrays(own.step, theirs.step)
     if not (differing := _differ(a, b, case.eps) & (a > 0)).any():
         return None
-    (mine, group), (other, their_group) = (_granularity(each, case.are_weights) for each in (own, theirs))
+    (mine, group), (other, their_group) = (
+        _granularity(each, case.are_weights) for each in (own, theirs)
+    )
     if mine != other:
         text = f"it has {other}, and training had {mine}"
         return Cause("group-size" if group and their_group else "scale-axis", text)
@@ -112,8 +117,10 @@ def other_scale(case: Case) -> Cause | None:
     if differing.all() and np.ptp(ratios) <= 1e-6 * ratios.max():
         counts = [np.rint((each.high - each.low) / each.step).max() + 1 for each in (own, theirs)]
         if np.isfinite(counts).all() and abs(math.log2(counts[0] / counts[1])) > 0.5:
-            return Cause("level-range", f"it has {counts[1]:.0f} levels, and training had {counts[0]:.0f}")
-        if not np.isfinite(counts).all() and _uses_other_bits(case, float(ratios[0])):
+            return Cause(
+                "level-range", f"it has {counts[1]:.0f} levels, and training had {counts[0]:.0f}"
+            )
+        if not np.isfinite(counts).all() and _is_of_two_widths(float(ratios[0])):
             tops = [np.abs(each.values / each.step).max() for each in (own, theirs)]
             text = f"it has other bits: its levels go up to {tops[1]:.0f}, and training's to {tops[0]:.0f}"
             return Cause("level-range", text)
@@ -125,25 +132,26 @@ def other_scale(case: Case) -> Cause | None:
     return Cause("scale-formula", f"its scale for {case.what} is {scales} {_number(a[differing])}")
 
 
-def _uses_other_bits(case: Case, ratio: float) -> bool:
-    return next(_other_bits(ratio), None) is not None
-
-
-def other_range(own: Quantized, theirs: Quantized) -> Cause | None:
+def other_range(own: Quantized, theirs: Quantized, are_weights: bool = False) -> Cause | None:
     """For two sides with one scale."""
     assert own.step is not None
-    moves = [np.nan_to_num((b - a) / own.step, nan=0.0, posinf=1e9, neginf=-1e9) for a, b in ((own.low, theirs.low), (own.high, theirs.high))]
+    moves = [
+        np.nan_to_num((b - a) / own.step, nan=0.0, posinf=1e9, neginf=-1e9)
+        for a, b in ((own.low, theirs.low), (own.high, theirs.high))
+    ]
     low, high = (float(each.ravel()[np.abs(each).argmax()]) for each in moves)
     if max(abs(low), abs(high)) < 0.25:
         return None
-    spans = [f"{float(each.low.min()):.6g} to {float(each.high.max()):.6g}" for each in (own, theirs)]
+    spans = [
+        f"{float(each.low.min()):.6g} to {float(each.high.max()):.6g}" for each in (own, theirs)
+    ]
     said = f"it clips at {spans[1]}, and training at {spans[0]}"
     if abs(low - high) < 0.25:
         return Cause("zero-point", f"its zero point is {-low:+.3g} from training's, so {said}")
     counts = [np.rint((each.high - each.low) / own.step).max() + 1 for each in (own, theirs)]
     if np.isfinite(counts).all():
         said = f"it has {counts[1]:.0f} levels and training had {counts[0]:.0f}: {said}"
-        if counts[1] == 2 * counts[0] == 256:
+        if counts[1] == 2 * counts[0] == 256 and not are_weights:
             said += "; reduce_range narrows the range in training only"
     return Cause("level-range", said)
 
@@ -158,21 +166,29 @@ def _as_far_as_seen(side: Quantized) -> Quantized:
 def _is_on(values: Array, like: Quantized, eps: float) -> bool:
     assert like.step is not None
     levels = (values - like.values) / like.step
-    return bool((np.abs(levels - np.rint(levels)) <= 2.0**-8 + 4 * eps * np.abs(values / like.step)).all())
+    return bool(
+        (np.abs(levels - np.rint(levels)) <= 2.0**-8 + 4 * eps * np.abs(values / like.step)).all()
+    )
 
 
 def _shifted_zero(case: Case, step: Array) -> Cause | None:
     """The levels are right, and are read with another zero point."""
     moves = (case.theirs.values - case.own.values) / step
-    whole = np.rint(np.median(moves, axis=1, keepdims=True) if case.are_weights else np.median(moves))
-    shifted = dataclasses.replace(case.own, low=case.own.low + whole * step, high=case.own.high + whole * step)
+    whole = np.rint(
+        np.median(moves, axis=1, keepdims=True) if case.are_weights else np.median(moves)
+    )
+    shifted = dataclasses.replace(
+        case.own, low=case.own.low + whole * step, high=case.own.high + whole * step
+    )
     x = case.own.values if case.source is None else case.source
     if not whole.any() or not case.rounds(x + whole * step, shifted, -0.5, 0.5):
         return None
     rows = np.flatnonzero(whole)
     where = f" in channel {rows[0]}" if case.are_weights and len(rows) < whole.size else ""
     by = -np.ravel(whole)[rows[0]]
-    return Cause("zero-point", f"it reads {case.what} with a zero point that is {by:+.0f} off{where}")
+    return Cause(
+        "zero-point", f"it reads {case.what} with a zero point that is {by:+.0f} off{where}"
+    )
 
 
 def _other_rounding(case: Case, x: Array, grid: Quantized) -> Cause | None:
@@ -188,14 +204,17 @@ def _other_rounding(case: Case, x: Array, grid: Quantized) -> Cause | None:
 def explain(case: Case) -> Cause | None:
     own, theirs, x = case.own, case.theirs, case.source
     if own.step is None:
-        grids = () if theirs.step is None else (theirs, _as_far_as_seen(theirs))
-        if any(case.rounds(own.values, each, -0.5, 0.5) for each in grids):
-            return Cause("extra-quantizer", f"it quantizes {case.what}, which training left in float")
+        if theirs.step is not None and case.is_nearest(own.values):
+            return Cause(
+                "extra-quantizer", f"it quantizes {case.what}, which training left in float"
+            )
         return None
     if theirs.step is None:
         for floats in () if x is None else (x, x.clip(own.low, own.high)):
             if (np.abs(theirs.values - floats) <= case.slack(floats)).all():
-                return Cause("left-in-float", f"it leaves {case.what} in float, which training quantized")
+                return Cause(
+                    "left-in-float", f"it leaves {case.what} in float, which training quantized"
+                )
         if not _is_on(theirs.values, own, case.eps):
             return None
         theirs = Quantized(theirs.values, own.step)
@@ -205,15 +224,11 @@ def explain(case: Case) -> Cause | None:
     if scale is not None and x is not None:
         # The levels are right, and are multiplied by another scale.
         kept = dataclasses.replace(case, theirs=Quantized(theirs.values / theirs.step * own.step))
-        return scale if case.rounds(x, theirs, -0.5, 0.5) or kept.rounds(x, own, -0.5, 0.5) or _clipped(case, x) else None
+        return scale if case.is_nearest(x) or kept.rounds(x, own, -0.5, 0.5) else None
     if scale is not None:
         levels = [each.values / each.step for each in (own, theirs)]
         return scale if (np.abs(levels[0] - levels[1]) < 0.25).all() else None
     return _with_the_same_scale(case, own.values if x is None else x)
-
-
-def _clipped(case: Case, x: Array) -> bool:
-    return bool(np.isinf(case.theirs.high).all()) and case.rounds(x, _as_far_as_seen(case.theirs), -0.5, 0.5)
 
 
 def _with_the_same_scale(case: Case, x: Array) -> Cause | None:
@@ -222,14 +237,16 @@ def _with_the_same_scale(case: Case, x: Array) -> Cause | None:
     if case.rounds(x, own, -0.5, 0.5):
         return None
     if case.rounds(x, theirs, -0.5, 0.5) and np.isfinite(theirs.high).all():
-        return other_range(own, theirs)
+        return other_range(own, theirs, case.are_weights)
     if shifted := _shifted_zero(case, own.step):
         return shifted
     seen = _as_far_as_seen(theirs)
     if case.rounds(x, seen, -0.5, 0.5):
         a, b = ((each.values / own.step) for each in (own, theirs))
         spans = [f"{each.min():.0f} to {each.max():.0f}" for each in (a, b)]
-        return Cause("level-range", f"its levels go from {spans[1]}, and training's from {spans[0]}")
+        return Cause(
+            "level-range", f"its levels go from {spans[1]}, and training's from {spans[0]}"
+        )
     return None if case.source is None else _other_rounding(case, x, own)
 
 
@@ -248,4 +265,6 @@ def factors(case: Case, x: Array, axis: int | None) -> Array | None:
     if not np.all(least <= most):
         return None
     found = np.where((least <= 1) & (most >= 1), 1.0, (least + most) / 2)
-    return found if np.isfinite(found).all() and (np.abs(found - 1) > FLOAT32_EPSILON).any() else None
+    return (
+        found if np.isfinite(found).all() and (np.abs(found - 1) > FLOAT32_EPSILON).any() else None
+    )

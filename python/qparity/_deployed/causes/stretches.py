@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -15,13 +15,14 @@ from qparity._deployed import bounds
 from qparity._deployed.causes.folding import Readers, stages_after
 from qparity._deployed.causes.levels import Cause
 from qparity._deployed.causes.weights import WeightPair
-from qparity._deployed.graph import Kind, Op, Value
+from qparity._deployed.graph import Kind, Op, Value, ancestors
 from qparity._deployed.grids import along
 from qparity._deployed.pairs import Pair, allowed, gap_between, is_telling, smallest_error
 from qparity._deployed.quantizers import mapping_of
 from qparity._deployed.weights import Weight
 
 _MOST_OPS = 48
+_WITHOUT_ADAPTER = Cause("adapter-merged", "it has the base weight alone, without the adapter")
 
 
 class Guess(NamedTuple):
@@ -39,7 +40,9 @@ def _fixed(like: Value, array: Array, bound: bounds.Bound) -> Value:
 def _run(op: Op, inputs: list[Value]) -> list[Value]:
     again = dataclasses.replace(op, inputs=inputs)
     arrays = op.apply([each.array for each in inputs])
-    again.outputs = [_fixed(like, each, 0.0) for like, each in zip(op.outputs, arrays, strict=False)]
+    again.outputs = [
+        _fixed(like, each, 0.0) for like, each in zip(op.outputs, arrays, strict=False)
+    ]
     for each in again.outputs:
         each.bound = None
     bounds.settle(again)
@@ -47,22 +50,36 @@ def _run(op: Op, inputs: list[Value]) -> list[Value]:
 
 
 class Stretch:
-    def __init__(self, pair: Pair, ops: list[Op], readers: Readers, weights: dict[Op, WeightPair]) -> None:
+    def __init__(
+        self, pair: Pair, ops: list[Op], readers: Readers, weights: dict[Op, WeightPair]
+    ) -> None:
         self._pair, self._ops, self._readers = pair, ops, readers
         self._weights = [weights[op] for op in ops if op in weights]
 
     def guess(self) -> Guess | None:
-        if not self._ops or len(self._ops) > _MOST_OPS or not all(op.can_apply() for op in self._ops):
+        if (
+            not self._ops
+            or len(self._ops) > _MOST_OPS
+            or not all(op.can_apply() or op.kind == Kind.INPUT for op in self._ops)
+        ):
             return None
         bounds.bound_of(self._pair.own)
-        guesses = itertools.chain(self._unquantized(), self._adapted(), self._other_layer(), self._dropped())
+        guesses = itertools.chain(
+            self._unquantized(), self._adapted(), self._other_layer(), self._dropped()
+        )
         return next(guesses, None)
 
-    def _gives(self, changed: dict[Value, Value]) -> bool:
-        """Whether the deployed value comes out, with these values in the place of those."""
+    def _gives(self, changed: dict[Value, Value], unrounded: Set[Value] = frozenset()) -> bool:
+        """Whether the deployed value comes out: with some values in the place of others, and
+        without the quantizers that end in `unrounded`."""
         values = dict(changed)
         for op in self._ops:
-            if op.outputs[0] not in changed and any(each in values for each in op.inputs):
+            if (y := op.outputs[0]) in unrounded and y.grid is not None:
+                x = values.get(y.grid.origin, y.grid.origin)
+                floats = np.broadcast_to(y.grid.carried(x.array), y.shape).astype(np.float32)
+                error = y.grid.carried(np.asarray(bounds.bound_of(x)), is_error=True)
+                values[y] = _fixed(y, floats, error + 8 * y.eps * np.abs(floats))
+            elif y not in changed and any(each in values for each in op.inputs):
                 inputs = [values.get(each, each) for each in op.inputs]
                 values.update(zip(op.outputs, _run(op, inputs), strict=False))
         if (end := values.get(self._pair.own)) is None:
@@ -79,17 +96,11 @@ class Stretch:
             if value.grid.rounding in self._ops and value.op and value.op.kind != Kind.VIEW
             if value.op.kind != Kind.CLAMP or value.unfinished
         }
-        changes = {}
-        for rounding, value in ends.items():
-            assert value.grid is not None
-            if (floats := value.grid.unrounded()) is not None:
-                floats = np.broadcast_to(floats, value.shape).astype(np.float32)
-                error = value.grid.carried(np.asarray(bounds.bound_of(value.grid.origin)), True)
-                changes[rounding] = {value: _fixed(value, floats, error + 8 * value.eps * np.abs(floats))}
         cause = Cause("left-in-float", "it leaves values in float that training quantized here")
-        yield from (Guess(cause, op) for op, change in changes.items() if self._gives(change))
-        if len(changes) > 1 and self._gives({k: v for each in changes.values() for k, v in each.items()}):
-            yield Guess(cause, next(iter(changes)))
+        choices = [[each] for each in ends] + [[*ends]] * (len(ends) > 1)
+        for chosen in choices:
+            if self._gives({}, {ends[each] for each in chosen}):
+                yield Guess(cause, chosen[0])
 
     def _with(self, pair: WeightPair, matrix: Array, shift: Array) -> Value:
         """The trained side's product, with another weight and bias."""
@@ -99,7 +110,9 @@ class Stretch:
         weight[own.places()] = matrix
         x, y = own.op.inputs[0], own.op.outputs[0]
         biases = [_fixed(each, np.zeros_like(each.array), 0.0) for each in own.op.inputs[2:]]
-        result = _run(own.op, [x, _fixed(own.value, weight.reshape(own.value.shape), 0.0), *biases])[0]
+        result = _run(
+            own.op, [x, _fixed(own.value, weight.reshape(own.value.shape), 0.0), *biases]
+        )[0]
         shift = along(shift, own.op.product.axis, len(y.shape)).astype(np.float32)
         assert result.bound is not None
         changed = _fixed(y, result.array + shift, result.bound + 8 * y.eps * np.abs(shift))
@@ -108,16 +121,26 @@ class Stretch:
 
     def _other_layer(self) -> Iterator[Guess]:
         """The deployed side's weight and bias, in the place of the trained side's and what follows."""
-        for pair in (each for each in self._weights if each.match.own.in_product):
+        for pair in self._weights:
+            weight = pair.match.own
+            if not weight.in_product:
+                other = _fixed(weight.value, pair.other.reshape(weight.value.shape), 0.0)
+                if pair.gap.beyond and self._gives({weight.value: other}):
+                    yield Guess(None, weight.op, pair)
+                continue
             own = [each for each in pair.stages[0] if each.value.op in self._ops]
             for mine, theirs in itertools.product(own[::-1], pair.stages[1][::-1]):
-                if not pair.gap.beyond and not np.allclose(mine.gain / theirs.gain, pair.gain, 1e-5, 0):
+                if not pair.gap.beyond and not np.allclose(
+                    mine.gain / theirs.gain, pair.gain, 1e-5, 0
+                ):
                     continue
                 matrix = pair.match.theirs.matrix() * theirs.gain[:, None]
                 y = self._with(pair, matrix, theirs.shift)
                 y = dataclasses.replace(y, shape=mine.value.shape)
                 y.hold(y.array.reshape(y.shape))
-                y.bound = np.broadcast_to(y.bound, pair.match.own.op.outputs[0].shape).reshape(y.shape)
+                y.bound = np.broadcast_to(y.bound, pair.match.own.op.outputs[0].shape).reshape(
+                    y.shape
+                )
                 if not self._gives({mine.value: y}):
                     continue
                 if pair.gap.beyond:
@@ -130,7 +153,11 @@ class Stretch:
         products = [op for op in self._ops if op.weight is not None]
         for pair, down, up in itertools.product(self._weights, products, products):
             base = pair.match.own
-            if len({base.op, down, up}) < 3 or up.inputs[0].base is not down.outputs[0] or not base.in_product:
+            if (
+                len({base.op, down, up}) < 3
+                or up.inputs[0].base is not down.outputs[0]
+                or not base.in_product
+            ):
                 continue
             factors = [Weight(op, op.inputs[1]) for op in (up, down)]
             a, b = (each.matrix().astype(np.float64) for each in factors)
@@ -138,20 +165,28 @@ class Stretch:
                 continue
             update = stages_after(factors[0], self._readers)[-1].gain[:, None] * a @ b
             if cause := _merged(pair, update):
-                yield Guess(cause, base.op)
+                yield Guess(cause, base.op, pair if pair.gap.beyond else None)
 
     def _dropped(self) -> Iterator[Guess]:
-        for op in self._ops:
-            x = mapping[0] if (mapping := mapping_of(op)) else op.inputs[0]
-            alone = sum(not each.constant for each in op.inputs) == 1
-            if not alone or x.shape != op.outputs[0].shape or op.kind in (Kind.VIEW, Kind.COPY):
-                continue
-            if self._gives({op.outputs[0]: _fixed(x, x.array, bounds.bound_of(x))}):
-                after_a_product = (maker := x.base.op) is not None and maker.weight is not None
-                if op.kind == Kind.ADD and after_a_product:
-                    yield Guess(Cause("bias-dropped", "it leaves out the bias"), op)
-                else:
-                    yield Guess(Cause("op-dropped", f"it leaves out training's {op.name}"), op)
+        for op in (each for each in self._ops if each.kind not in (Kind.VIEW, Kind.COPY)):
+            data, y = [each for each in op.inputs if not each.constant], op.outputs[0]
+            for x in data if len(data) == 1 or op.kind == Kind.ADD else ():
+                if x.shape == y.shape and self._gives({y: _fixed(x, x.array, bounds.bound_of(x))}):
+                    yield Guess(_without(op, x), op)
+
+
+def _without(op: Op, kept: Value) -> Cause:
+    if op.kind != Kind.ADD:
+        return Cause("op-dropped", f"it leaves out training's {op.name}")
+    lost = op.inputs[op.inputs[0] is kept]
+    if (product := kept.base.op) is not None and product.weight is not None:
+        if lost.constant:
+            return Cause("bias-dropped", "it leaves out the bias")
+        x = product.inputs[0].base
+        branch = [each for each in ancestors([lost], lambda v: v.constant or v is x) if each.weight]
+        if len(branch) == 2 and branch[0].outputs[0].size < min(x.size, lost.size):
+            return _WITHOUT_ADAPTER
+    return Cause("op-dropped", f"it leaves out one of the terms of training's {op.name}")
 
 
 def _other_bias(own: Array, theirs: Array, norm: Op | None) -> Cause:
@@ -173,19 +208,27 @@ def _other_bias(own: Array, theirs: Array, norm: Op | None) -> Cause:
 def _merged(pair: WeightPair, update: Array) -> Cause | None:
     case = pair.case()
     if not pair.gap.beyond:
-        return Cause("adapter-merged", "it has the base weight alone, without the adapter's update")
+        return _WITHOUT_ADAPTER
     bases = [each for each in (pair.mine, case.source) if each is not None]
     if case.theirs.step is not None:
-        if any(case.rounds(each + update, case.theirs, -0.5, 0.5) for each in bases):
+        if any(case.is_nearest(each + update) for each in bases):
             lost = np.linalg.norm(pair.mine + update - pair.other) / np.linalg.norm(update)
             said = f"which moves the result by {lost:.2g} times the adapter's own size"
-            return Cause("adapter-merged", f"it rounds the sum of the weight and its adapter, {said}")
+            return Cause(
+                "adapter-merged", f"it rounds the sum of the weight and its adapter, {said}"
+            )
         return None
     for base in bases:
         factor = float(np.sum((pair.other - base) * update) / np.sum(update * update))
-        fits = (np.abs(base + factor * update - pair.other) <= 8 * pair.eps * (np.abs(base) + np.abs(update).max())).all()
+        fits = (
+            np.abs(base + factor * update - pair.other)
+            <= 8 * pair.eps * (np.abs(base) + np.abs(update).max())
+        ).all()
         if fits and base is not pair.mine:
-            return Cause("adapter-merged", "it adds the adapter to the float weight, not to the quantized one")
+            return Cause(
+                "adapter-merged",
+                "it adds the adapter to the float weight, not to the quantized one",
+            )
         if fits and abs(factor - 1) > 1e-4:
             return Cause("adapter-merged", f"it adds {factor:.4g} times the adapter's update")
     return None

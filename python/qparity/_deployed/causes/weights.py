@@ -27,7 +27,10 @@ class WeightPair:
     def __init__(self, match: Match, own_readers: Readers, their_readers: Readers) -> None:
         self.match = match
         self.mine = match.own.matrix()
-        self.stages = stages_after(match.own, own_readers), stages_after(match.theirs, their_readers)
+        self.stages = (
+            stages_after(match.own, own_readers),
+            stages_after(match.theirs, their_readers),
+        )
         self.eps = max(match.own.value.eps, match.theirs.value.eps, FLOAT32_EPSILON)
         theirs = match.theirs.matrix()
         self.equal = same(self.mine, theirs)
@@ -39,7 +42,9 @@ class WeightPair:
 
     def _fold(self, theirs: Array) -> None:
         """Takes the stages under which most channels are nearest."""
-        sizes = [np.einsum("ij,ij->i", each, each, dtype=np.float64) for each in (self.mine, theirs)]
+        sizes = [
+            np.einsum("ij,ij->i", each, each, dtype=np.float64) for each in (self.mine, theirs)
+        ]
         signs = np.where(np.einsum("ij,ij->i", self.mine, theirs) < 0, -1, 1)
         ratios = signs * np.sqrt(sizes[1] / sizes[0])
 
@@ -66,7 +71,9 @@ class WeightPair:
         if self.equal:
             return Gap(self.mine.size, power(finite(self.mine)), off=self.match.adopted)
         gap = gap_between(self.mine, self.other, self.bound, None)
-        return dataclasses.replace(gap, off=self.match.adopted + (self.match.off if gap.beyond else 0))
+        return dataclasses.replace(
+            gap, off=self.match.adopted + (self.match.off if gap.beyond else 0)
+        )
 
     @property
     def is_a_finding(self) -> bool:
@@ -87,7 +94,11 @@ class WeightPair:
             return Quantized(values)
         steps = weight.steps()
         low, high = (weight.matrix(end) / gain for end in weight.value.grid.ends())
-        return Quantized(values, steps / np.abs(gain), np.minimum(low, high), np.maximum(low, high), steps)
+        low, high = np.minimum(low, high), np.maximum(low, high)
+        # A tie just beyond the last level may have been adopted.
+        return Quantized(
+            values, steps / np.abs(gain), np.minimum(low, values), np.maximum(high, values), steps
+        )
 
     def case(self) -> Case:
         own = self._side(self.match.own, self.mine, np.ones(1))
@@ -99,7 +110,9 @@ class WeightPair:
 
     def explain(self) -> Cause | None:
         if ties := self.match.ties:
-            return Cause("tie-rounding", f"it rounds the weights' exact ties {ties}, unlike training")
+            return Cause(
+                "tie-rounding", f"it rounds the weights' exact ties {ties}, unlike training"
+            )
         case = self.case()
         if self.mine.shape[0] == self.mine.shape[1] and np.allclose(self.mine.T, self.other):
             return Cause("wrong-operand", "it has the weight transposed")
@@ -111,7 +124,9 @@ class WeightPair:
             return None
         rows = np.flatnonzero(found != 1)
         where = f"in channel {rows[0]}" + (f" and {len(rows) - 1} more" if len(rows) > 1 else "")
-        return Cause("operand-scaled", f"its weights are {found[rows[0]]:.6g} times training's {where}")
+        return Cause(
+            "operand-scaled", f"its weights are {found[rows[0]]:.6g} times training's {where}"
+        )
 
     def _factors(self, case: Case) -> Array | None:
         if case.theirs.step is not None and case.own.step is not None:
@@ -128,7 +143,7 @@ class WeightPair:
         own, theirs = case.own, case.theirs
         if own.step is not None and theirs.step is not None:
             if self.match.off and np.ptp(gains) > 1e-3 and levels.other_scale(case):
-                if any(x is not None and case.rounds(x, theirs, -0.5, 0.5) for x in (own.values, case.source)):
+                if any(x is not None and case.is_nearest(x) for x in (own.values, case.source)):
                     text = f"it folds {name} into the weights and rounds them anew, and training rounded first"
                     return Cause("norm-folded", text)
             rescaled = np.abs(self.ratios - 1) > 4 * self.eps
@@ -146,7 +161,9 @@ class WeightPair:
         ratios = np.sort((self.match.theirs.matrix()[used] / self.mine[used]).astype(np.float64))
         known = np.sort(gains)
         nearest = np.searchsorted((known[1:] + known[:-1]) / 2, ratios)
-        return bool(np.ptp(known) and np.allclose(ratios, known[nearest], rtol=8 * self.eps, atol=0))
+        return bool(
+            np.ptp(known) and np.allclose(ratios, known[nearest], rtol=8 * self.eps, atol=0)
+        )
 
     @staticmethod
     def _with_other_statistics(name: str, ratios: Array) -> Cause:

@@ -14,7 +14,9 @@ from qparity._frameworks.side import Side
 
 def _runtime(model: Any, name: str) -> Runner | None:
     runtime, inference = sys.modules.get("onnxruntime"), sys.modules.get("paddle.inference")
-    if isinstance(model, (str, os.PathLike)) or (runtime and isinstance(model, runtime.InferenceSession)):
+    if isinstance(model, (str, os.PathLike)) or (
+        runtime and isinstance(model, runtime.InferenceSession)
+    ):
         from qparity._deployed.runners.onnx_sessions import onnx_runner
 
         return onnx_runner(model, name)

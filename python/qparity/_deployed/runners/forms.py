@@ -25,7 +25,10 @@ def _matrices(side: Side) -> collections.Counter[tuple[int, ...]]:
 def holds_merged_adapters(trained: Side, other: Side) -> bool:
     """Whether the other lacks pairs of thin matrices that fit one of its weights, or says that it
     has merged them."""
-    flags = [any(getattr(each, "merged", None) is True for each in side.modules().values()) for side in (trained, other)]
+    flags = [
+        any(getattr(each, "merged", None) is True for each in side.modules().values())
+        for side in (trained, other)
+    ]
     own, theirs = _matrices(trained), _matrices(other)
     thin = own - theirs
     fitting = (

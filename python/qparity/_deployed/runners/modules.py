@@ -22,7 +22,9 @@ _LARGEST_STATE = 1 << 16
 
 
 def is_foreign(value: Any) -> bool:
-    return type(value).__module__.partition(".")[0] in ("torch", "paddle") and hasattr(value, "numpy")
+    return type(value).__module__.partition(".")[0] in ("torch", "paddle") and hasattr(
+        value, "numpy"
+    )
 
 
 def as_array(tensor: Any) -> Array:
@@ -46,13 +48,16 @@ class ModuleRunner(Runner):
     def prepare(self, before_step: Callable[[Any, int], object] | None, step: int) -> list[str]:
         side, notes = self.side, []
         if not step and any(each.training for each in side.modules().values()):
+            trained = side.root.training
             side.prepare(lambda model, _: model.eval(), step)
-            if not side.notes:
+            if trained and not side.notes:
                 notes.append(f"the {self.name} was checked in eval mode, as a deployed model runs")
         if before_step is not None:
             side.prepare(before_step, step)
         if not step or before_step is not None or self._moved:
-            self._state = [(key, each, side.to_array(each)) for key, each in self._small_state().items()]
+            self._state = [
+                (key, each, side.to_array(each)) for key, each in self._small_state().items()
+            ]
         return notes
 
     def _small_state(self) -> dict[str, Any]:
@@ -68,9 +73,13 @@ class ModuleRunner(Runner):
 
     def _inputs(self, batch: Batch) -> tuple[tuple[Any, ...], dict[str, Any]]:
         def own(_: str, value: Any) -> Any:
-            return as_array(value) if is_foreign(value) and not self.side.is_tensor(value) else value
+            return (
+                as_array(value) if is_foreign(value) and not self.side.is_tensor(value) else value
+            )
 
-        args, kwargs = self.side.take(map_outputs(own, (batch.args, batch.kwargs)), self.side, False)
+        args, kwargs = self.side.take(
+            map_outputs(own, (batch.args, batch.kwargs)), self.side, False
+        )
         return args, kwargs
 
     def _arrays(self, output: Any) -> dict[str, Array]:
@@ -97,9 +106,11 @@ class ModuleRunner(Runner):
             if value is None or value.load is None or not same(value.array, real[name]):
                 value = value_of(real[name], side.epsilon(each) if side.is_tensor(each) else None)
             trace.outputs[name] = value
-        if trace.inputs and any(each.eps for each in trace.outputs.values()):
+        if trace.ops and any(each.eps for each in trace.outputs.values()):
             if all(each.constant for each in trace.outputs.values()):
-                tracer.refuse("computes its outputs where no op shows it, as in NumPy or an extension")
+                tracer.refuse(
+                    "computes its outputs where no op shows it, as in NumPy or an extension"
+                )
         if whole or self._moved:
             self._put_back()
         return trace

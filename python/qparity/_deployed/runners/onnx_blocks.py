@@ -20,8 +20,12 @@ def _block_size() -> int:
     node = onnx.helper.make_node("ReorderInput", ["x"], ["y"], domain=DOMAIN)
     x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in "xy")
     opsets = [onnx.helper.make_opsetid("", 17), onnx.helper.make_opsetid(DOMAIN, 1)]
-    model = onnx.helper.make_model(onnx.helper.make_graph([node], "", [x], [y]), opset_imports=opsets, ir_version=8)
-    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    model = onnx.helper.make_model(
+        onnx.helper.make_graph([node], "", [x], [y]), opset_imports=opsets, ir_version=8
+    )
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), providers=["CPUExecutionProvider"]
+    )
     return int(session.run(None, {"x": np.zeros((1, 4, 1, 1), np.float32)})[0].shape[1])
 
 
@@ -51,9 +55,14 @@ class Blocks:
             channels, key = len(weight), f"{node.outputs[0]} weight"
             arrays[key], node.inputs[1] = weight, key
             if node.input(2):
-                arrays[key + " bias"], node.inputs[2] = arrays[node.input(2)][:channels], key + " bias"
+                arrays[key + " bias"], node.inputs[2] = (
+                    arrays[node.input(2)][:channels],
+                    key + " bias",
+                )
         elif node.type == "ReorderInput":
-            channels = arrays[node.input(0)].shape[-1 if node.attributes.get("channels_last") else 1]
+            channels = arrays[node.input(0)].shape[
+                -1 if node.attributes.get("channels_last") else 1
+            ]
         else:
             channels = sum(blocked) if node.type == "Concat" else max(blocked)
         for name in (each for each in node.outputs if arrays[each].ndim == 4):

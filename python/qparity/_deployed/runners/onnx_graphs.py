@@ -32,18 +32,26 @@ def _outer_names(node: Any) -> Iterator[str]:
 
 def _module_of(node: Any) -> str:
     """From what exporters note, such as `/layer1/layer1.0/conv1/Conv`."""
-    scopes = next((each.value for each in node.metadata_props if each.key.endswith("name_scopes")), "")
+    scopes = next(
+        (each.value for each in node.metadata_props if each.key.endswith("name_scopes")), ""
+    )
     if paths := re.findall(r"'([^']*)'", scopes)[:-1]:
         return escaped(paths[-1])
     *parts, last = node.name.strip("/").split("/")
-    kept = [a for a, b in zip(parts, [*parts[1:], ""], strict=True) if not b.startswith(a + ".")] if parts else [last]
+    kept = (
+        [a for a, b in zip(parts, [*parts[1:], ""], strict=True) if not b.startswith(a + ".")]
+        if parts
+        else [last]
+    )
     return escaped(".".join(kept))
 
 
 class Graph:
     def __init__(self, model: Any) -> None:
         self._model = model
-        self.arrays = {each.name: onnx.numpy_helper.to_array(each) for each in model.graph.initializer}
+        self.arrays = {
+            each.name: onnx.numpy_helper.to_array(each) for each in model.graph.initializer
+        }
         self.outputs = [each.name for each in model.graph.output]
         self._nodes = [(each, self._node(each)) for each in model.graph.node]
         fixed = set(self.arrays)
@@ -61,7 +69,9 @@ class Graph:
         node = Node(proto.op_type, proto.domain, attributes, inputs, [*proto.output], None)
         if not proto.domain:
             names = tuple(filter(None, inputs))
-            node.again = lambda arrays: list(map(numeric, self._compute(proto, node, dict(zip(names, arrays, strict=True)))))
+            node.again = lambda arrays: list(
+                map(numeric, self._compute(proto, node, dict(zip(names, arrays, strict=True))))
+            )
         return node
 
     def _compute(self, proto: Any, node: Node, given: dict[str, Array]) -> list[Array]:
@@ -79,7 +89,9 @@ class Graph:
     def _opsets(self) -> tuple[tuple[str, int], ...]:
         return tuple((each.domain, each.version) for each in self._model.opset_import)
 
-    def trace(self, tracer: Tracer, feeds: dict[str, Array], results: dict[str, Array]) -> dict[str, Value]:
+    def trace(
+        self, tracer: Tracer, feeds: dict[str, Array], results: dict[str, Array]
+    ) -> dict[str, Value]:
         """Gives the outputs. A result that is not among `results` is computed here."""
         arrays, listener, blocks = self.arrays | feeds | results, tracer.listener, Blocks()
         nodes = Nodes(tracer, arrays.__getitem__)
@@ -87,6 +99,7 @@ class Graph:
             nodes.values, nodes.units = dict(self._values), dict(self._units)
         for name in feeds:
             tracer.given(nodes.value(name))
+            _follow(nodes, arrays, name)
         for proto, node in self._nodes:
             if node.outputs[0] in nodes.values:
                 continue
@@ -95,25 +108,38 @@ class Graph:
             names = [*filter(None, node.outputs)]
             if listener is not None and node.outputs[0] not in self.fixed:
                 for name in filter(None, node.inputs):
-                    if (value := nodes.value(name)).constant and (array := listener.before(value)) is not None:
+                    if (value := nodes.value(name)).constant and (
+                        array := listener.before(value)
+                    ) is not None:
                         value.hold(array)
                         arrays[name] = _stored(array, nodes.units.get(name), arrays[name].dtype)
             if not all(name in arrays for name in names):
                 given = {name: arrays[name] for name in node.inputs if name}
                 arrays.update(zip(names, self._compute(proto, node, given), strict=False))
-            node, first = dataclasses.replace(node, inputs=[*node.inputs]), len(tracer.trace.results)
+            node, first = (
+                dataclasses.replace(node, inputs=[*node.inputs]),
+                len(tracer.trace.results),
+            )
             blocks.take_out(node, arrays)
             KERNELS.get(node.type, Nodes.add)(nodes, node)
-            for name in names if listener is not None else ():
-                value = nodes.values[name]
-                if value.number >= first and (array := listener.after(value)) is not None:
-                    value.hold(np.array(array))
-                    arrays[name] = _stored(value.array, nodes.units.get(name), arrays[name].dtype)
+            for name in (each for each in names if nodes.values[each].number >= first):
+                _follow(nodes, arrays, name)
         if listener is None and not self._values:
-            self._values = {name: each for name, each in nodes.values.items() if name.removesuffix(" unpacked") in self.fixed}
+            self._values = {
+                name: each
+                for name, each in nodes.values.items()
+                if name.removesuffix(" unpacked") in self.fixed
+            }
             self._units = {name: each for name, each in nodes.units.items() if name in self.fixed}
             self.arrays |= {name: each for name, each in results.items() if name in self.fixed}
         return {name: nodes.raw(name) for name in self.outputs}
+
+
+def _follow(nodes: Nodes, arrays: dict[str, Array], name: str) -> None:
+    value, listener = nodes.values[name], nodes.tracer.listener
+    if listener is not None and (array := listener.after(value)) is not None:
+        value.hold(np.array(array))
+        arrays[name] = _stored(value.array, nodes.units.get(name), arrays[name].dtype)
 
 
 def _stored(array: Array, units: Units | None, dtype: Any) -> Array:
@@ -121,13 +147,22 @@ def _stored(array: Array, units: Units | None, dtype: Any) -> Array:
 
 
 @functools.lru_cache(maxsize=1024)
-def _alone(node: bytes, opsets: tuple[tuple[str, int], ...], types: tuple[tuple[str, Any], ...]) -> Any:
+def _alone(
+    node: bytes, opsets: tuple[tuple[str, int], ...], types: tuple[tuple[str, Any], ...]
+) -> Any:
     """A session of one node."""
     helper, proto = onnx.helper, onnx.NodeProto.FromString(node)
-    inputs = [helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(each), None) for name, each in types]
+    inputs = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(each), None)
+        for name, each in types
+    ]
     outputs = [onnx.ValueInfoProto(name=name) for name in proto.output if name]
     imports = [helper.make_opsetid(*each) for each in opsets]
-    model = helper.make_model(helper.make_graph([proto], "node", inputs, outputs), opset_imports=imports, ir_version=10)
+    model = helper.make_model(
+        helper.make_graph([proto], "node", inputs, outputs), opset_imports=imports, ir_version=10
+    )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"]
+    )

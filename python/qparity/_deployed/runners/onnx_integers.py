@@ -50,11 +50,17 @@ def _convolution(node: Node, inputs: list[Value]) -> Op:
         sums = referee.convolve(arrays[0], arrays[1], window)
         return [sums + sum(along(each, 1, sums.ndim).astype(sums.dtype) for each in arrays[2:])]
 
-    return Op(node.type, Kind.PRODUCT, inputs, again, product=Product(graph.by_rows, 1, True, window))
+    return Op(
+        node.type, Kind.PRODUCT, inputs, again, product=Product(graph.by_rows, 1, True, window)
+    )
 
 
 def _linear_convolution(nodes: Nodes, node: Node) -> None:
-    x, shape, last = nodes.read(node, 0, 1, 2), _shape(nodes, node), node.attributes.get("channels_last")
+    x, shape, last = (
+        nodes.read(node, 0, 1, 2),
+        _shape(nodes, node),
+        node.attributes.get("channels_last"),
+    )
     inputs = [_turned(nodes, x, -1, 1) if last else x, nodes.read(node, 3, 4, 5, axis=0)]
     op = _convolution(node, inputs + _bias(nodes, node, 8, (1, 4)))
     if not last:
@@ -86,12 +92,17 @@ def _gemm(nodes: Nodes, node: Node) -> None:
 def _finish_in_floats(nodes: Nodes, node: Node, op: Op) -> None:
     """As a stage and a copy, so that the kernel's result can be held to its sums."""
     sums = nodes.tracer.stage(op, _shape(nodes, node))
-    nodes.finish(node, Op(node.type, Kind.AFFINE, [sums], affine=graph.Affine(np.ones(()), np.zeros(()))))
+    nodes.finish(
+        node, Op(node.type, Kind.AFFINE, [sums], affine=graph.Affine(np.ones(()), np.zeros(())))
+    )
 
 
 def _integer_sums(nodes: Nodes, node: Node) -> None:
     conv = node.type == "ConvInteger"
-    inputs = [nodes.read(node, 0, -1, 2, axis=-2), nodes.read(node, 1, -1, 3, axis=0 if conv else -1)]
+    inputs = [
+        nodes.read(node, 0, -1, 2, axis=-2),
+        nodes.read(node, 1, -1, 3, axis=0 if conv else -1),
+    ]
     op = _convolution(node, inputs) if conv else _matmul(node, inputs)
     _finish_in_floats(nodes, node, op)
 
@@ -103,7 +114,9 @@ def _matmul_to_float(nodes: Nodes, node: Node) -> None:
 
 
 def _dynamic_quantizer(nodes: Nodes, node: Node, x: Value, scale: Array, zero: Array) -> Op:
-    peak = Op(node.type, Kind.MOVE, [x], lambda arrays: [np.asarray(np.abs(arrays[0]).max(initial=0))])
+    peak = Op(
+        node.type, Kind.MOVE, [x], lambda arrays: [np.asarray(np.abs(arrays[0]).max(initial=0))]
+    )
     levels = referee.levels_of(x.shape, scale, zero, zero.dtype, {})
     return Op(node.type, Kind.QUANTIZE, [x, nodes.tracer.stage(peak, ())], levels=levels)
 
@@ -137,13 +150,19 @@ def _matmul_of_few_bits(nodes: Nodes, node: Node) -> None:
     if weight is None:
         groups, zero = np.arange(depth) // block, nodes.optional(node.input(3))
         if zero is not None:
-            zero = (_unpacked(zero, rows, bits) if zero.dtype == np.uint8 else zero.reshape(rows, -1))[:, groups].T
+            zero = (
+                _unpacked(zero, rows, bits) if zero.dtype == np.uint8 else zero.reshape(rows, -1)
+            )[:, groups].T
         levels = _unpacked(nodes.array(node.input(1)), rows, bits)[:, :depth].T
         scale = nodes.array(node.input(2)).reshape(rows, -1)[:, groups].T
         zero = np.asarray(2.0 ** (bits - 1)) if zero is None else zero.astype(np.float32)
-        weight = nodes.values[key] = nodes.tracer.stored(node.type, levels, scale.astype(np.float32), zero)
+        weight = nodes.values[key] = nodes.tracer.stored(
+            node.type, levels, scale.astype(np.float32), zero
+        )
     bias = [nodes.value(node.input(5))] if node.input(5) else []
-    nodes.finish(node, _matmul(node, [nodes.value(node.input(0)), weight, *bias], in_integers=False))
+    nodes.finish(
+        node, _matmul(node, [nodes.value(node.input(0)), weight, *bias], in_integers=False)
+    )
 
 
 def _requantizing(first: int, scale: int | None) -> Callable[[Nodes, Node], None]:

@@ -81,35 +81,48 @@ class Nodes:
             value = value_of(raw)
         else:
             scale, zero = (each.astype(np.float32) for each in units)
-            value = Value(raw.shape, FLOAT32_EPSILON, lambda: np.asarray((raw - zero) * scale, np.float32))
+            value = Value(
+                raw.shape, FLOAT32_EPSILON, lambda: np.asarray((raw - zero) * scale, np.float32)
+            )
             self.units[name] = units
         self.values[name] = value
         return value
 
     def finish(self, node: Node, op: Op, units: Units | None = None) -> None:
-        results = [self.result(name, None if at else units) for at, name in enumerate(node.outputs) if name]
+        results = [
+            self.result(name, None if at else units) for at, name in enumerate(node.outputs) if name
+        ]
         self.tracer.add(op, *results)
 
-    def rereading(self, node: Node, name: str, scale: Array, zero: Array | None, attributes: Any) -> Op:
-        """From a tensor's present units to these."""
+    def rereading(self, node: Node, name: str, scale: str, zero: str, attributes: Any) -> Op:
+        """From a tensor's present units to those of these names."""
         x, (before, old_zero) = self.value(name), self.units.get(name, _RAW)
-        now, new_zero = (referee.spread(each, x.shape, attributes) for each in (scale, zero))
+        given = self.array(scale) if scale else _RAW[0], self.optional(zero)
+        now, new_zero = (referee.spread(each, x.shape, attributes) for each in given)
         affine = Affine(np.asarray(now / before), np.asarray((old_zero - new_zero) * now))
-        follows = [each for each in self.operands(node) if each.size == 1 and not each.constant and each is not x]
-        return Op(node.type, Kind.AFFINE, [x, *follows[:1]], affine=affine)
+        follows = [self.value(scale)] if scale and not self.value(scale).constant else []
+        return Op(node.type, Kind.AFFINE, [x, *follows], affine=affine)
 
     def read(self, node: Node, at: int, scale: int, zero: int, **attributes: Any) -> Value:
         """The integer operand `at`, under the scale and zero point that the node has for it."""
-        scales = self.array(node.input(scale)) if scale >= 0 else _RAW[0]
-        op = self.rereading(node, node.input(at), scales, self.optional(node.input(zero)), attributes)
+        names = node.input(at), node.input(scale) if scale >= 0 else "", node.input(zero)
+        op = self.rereading(node, *names, attributes)
         assert op.affine is not None
         x = op.inputs[0]
         if x.eps and (op.affine.gain == 1).all() and not op.affine.shift.any():
             return x
-        return self.tracer.stage(op, x.shape)
+        value = self.tracer.stage(op, x.shape)
+        # A kernel that reads them under other units than they were made in is a dequantizer too.
+        if x.eps and not x.constant and scale >= 0:
+            self.tracer.show(value)
+        return value
 
-    def levels(self, node: Node, shape: tuple[int, ...], scale: Array, zero: Array | None) -> Levels:
-        return referee.levels_of(shape, scale, zero, self.array(node.outputs[0]).dtype, node.attributes)
+    def levels(
+        self, node: Node, shape: tuple[int, ...], scale: Array, zero: Array | None
+    ) -> Levels:
+        return referee.levels_of(
+            shape, scale, zero, self.array(node.outputs[0]).dtype, node.attributes
+        )
 
     def quantize(self, node: Node, x: Value, scale: int, zero: int) -> None:
         scales = self.value(node.input(scale))
@@ -123,14 +136,19 @@ class Nodes:
         units = self.units.get(node.input(0))
         if node.type in ("Shape", "Size") or not inputs:
             self.value(node.outputs[0])
-        elif node.type == "QuantizeLinear" and referee.is_integer(self.array(node.outputs[0]).dtype):
+        elif node.type == "QuantizeLinear" and referee.is_integer(
+            self.array(node.outputs[0]).dtype
+        ):
             self.quantize(node, inputs[0], 1, 2)
         elif node.type == "DequantizeLinear":
-            given = self.array(node.input(1)), self.optional(node.input(2)), node.attributes
-            self.finish(node, self.rereading(node, node.input(0), *given))
+            names = node.input(0), node.input(1), node.input(2)
+            self.finish(node, self.rereading(node, *names, node.attributes))
         elif node.type in (*_RESHAPES, "Transpose"):
             self._view(node, inputs[0], shape, units)
-        elif units is not None and self.array(node.outputs[0]).dtype == self.array(node.input(0)).dtype:
+        elif (
+            units is not None
+            and self.array(node.outputs[0]).dtype == self.array(node.input(0)).dtype
+        ):
             self._on_integers(node, units, shape)
         else:
             raw = [self.raw(name) for name in node.inputs if name]
@@ -142,7 +160,9 @@ class Nodes:
         if name not in self.units:
             return x
         scale, zero = self.units[name]
-        levels = self.tracer.stage(Op("", Kind.AFFINE, [x], affine=Affine(1 / scale, zero)), x.shape)
+        levels = self.tracer.stage(
+            Op("", Kind.AFFINE, [x], affine=Affine(1 / scale, zero)), x.shape
+        )
         levels.hold(numeric(self.array(name)).astype(np.float32))
         return levels
 
@@ -152,7 +172,10 @@ class Nodes:
         def view(array: Array) -> Array:
             return array.transpose(order) if node.type == "Transpose" else array.reshape(shape)
 
-        moved = units and (Rearranged(x.shape, view).of(units[0]), Rearranged(x.shape, view).of(units[1]))
+        moved = units and (
+            Rearranged(x.shape, view).of(units[0]),
+            Rearranged(x.shape, view).of(units[1]),
+        )
         result = self.result(node.outputs[0], moved)
         result.hidden = node.type != "Transpose"
         self.tracer.add(Op(node.type, Kind.VIEW, [x], lambda arrays: [view(arrays[0])]), result)
@@ -166,8 +189,12 @@ class Nodes:
         elif op.kind == Kind.CLAMP:
             raw = self.raw(node.input(0))
             clamped = self.tracer.stage(Op(node.type, Kind.CLAMP, [raw], limits=op.limits), shape)
-            self.finish(node, Op(node.type, Kind.AFFINE, [clamped], affine=Affine(scale, -zero * scale)), units)
-        elif op.kind == Kind.MOVE:
+            self.finish(
+                node,
+                Op(node.type, Kind.AFFINE, [clamped], affine=Affine(scale, -zero * scale)),
+                units,
+            )
+        elif op.kind in (Kind.MOVE, Kind.COPY):
             self.finish(node, op, units)
         else:
             levels = Levels(scale, zero, *referee.range_of(self.array(node.outputs[0]).dtype))
@@ -179,31 +206,47 @@ class Nodes:
         fixed = all(each.constant for each in inputs[1:])
         if name == "Relu" or (name == "Clip" and fixed):
             given = (self.optional(node.input(at)) for at in (1, 2))
-            ends = (0.0 if name == "Relu" else attributes.get("min", -math.inf)), attributes.get("max", math.inf)
-            low, high = (end if each is None else float(each.item()) for each, end in zip(given, ends, strict=True))
+            ends = (
+                (0.0 if name == "Relu" else attributes.get("min", -math.inf)),
+                attributes.get("max", math.inf),
+            )
+            low, high = (
+                end if each is None else float(each.item())
+                for each, end in zip(given, ends, strict=True)
+            )
             return Op(name, Kind.CLAMP, [x], limits=(low, high))
         if name == "BatchNormalization" and fixed and len(node.outputs) == 1:
             weight, bias, mean, variance = (each.array for each in inputs[1:])
-            affine = normalizing(mean, variance, weight, bias, attributes.get("epsilon", 1e-5), 1, len(shape))
+            affine = normalizing(
+                mean, variance, weight, bias, attributes.get("epsilon", 1e-5), 1, len(shape)
+            )
             return Op(name, Kind.AFFINE, [x], affine=affine)
         if name in _PRODUCTS:
             return self.product(node, inputs, shape)
         kind = _KIND_OF.get(name, Kind.OTHER)
         if name == "Resize":
-            kind = {b"nearest": Kind.MOVE, b"linear": Kind.AVERAGE}.get(attributes.get("mode", b"nearest"), kind)
+            kind = {b"nearest": Kind.MOVE, b"linear": Kind.AVERAGE}.get(
+                attributes.get("mode", b"nearest"), kind
+            )
         elif name == "Cast":
             to_floats = self.array(node.outputs[0]).dtype.kind == "f"
             kind = Kind.COPY if to_floats or x.grid or not x.eps else Kind.FLOOR
+        elif name in ("ReorderInput", "ReorderOutput") and x.shape == shape:
+            kind = Kind.COPY
         elif name == "QuantizeLinear":
             kind = Kind.SELECT
         return Op(name, kind, inputs, node.again)
 
     def product(self, node: Node, inputs: list[Value], shape: tuple[int, ...]) -> Op:
         by_rows = node.type.endswith("Conv") or node.attributes.get("transB")
-        product = Product(graph.by_rows if by_rows else graph.by_columns, 1 if "Conv" in node.type else -1)
+        product = Product(
+            graph.by_rows if by_rows else graph.by_columns, 1 if "Conv" in node.type else -1
+        )
         if node.type == "ConvTranspose":
             product.matrix = graph.of_transposed_convolution(shape[1])
-        if not shape or (len(inputs[1].shape) != 2 and "Conv" not in node.type and inputs[1].constant):
+        if not shape or (
+            len(inputs[1].shape) != 2 and "Conv" not in node.type and inputs[1].constant
+        ):
             return Op(node.type, Kind.OTHER, inputs, node.again)
         if "activation" not in node.attributes and len(inputs) < 4:
             return Op(node.type, Kind.PRODUCT, inputs, node.again, product=product)

@@ -55,7 +55,9 @@ def onnx_runner(model: Any, name: str) -> Runner:
     if isinstance(model, onnxruntime.InferenceSession):
         return OnnxRunner(model, name)
     if not Path(model).is_file():
-        raise Error(f"{model}: no such file; the {name} must be a model, or the path of an .onnx file")
+        raise Error(
+            f"{model}: no such file; the {name} must be a model, or the path of an .onnx file"
+        )
     try:
         return OnnxRunner(onnxruntime.InferenceSession(model, providers=_CPU), name)
     except Exception as error:
@@ -84,7 +86,9 @@ class OnnxRunner(Runner):
         self.name, self.framework = name, f"onnxruntime {onnxruntime.__version__}"
         self.device = session.get_providers()[0]
         self._session, self._source = session, source or self
-        self._file = os.path.basename(getattr(self._source._session, "_model_path", None) or "the ONNX model")
+        self._file = os.path.basename(
+            getattr(self._source._session, "_model_path", None) or "the ONNX model"
+        )
         # A session does not say which of its optimizers it was made without.
         self._disabled: Sequence[str] = ()
         self._last: tuple[Batch, dict[str, Array]] | None = None
@@ -98,7 +102,9 @@ class OnnxRunner(Runner):
 
         if self._source is not self:
             return self._source._model
-        return bytes(self._session._model_bytes or onnx.load(self._session._model_path).SerializeToString())
+        return bytes(
+            self._session._model_bytes or onnx.load(self._session._model_path).SerializeToString()
+        )
 
     def _new_session(self, model: bytes, disabled: Sequence[str], **settings: Any) -> Any:
         import onnxruntime
@@ -107,7 +113,9 @@ class OnnxRunner(Runner):
         options = [self._session.get_provider_options()[each] for each in providers]
         settings = {"optimized_model_filepath": "", "enable_profiling": False, **settings}
         with _changed(self._session.get_session_options(), log_severity_level=4, **settings) as own:
-            return onnxruntime.InferenceSession(model, own, providers, options, disabled_optimizers=[*disabled])
+            return onnxruntime.InferenceSession(
+                model, own, providers, options, disabled_optimizers=[*disabled]
+            )
 
     def _watch(self) -> tuple[Any, Any]:
         import onnx
@@ -120,10 +128,17 @@ class OnnxRunner(Runner):
             self._new_session(self._model, self._disabled, optimized_model_filepath=path)
             model = onnx.load(path)
         graph = Graph(model)
-        inner = (name for node in model.graph.node for name in node.output if name and name not in graph.outputs)
+        inner = (
+            name
+            for node in model.graph.node
+            for name in node.output
+            if name and name not in graph.outputs
+        )
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
         level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        return graph, self._new_session(model.SerializeToString(), (), graph_optimization_level=level)
+        return graph, self._new_session(
+            model.SerializeToString(), (), graph_optimization_level=level
+        )
 
     def _feeds(self, batch: Batch) -> dict[str, Array]:
         wanted = self._session.get_inputs()
@@ -134,7 +149,11 @@ class OnnxRunner(Runner):
             parts = leaves([batch.args, batch.kwargs], is_foreign)
             given = [each for _, each in parts]
             # Exporters turn plain numbers into constants.
-            given = given if len(given) == len(names) else [each for each in given if is_foreign(each) or each.ndim]
+            given = (
+                given
+                if len(given) == len(names)
+                else [each for each in given if is_foreign(each) or each.ndim]
+            )
         if len(given) != len(names):
             raise Refusal(
                 f"{self._file} takes the inputs {', '.join(names)}, and a batch has {len(given)}; "
@@ -142,8 +161,12 @@ class OnnxRunner(Runner):
             )
         feeds = {}
         for each, array in zip(wanted, map(as_array, given), strict=True):
-            dtype = np.dtype(each.type[7:-1].replace("float", "float32", each.type == "tensor(float)"))
-            feeds[each.name] = np.array(array, dtype if dtype.kind == array.dtype.kind else None, order="C")
+            dtype = np.dtype(
+                each.type[7:-1].replace("float", "float32", each.type == "tensor(float)")
+            )
+            feeds[each.name] = np.array(
+                array, dtype if dtype.kind == array.dtype.kind else None, order="C"
+            )
         return feeds
 
     def _named(self, outputs: Sequence[Any]) -> dict[str, Any]:
@@ -157,7 +180,9 @@ class OnnxRunner(Runner):
                 self._last = batch, self._named(self._session.run(None, feeds))
             except Exception as error:
                 advice = "give batches like the one that it was exported with, or export it with dynamic shapes"
-                raise Refusal(f"{self._file} does not run on this batch ({str(error).strip()}); {advice}") from error
+                raise Refusal(
+                    f"{self._file} does not run on this batch ({str(error).strip()}); {advice}"
+                ) from error
         return self._last[1]
 
     def _is_real(self, outputs: Sequence[Array], batch: Batch) -> bool:
@@ -183,7 +208,8 @@ class OnnxRunner(Runner):
         names = [
             each.name
             for each in session.get_outputs()
-            if each.type[7:-1] in _FETCHED and (each.name not in graph.arrays or each.name in graph.outputs)
+            if each.type[7:-1] in _FETCHED
+            and (each.name not in graph.arrays or each.name in graph.outputs)
         ]
         results = dict(zip(names, session.run(names, self._feeds(batch)), strict=True))
         return results if self._is_real([results[name] for name in graph.outputs], batch) else None
@@ -202,22 +228,33 @@ class OnnxRunner(Runner):
         tracer.refuse(self._unseen)
         with tracer.guard("a node"):
             if listener is not None:
-                tracer.trace.outputs = self._named([*self._written.trace(tracer, feeds, {}).values()])
+                tracer.trace.outputs = self._named(
+                    [*self._written.trace(tracer, feeds, {}).values()]
+                )
             elif not self._unseen:
                 if (results := self._results(batch)) is None and self._find_the_disabled(batch):
                     self._watched = None
                     results = self._results(batch)
                 if results is None or self._watched is None:
-                    tracer.refuse("gives other outputs than any session that could be built from its model and options")
+                    tracer.refuse(
+                        "gives other outputs than any session that could be built from its model and options"
+                    )
                 else:
-                    tracer.trace.outputs = self._named([*self._watched[0].trace(tracer, feeds, results).values()])
+                    tracer.trace.outputs = self._named(
+                        [*self._watched[0].trace(tracer, feeds, results).values()]
+                    )
         if unfit := tracer.trace.unfit:
-            self._unseen, tracer.trace.outputs = unfit, {name: value_of(each) for name, each in real.items()}
+            self._unseen, tracer.trace.outputs = (
+                unfit,
+                {name: value_of(each) for name, each in real.items()},
+            )
         return tracer.trace
 
     def _variant(self, disabled: Sequence[str], **settings: Any) -> OnnxRunner:
         disabled = [*self._disabled, *disabled]
-        runner = OnnxRunner(self._new_session(self._model, disabled, **settings), self.name, self._source)
+        runner = OnnxRunner(
+            self._new_session(self._model, disabled, **settings), self.name, self._source
+        )
         runner._disabled = disabled
         return runner
 
@@ -232,13 +269,25 @@ class OnnxRunner(Runner):
         level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if self._unseen or self._session.get_session_options().graph_optimization_level == level:
             return None
-        return Passes(_OPTIMIZERS, self._variant, lambda: self._variant((), graph_optimization_level=level), setting)
+        return Passes(
+            _OPTIMIZERS,
+            self._variant,
+            lambda: self._variant((), graph_optimization_level=level),
+            setting,
+        )
 
     def without_saturation(self) -> tuple[str, Runner | None]:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
         options.add_session_config_entry(_EXACT_SUMS, "1")
-        session = onnxruntime.InferenceSession(self._model, options, self._session.get_providers())
+        options.log_severity_level = 4
+        try:
+            session = onnxruntime.InferenceSession(
+                self._model, options, self._session.get_providers()
+            )
+        except onnxruntime.capi.onnxruntime_pybind11_state.Fail:
+            # It refuses the setting where two nodes share a zero point.
+            return "", None
         said = f'options.add_session_config_entry("{_EXACT_SUMS}", "1")'
         return said, OnnxRunner(session, self.name, self._source)

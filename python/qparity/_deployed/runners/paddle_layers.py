@@ -15,7 +15,7 @@ import paddle
 
 from qparity._arrays import Array
 from qparity._deployed import layers
-from qparity._deployed.graph import Again, Value
+from qparity._deployed.graph import Again, Kind, Op, Value
 from qparity._deployed.runner import Runner
 from qparity._deployed.runners.forms import Form
 from qparity._deployed.runners.modules import ModuleRunner
@@ -38,24 +38,32 @@ def _is_loaded(side: Side) -> bool:
 def form_of(side: Side) -> Form:
     converted = any(type(each).__name__ == "LinearDequanter" for each in side.modules().values())
     if _is_loaded(side) and patches.SHOWS_PROGRAMS:
-        converted = any("quantize_linear" in op.name() for op in side.root.program().global_block().ops)
+        converted = any(
+            "quantize_linear" in op.name() for op in side.root.program().global_block().ops
+        )
     return Form.INTEGER_KERNELS if converted and patches.SHOWS_PROGRAMS else Form.TRAINED
 
 
 def paddle_runner(side: Side) -> Runner:
     if not patches.SHOWS_PROGRAMS:
-        raise Error(f"to check a deployed model qparity needs Paddle 3, and this is {paddle.__version__}")
+        raise Error(
+            f"to check a deployed model qparity needs Paddle 3, and this is {paddle.__version__}"
+        )
     return _LoadedRunner(side) if _is_loaded(side) else _DygraphRunner(side)
 
 
 def new_value(tensor: Any, constant: bool = False) -> Value:
-    value = Value(tuple(tensor.shape), tensors.dtype_of(tensor.dtype).eps, lambda: tensors.to_array(tensor))
+    value = Value(
+        tuple(tensor.shape), tensors.dtype_of(tensor.dtype).eps, lambda: tensors.to_array(tensor)
+    )
     value.constant, value.bound = constant, 0.0 if constant else None
     return value
 
 
 def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
-    return [_mapped(change, each) for each in value] if type(value) in (list, tuple) else change(value)
+    return (
+        [_mapped(change, each) for each in value] if type(value) in (list, tuple) else change(value)
+    )
 
 
 def _as_tensor(array: Array) -> Any:
@@ -65,9 +73,15 @@ def _as_tensor(array: Array) -> Any:
 def _replay(function: patches.Wrapped, args: list[Any], kwargs: dict[str, Any]) -> Again:
     def again(arrays: list[Array]) -> list[Array]:
         given = iter(arrays)
-        filled = _mapped(lambda each: _as_tensor(next(given)) if isinstance(each, Value) else each, args)
+        filled = _mapped(
+            lambda each: _as_tensor(next(given)) if isinstance(each, Value) else each, args
+        )
         results = ops.flattened(function(*filled, **kwargs))
-        return [tensors.to_array(each) for each in results if tensors.is_tensor(each) and tensors.has_values(each)]
+        return [
+            tensors.to_array(each)
+            for each in results
+            if tensors.is_tensor(each) and tensors.has_values(each)
+        ]
 
     return again
 
@@ -100,7 +114,11 @@ class _Recorder:
         if not tensors.is_tensor(tensor) or not tensors.has_values(tensor):
             return tensor
         value = self._known.get(self._key(tensor), (None, None))[1]
-        return value if value is not None and value.load else self.bind(tensor, new_value(tensor, True))
+        return (
+            value
+            if value is not None and value.load
+            else self.bind(tensor, new_value(tensor, True))
+        )
 
     def layer(self, function: patches.Wrapped, args: Any, kwargs: Any) -> Any:
         self._open.append(self._paths.get(id(args[0]), self._open[-1]))
@@ -130,14 +148,19 @@ class _Recorder:
         if op.writes and op.name != "batch_norm":
             # It may write to any of them, and so to whatever shares their memory.
             for tensor, value in [*self._known.values()]:
-                if value.load is not None and any(map(tensor._is_shared_buffer_with, filter(tensors.is_tensor, own))):
+                if value.load is not None and any(
+                    map(tensor._is_shared_buffer_with, filter(tensors.is_tensor, own))
+                ):
                     value.hold(value.array)
                     if tensor._is_shared_buffer_with(own[0]) and "fake_" not in op.name:
                         del self._known[self._key(tensor)]
         return given
 
     def _patched(self, args: Any, given: list[Any]) -> Any:
-        listener, values = self._tracer.listener, [each for each in given if isinstance(each, Value)]
+        listener, values = (
+            self._tracer.listener,
+            [each for each in given if isinstance(each, Value)],
+        )
         if listener is None or all(each.constant for each in values):
             return args
 
@@ -161,8 +184,12 @@ class _Recorder:
         values = list(map(new_value, made))
         tracer.module, tracer.line = self._open[-1], lines.users_line(sys._getframe(3))
         converted = tracer.module.endswith(("._quanter", "._dequanter"))
-        tracer.layer = tracer.module if converted else layers.serving(tracer.module) or tracer.module
-        name, given = ("assign", given[-1:]) if op in (operators.STORE, ops.MOVE) else (op.name, given)
+        tracer.layer = (
+            tracer.module if converted else layers.serving(tracer.module) or tracer.module
+        )
+        name, given = (
+            ("assign", given[-1:]) if op in (operators.STORE, ops.MOVE) else (op.name, given)
+        )
         described = describe(tracer, name, given, values, _replay(op.function, given, kwargs))
         # Such an op's other results are its state.
         count = 1 if described.levels or described.affine else len(made)
@@ -186,12 +213,19 @@ def _legacy(name: str) -> patches.Wrapped:
     def form(args: tuple[Any, ...]) -> tuple[ops.Op, tuple[Any, ...]]:
         named = dict(zip(args[3::2], args[4::2], strict=True))
         top = 2 ** (named.get("bit_length", 8) - 1) - 1
-        settings = named.get("quant_axis", 0), None, named.get("qmin", -top - 1), named.get("qmax", top)
+        settings = (
+            named.get("quant_axis", 0),
+            None,
+            named.get("qmin", -top - 1),
+            named.get("qmax", top),
+        )
         return ops.Op(name, function), (*args[:3], None, None, *settings)
 
     def report(*args: Any) -> Any:
         listener = patches.listener()
-        return function(*args) if listener is None else listener.recorder.op(form, function, args, {})
+        return (
+            function(*args) if listener is None else listener.recorder.op(form, function, args, {})
+        )
 
     return report
 
@@ -203,13 +237,24 @@ class _DygraphRunner(ModuleRunner):
         recorder = _Recorder(tracer, self.side)
         for _, each in leaves([args, kwargs], tensors.is_tensor):
             if tensors.is_tensor(each):
-                recorder.bind(each, tracer.given(new_value(each)))
+                value = recorder.bind(each, tracer.given(new_value(each)))
+                if tracer.listener and (array := tracer.listener.after(value)) is not None:
+                    value.hold(np.array(array))
+                    tensors.overwrite(each, array)
         names = "hook context backward forward translate program raw_program closed_program".split()
         others = types.SimpleNamespace(**dict.fromkeys(names, _unseen))
         with contextlib.ExitStack() as stack:
             stack.enter_context(dygraph_only())
-            stack.enter_context(mock.patch.multiple(paddle._legacy_C_ops, **{name: _legacy(name) for name in _LINEAR}))
-            stack.enter_context(patches.Patches().applied(patches.Listener(recorder, others, others, recorder.layer)))
+            stack.enter_context(
+                mock.patch.multiple(
+                    paddle._legacy_C_ops, **{name: _legacy(name) for name in _LINEAR}
+                )
+            )
+            stack.enter_context(
+                patches.Patches().applied(
+                    patches.Listener(recorder, others, others, recorder.layer)
+                )
+            )
             return self.side.call(args, kwargs), recorder.value
 
 
@@ -220,17 +265,38 @@ class _LoadedRunner(ModuleRunner):
     follows = False
 
     @functools.cached_property
-    def _program(self) -> tuple[Any, list[programs.Instruction], list[int | None], list[int | None], list[int | None]]:
+    def _program(
+        self,
+    ) -> tuple[
+        Any, list[programs.Instruction], list[int | None], list[int | None], list[int | None]
+    ]:
         from paddle.jit.dy2static.pir_partial_program import PartialProgramLayer
 
         layer = self.side.root
         holder, mapping = layer._program_holder_dict["forward"], paddle.pir.IrMapping()
         program = holder.infer_program.clone(mapping)
-        inputs, outputs, state = ([mapping.look_up(each) for each in given] for given in (holder.input_vars, holder.output_vars, holder.persistable_vars))
+        inputs, outputs, state = (
+            [mapping.look_up(each) for each in given]
+            for given in (holder.input_vars, holder.output_vars, holder.persistable_vars)
+        )
+        # Their names would clash with those of the new outputs.
+        for op in [each for each in program.global_block().ops if each.name() == programs.FETCH]:
+            program.global_block().remove_op(op)
         own = {**layer._parameters, **layer._buffers}
-        names = (layer._persistable_var_name_dict[holder._suffix_varname_dict[each]] for each in holder.persistable_names)
-        computed = [op for op in program.global_block().ops if op.name().startswith(ops.PREFIX) and op.name() != "pd_op.data"]
-        firsts = [op.result(0) for op in computed if op.num_results() and op.result(0).is_dense_tensor_type()]
+        names = (
+            layer._persistable_var_name_dict[holder._suffix_varname_dict[each]]
+            for each in holder.persistable_names
+        )
+        computed = [
+            op
+            for op in program.global_block().ops
+            if op.name().startswith(ops.PREFIX) and op.name() != "pd_op.data"
+        ]
+        firsts = [
+            op.result(0)
+            for op in computed
+            if op.num_results() and op.result(0).is_dense_tensor_type()
+        ]
         instructions = list(map(programs.instruction_of, program.global_block().ops))
         shown = list({programs.id_of(each): each for each in (*firsts, *outputs)}.values())
         held = [own[name] for name in names]
@@ -247,24 +313,42 @@ class _LoadedRunner(ModuleRunner):
         with tracer.guard("its program"):
             (runnable, held), instructions, fed, shown, outputs = self._program
             results = dict(zip(shown, ops.flattened(runnable(list(args))), strict=True))
-            given = [*(tracer.given(new_value(each)) for each in args), *(new_value(each, True) for each in held)]
+            given = [
+                *(tracer.given(new_value(each)) for each in args),
+                *(new_value(each, True) for each in held),
+            ]
             values: dict[int | None, Any] = dict(zip(fed, given, strict=True))
             for op in instructions:
                 _add(tracer, op, values, results)
-            found = {id(each): values[at] for each, at in zip(ops.flattened(output), outputs, strict=True)}
+            found = {
+                id(each): values[at]
+                for each, at in zip(ops.flattened(output), outputs, strict=True)
+            }
         return output, lambda tensor: found.get(id(tensor))
 
 
-def _add(tracer: Tracer, op: programs.Instruction, values: dict[int | None, Any], results: dict[int | None, Any]) -> None:
+def _add(
+    tracer: Tracer,
+    op: programs.Instruction,
+    values: dict[int | None, Any],
+    results: dict[int | None, Any],
+) -> None:
     operands, short = [values.get(each) for each in op.operands], op.name.removeprefix(ops.PREFIX)
-    if op.name in ("builtin.combine", "builtin.split") or not op.results or op.results[0] not in results:
+    if (
+        op.name in ("builtin.combine", "builtin.split")
+        or not op.results
+        or op.results[0] not in results
+    ):
         for each in (each for each in op.results if each not in values):
             values[each] = operands
         return
     value = values[op.results[0]] = new_value(results[op.results[0]])
-    plain = all(not isinstance(each, list) for each in operands) and op.order and "abs_max" not in short
     named = op.attributes | dict(zip(op.inputs, operands, strict=False))
-    args = [named[name] for name in op.order] if plain else operands
-    tracer.add(describe(tracer, short if plain else f"{short} ", args, [value], None), value)
-    assert value.op is not None
-    value.op.name = op.name
+    args = [named[name] for name in op.order]
+    if short in _LINEAR:
+        args = [*operands, *map(named.get, ("quant_axis", "bit_length", "qmin", "qmax"))]
+    if args and not short.startswith("fake_"):
+        tracer.add(describe(tracer, short, args, [value], None), value)
+    else:
+        inputs = [each for each in ops.flattened(operands) if isinstance(each, Value)]
+        tracer.add(Op(op.name, Kind.OTHER, inputs), value)

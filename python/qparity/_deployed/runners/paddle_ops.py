@@ -45,7 +45,9 @@ def product_of(name: str, shape: tuple[int, ...], by_rows: bool, last: bool = Fa
     return Product(graph.by_rows if by_rows or "conv" in name else graph.by_columns, axis)
 
 
-def describe(tracer: Tracer, short: str, args: list[Any], results: list[Value], again: Again | None) -> Op:
+def describe(
+    tracer: Tracer, short: str, args: list[Any], results: list[Value], again: Again | None
+) -> Op:
     """`args` have a Value for each tensor, and `again` takes their arrays in that order."""
     inputs = [each for each in flattened(args) if isinstance(each, Value)]
     name, short, shape = PREFIX + short, short.removesuffix("_"), results[0].shape
@@ -54,27 +56,41 @@ def describe(tracer: Tracer, short: str, args: list[Any], results: list[Value], 
         return Op(name, Kind.OTHER, [])
     if short in _RESHAPES or short == "transpose":
         results[0].hidden, order = short != "transpose", args[1] if short == "transpose" else None
-        return Op(name, Kind.VIEW, [x], lambda a: [a[0].transpose(order) if order else a[0].reshape(shape)])
+        return Op(
+            name,
+            Kind.VIEW,
+            [x],
+            lambda a: [a[0].transpose(order) if order else a[0].reshape(shape)],
+        )
     if short in _ARITHMETIC and len(inputs) == 2 and args[0] is x:
         return Op(name, _ARITHMETIC[short], inputs)
     if short == "scale" and (gain := _number(args[1])) is not None:
         shift = args[2] if args[3] else args[2] * gain
         return Op(name, Kind.AFFINE, [x], affine=Affine(np.asarray(gain), np.asarray(float(shift))))
     if short in ("relu", "relu6", "clip"):
-        low, high = map(_number, args[1:3] if short == "clip" else (0, 6 if short == "relu6" else math.inf))
+        low, high = map(
+            _number, args[1:3] if short == "clip" else (0, 6 if short == "relu6" else math.inf)
+        )
         if low is not None and high is not None:
             return Op(name, Kind.CLAMP, [x], limits=(low, high))
     if short == "batch_norm" and (args[5] or args[9]):
         mean, variance, weight, bias = (each and each.array for each in args[1:5])
         axis = -1 if args[8].endswith("C") else 1
-        return Op(name, Kind.AFFINE, [x], affine=normalizing(mean, variance, weight, bias, args[7], axis, len(shape)))
+        return Op(
+            name,
+            Kind.AFFINE,
+            [x],
+            affine=normalizing(mean, variance, weight, bias, args[7], axis, len(shape)),
+        )
     if short == "batch_norm" or (short == "dropout" and not args[3]):
         tracer.refuse(f"runs {name} as in training; call eval() on it")
     if re.fullmatch(r"matmul|linear(_v2)?|(depthwise_)?conv\dd(_transpose)?", short) and shape:
         by_rows = args[3] is True if len(args) > 3 else False
         if all(each.eps for each in inputs) and (len(inputs[1].shape) > 1):
             last = any(each.endswith("C") for each in words)
-            return Op(name, Kind.PRODUCT, inputs, again, product=product_of(short, shape, by_rows, last))
+            return Op(
+                name, Kind.PRODUCT, inputs, again, product=product_of(short, shape, by_rows, last)
+            )
     if short.startswith("fake_") and "dequantize" in short and "_quantize_" in short:
         return _fake_quantizer(tracer, name, args, results)
     if short in ("quantize_linear", "dequantize_linear"):
@@ -90,7 +106,11 @@ def describe(tracer: Tracer, short: str, args: list[Any], results: list[Value], 
 
 
 def _step(peak: Array, top: float, axis: int, x: Value) -> Array:
-    return along(np.maximum(peak, np.finfo(np.float32).tiny * top).astype(np.float64) / top, axis, len(x.shape))
+    return along(
+        np.maximum(peak, np.finfo(np.float32).tiny * top).astype(np.float64) / top,
+        axis,
+        len(x.shape),
+    )
 
 
 def _fake_quantizer(tracer: Tracer, name: str, args: list[Any], results: list[Value]) -> Op:
@@ -98,10 +118,17 @@ def _fake_quantizer(tracer: Tracer, name: str, args: list[Any], results: list[Va
     bits, rule = (args[5], args[7]) if moving else args[1:3]
     top, inputs = 2 ** (bits - 1) - 1, [x]
     if not (moving and args[6]):
-        inputs.append(tracer.stage(Op(name, Kind.MOVE, [x], lambda a: [np.asarray(np.abs(a[0]).max())]), ()))
+        inputs.append(
+            tracer.stage(Op(name, Kind.MOVE, [x], lambda a: [np.asarray(np.abs(a[0]).max())]), ())
+        )
     peak = args[1] if moving and args[6] else results[1]
     step = _step(peak.array, top, args[3] if "channel" in name else 0, x)
-    return Op(name, Kind.QUANTIZE, inputs, levels=Levels(step, np.zeros(()), -top - (rule == _TIES_TO_EVEN), top))
+    return Op(
+        name,
+        Kind.QUANTIZE,
+        inputs,
+        levels=Levels(step, np.zeros(()), -top - (rule == _TIES_TO_EVEN), top),
+    )
 
 
 def _linear(name: str, x: Value, args: list[Any]) -> Op:

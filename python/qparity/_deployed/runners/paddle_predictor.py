@@ -67,11 +67,19 @@ class _Hooks:
 def _described(name: str, inputs: list[Value], result: Value) -> Op:
     short, shape = name.partition(".")[2].removesuffix("_"), result.shape
     data = [each for each in inputs if not each.constant]
-    constants = sorted((each for each in inputs if each.constant and each.eps), key=lambda each: -each.size)
+    constants = sorted(
+        (each for each in inputs if each.constant and each.eps), key=lambda each: -each.size
+    )
     if short in _RESHAPES and len(data) == 1 and data[0].size == result.size:
         return Op(name, Kind.VIEW, data, lambda arrays: [arrays[0].reshape(shape)])
     is_product = "conv" in short or "matmul" in short or short == "fc"
-    if not (is_product and len(data) == 1 and constants and len(constants[0].shape) > 1 and len(shape) > 1):
+    if not (
+        is_product
+        and len(data) == 1
+        and constants
+        and len(constants[0].shape) > 1
+        and len(shape) > 1
+    ):
         return Op(name, Kind.OTHER, inputs)
     product = product_of(short, shape, by_rows=constants[0].shape[-1] != shape[-1])
     bias = [each for each in constants[1:] if each.size == shape[product.axis]][:1]
@@ -83,7 +91,9 @@ class PredictorRunner(Runner):
         self.name, self.framework = name, f"paddle {paddle.__version__}"
         self._config = model if isinstance(model, inference.Config) else None
         # A config can be used once, and hooks cannot be taken off a predictor.
-        self._original = inference.create_predictor(inference.Config(model)) if self._config else model
+        self._original = (
+            inference.create_predictor(inference.Config(model)) if self._config else model
+        )
         self._plain, self._watched = self._original.clone(), self._original.clone()
         hooks = self._hooks = _Hooks()
         self._watched.register_input_hook(hooks.read)
@@ -96,7 +106,9 @@ class PredictorRunner(Runner):
         if not batch.args and batch.kwargs.keys() >= set(names):
             given = [batch.kwargs[name] for name in names]
         if len(given) != len(names):
-            raise Refusal(f"the predictor takes the inputs {', '.join(names)}, and a batch has {len(given)}")
+            raise Refusal(
+                f"the predictor takes the inputs {', '.join(names)}, and a batch has {len(given)}"
+            )
         return dict(zip(names, map(as_array, given), strict=True))
 
     def _run(self, predictor: Any, batch: Batch) -> dict[str, Array]:
@@ -105,7 +117,9 @@ class PredictorRunner(Runner):
             outputs = list(map(tensors.to_array, predictor.run(feeds)))
         except Exception as error:
             advice = "give batches that fit the InputSpec that it was saved with"
-            raise Refusal(f"the predictor does not run on this batch ({str(error).strip()}); {advice}") from error
+            raise Refusal(
+                f"the predictor does not run on this batch ({str(error).strip()}); {advice}"
+            ) from error
         return dict(leaves(outputs if len(outputs) > 1 else outputs[0], is_foreign))
 
     def run(self, batch: Batch) -> dict[str, Array]:
@@ -113,12 +127,18 @@ class PredictorRunner(Runner):
 
     def trace(self, batch: Batch, listener: Listener | None, whole: bool) -> Trace:
         hooks, tracer = self._hooks, Tracer(None, whole)
-        constants = {name: each for name, each in hooks.values.items() if each.constant and not each.op}
+        constants = {
+            name: each for name, each in hooks.values.items() if each.constant and not each.op
+        }
         hooks.tracer, hooks.values = tracer, constants
-        hooks.values |= {name: tracer.given(value_of(each)) for name, each in self._feeds(batch).items()}
+        hooks.values |= {
+            name: tracer.given(value_of(each)) for name, each in self._feeds(batch).items()
+        }
         for name, array in self._run(self._watched, batch).items():
             made = (each for each in reversed(tracer.trace.results) if each.shape == array.shape)
-            tracer.trace.outputs[name] = next((each for each in made if same(each.array, array)), value_of(array))
+            tracer.trace.outputs[name] = next(
+                (each for each in made if same(each.array, array)), value_of(array)
+            )
         self._uses_onednn = any(op.name.startswith("onednn") for op in tracer.trace.ops)
         return tracer.trace
 
@@ -132,7 +152,10 @@ class PredictorRunner(Runner):
         if not isinstance(trained, ModuleRunner) or trained.side.framework != "paddle":
             return None
         path = f"{self._folder.name}/model"
-        specs = [paddle.static.InputSpec(each.shape, each.dtype.name) for each in self._feeds(batch).values()]
+        specs = [
+            paddle.static.InputSpec(each.shape, each.dtype.name)
+            for each in self._feeds(batch).values()
+        ]
         paddle.jit.save(copy.deepcopy(trained.side.root), path, specs)
         config = inference.Config(f"{path}.json", f"{path}.pdiparams")
         config.disable_glog_info()

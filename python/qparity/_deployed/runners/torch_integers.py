@@ -28,7 +28,9 @@ def levels_of(tensor: Any) -> Levels:
         scale, zero = np.asarray(tensor.q_scale()), np.asarray(float(tensor.q_zero_point()))
     else:
         given = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
-        scale, zero = (along(to_array(each), tensor.q_per_channel_axis(), tensor.ndim) for each in given)
+        scale, zero = (
+            along(to_array(each), tensor.q_per_channel_axis(), tensor.ndim) for each in given
+        )
     limits = torch.iinfo(tensor.dtype)
     return Levels(scale, zero, limits.min, limits.max)
 
@@ -46,12 +48,16 @@ def constant(tracer: Tracer, name: str, tensor: Any) -> Value:
 
 
 def _packed(call: Call) -> Any:
-    return next((each for each in call.named.values() if isinstance(each, torch.ScriptObject)), None)
+    return next(
+        (each for each in call.named.values() if isinstance(each, torch.ScriptObject)), None
+    )
 
 
 def _product(tracer: Tracer, call: Call, x: Value) -> Op:
     packed, name = _packed(call), call.facts.name
-    weight, bias = torch.ops.quantized.linear_unpack(packed) if "linear" in name else packed.unpack()
+    weight, bias = (
+        torch.ops.quantized.linear_unpack(packed) if "linear" in name else packed.unpack()
+    )
     product = Product(graph.by_rows, -1, in_integers="dynamic" not in name)
     function, options = F.linear, {}
     if "conv" in name:
@@ -83,6 +89,8 @@ def _in_floats(tracer: Tracer, call: Call) -> Op:
     detailed = tracer.whole or tracer.listener is not None
     if detailed and _PRODUCT.fullmatch(call.short) and _packed(call) is not None:
         return _product(tracer, call, inputs[0])
+    if call.short == "relu6":
+        return Op(name, Kind.CLAMP, inputs, limits=(0.0, 6.0))
     kind = _BINARY.get(call.short.removesuffix("_relu"))
     if kind is not None and (a := call.value("qa")) and (b := call.value("qb")):
         return Op(name, kind, [a, b])
@@ -101,7 +109,9 @@ def add(tracer: Tracer, call: Call, outputs: list[Value]) -> None:
         tracer.add(Op(name, Kind.CLAMP, [x], limits=(0.0, math.inf)) if x else op, *outputs)
         return
     levels, x = levels_of(result), op.inputs[0]
-    exact = op.kind in (Kind.COPY, Kind.MOVE) or (op.kind == Kind.CLAMP and "relu" in name)
+    exact = op.kind in (Kind.COPY, Kind.MOVE) or (
+        op.kind == Kind.CLAMP and op.limits == (0, math.inf)
+    )
     if exact and len(op.inputs) == 1 and "quantize_per" not in name and "pad" not in name:
         tracer.add(op, *outputs)
         return

@@ -40,17 +40,32 @@ _TRAINING = (
 def form_of(side: Side) -> Form:
     modules = list(side.modules().values())
     homes = {type(each).__module__ for each in modules}
-    if any(each.startswith("torch.ao.nn") and ".quantized" in each and "reference" not in each for each in homes):
-        if not all(type(each).__name__ == "FloatFunctional" for each in modules if ".quantized" in type(each).__module__):
+    if any(
+        each.startswith("torch.ao.nn") and ".quantized" in each and "reference" not in each
+        for each in homes
+    ):
+        if not all(
+            type(each).__name__ == "FloatFunctional"
+            for each in modules
+            if ".quantized" in type(each).__module__
+        ):
             return Form.INTEGER_KERNELS
     graphs = (each.graph.nodes for each in modules if isinstance(each, torch.fx.GraphModule))
-    code = " ".join(str(node.target) for nodes in graphs for node in nodes if node.op == "call_function")
+    code = " ".join(
+        str(node.target) for nodes in graphs for node in nodes if node.op == "call_function"
+    )
     if isinstance(side.root, torch.jit.ScriptModule) and hasattr(side.root, "forward"):
         code = str(side.root.inlined_graph)
     if any(each in code for each in ("quantized::", "aten::quantize_per", "method quantize_per")):
         return Form.INTEGER_KERNELS
     weights = (each for each in side.tensors().values() if each.ndim > 1)
-    packed = (type(each).__module__.startswith("torchao") and not each.requires_grad and is_wrapper(type(each)) or each.dtype in _STORED_LEVELS for each in weights)
+    packed = (
+        type(each).__module__.startswith("torchao")
+        and not each.requires_grad
+        and is_wrapper(type(each))
+        or each.dtype in _STORED_LEVELS
+        for each in weights
+    )
     return Form.CONVERTED if "quantized_decomposed" in code or any(packed) else Form.TRAINED
 
 
@@ -69,7 +84,11 @@ class _Places:
         line: Line | None = None
         while frame is not None and (module is None or line is None):
             code = frame.f_code
-            if (users := is_users(code.co_filename, str(frame.f_globals.get("__name__")), code.co_name)) is None:
+            if (
+                users := is_users(
+                    code.co_filename, str(frame.f_globals.get("__name__")), code.co_name
+                )
+            ) is None:
                 break
             if users and line is None:
                 line = Line(code, frame.f_lineno)
@@ -89,12 +108,16 @@ class _Places:
             name = text.partition("=")[0].partition(":")[0].strip()
             node = next((each for each in owner.graph.nodes if each.name == name), None)
             outer = self._paths.get(id(owner), ROOT)
-            self._nodes[key] = ("", None) if node is None else (_layer_of(node, outer), sources.line_of(node))
+            self._nodes[key] = (
+                ("", None) if node is None else (_layer_of(node, outer), sources.line_of(node))
+            )
         return self._nodes[key]
 
 
 def _layer_of(node: Any, outer: str) -> str:
     path, kind = next(reversed(node.meta.get("nn_module_stack", {}).values()), (None, ""))
+    if path is None and not isinstance(node.target, torch._ops.OpOverload):
+        return outer
     if path is None or "WrapperModule" in str(kind) or "quantize_per" in str(node.target):
         return ""
     path = path.removeprefix("L['self']").removeprefix(".")
@@ -135,13 +158,24 @@ class _Watcher(TorchDispatchMode):  # type: ignore[misc]
                 finish(result)
         return result
 
-    def _begin(self, op: Any, facts: Facts, args: Any, kwargs: Any) -> tuple[Any, Callable[[Any], None] | None]:
+    def _begin(
+        self, op: Any, facts: Facts, args: Any, kwargs: Any
+    ) -> tuple[Any, Callable[[Any], None] | None]:
         tracer, storages, named = self._tracer, self.storages, facts.named(args, kwargs)
-        read = [each for name, given in named.items() if name not in facts.ignores for each in tensors_in(given)]
+        read = [
+            each
+            for name, given in named.items()
+            if name not in facts.ignores
+            for each in tensors_in(given)
+        ]
         written = [each for name in facts.written(named) for each in tensors_in(named[name])]
         if facts.may_draw and facts.draws(named):
             tracer.refuse(_TRAINING.format("draws random numbers"))
-        if "batch_norm" in facts.short and named.get("training") and named.get("running_mean") is not None:
+        if (
+            "batch_norm" in facts.short
+            and named.get("training")
+            and named.get("running_mean") is not None
+        ):
             tracer.refuse(_TRAINING.format("normalizes by each batch's own statistics"))
         is_data = any(map(storages.is_data, [*read, *written]))
         if facts.is_view or not (is_data or tracer.whole):
@@ -162,7 +196,11 @@ class _Watcher(TorchDispatchMode):  # type: ignore[misc]
             storages.protect(each)
 
         def finish(result: Any) -> None:
-            made = [each for each in tensors_in(result) if not storages.knows(each) or any(each is t for t in written)]
+            made = [
+                each
+                for each in tensors_in(result)
+                if not storages.knows(each) or any(each is t for t in written)
+            ]
             for each in written:
                 storages.forget(each)
             if made := made or written:
@@ -194,10 +232,16 @@ class _Watcher(TorchDispatchMode):  # type: ignore[misc]
         else:
             tracer.add(describe(call), *outputs)
         for tensor, value in zip(made, outputs, strict=True):
-            self.storages.bind(tensor, value)
-            if tracer.listener is not None and (array := tracer.listener.after(value)) is not None:
-                tensor.copy_(to_tensor(array))
-                value.reload()
+            self.take(tensor, value)
+
+    def take(self, tensor: Any, value: Value) -> None:
+        self.storages.bind(tensor, value)
+        listener = self._tracer.listener
+        if listener is not None and (array := listener.after(value)) is not None:
+            floats = to_tensor(array)
+            # A quantized tensor takes floats only in its own layout.
+            tensor.copy_(tensor.dequantize().copy_(floats) if tensor.is_quantized else floats)
+            value.reload()
 
 
 class TorchRunner(ModuleRunner):
@@ -214,7 +258,7 @@ class TorchRunner(ModuleRunner):
                 if not watcher.storages.knows(tensor):
                     # Inputs may be views of one storage.
                     whole = (watcher.storages.whole_of(tensor) or [tensor])[0]
-                    watcher.storages.bind(whole, tracer.given(new_value(whole)))
+                    watcher.take(whole, tracer.given(new_value(whole)))
         eager = side.uncompiled() if isinstance(side, DynamoSide) else contextlib.nullcontext()
         with eager, watcher:
             return side.call(args, kwargs), watcher.storages.value

@@ -12,8 +12,8 @@ import torch
 
 from qparity._arrays import Array
 from qparity._aten.ops import Facts, by_name, tensors_in
-from qparity._aten.tensors import unseen
 from qparity._aten.oracles.precision import declared_loss
+from qparity._aten.tensors import unseen
 from qparity._deployed import graph
 from qparity._deployed.graph import Affine, Again, Kind, Op, Product, Value
 from qparity._deployed.grids import Levels, along
@@ -101,7 +101,9 @@ def _replay(call: Call, inputs: list[Value]) -> Again:
         if not isinstance(given, torch.Tensor):
             return torch.float32 if given in (torch.float16, torch.bfloat16) else given
         value = call.values.get(id(given))
-        return _Slot(places.index(value) if value in places else None, tuple(given.shape), given.dtype)
+        return _Slot(
+            places.index(value) if value in places else None, tuple(given.shape), given.dtype
+        )
 
     template = {name: slot(each) for name, each in call.named.items()}
 
@@ -118,7 +120,9 @@ def _replay(call: Call, inputs: list[Value]) -> Again:
             return to_tensor(arrays[given.index]).to(dtype, copy=written)
 
         with unseen():
-            result = by_name(op, {name: fill(each, name in writes) for name, each in template.items()})
+            result = by_name(
+                op, {name: fill(each, name in writes) for name, each in template.items()}
+            )
         return [to_array(each) for each in tensors_in(result)]
 
     return again
@@ -148,7 +152,9 @@ def describe(call: Call) -> Op:
         kind = Kind.SELECT
     if kind == Kind.ROUND and call.named.get("decimals"):
         kind = Kind.SELECT
-    return call.as_op(kind or (Kind.POINTWISE if torch.Tag.pointwise in call.op.tags else Kind.OTHER))
+    return call.as_op(
+        kind or (Kind.POINTWISE if torch.Tag.pointwise in call.op.tags else Kind.OTHER)
+    )
 
 
 def _cast_rounds(x: Value, result: Any) -> bool:
@@ -170,7 +176,9 @@ def _arithmetic(call: Call, x: Value) -> Op | None:
         forms[short] = (1, -other) if short == "sub" else (1 / other, 0)
     if short not in forms:
         return None
-    return call.as_op(Kind.AFFINE, [x], affine=Affine(*(np.asarray(each, np.float64) for each in forms[short])))
+    return call.as_op(
+        Kind.AFFINE, [x], affine=Affine(*(np.asarray(each, np.float64) for each in forms[short]))
+    )
 
 
 def _clamp(call: Call, x: Value) -> Op | None:
@@ -188,7 +196,11 @@ def _clamp(call: Call, x: Value) -> Op | None:
         call.numbers(name).item() if call.named.get(name) is not None else end
         for name, end in zip(names, (-math.inf, math.inf), strict=True)
     )
-    return call.as_op(Kind.CLAMP, [x], limits=(low, high)) if x.shape == tuple(call.result.shape) else None
+    return (
+        call.as_op(Kind.CLAMP, [x], limits=(low, high))
+        if x.shape == tuple(call.result.shape)
+        else None
+    )
 
 
 def _clamp_by_where(call: Call) -> Op | None:
@@ -198,7 +210,12 @@ def _clamp_by_where(call: Call) -> Op | None:
     if not (test and limit and x and limit.constant and limit.size == 1 and len(test.inputs) == 2):
         return None
     number, (tested, against) = limit.array.item(), test.inputs
-    if tested is not x or not against.constant or against.size != 1 or against.array.item() != number:
+    if (
+        tested is not x
+        or not against.constant
+        or against.size != 1
+        or against.array.item() != number
+    ):
         return None
     limits = {"aten.gt": (-math.inf, number), "aten.lt": (number, math.inf)}.get(test.name)
     return None if limits is None else call.as_op(Kind.CLAMP, [x], limits=limits)
@@ -206,7 +223,10 @@ def _clamp_by_where(call: Call) -> Op | None:
 
 def _product(call: Call) -> Op | None:
     inputs = [value for name in _PRODUCTS[call.short] if (value := call.value(name))]
-    if len(set(inputs)) < len(inputs) or min(call.named.get("alpha", 1), call.named.get("beta", 1)) < 0:
+    if (
+        len(set(inputs)) < len(inputs)
+        or min(call.named.get("alpha", 1), call.named.get("beta", 1)) < 0
+    ):
         return None
     product = Product(graph.by_columns, -1)
     if "convolution" in call.short:
@@ -231,10 +251,18 @@ def _fake_quantizer(call: Call, x: Value) -> Op:
     named = call.named
     if not named.keys() >= {"scale", "zero_point", "quant_min"}:
         return call.as_op(Kind.SELECT)
-    if any(name in named and not call.numbers(name).all() for name in ("fake_quant_on", "fake_quant_enabled")):
+    if any(
+        name in named and not call.numbers(name).all()
+        for name in ("fake_quant_on", "fake_quant_enabled")
+    ):
         return Op(call.facts.name, Kind.COPY, [x])
-    axis, limits = named.get("axis", named.get("ch_axis", 0)), (named["quant_min"], named["quant_max"])
-    scale, zero = (along(call.numbers(name), axis, len(x.shape)) for name in ("scale", "zero_point"))
+    axis, limits = (
+        named.get("axis", named.get("ch_axis", 0)),
+        (named["quant_min"], named["quant_max"]),
+    )
+    scale, zero = (
+        along(call.numbers(name), axis, len(x.shape)) for name in ("scale", "zero_point")
+    )
     zero = np.asarray(np.rint(zero).clip(*limits)) if "learnable" in call.short else zero
     levels = Levels(np.asarray(scale.astype(np.float32), np.float64), zero, *limits)
     return call.as_op(Kind.QUANTIZE, _with_its_scale(call, x, ("scale",)), levels=levels)

@@ -54,7 +54,9 @@ def to_array(tensor: Any) -> Array:
         tensor = tensor.detach().cpu().resolve_neg()
         if tensor.dtype in _IN_NUMPY:
             return np.from_dlpack(tensor)
-        return np.asarray((tensor.float() if tensor.is_floating_point() else tensor.clone()).numpy())
+        return np.asarray(
+            (tensor.float() if tensor.is_floating_point() else tensor.clone()).numpy()
+        )
 
 
 def epsilon_of(tensor: Any) -> float:
@@ -84,7 +86,9 @@ def _viewer(base: _Geometry, part: _Geometry) -> Callable[[Array], Array]:
     def view(array: Array) -> Array:
         flat = np.ascontiguousarray(array.transpose(base.order())).reshape(-1)
         strides = [step * flat.itemsize for step in part.stride]
-        return np.lib.stride_tricks.as_strided(flat[part.offset - base.offset :], part.shape, strides)
+        return np.lib.stride_tricks.as_strided(
+            flat[part.offset - base.offset :], part.shape, strides
+        )
 
     return view
 
@@ -112,7 +116,9 @@ class Storages:
 
     def is_data(self, tensor: Any) -> bool:
         found = self._of(tensor)
-        return found is not None and found.base is not None and not found.values[found.base].constant
+        return (
+            found is not None and found.base is not None and not found.values[found.base].constant
+        )
 
     def knows(self, tensor: Any) -> bool:
         return self._of(tensor) is not None
