@@ -27,8 +27,6 @@ from safetensors.torch import load_file
 from torch.ao import quantization as ao
 from torch.ao.quantization.quantize_fx import convert_fx, prepare_qat_fx
 
-import qparity
-
 BATCHES = 6
 FOLDER = tempfile.TemporaryDirectory()
 Case = tuple[Any, Any, list[Any]]
@@ -161,6 +159,9 @@ def timed(batches: list[Any], times: list[float]) -> Iterator[Any]:
 
 
 def measure(name: str) -> None:
+    # deployed_findings.py takes the models from here, and must do without it.
+    import qparity
+
     trained, deployed, batches = CASES[name]()
     plain: list[float] = []
     checked: list[float] = []

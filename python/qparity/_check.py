@@ -14,7 +14,7 @@ from qparity._calls.doubts import COPY_ADVICE
 from qparity._calls.lockstep import CallLockstep
 from qparity._calls.reference_first import ReferenceFirst
 from qparity._calls.stepper import Stepper
-from qparity._deployed.check import check_deployed
+from qparity._deployed.check import Options, check_deployed
 from qparity._deployed.runner import Runner
 from qparity._deployed.runners import model_for, trained_and_deployed
 from qparity._deployed.runners.modules import is_foreign
@@ -104,17 +104,9 @@ def check(
 
     if runners is not None:
         reason = _why_not_deployed(runners[1], optimizer is not None, reference is candidate)
+        options = Options(rules, before_step, folder, keep_going, capture == "all")
         with restoring(sides):
-            return check_deployed(
-                *runners,
-                () if reason else batches,
-                reason,
-                rules,
-                before_step,
-                folder,
-                keep_going,
-                capture == "all",
-            )
+            return check_deployed(*runners, batches, options, reason)
 
     with restoring(sides):
         keeper = Keeper(folder, sides, rules, capture == "all")

@@ -3,6 +3,7 @@
 import copy
 import runpy
 
+import compiler_faults
 import paddle_models
 import pytest
 import test_paddle_faults as static_faults
@@ -125,6 +126,17 @@ def test_a_number_that_came_out_of_a_tensor_is_data(script, tmp_path):
 def test_so_is_one_that_has_few_digits(script, tmp_path):
     sides = Lambda(lambda x: x + int(x.max() * 1e5)), Lambda(lambda x: x + int(x.min() * 1e5))
     qparity.check(*sides, batches(1, (4, 4)), out=tmp_path)
+    assert "--with-data" in script()
+
+
+def test_so_is_one_that_a_compiled_graph_holds_as_a_constant(script, tmp_path):
+    def steeper(graph):
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.mul.Tensor):
+            node.update_arg(1, node.args[1] * 1.01)
+
+    model = Lambda(lambda x: nn.functional.leaky_relu(x, round(x.max().item(), 3)))
+    with compiler_faults.wrong_pass(steeper):
+        qparity.check(model, torch.compile(model), batches(1, (4, 4)), out=tmp_path)
     assert "--with-data" in script()
 
 

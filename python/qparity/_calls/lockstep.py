@@ -121,8 +121,8 @@ class CallLockstep:
 
     def _judge(self, runs: list[Run], batch: Any, mode: Mode) -> bool:
         verdict, findings, training = self.verdict, self._findings, mode.training
-        if (error := runs[FOLLOWER].error) is not None:
-            raise error
+        if (raised := runs[FOLLOWER].error) is not None:
+            raise raised
         if reason := runs[LEADER].failure or runs[FOLLOWER].failure:
             verdict.reason = reason
             return False
@@ -140,8 +140,7 @@ class CallLockstep:
                 with arrays.quietly():
                     worth.take_stock(review, runs, findings, self.seen)
         except Exception as error:
-            reason = first_line(error)
-            verdict.reason = f"step {verdict.steps} could not be judged ({reason})"
+            verdict.reason = f"step {verdict.steps} could not be judged ({first_line(error)})"
             _log.debug("a step could not be judged", exc_info=True)
             return False
         if self._keeper is not None:

@@ -26,95 +26,113 @@ from qparity._deployed.weights import Weights
 from qparity._errors import first_line
 from qparity._result import Result
 
-_log = logging.getLogger("qparity")
+
+@dataclasses.dataclass
+class Options:
+    """As `check` has them."""
+
+    rules: _native.Rules
+    before_step: Callable[[Any, int], object] | None
+    folder: Path | None
+    keep_going: bool
+    everything: bool
+
+
+def check_deployed(
+    trained: Runner, deployed: Runner, batches: Iterable[Any], options: Options, reason: str
+) -> Result:
+    """With a `reason` no batch is run, and the verdict is inconclusive."""
+    runners = sorted((trained, deployed), key=lambda each: SIDES.index(each.name))
+    keeper = Keeper(options.folder, runners, options.rules, options.everything)
+    try:
+        check = _Check(trained, deployed, options, keeper)
+        verdict = check.verdict
+        verdict.reason = reason
+        check.run(() if reason else batches)
+        lines = check.coverage.lines() if verdict.steps and verdict.first is None else []
+        result = Result(verdict, options.folder, lines, evidence=keeper.evidence)
+        keeper.close(verdict, lines)
+    finally:
+        keeper.abandon()
+    if options.folder is not None:
+        _folder.write_verdict(options.folder, result)
+    return result
 
 
 def _in_order(batch: Batch, forward: Callable[..., Any]) -> Batch:
     """An exporter lists the inputs as `forward` does."""
-    names = (
-        [*inspect.signature(forward).parameters]
-        if batch.kwargs and inspect.ismethod(forward)
-        else []
-    )
-    return dataclasses.replace(
-        batch, kwargs={n: batch.kwargs[n] for n in names if n in batch.kwargs} | batch.kwargs
-    )
+    if not batch.kwargs or not inspect.ismethod(forward):
+        return batch
+    names = (each for each in inspect.signature(forward).parameters if each in batch.kwargs)
+    return dataclasses.replace(batch, kwargs=dict.fromkeys(names) | batch.kwargs)
 
 
 class _Check:
-    def __init__(
-        self,
-        trained: Runner,
-        deployed: Runner,
-        rules: _native.Rules,
-        before_step: Callable[[Any, int], object] | None,
-        keeper: Keeper,
-        keep_going: bool,
-    ) -> None:
-        self._trained, self._deployed, self._before_step = trained, deployed, before_step
-        self._keeper, self._keep_going = keeper, keep_going
-        self._findings = Findings(rules, trained, deployed, keep_going)
+    def __init__(self, trained: Runner, deployed: Runner, options: Options, keeper: Keeper) -> None:
+        self._trained, self._deployed = trained, deployed
+        self._options, self._keeper = options, keeper
+        self._findings = Findings(options.rules, trained, deployed, options.keep_going)
         self.verdict = self._findings.verdict
         self._weights = Weights()
-        self._always_whole = bool(before_step or keeper.everything or rules.has_tolerances())
         self.coverage = Coverage()
 
     def run(self, batches: Iterable[Any]) -> None:
         verdict, forward = self.verdict, self._trained.signature()
         for given in batches:
-            self._step(_in_order(split_batch(given, forward), forward))
-            if verdict.reason or (verdict.first is not None and not self._keep_going):
+            goes_on = self._step(_in_order(split_batch(given, forward), forward))
+            if not goes_on or (verdict.first is not None and not self._options.keep_going):
                 break
         if verdict.first is not None:
             verdict.steps_after = verdict.steps - verdict.first.step - 1
         verdict.reason = verdict.reason or self._findings.doubt or self.coverage.reason()
         self.coverage.fill(verdict)
 
-    def _step(self, batch: Batch) -> None:
-        verdict = self.verdict
-        for runner in (self._trained, self._deployed):
-            for note in runner.prepare(self._before_step, verdict.steps):
+    def _step(self, batch: Batch) -> bool:
+        """False if no other can follow."""
+        verdict, options, trained = self.verdict, self._options, self._trained
+        for runner in (trained, self._deployed):
+            for note in runner.prepare(options.before_step, verdict.steps):
                 verdict.note(note)
-        if self._before_step is not None:
+        if options.before_step is not None:
             self._weights.forget()
-        whole = not verdict.steps or self._always_whole
+        whole = not verdict.steps or options.before_step is not None
+        whole |= options.everything or options.rules.has_tolerances()
         try:
             theirs = self._deployed.trace(batch, None, whole)
         except Refusal as refusal:
             raise _native.Error(str(refusal)) from refusal
         except Exception as error:
             # An error that both raise is the batch's.
-            self._trained.run(batch)
+            trained.run(batch)
             self._findings.add_error(error)
             self._keeper.keep(verdict.steps, list, self._findings.all)
             verdict.steps += 1
-            self._keep_going = False
-            return
-        meeting = meet(self._trained, theirs, batch, self._weights, whole)
+            return False
+        meeting = meet(trained, theirs, batch, self._weights, whole)
         if not whole and not meeting.is_clean():
-            whole = True
-            meeting = meet(
-                self._trained, self._deployed.trace(batch, None, True), batch, self._weights, True
-            )
+            whole, theirs = True, self._deployed.trace(batch, None, True)
+            meeting = meet(trained, theirs, batch, self._weights, True)
         if meeting.own.unfit:
-            verdict.reason = f"the {self._trained.name} {meeting.own.unfit}"
-            return
+            verdict.reason = f"the {trained.name} {meeting.own.unfit}"
+            return False
         try:
             with np.errstate(all="ignore"):
                 self._judge(meeting, batch, whole)
         except Exception as error:
-            reason = first_line(error)
-            verdict.reason = f"step {verdict.steps} could not be judged ({reason})"
-            _log.debug("a step could not be judged", exc_info=True)
-            return
+            verdict.reason = f"step {verdict.steps} could not be judged ({first_line(error)})"
+            logging.getLogger("qparity").debug("a step could not be judged", exc_info=True)
+            return False
+        self._run_alone(meeting, batch)
+        verdict.steps += 1
+        return True
+
+    def _run_alone(self, meeting: Meeting, batch: Batch) -> None:
         own, real = self._trained.run(batch), self._deployed.run(batch)
+        names = [(a, b) for a, b in meeting.names.items() if a in own and b in real]
         with np.errstate(all="ignore"):
-            self.coverage.add_outputs(
-                [(own[a], real[b]) for a, b in meeting.names.items() if a in own and b in real]
-            )
+            self.coverage.add_outputs([(own[a], real[b]) for a, b in names])
             if not meeting.stands_for(real):
                 self._findings.cannot_see(meeting.theirs)
-        verdict.steps += 1
 
     def _judge(self, meeting: Meeting, batch: Batch, whole: bool) -> None:
         differences: list[Difference] = []
@@ -130,45 +148,8 @@ class _Check:
             self.coverage.one_level_wider |= dict.fromkeys(review.one_level_wider)
         self.coverage.add(meeting, weights)
         rows = Rows(meeting, weights, turned=self._trained.name != SIDES[0])
-        before = len(self._findings.all)
-        stored = self._findings.judge(meeting, differences, rows, batch)
-        self._keeper.keep(
-            self.verdict.steps,
-            lambda: (
-                stored
-                + rows.stored(
-                    first=not self.verdict.steps,
-                    everything=bool(differences) or self._keeper.everything,
-                )
-            ),
-            self._findings.all[before:],
-        )
-
-
-def check_deployed(
-    trained: Runner,
-    deployed: Runner,
-    batches: Iterable[Any],
-    reason: str,
-    rules: _native.Rules,
-    before_step: Callable[[Any, int], object] | None,
-    folder: Path | None,
-    keep_going: bool,
-    everything: bool,
-) -> Result:
-    """With a `reason` the verdict is inconclusive."""
-    runners = sorted((trained, deployed), key=lambda each: SIDES.index(each.name))
-    keeper = Keeper(folder, runners, rules, everything)
-    try:
-        check = _Check(trained, deployed, rules, before_step, keeper, keep_going)
-        verdict = check.verdict
-        verdict.reason = reason
-        check.run(batches)
-        lines = check.coverage.lines() if verdict.steps and verdict.first is None else []
-        result = Result(verdict, folder, lines, evidence=keeper.evidence)
-        keeper.close(verdict, lines)
-    finally:
-        keeper.abandon()
-    if folder is not None:
-        _folder.write_verdict(folder, result)
-    return result
+        step, known = self.verdict.steps, len(self._findings.all)
+        settings = self._findings.judge(meeting, differences, rows, batch)
+        found = self._findings.all[known:]
+        everything = bool(found) or self._options.everything
+        self._keeper.keep(step, lambda: settings + rows.stored(not step, everything), found)

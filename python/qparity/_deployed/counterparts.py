@@ -45,7 +45,7 @@ def unexplained_quantizers(trace: Trace, explained: set[Value]) -> dict[Op, list
 def _with_what_follows(value: Value, readers: dict[Value, list[Op]]) -> list[Value]:
     """Up to the next product, or to where the graph branches."""
     values = [value]
-    while len(ops := readers.get(values[-1], ())) == 1 and not ops[0].product:
+    while len(ops := readers.get(values[-1], [])) == 1 and not ops[0].product:
         if ops[0].outputs[0].size != value.size:
             break
         values.append(ops[0].outputs[0])
@@ -86,8 +86,8 @@ def _same_step(a: Value, b: Value) -> bool:
 
 
 class Counterparts:
-    """The deployed side is the more fused, so its quantizers and its products' inputs are the places
-    at which the trained side must have a value too."""
+    """The deployed side is the more fused, so its quantizers and its products' inputs are the
+    places at which the trained side must have a value too."""
 
     def __init__(self, own: Trace, theirs: Trace, follower: Follower) -> None:
         self._own, self._theirs, self._follower = own, theirs, follower

@@ -34,7 +34,7 @@ class Coverage:
     def add(self, meeting: Meeting, weights: list[WeightPair]) -> None:
         follower = meeting.follower
         for op in meeting.own.ops:
-            self._table.list(op.layer)
+            self._table.name(op.layer)
         rounded_too = {
             each.value
             for own, readings in follower.partners.items()
@@ -109,8 +109,8 @@ class Coverage:
             said = f"a relative error of {error:.2g} would have shown in the least telling layer"
             lines.append(("finest", f"{said}, {self._worst[1]}"))
         if self._requantized:
-            said = f"the integer kernels of {some([*self._requantized])} round what training left in float"
-            lines.append(("rounding", f"{said}, each to the nearest level"))
+            said = f"the integer kernels of {some([*self._requantized])} round"
+            lines.append(("rounding", f"{said} what training left in float, to the nearest level"))
         if self.one_level_wider:
             said = f"the range in {some([*self.one_level_wider])} ends one level from training's"
             lines.append(

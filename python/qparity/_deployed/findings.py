@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
 
 from qparity import _native
 from qparity._batch import Batch
 from qparity._calls.difference import SIDES
 from qparity._deployed import layers, pairs
-from qparity._deployed.culprit import passes_to_blame
+from qparity._deployed.culprit import Search
 from qparity._deployed.graph import Trace
-from qparity._deployed.meeting import Meeting, meet
+from qparity._deployed.meeting import Meeting
 from qparity._deployed.pairs import Pair
-from qparity._deployed.review import Difference, Review
+from qparity._deployed.review import Difference
 from qparity._deployed.rows import Rows
 from qparity._deployed.runner import Runner
-from qparity._deployed.weights import Weights
 from qparity._errors import first_line
 from qparity._keys import ROOT
 from qparity._native import Entry, Phase
 from qparity._row import Row
 from qparity._trace import site_of
+
+_UNWATCHABLE = (
+    "gives other outputs when it runs as in production than when it is watched; if it is compiled, "
+    "check it uncompiled first, and then the compiled model against that"
+)
 
 
 class Findings:
@@ -42,119 +45,84 @@ class Findings:
     ) -> list[Row]:
         """Gives the rows of the findings that `rows` does not list."""
         more = []
-        differing = {id(each.what) for each in differences}
-        for what in rows.tensors:
-            entry = rows.entry(what)
-            tightened = isinstance(what, Pair) and what.passed and self._tolerances.covers(entry)
-            if tightened and (finding := self._judged(rows.of(what))) is not None:
-                finding.explanation = (
-                    "it is within what rounding explains, but not within your tolerance"
-                )
-                self._add(entry, finding)
-            self.verdict.compared += not tightened and id(what) not in differing
-        for each in differences:
+        for each in (each for each in differences if self._wants(each.layer)):
             row = rows.of_difference(each)
-            if self._wants(each) and (finding := self._judged(row)) is not None:
-                self._describe(finding, each)
-                entry = Entry(row.entry.key, each.layer, row.entry.phase)
-                if self._add(
-                    entry,
-                    finding,
-                    lambda f=finding, d=each: self._look_into_the_runtime(f, d, batch),
-                ):
-                    more += [row] if each.setting else []
+            if (finding := self._judged(row)) is None:
+                continue
+            entry = Entry(row.entry.key, each.layer, row.entry.phase)
+            self._describe(finding, each)
+            if not self._is_accepted(entry, finding):
+                self._look_into_the_runtime(finding, each, batch)
+                self._add(entry, finding)
+                more += [row] if each.setting else []
+        differing = {each.what for each in differences}
+        for what in (each for each in rows.tensors if each not in differing):
+            entry = rows.entry(what)
+            if not (isinstance(what, Pair) and what.passed and self._tolerances.covers(entry)):
+                self.verdict.compared += 1
+            elif self._wants(entry.layer) and (finding := self._judged(rows.of(what))):
+                finding.explanation = "rounding explains it, but your tolerance does not"
+                self._add(entry, finding)
         self._add_lone_outputs(meeting)
         self._doubt_loose_bounds(meeting)
         return more
 
-    def _wants(self, found: Difference) -> bool:
-        return not self.all or (
-            self._keep_going and all(each.layer != found.layer for each in self.all)
-        )
+    def _wants(self, layer: str) -> bool:
+        """One finding for each layer is enough."""
+        return not self.all or (self._keep_going and all(each.layer != layer for each in self.all))
 
     def _judged(self, row: Row) -> _native.Finding | None:
         return row.judge(self.verdict, self._tolerances, self.verdict.steps, False)
 
-    def _add(
-        self, entry: Entry, finding: _native.Finding, go_deeper: Callable[[], None] | None = None
-    ) -> bool:
+    def _is_accepted(self, entry: Entry, finding: _native.Finding) -> bool:
         finding.layer, finding.tensor, finding.phase = entry.layer, entry.key, entry.phase
         finding.place(self.verdict.steps, False)
-        if self.verdict.accept(self._rules, entry, finding):
-            return False
-        if self.all and (
-            not self._keep_going or any(each.tensor == entry.key for each in self.all)
-        ):
-            return False
-        if go_deeper is not None:
-            go_deeper()
-            if self.verdict.accept(self._rules, entry, finding):
-                return False
-        self.all.append(finding)
-        self.verdict.first, self.verdict.later = self.all[0], self.all[1:]
-        return True
+        return self.verdict.accept(self._rules, entry, finding)
+
+    def _add(self, entry: Entry, finding: _native.Finding) -> None:
+        if not self._is_accepted(entry, finding) and self._wants(entry.layer):
+            self.all.append(finding)
+            self.verdict.first, self.verdict.later = self.all[0], self.all[1:]
+
+    def _blame_the_deployed(self, finding: _native.Finding) -> None:
+        finding.side = self._deployed.name
+        finding.side_reason = f"it was made from the {self._trained.name}"
 
     def _describe(self, finding: _native.Finding, found: Difference) -> None:
-        wrong = self._trained if found.trained_sides else self._deployed
-        op = found.op if found.trained_sides else found.their_op or found.op
-        finding.call = site_of(op.name if op else "", found.op.line if found.op else None)
-        finding.side, finding.side_reason = wrong.name, f"it was made from the {self._trained.name}"
-        if found.wrong_kernel:
-            finding.side_reason = "its kernel does not give what its own operands do"
-        elif found.trained_sides:
+        self._blame_the_deployed(finding)
+        op = found.their_op or found.op
+        if found.trained_sides:
+            op, finding.side = found.op, self._trained.name
             finding.side_reason = "the cause is its own"
+        elif found.wrong_kernel:
+            finding.side_reason = "its kernel does not give what its own operands do"
+        finding.call = site_of(op.name if op else "", found.op.line if found.op else None)
         finding.cause, finding.explanation = "", "no hypothesis explains the numbers"
         if (cause := found.cause) is not None:
             subject, _, rest = cause.text.partition(" ")
-            named = {"it": wrong.name, "its": f"{wrong.name}'s"}.get(subject, subject)
+            named = {"it": finding.side, "its": f"{finding.side}'s"}.get(subject, subject)
             finding.cause, finding.explanation = cause.id, f"{named} {rest}"
 
     def _look_into_the_runtime(
         self, finding: _native.Finding, found: Difference, batch: Batch
     ) -> None:
-        def same_place(runner: Runner) -> Difference | None:
-            meeting = meet(self._trained, runner.trace(batch, None, True), batch, Weights(), True)
-            differences = Review(meeting, self._trained.moved_state()).differences()
-            return next((each for each in differences if each.layer in near), None)
-
-        near = {found.layer, *found.near}
         try:
-            if (passes := self._deployed.passes(self._trained, batch)) is None:
-                return
-            if (plain := same_place(passes.unoptimized())) is not None:
-                # The model as it was written shows more than its fused form.
-                if (
-                    plain.layer == found.layer
-                    and plain.cause
-                    and (not found.cause or plain.cause.id == found.cause.id)
-                ):
-                    self._describe(finding, plain)
-                if not found.wrong_kernel:
-                    return
-            names = passes_to_blame(passes, lambda each: _is_like(same_place(each), found))
-            finding.compiler_pass = ", ".join(names) or "graph optimization"
-            finding.pass_reason = f"the difference goes away with {passes.setting(names)}"
-            setting, exact = (
-                self._deployed.without_saturation()
-                if finding.cause == "int8-saturation"
-                else ("", None)
-            )
-            if exact is not None and not _is_like(same_place(exact), found):
-                finding.pass_reason += f", or with {setting}"
+            culprit = Search(self._trained, self._deployed, batch, found).culprit()
         except Exception as error:
             logging.getLogger("qparity").debug("the passes could not be searched", exc_info=True)
-            reason = first_line(error)
-            self.verdict.note(f"the runtime's passes could not be searched ({reason})")
+            self.verdict.note(f"the runtime's passes could not be searched ({first_line(error)})")
+            return
+        self._describe(finding, culprit.difference)
+        finding.compiler_pass = culprit.passes
+        finding.pass_reason = culprit.mend and f"the difference goes away with {culprit.mend}"
 
     def _add_detail(self, name: str, detail: str) -> None:
         finding = _native.Finding(detail)
-        finding.side = self._deployed.name
-        finding.side_reason = f"it was made from the {self._trained.name}"
+        self._blame_the_deployed(finding)
         self._add(Entry(f"{ROOT}/{name}", ROOT, Phase.FORWARD), finding)
 
     def add_error(self, error: Exception) -> None:
-        said = first_line(error)
-        self._add_detail("output", f"{self._deployed.name} raises {said}")
+        self._add_detail("output", f"{self._deployed.name} raises {first_line(error)}")
         self.doubt = f"the {self._deployed.name} raised an error, after which no step can follow"
 
     def _add_lone_outputs(self, meeting: Meeting) -> None:
@@ -163,39 +131,24 @@ class Findings:
             if name not in meeting.names:
                 self._add_detail(name, f"only {own} has this output")
             elif name not in meeting.outputs:
-                other = meeting.theirs.outputs[meeting.names[name]]
-                self._add_detail(
-                    name, f"{own} has shape {[*value.shape]}, and {theirs} {[*other.shape]}"
-                )
+                other = [*meeting.theirs.outputs[meeting.names[name]].shape]
+                self._add_detail(name, f"{own} has shape {[*value.shape]}, and {theirs} {other}")
         for name in meeting.theirs.outputs:
             if name not in meeting.names.values():
                 self._add_detail(name, f"only {theirs} has this output")
 
     def _doubt_loose_bounds(self, meeting: Meeting) -> None:
         for pair in (*meeting.follower.pairs, *meeting.outputs.values()):
-            if pair.passed and not pairs.is_telling(pair.own, pair.error) and not self.doubt:
-                ops = meeting.follower.stretch(pair.own)
-                layer = layers.main_op([op for op in ops if op.weight] or ops).layer
-                finding = _native.Finding("it could not be paired")
-                finding.place(self.verdict.steps, False)
-                finding.layer, finding.tensor = layer, f"{layer}/output"
-                if not self.verdict.accept(
-                    self._rules, Entry(finding.tensor, layer, Phase.FORWARD), finding
-                ):
-                    why = meeting.theirs.unfit or "shows no value that is equal to that layer's"
-                    self.doubt = (
-                        f"{layer} could not be paired, and an error of {pairs.TELLING_ERROR:.0%} could hide "
-                        f"behind it: the {self._deployed.name} {why}"
-                    )
+            if self.doubt or not pair.passed or pairs.is_telling(pair.own, pair.error):
+                continue
+            ops = meeting.follower.stretch(pair.own)
+            layer = layers.main_op([op for op in ops if op.weight] or ops).layer
+            entry = Entry(f"{layer}/output", layer, Phase.FORWARD)
+            if not self._is_accepted(entry, _native.Finding("it could not be paired")):
+                why = meeting.theirs.unfit or "shows no value that is equal to that layer's"
+                hidden = f"an error of {pairs.TELLING_ERROR:.0%} could hide behind it"
+                said = f"the {self._deployed.name} {why}"
+                self.doubt = f"{layer} could not be paired, and {hidden}: {said}"
 
     def cannot_see(self, trace: Trace) -> None:
-        why = trace.unfit or (
-            "gives other outputs when it runs as in production than when it is watched; if it is "
-            "compiled, check it uncompiled first, and then the compiled model against that"
-        )
-        self.doubt = self.doubt or f"the {self._deployed.name} {why}"
-
-
-def _is_like(found: Difference | None, first: Difference) -> bool:
-    """A wrong kernel is gone once its layer has none, whatever else differs there."""
-    return found is not None and (found.wrong_kernel or not first.wrong_kernel)
+        self.doubt = self.doubt or f"the {self._deployed.name} {trace.unfit or _UNWATCHABLE}"

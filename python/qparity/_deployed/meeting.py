@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from qparity._deployed.pairs import Pair
 from qparity._deployed.pool import Pool, Reading
 from qparity._deployed.runner import Runner
 from qparity._deployed.weights import Weights
+from qparity._errors import first_line
 
 # Each pass gets past one difference that is too large for values to say what belongs together.
 _MOST_PASSES = 32
@@ -24,7 +26,7 @@ _MOST_PASSES = 32
 def paired_names(
     own: dict[str, tuple[int, ...]], theirs: dict[str, tuple[int, ...]]
 ) -> dict[str, str]:
-    """Of outputs with these shapes. A file has names of its own, and then they go by their order."""
+    """Of outputs with these shapes. A file's have other names, and go by their order."""
     plain = {name.removeprefix("output."): name for name in theirs}
     found = {name: plain[short] for name in own if (short := name.removeprefix("output.")) in plain}
     rest = [name for name in theirs if name not in found.values()]
@@ -98,14 +100,24 @@ def meet(trained: Runner, theirs: Trace, batch: Batch, weights: Weights, whole: 
     for _ in range(_MOST_PASSES):
         follower = Follower(theirs, pool, weights, forced, whole)
         own = trained.trace(batch, follower, whole)
-        layers.place(own)
-        with np.errstate(all="ignore"):
-            meeting = _compare_outputs(own, theirs, follower)
-            if not whole or own.unfit:
-                break
-            if weights.stale:
-                continue
-            if not (more := Counterparts(own, theirs, follower).propose(forced)):
-                break
+        meeting = Meeting(own, theirs, follower, {}, {})
+        if own.unfit:
+            break
+        try:
+            with np.errstate(all="ignore"):
+                layers.place(own)
+                meeting = _compare_outputs(own, theirs, follower)
+                again = whole and weights.stale
+                more = (
+                    Counterparts(own, theirs, follower).propose(forced)
+                    if whole and not again
+                    else {}
+                )
+        except Exception as error:
+            logging.getLogger("qparity").debug("the values could not be paired", exc_info=True)
+            own.unfit = f"could not be paired with the other model ({first_line(error)})"
+            break
+        if not (again or more):
+            break
         forced = forced | more
     return meeting

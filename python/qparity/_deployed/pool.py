@@ -17,7 +17,7 @@ _SAMPLES = 64
 def _places(shape: tuple[int, ...], count: int) -> tuple[Array, ...]:
     size = int(np.prod(shape))
     flat = np.arange(size) if size <= count else np.random.default_rng(0).integers(size, size=count)
-    return np.unravel_index(flat, shape or (1,))
+    return tuple(np.unravel_index(flat, shape or (1,)))
 
 
 def sample(array: Array | float, shape: tuple[int, ...], count: int = _SAMPLES) -> Array:

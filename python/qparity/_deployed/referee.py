@@ -89,7 +89,8 @@ def window_of(attributes: Attributes, image: tuple[int, ...], kernel: tuple[int,
     for axis in range(count) if mode.startswith(b"SAME") else ():
         covered = (-(-image[axis] // strides[axis]) - 1) * strides[axis]
         total = max(covered + (kernel[axis] - 1) * dilations[axis] + 1 - image[axis], 0)
-        pads[axis] = (total // 2, total - total // 2)[:: 1 if mode == b"SAME_UPPER" else -1]
+        before = (total + (mode == b"SAME_LOWER")) // 2
+        pads[axis] = (before, total - before)
     return Window(strides, tuple(pads), dilations, attributes.get("group", 1))
 
 
@@ -98,7 +99,7 @@ def patches(x: Array, kernel: tuple[int, ...], window: Window, padding: float = 
     padded = np.pad(x, [(0, 0), (0, 0), *window.pads], constant_values=padding)
     spans = [(size - 1) * step + 1 for size, step in zip(kernel, window.dilations, strict=True)]
     axes = tuple(range(2, x.ndim))
-    view = np.lib.stride_tricks.sliding_window_view(padded, spans, axes)  # type: ignore[call-overload]
+    view = np.lib.stride_tricks.sliding_window_view(padded, spans, axes)
     steps = (slice(None, None, each) for each in (*window.strides, *window.dilations))
     return np.asarray(view[(slice(None), slice(None), *steps)])
 

@@ -37,7 +37,7 @@ class Difference:
     cause: Cause | None = None
     # For quantizers: the name of the setting, and each side's.
     setting: tuple[str, Array, Array] | None = None
-    # Whether the deployed kernel is not what its own operands give; or the trained side is to blame.
+    # Whether the deployed kernel is wrong on its own operands; or the trained side is to blame.
     wrong_kernel: bool = False
     trained_sides: bool = False
     # The layers in which the same fault could show under other fusions.
@@ -231,7 +231,7 @@ class Review:
                 self.one_level_wider.append(ops[0].layer)
             if levels_apart < 1.5:
                 return None
-        return Difference(pair, *ops, cause, ("range", *ends))
+        return Difference(pair, *ops, cause, ("range", ends[0], ends[1]))
 
     def _grids_of(self, own: Value) -> set[float]:
         partners = (each.value.grid for each in self._follower.partners[own])
@@ -252,7 +252,7 @@ class Review:
             scales = np.unique(before)
             if is_within(layer_of(key), own.grid.rounding.module) and scales.shape == steps.shape:
                 if np.allclose(scales, steps, rtol=1e-6, atol=0):
-                    text = f"it goes on observing in eval mode, which moves {key}; switch its observers off"
+                    text = f"it observes in eval mode, which moves {key}; switch its observers off"
                     found.cause, found.trained_sides = Cause("observer-updated-in-eval", text), True
 
 

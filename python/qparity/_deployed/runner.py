@@ -60,6 +60,6 @@ class Runner(abc.ABC):
     def passes(self, trained: Runner, batch: Batch) -> Passes | None:
         return None
 
-    def without_saturation(self) -> tuple[str, Runner | None]:
+    def without_saturation(self) -> tuple[str, Runner] | None:
         """Words for a setting under which int8 sums are exact, and the model under it."""
-        return "", None
+        return None

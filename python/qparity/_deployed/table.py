@@ -30,7 +30,8 @@ class Table:
         self._outputs = Gap()
         self._largest, self._same_class, self._predictions = 0.0, 0, 0
 
-    def list(self, layer: str) -> None:
+    def name(self, layer: str) -> None:
+        """The rows are in the order in which their layers were first named."""
         self._layers.setdefault(layer, {})
 
     def add(self, layer: str, tensor: object, gap: Gap, quantized: bool) -> None:

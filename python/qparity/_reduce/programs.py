@@ -147,16 +147,16 @@ def two_programs(
     if tangled:
         draft, _ = _two_programs(cones, ends, stepper, tangled)
     calls = ((node.call, leaks[role]) for role in (FOLLOWER, LEADER) for node in cones.nodes(role))
-    draft.holds_data = any(call and _may_hold_data(call, own) for call, own in calls)
+    draft.holds_data = any(call and data_in(call, own) for call, own in calls)
     return draft
 
 
-def _may_hold_data(call: Call, leaks: list[Leak]) -> bool:
-    """Whether one of its numbers may have come out of a tensor."""
+def data_in(call: Call, leaks: list[Leak]) -> list[float]:
+    """Those of its numbers that may have come out of a tensor."""
     typed = {0.0, 1.0, *map(float, re.findall(r"\b\d+\.?\d*(?:e-?\d+)?", call.code()))}
     numbers = [float(each) for each in call.numbers() if abs(each) not in typed]
     near = any(each.may_reach(call.place.layer, call.time) for each in leaks)
-    return bool(leaks) and any(near or not is_short(each) for each in numbers)
+    return [each for each in numbers if leaks and (near or not is_short(each))]
 
 
 def _two_programs(

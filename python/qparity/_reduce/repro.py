@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 import warnings
 from typing import Any
@@ -16,7 +17,7 @@ from qparity._evidence.listing import Listing
 from qparity._evidence.parting import Parting
 from qparity._evidence.trail import blamed
 from qparity._reduce import programs
-from qparity._reduce.script import Unwritable
+from qparity._reduce.script import Draft, Unwritable
 from qparity._reduce.search import Search
 
 _MOST_NUMBERS = 1 << 22
@@ -52,6 +53,7 @@ def reduced(review: Review, listing: Listing | None, stale: bool) -> dict[str, A
     if best is None:
         longer = "a few ops on small tensors" if search.best else "its calls on their own"
         return _none(f"the fault did not show in {longer}")
+    best.draft.holds_data |= _spells_data(best.draft, review)
     module = best.draft.spelling.module
     finding = found.finding
     about = ", ".join(filter(None, [finding.call.op, finding.compiler_pass, finding.cause]))
@@ -69,6 +71,16 @@ def reduced(review: Review, listing: Listing | None, stale: bool) -> dict[str, A
         "size": f"{size}, {whose}",
         "note": note,
     }
+
+
+def _spells_data(draft: Draft, review: Review) -> bool:
+    """A graph has what item() gave as a constant, and only the calls say where that came from."""
+    if not isinstance(draft.candidate, str):
+        return False
+    calls = ((call, run.leaks) for run in review.runs if run.leaks for call in run.calls)
+    data = {abs(each) for call, leaks in calls for each in programs.data_in(call, leaks)}
+    code = " ".join(each.partition("#")[0] for each in draft.reference.statements)
+    return not data.isdisjoint(map(float, re.findall(r"\b\d+\.?\d*(?:e[-+]?\d+)?", code)))
 
 
 def _none(why: str) -> dict[str, Any]:

@@ -112,7 +112,7 @@ def other_scale(case: Case) -> Cause | None:
     )
     if mine != other:
         text = f"it has {other}, and training had {mine}"
-        return Cause("group-size" if group and their_group else "scale-axis", text)
+        return Cause("group-size", text) if group and their_group else Cause("scale-axis", text)
     ratios = (b / a)[differing]
     if differing.all() and np.ptp(ratios) <= 1e-6 * ratios.max():
         counts = [np.rint((each.high - each.low) / each.step).max() + 1 for each in (own, theirs)]
@@ -122,7 +122,7 @@ def other_scale(case: Case) -> Cause | None:
             )
         if not np.isfinite(counts).all() and _is_of_two_widths(float(ratios[0])):
             tops = [np.abs(each.values / each.step).max() for each in (own, theirs)]
-            text = f"it has other bits: its levels go up to {tops[1]:.0f}, and training's to {tops[0]:.0f}"
+            text = f"it has other bits: levels up to {tops[1]:.0f}, for training's {tops[0]:.0f}"
             return Cause("level-range", text)
     where = ""
     if case.are_weights and not differing.all():

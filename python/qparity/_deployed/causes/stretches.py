@@ -18,7 +18,6 @@ from qparity._deployed.causes.weights import WeightPair
 from qparity._deployed.graph import Kind, Op, Value, ancestors
 from qparity._deployed.grids import along
 from qparity._deployed.pairs import Pair, allowed, gap_between, is_telling, smallest_error
-from qparity._deployed.quantizers import mapping_of
 from qparity._deployed.weights import Weight
 
 _MOST_OPS = 48
@@ -120,7 +119,7 @@ class Stretch:
         return changed
 
     def _other_layer(self) -> Iterator[Guess]:
-        """The deployed side's weight and bias, in the place of the trained side's and what follows."""
+        """The deployed weight and bias, in the place of the trained ones and their gains."""
         for pair in self._weights:
             weight = pair.match.own
             if not weight.in_product:

@@ -77,7 +77,7 @@ class WeightPair:
 
     @property
     def is_a_finding(self) -> bool:
-        """Whatever the outputs say. Floats may have been rewritten in ways that no rule here knows."""
+        """Whatever the outputs say. Floats may have been rewritten in ways unknown here."""
         match = self.match
         if not (match.alike and match.own.quantized and match.theirs.quantized and self.gap.beyond):
             return False
@@ -144,7 +144,7 @@ class WeightPair:
         if own.step is not None and theirs.step is not None:
             if self.match.off and np.ptp(gains) > 1e-3 and levels.other_scale(case):
                 if any(x is not None and case.is_nearest(x) for x in (own.values, case.source)):
-                    text = f"it folds {name} into the weights and rounds them anew, and training rounded first"
+                    text = f"it folds {name} into the weights, and rounds them anew"
                     return Cause("norm-folded", text)
             rescaled = np.abs(self.ratios - 1) > 4 * self.eps
             if not self.match.off and rescaled.mean() > 0.5 and np.ptp(self.ratios) > 16 * self.eps:

@@ -16,14 +16,15 @@ from qparity._deployed.grids import Levels, Rearranged
 from qparity._deployed.tracer import Tracer, normalizing
 
 _KINDS = {
-    Kind.MOVE: "Concat Slice Split Gather GatherElements GatherND Pad Tile Expand MaxPool NhwcMaxPool "
-    "GlobalMaxPool ReduceMax ReduceMin DepthToSpace SpaceToDepth Trilu",
+    Kind.MOVE: "Concat Slice Split Gather GatherElements GatherND Pad Tile Expand MaxPool "
+    "NhwcMaxPool GlobalMaxPool ReduceMax ReduceMin DepthToSpace SpaceToDepth Trilu",
     Kind.AVERAGE: "AveragePool GlobalAveragePool ReduceMean ReduceSum",
     Kind.ROUND: "Round",
     Kind.FLOOR: "Floor Ceil",
-    Kind.SELECT: "Abs Neg Sign Where Min Max Equal Less Greater LessOrEqual GreaterOrEqual And Or Not",
-    Kind.POINTWISE: "Sigmoid Tanh Erf Exp Log Sqrt Pow Reciprocal Gelu HardSigmoid HardSwish LeakyRelu "
-    "PRelu Elu Softplus Sin Cos",
+    Kind.SELECT: "Abs Neg Sign Where Min Max Equal Less Greater LessOrEqual GreaterOrEqual And Or "
+    "Not",
+    Kind.POINTWISE: "Sigmoid Tanh Erf Exp Log Sqrt Pow Reciprocal Gelu HardSigmoid HardSwish "
+    "LeakyRelu PRelu Elu Softplus Sin Cos",
     **{kind: kind.name.title() for kind in graph.ARITHMETIC},
 }
 _KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names.split()}
@@ -187,8 +188,8 @@ class Nodes:
             raw = [self.raw(name) for name in node.inputs if name]
             self.finish(node, self._in_floats(node, raw, shape))
         elif op.kind == Kind.CLAMP:
-            raw = self.raw(node.input(0))
-            clamped = self.tracer.stage(Op(node.type, Kind.CLAMP, [raw], limits=op.limits), shape)
+            op.inputs = [self.raw(node.input(0))]
+            clamped = self.tracer.stage(op, shape)
             self.finish(
                 node,
                 Op(node.type, Kind.AFFINE, [clamped], affine=Affine(scale, -zero * scale)),

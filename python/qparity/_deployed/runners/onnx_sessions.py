@@ -179,7 +179,7 @@ class OnnxRunner(Runner):
             try:
                 self._last = batch, self._named(self._session.run(None, feeds))
             except Exception as error:
-                advice = "give batches like the one that it was exported with, or export it with dynamic shapes"
+                advice = "give batches like its example, or export it with dynamic shapes"
                 raise Refusal(
                     f"{self._file} does not run on this batch ({str(error).strip()}); {advice}"
                 ) from error
@@ -236,9 +236,7 @@ class OnnxRunner(Runner):
                     self._watched = None
                     results = self._results(batch)
                 if results is None or self._watched is None:
-                    tracer.refuse(
-                        "gives other outputs than any session that could be built from its model and options"
-                    )
+                    tracer.refuse("gives other outputs than a session that is built like it")
                 else:
                     tracer.trace.outputs = self._named(
                         [*self._watched[0].trace(tracer, feeds, results).values()]
@@ -276,7 +274,7 @@ class OnnxRunner(Runner):
             setting,
         )
 
-    def without_saturation(self) -> tuple[str, Runner | None]:
+    def without_saturation(self) -> tuple[str, Runner] | None:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
@@ -288,6 +286,6 @@ class OnnxRunner(Runner):
             )
         except onnxruntime.capi.onnxruntime_pybind11_state.Fail:
             # It refuses the setting where two nodes share a zero point.
-            return "", None
+            return None
         said = f'options.add_session_config_entry("{_EXACT_SUMS}", "1")'
         return said, OnnxRunner(session, self.name, self._source)

@@ -13,11 +13,13 @@ from qparity._deployed import graph
 from qparity._deployed.graph import Affine, Again, Kind, Op, Product, Value
 from qparity._deployed.grids import Levels, along
 from qparity._deployed.tracer import Tracer, dequantizing, normalizing
+from qparity._paddle import tensors
 from qparity._paddle.ops import PREFIX, flattened
 
 _KINDS = {
-    Kind.MOVE: r"concat stack split\w* slice strided_slice gather\w* index_select embedding tile expand "
-    r"flip roll pad(3d)? max min nearest_interp max_pool\dd_with_index pixel_shuffle tri[lu] set_value\w*",
+    Kind.MOVE: r"concat stack split\w* slice strided_slice gather\w* index_select embedding tile "
+    r"expand flip roll pad(3d)? max min nearest_interp max_pool\dd_with_index pixel_shuffle "
+    r"tri[lu] set_value\w*",
     Kind.AVERAGE: "sum mean (bi|tri)?linear_interp",
     Kind.ROUND: "round",
     Kind.FLOOR: "floor ceil trunc",
@@ -28,7 +30,16 @@ _KINDS = {
 _PATTERNS = {kind: re.compile(names.replace(" ", "|")) for kind, names in _KINDS.items()}
 _ARITHMETIC = {"add": Kind.ADD, "subtract": Kind.SUB, "multiply": Kind.MUL, "divide": Kind.DIV}
 _RESHAPES = ("reshape", "flatten", "squeeze", "unsqueeze")
+LINEAR = ("quantize_linear", "dequantize_linear")
 _TIES_TO_EVEN = 0
+
+
+def new_value(tensor: Any, constant: bool = False) -> Value:
+    value = Value(
+        tuple(tensor.shape), tensors.dtype_of(tensor.dtype).eps, lambda: tensors.to_array(tensor)
+    )
+    value.constant, value.bound = constant, 0.0 if constant else None
+    return value
 
 
 def _number(given: Any) -> float | None:
@@ -93,7 +104,7 @@ def describe(
             )
     if short.startswith("fake_") and "dequantize" in short and "_quantize_" in short:
         return _fake_quantizer(tracer, name, args, results)
-    if short in ("quantize_linear", "dequantize_linear"):
+    if short in LINEAR:
         return _linear(name, x, args)
     kind = next((each for each, names in _PATTERNS.items() if names.fullmatch(short)), Kind.OTHER)
     if short.startswith("pool"):

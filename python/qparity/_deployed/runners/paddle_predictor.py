@@ -1,4 +1,4 @@
-"""A predictor of Paddle Inference. Hooks on a clone of it show each op that its passes have left."""
+"""A predictor of Paddle Inference. Hooks on a clone show each op that its passes have left."""
 
 from __future__ import annotations
 

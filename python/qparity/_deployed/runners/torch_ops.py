@@ -29,8 +29,8 @@ _KINDS = {
     Kind.AVERAGE: r"sum mean _?(adaptive_)?avg_pool\dd upsample_(bi|tri)?linear\dd",
     Kind.ROUND: "round",
     Kind.FLOOR: "floor ceil trunc",
-    Kind.SELECT: "abs sign sgn where masked_fill maximum minimum clamp clamp_m(in|ax) eq ne [lg][te] "
-    r"logical_\w+ bitwise_\w+ isnan isinf threshold",
+    Kind.SELECT: "abs sign sgn where masked_fill maximum minimum clamp clamp_m(in|ax) eq ne "
+    r"[lg][te] logical_\w+ bitwise_\w+ isnan isinf threshold",
     Kind.POINTWISE: "hardswish hardsigmoid _prelu_kernel log_sigmoid_forward floor_divide",
 }
 _PATTERNS = {kind: re.compile(names.replace(" ", "|")) for kind, names in _KINDS.items()}
@@ -66,7 +66,7 @@ class Call:
 
     def numbers(self, name: str) -> Array:
         """Of a small argument, as a copy."""
-        given = self.named.get(name)
+        given: Any = self.named.get(name)
         if torch.is_tensor(given):
             return np.array(given.detach().cpu().double().numpy())
         return np.asarray(0 if given is None else given, np.float64)
@@ -164,7 +164,8 @@ def _cast_rounds(x: Value, result: Any) -> bool:
 
 
 def _arithmetic(call: Call, x: Value) -> Op | None:
-    short, other = call.short, call.named.get("other")
+    short = call.short
+    other: Any = call.named.get("other")
     if call.named.get("alpha", 1) != 1 or call.named.get("rounding_mode"):
         return None
     if short in _ARITHMETIC and (a := call.value("self")) and (b := call.value("other")):
