@@ -11,6 +11,7 @@ import numpy as np
 from qparity._arrays import FLOAT32_EPSILON, Array, largest
 from qparity._deployed.graph import Kind, Op, Value, ancestors
 from qparity._deployed.grids import along
+from qparity._deployed.pool import finite, sample, usual_size
 
 Bound: TypeAlias = "Array | float"
 # How much larger than the worst case the trial errors are, for an op that has no rule.
@@ -247,7 +248,7 @@ def _cancellation(op: Op, y: Value) -> Bound:
 
 
 def _measured(op: Op, errors: list[Bound]) -> list[Bound]:
-    """By the op's answer to random errors, taken as the largest along the last axis."""
+    """By the op's relative answer to random errors, at its largest along the last axis."""
     if _has_uncertain_indices(op, errors):
         return [math.inf] * len(op.outputs)
     generator = np.random.default_rng(0)
@@ -263,10 +264,14 @@ def _measured(op: Op, errors: list[Bound]) -> list[Bound]:
         for at, (new, y) in enumerate(zip(op.apply(arrays), op.outputs, strict=False)):
             gap = _distance(new, y.array)
             if y.eps and y.shape and y.size:
-                size = np.abs(y.array).max(-1, keepdims=True, initial=0, where=np.isfinite(y.array))
-                gap = np.maximum(gap.max(-1, keepdims=True), gap.mean())
-                rounding = (16 + _cancellation(op, y)) * min(y.eps, FLOAT32_EPSILON)
-                gap += np.maximum(rounding, 2 * y.eps) * size
+                size = np.abs(finite(y.array))
+                size += np.minimum(size.mean(-1, keepdims=True), usual_size(sample(size, y.shape)))
+                ratios = np.nan_to_num(gap / size, nan=0.0, posinf=0.0)
+                ratio = np.maximum(ratios.max(-1, keepdims=True), ratios.mean())
+                ratio += np.maximum(
+                    (16 + _cancellation(op, y)) * min(y.eps, FLOAT32_EPSILON), y.eps
+                )
+                gap = np.maximum(gap, 2 * ratio * size)
             bounds[at] = np.maximum(bounds[at], gap if y.eps else np.where(gap > 0, np.inf, 0))
     return bounds
 

@@ -74,6 +74,7 @@ class _Check:
         self._findings = Findings(options.rules, trained, deployed, options.keep_going)
         self.verdict = self._findings.verdict
         self._weights = Weights()
+        self._lone_products = 0
         self.coverage = Coverage()
 
     def run(self, batches: Iterable[Any]) -> None:
@@ -109,12 +110,13 @@ class _Check:
             verdict.steps += 1
             return False
         meeting = meet(trained, theirs, batch, self._weights, whole)
-        if not whole and not meeting.is_clean():
+        if not whole and not meeting.is_clean(self._lone_products):
             whole, theirs = True, self._deployed.trace(batch, None, True)
             meeting = meet(trained, theirs, batch, self._weights, True)
-        if meeting.own.unfit:
-            verdict.reason = f"the {trained.name} {meeting.own.unfit}"
-            return False
+        for runner, trace in ((trained, meeting.own), (self._deployed, theirs)):
+            if trace.unfit:
+                verdict.reason = f"the {runner.name} {trace.unfit}"
+                return False
         try:
             with np.errstate(all="ignore"):
                 self._judge(meeting, batch, whole)
@@ -132,12 +134,14 @@ class _Check:
         with np.errstate(all="ignore"):
             self.coverage.add_outputs([(own[a], real[b]) for a, b in names])
             if not meeting.stands_for(real):
-                self._findings.cannot_see(meeting.theirs)
+                self._findings.cannot_see()
 
     def _judge(self, meeting: Meeting, batch: Batch, whole: bool) -> None:
         differences: list[Difference] = []
         weights: list[WeightPair] = []
         if whole:
+            self._lone_products = meeting.places.lone_products()
+            self.coverage.note_unread(self._trained.unread())
             review = Review(meeting, self._trained.moved_state())
             differences = review.differences()
             # Floats that differ may be a sound merge, and are judged by what they give.
@@ -152,4 +156,6 @@ class _Check:
         settings = self._findings.judge(meeting, differences, rows, batch)
         found = self._findings.all[known:]
         everything = bool(found) or self._options.everything
-        self._keeper.keep(step, lambda: settings + rows.stored(not step, everything), found)
+        self._keeper.keep(
+            step, lambda: settings + rows.stored(not step, everything, bool(found)), found
+        )

@@ -27,6 +27,7 @@ class Coverage:
         self._has_weights = False
         self._weights = self._quantizers = 0
         self._unpaired: dict[str, None] = {}
+        self._unread: list[str] = []
         self._requantized: dict[str, None] = {}
         self._worst = 0.0, ""
         self._has_numbers, self._has_only_nan = False, False
@@ -77,6 +78,9 @@ class Coverage:
         if pair.requantized:
             self._requantized[last.layer] = None
 
+    def note_unread(self, layers: set[str]) -> None:
+        self._unread = sorted(layers)
+
     def add_outputs(self, outputs: list[tuple[Array, Array]]) -> None:
         self._table.add_outputs(outputs)
         self._has_numbers |= any(own.size for own, _ in outputs)
@@ -116,6 +120,8 @@ class Coverage:
             lines.append(
                 ("gaps", f"{said}; no batch reached that level, and one that does diverges")
             )
+        if self._unread:
+            lines.append(("gaps", f"not tested: {some(self._unread)} (never called)"))
         if self._unpaired:
             said = f"the weights of {some([*self._unpaired])} were not found in the deployed model"
             lines.append(("gaps", f"{said}, and were judged by what they gave"))

@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Sequence
 
 from qparity._batch import Batch
-from qparity._deployed.causes.kernels import SATURATION
 from qparity._deployed.meeting import meet
 from qparity._deployed.review import Difference, Review
 from qparity._deployed.runner import Passes, Runner
@@ -38,8 +37,10 @@ class Search:
             return Culprit(found)
         names = self._fewest(passes)
         mend = passes.setting(names)
-        if found.cause == SATURATION and (exact := self._deployed.without_saturation()):
-            mend += "" if self._shows(exact[1]) else f", or with {exact[0]}"
+        milder = next(
+            (said for said, each in self._deployed.settings() if not self._shows(each)), ""
+        )
+        mend += milder and f", or with {milder}"
         return Culprit(found, ", ".join(names) or "graph optimization", mend)
 
     def _in_its_place(self, runner: Runner) -> Difference | None:

@@ -9,9 +9,9 @@ from qparity._batch import Batch
 from qparity._calls.difference import SIDES
 from qparity._deployed import layers, pairs
 from qparity._deployed.culprit import Search
-from qparity._deployed.graph import Trace
 from qparity._deployed.meeting import Meeting
 from qparity._deployed.pairs import Pair
+from qparity._deployed.places import unpaired_quantizer
 from qparity._deployed.review import Difference
 from qparity._deployed.rows import Rows
 from qparity._deployed.runner import Runner
@@ -138,17 +138,24 @@ class Findings:
                 self._add_detail(name, f"only {theirs} has this output")
 
     def _doubt_loose_bounds(self, meeting: Meeting) -> None:
-        for pair in (*meeting.follower.pairs, *meeting.outputs.values()):
-            if self.doubt or not pair.passed or pairs.is_telling(pair.own, pair.error):
-                continue
-            ops = meeting.follower.stretch(pair.own)
-            layer = layers.main_op([op for op in ops if op.weight] or ops).layer
-            entry = Entry(f"{layer}/output", layer, Phase.FORWARD)
-            if not self._is_accepted(entry, _native.Finding("it could not be paired")):
-                why = meeting.theirs.unfit or "shows no value that is equal to that layer's"
-                hidden = f"an error of {pairs.TELLING_ERROR:.0%} could hide behind it"
-                said = f"the {self._deployed.name} {why}"
-                self.doubt = f"{layer} could not be paired, and {hidden}: {said}"
+        follower, name = meeting.follower, self._deployed.name
+        for pair in (*follower.pairs, *meeting.outputs.values()):
+            if pair.passed and not pairs.is_telling(pair.own, pair.error):
+                ops = follower.stretch(pair.own)
+                layer = layers.main_op([op for op in ops if op.weight] or ops).layer
+                hidden = f"an error of {pairs.telling_error(pair.own):.0%} could hide behind it"
+                said = f"the {name} shows no value that is equal to that layer's"
+                self._doubt(layer, f"{layer} could not be paired, and {hidden}: {said}")
+        if (op := unpaired_quantizer(meeting.theirs, follower.explained)) is not None:
+            said = f"gives values that the {self._trained.name} has nowhere"
+            self._doubt(
+                op.layer or ROOT, f"the {name}'s {op.name} {said}, so it could not be paired"
+            )
 
-    def cannot_see(self, trace: Trace) -> None:
-        self.doubt = self.doubt or f"the {self._deployed.name} {trace.unfit or _UNWATCHABLE}"
+    def _doubt(self, layer: str, why: str) -> None:
+        entry = Entry(f"{layer}/output", layer, Phase.FORWARD)
+        if not (self.doubt or self.all or self._is_accepted(entry, _native.Finding(why))):
+            self.doubt = why
+
+    def cannot_see(self) -> None:
+        self.doubt = self.doubt or f"the {self._deployed.name} {_UNWATCHABLE}"

@@ -38,9 +38,15 @@ def place(trace: Trace) -> None:
         maker = next((each.op for each in op.inputs if not each.constant), None)
         unplaced = not op.layer
         while unplaced and maker is not None:
-            op.layer = maker.layer or op.layer
+            # What has been quantized already, or belongs to no layer, is quantized for its reader.
+            again = op.kind == Kind.QUANTIZE and (
+                maker.kind == Kind.QUANTIZE or maker.layer == ROOT
+            )
+            op.layer = "" if again else maker.layer or op.layer
             data = [each for each in maker.inputs if not each.constant]
-            unplaced = op.kind != Kind.VIEW and maker.kind in _FOLLOWING and len(data) == 1
+            unplaced = (
+                not again and op.kind != Kind.VIEW and maker.kind in _FOLLOWING and len(data) == 1
+            )
             maker = data[0].op if data else None
     for op in reversed(trace.ops):
         op.layer = op.layer or ROOT

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 
 import numpy as np
@@ -10,10 +11,11 @@ import numpy as np
 from qparity._arrays import Array, same, shaped_like
 from qparity._batch import Batch
 from qparity._deployed import layers, pairs
-from qparity._deployed.counterparts import Counterparts, unexplained_quantizers
+from qparity._deployed.counterparts import Counterparts
 from qparity._deployed.follower import Follower
 from qparity._deployed.graph import Trace, Value
 from qparity._deployed.pairs import Pair
+from qparity._deployed.places import Places
 from qparity._deployed.pool import Pool, Reading
 from qparity._deployed.runner import Runner
 from qparity._deployed.weights import Weights
@@ -50,14 +52,19 @@ class Meeting:
     outputs: dict[str, Pair]
     names: dict[str, str]
 
-    def is_clean(self) -> bool:
-        """Whether nothing is left to look into."""
+    @functools.cached_property
+    def places(self) -> Places:
+        return Places(self.own, self.theirs, self.follower)
+
+    def is_clean(self, lone_products: int) -> bool:
+        """Whether nothing is left to look into. So many products had no equal in a sound batch."""
         follower, outputs = self.follower, self.outputs.values()
         return (
             not (follower.weights.stale or self.own.unfit)
             and len(outputs) == len(self.own.outputs) == len(self.theirs.outputs)
             and all(each.passed and pairs.is_telling(each.own, each.error) for each in outputs)
-            and not unexplained_quantizers(self.theirs, follower.explained)
+            and not self.places.all()
+            and self.places.lone_products() <= lone_products
         )
 
     def stands_for(self, real: dict[str, Array]) -> bool:

@@ -9,10 +9,10 @@ import numpy as np
 from qparity._arrays import FLOAT32_EPSILON, Array
 from qparity._deployed.bounds import Bound, bound_of, is_zero
 from qparity._deployed.graph import Value
-from qparity._deployed.pool import Reading, finite, sample
+from qparity._deployed.pool import Reading, finite, sample, usual_size
 
 # A comparison counts if it would show this relative error in this share of the elements.
-TELLING_ERROR, _TELLING_SHARE = 0.01, 0.4
+_TELLING_ERROR, _TELLING_SHARE = 0.01, 0.4
 # Ties count as rounded by another rule if there are so many, and they move this share of a tensor.
 _FEWEST_TIES, _SHARE_OF_TIES = 32, 0.01
 
@@ -62,17 +62,22 @@ def smallest_error(value: Value, bound: Bound) -> float:
     """The relative error that would show in a fair share of its elements. A rounded bias, which
     is known to be all that it hides, does not count."""
     own, errors = finite(sample(value.array, value.shape, 256)), sample(bound, value.shape, 256)
-    errors = np.sort(
-        np.nan_to_num(errors[(own != 0) | (errors > np.abs(own).max() * 1e-5)], nan=np.inf)
-    )
+    # Neither a mask's huge numbers nor a ReLU's zeros say how tight the rest is.
+    usual = np.abs(own) <= 1024 * usual_size(own)
+    own, errors = own[usual], np.nan_to_num(errors[usual], nan=np.inf)
+    errors = np.sort(errors[(own != 0) | (errors > np.abs(own).max() * 1e-5)])
     if not errors.size:
         return 0.0
     error = max(errors[int(_TELLING_SHARE * len(errors))] - 2 * value.slack, 0.0)
     return float(error and error / np.sqrt(own @ own / len(own)))
 
 
+def telling_error(value: Value) -> float:
+    return max(_TELLING_ERROR, 6 * value.eps)
+
+
 def is_telling(value: Value, error: float) -> bool:
-    return error <= max(TELLING_ERROR, 16 * value.eps)
+    return error <= telling_error(value)
 
 
 def lopsided(position: Array, levels: Array, off: int) -> str:

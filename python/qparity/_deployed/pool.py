@@ -30,30 +30,36 @@ def finite(array: Array) -> Array:
     return array if np.isfinite(array).all() else np.nan_to_num(array, posinf=0, neginf=0)
 
 
+def usual_size(values: Array) -> float:
+    """A magnitude that few of them exceed, unless they are a mask's huge numbers."""
+    sizes = np.sort(np.abs(values[values != 0]))
+    return 256 * float(sizes[len(sizes) // 50]) if sizes.size else 0.0
+
+
 class Reading(NamedTuple):
-    """A value as it is, or with its channels moved from the last axis to the second."""
+    """A value as it is, or with its axes in another order."""
 
     value: Value
-    turned: bool = False
+    order: tuple[int, ...] | None = None
 
     def of(self, array: Array, shape: tuple[int, ...]) -> Array:
         """Something that broadcasts to the value, as the trained side has it."""
+        own = self.value.shape
         if array.size == 1 and self.value.size != 1:
             return array.reshape(())
-        whole = (
-            array if array.shape == self.value.shape else np.broadcast_to(array, self.value.shape)
-        )
-        return (np.moveaxis(whole, -1, 1) if self.turned else whole).reshape(shape)
+        whole = array if array.shape == own else np.broadcast_to(array, own)
+        return (whole.transpose(self.order) if self.order else whole).reshape(shape)
 
     def sample(self, count: int = _SAMPLES) -> Array:
-        array = np.moveaxis(self.value.array, -1, 1) if self.turned else self.value.array
+        array = self.value.array.transpose(self.order) if self.order else self.value.array
         return finite(sample(array, array.shape, count))
 
 
-def readings_of(value: Value) -> list[Reading]:
-    shape = value.shape
-    turns = len(shape) > 2 and 1 < shape[-1] < value.size // shape[0]
-    return [Reading(value, turned) for turned in (False, True)[: 1 + turns]]
+def _readings_of(value: Value) -> list[Reading]:
+    """Runtimes like to keep their channels last."""
+    last = len(value.shape) - 1
+    turns = last > 1 and 1 < value.shape[-1] < value.size // value.shape[0]
+    return [Reading(value), Reading(value, (0, last, *range(1, last)))][: 1 + turns]
 
 
 class Pool:
@@ -61,7 +67,7 @@ class Pool:
         self._readings: dict[int, list[Reading]] = {}
         for value in values:
             if value.eps and value.size and value.load is not None:
-                self._readings.setdefault(value.size, []).extend(readings_of(value))
+                self._readings.setdefault(value.size, []).extend(_readings_of(value))
         self._samples: dict[int, Array] = {}
 
     def near(self, own: Array, size: int) -> list[tuple[Reading, Array]]:

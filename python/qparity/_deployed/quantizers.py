@@ -150,6 +150,26 @@ def reach(value: Value, depth: int = 0) -> Range | None:
     return inner if alone else None
 
 
+def unit_of(levels: Value) -> float | None:
+    """What one of them stands for, if they are a quantizer's and have not been scaled back."""
+    grid = levels.grid
+    if grid is None or grid.origin is None or not grid.static or (grid.step() != 1).any():
+        return None
+    if grid.levels is not None:
+        return grid.levels.scale.item() if grid.levels.raw and grid.levels.scale.size == 1 else None
+    op = grid.origin.base.op
+    while op is not None and op.kind == Kind.CLAMP:
+        op = op.inputs[0].base.op
+    if (
+        op is None
+        or sum(not each.constant for each in op.inputs) > 1
+        or not (mapping := mapping_of(op))
+    ):
+        return None
+    gain = mapping[1]()[0]
+    return 1 / gain.item() if gain.size == 1 and gain.item() not in (0, 1) else None
+
+
 def within_reach(ends: Array, grid: Grid, depth: int = 0) -> Array | None:
     """A quantizer's ends, as far as any input can take it."""
     if grid.origin is None or (inner := reach(grid.origin, depth)) is None:

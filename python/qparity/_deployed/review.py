@@ -14,12 +14,13 @@ from qparity._deployed import layers, quantizers
 from qparity._deployed.bounds import bound_of
 from qparity._deployed.causes import kernels, levels
 from qparity._deployed.causes.levels import Case, Cause, Quantized
-from qparity._deployed.causes.stretches import Stretch
+from qparity._deployed.causes.stretches import Stretch, other_bias
 from qparity._deployed.causes.weights import WeightPair
-from qparity._deployed.counterparts import accounted_for
 from qparity._deployed.graph import Op, Value, ancestors
+from qparity._deployed.grids import Levels
 from qparity._deployed.meeting import Meeting
 from qparity._deployed.pairs import Pair
+from qparity._deployed.places import accounted_for
 from qparity._deployed.pool import Reading
 from qparity._errors import first_line
 from qparity._keys import ROOT, is_within, layer_of
@@ -96,9 +97,15 @@ class Review:
             for each in self._of_quantizers()
             if each.op and each.op.outputs[0] not in differing
         )
+        known = {each.op for each in found}
+        found += (each for each in self._of_biases() if each.op not in known)
         for each in found:
             self._blame_an_observer(each)
-        return sorted(found, key=lambda each: each.order)
+        # Within a layer, what has a cause says most.
+        starts: dict[str, int] = {}
+        for each in sorted(found, key=lambda each: each.order):
+            starts.setdefault(each.layer, each.order)
+        return sorted(found, key=lambda each: (starts[each.layer], not each.cause, each.order))
 
     def _of_weights(self, pair: WeightPair, cause: Cause | None = None) -> Difference:
         own, theirs = pair.match.own, pair.match.theirs
@@ -140,13 +147,14 @@ class Review:
             theirs = theirs if theirs in their_ops else pair.theirs.base.op
             yield Difference(pair, own or pair.own.op, theirs, cause, wrong_kernel=bool(wrong))
             return
-        guess = None if saturates else Stretch(pair, ops, self._readers[0], weights).guess()
-        if guess is not None and guess.weights is not None:
-            yield self._of_weights(guess.weights, guess.cause)
-        elif guess is not None:
+        guesses = [] if saturates else Stretch(pair, ops, self._readers[0], weights).guesses()
+        for guess in guesses:
             theirs = weights[guess.op].match.theirs.op if guess.op in weights else their_op
-            yield Difference(pair, guess.op, theirs, guess.cause)
-        else:
+            if guess.weights is not None:
+                yield self._of_weights(guess.weights, guess.cause)
+            else:
+                yield Difference(pair, guess.op, theirs, guess.cause)
+        if not guesses:
             # They are not all that differs.
             for each in (weights[o] for o in ops if o in weights and weights[o].gap.beyond):
                 if (found := self._of_weights(each)).cause:
@@ -162,7 +170,15 @@ class Review:
             error = grid.carried(np.asarray(bound_of(grid.origin)), is_error=True)
             source = np.broadcast_to(source, pair.own.shape)
         eps = max(pair.own.eps, FLOAT32_EPSILON)
-        return Case(own, _quantized(pair.theirs, pair.other, pair), source, error, eps, False)
+        return Case(
+            own,
+            _quantized(pair.theirs, pair.other, pair),
+            source,
+            error,
+            eps,
+            False,
+            not grid or grid.static,
+        )
 
     def _of_one_quantizer(self, pair: Pair) -> Cause | None:
         if pair.ties:
@@ -187,16 +203,30 @@ class Review:
             return Cause("operand-scaled", f"its values are {float(factor):.5g} times training's")
         return None
 
+    def _of_biases(self) -> Iterator[Difference]:
+        """A ReLU may hide a channel on every batch."""
+        for pair in self.weights:
+            if pair.match.alike and (shifts := pair.other_bias()) is not None:
+                ops = pair.match.own.op, pair.match.theirs.op
+                yield Difference(pair, *ops, other_bias(*shifts, pair.norm), ("bias", *shifts))
+
     def _of_quantizers(self) -> Iterator[Difference]:
         """Those that gave the same on this batch, but would not on another."""
-        for pair in self._follower.pairs:
-            own = pair.own
-            if not pair.passed or not _is_comparable(own):
-                continue
-            for reading in self._follower.partners[own]:
-                if _is_comparable(reading.value) and (found := self._of_settings(pair, reading)):
-                    yield found
-                    break
+        equals: dict[Reading, list[Pair]] = {}
+        for pair in (
+            each for each in self._follower.pairs if each.passed and _is_comparable(each.own)
+        ):
+            for reading in self._follower.partners[pair.own]:
+                if _is_comparable(reading.value):
+                    equals.setdefault(reading, []).append(pair)
+        feeding = self._follower.weights.inputs()
+        for reading, pairs in equals.items():
+            # Several layers may quantize one tensor alike.
+            rounding = reading.value.grid and reading.value.grid.rounding
+            own = [p for p in pairs if p.own.grid and (p.own.grid.rounding, rounding) in feeding]
+            found = [self._of_settings(each, reading) for each in own or pairs]
+            if all(found):
+                yield from filter(None, found[:1])
 
     def _of_settings(self, pair: Pair, reading: Reading) -> Difference | None:
         pair = dataclasses.replace(pair, reading=reading)
@@ -205,7 +235,7 @@ class Review:
         assert own.step is not None and theirs.step is not None
         ops = pair.own.grid.rounding, reading.value.grid.rounding
         case = Case(own, theirs, None, 0.0, max(pair.own.eps, FLOAT32_EPSILON), False)
-        if (np.abs(own.step - theirs.step) > 4 * case.eps * own.step).any():
+        if levels.scales_differ(own.step, theirs.step, case.eps).any():
             # Levels of a coarser grid lie on a finer one too.
             if quantizers.keeps_its_inputs_grid(pair.own) or len(self._grids_of(pair.own)) > 1:
                 return None
@@ -216,6 +246,8 @@ class Review:
         if cause is None or not np.isfinite(theirs.high - theirs.low).all():
             return None
         ends = [np.stack(np.broadcast_arrays(each.low, each.high)) for each in (own, theirs)]
+        if moved := _moved_zero(pair.own.grid.levels, reading.value.grid.levels):
+            cause = Cause("zero-point", f"its zero point is {moved:+g} from training's")
         if cause.id != "zero-point":
             mine, shared = (quantizers.within_reach(each, pair.own.grid) for each in ends)
             if mine is None or shared is None:
@@ -254,6 +286,14 @@ class Review:
                 if np.allclose(scales, steps, rtol=1e-6, atol=0):
                     text = f"it observes in eval mode, which moves {key}; switch its observers off"
                     found.cause, found.trained_sides = Cause("observer-updated-in-eval", text), True
+
+
+def _moved_zero(own: Levels | None, theirs: Levels | None) -> float:
+    """Between two quantizers with as many levels, whatever clamps them afterwards."""
+    if own is None or theirs is None or own.highest - own.lowest != theirs.highest - theirs.lowest:
+        return 0.0
+    moves = np.ravel(theirs.zero - theirs.lowest) - np.ravel(own.zero - own.lowest)
+    return float(moves[np.abs(moves).argmax()])
 
 
 def _is_comparable(value: Value) -> bool:

@@ -71,14 +71,16 @@ class Rows:
             Entry(self._keys.new(found.layer, name), found.layer, Phase.START), own, theirs, 0.0
         )
 
-    def stored(self, first: bool, everything: bool) -> list[Row]:
+    def stored(self, first: bool, everything: bool, diverges: bool) -> list[Row]:
         """A batch that agrees keeps its outputs and scales, and the first one the weights."""
-        kept = (
-            each
-            for each in self.tensors
-            if everything or each in self._outputs or (first and isinstance(each, WeightPair))
-        )
-        return [*map(self.of, kept), *self._scales()]
+        rows = []
+        for each in self.tensors:
+            if everything or each in self._outputs or (first and isinstance(each, WeightPair)):
+                rows.append(self.of(each))
+                # A rule has let it through, perhaps under the name of what it came from.
+                if each.gap.beyond and not diverges:
+                    rows[-1].bound = np.asarray(np.finfo(np.float32).max)
+        return rows + self._scales()
 
     def _scales(self) -> list[Row]:
         """They have been compared with their tensors, so they differ by what they may."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from qparity._arrays import Array
@@ -57,9 +57,13 @@ class Runner(abc.ABC):
         """By key, the former content of the buffers that the last trace changed."""
         return {}
 
+    def unread(self) -> set[str]:
+        """The layers whose weights no whole trace has read."""
+        return set()
+
     def passes(self, trained: Runner, batch: Batch) -> Passes | None:
         return None
 
-    def without_saturation(self) -> tuple[str, Runner] | None:
-        """Words for a setting under which int8 sums are exact, and the model under it."""
-        return None
+    def settings(self) -> Iterator[tuple[str, Runner]]:
+        """Words for each setting that makes some kernels exact, and the model under it."""
+        return iter(())

@@ -35,6 +35,8 @@ class Tracer:
         """Only with `whole` does the trace say how its constants were made."""
         self.trace = Trace()
         self.listener, self.whole = listener, whole
+        # The memory of each constant that it has read, as its Side gives that.
+        self.read: set[int] = set()
         # Of the ops that are added next.
         self.module = self.layer = ""
         self.line: Line | None = None
@@ -59,6 +61,8 @@ class Tracer:
 
     def add(self, op: Op, *outputs: Value) -> Value:
         """Gives the first."""
+        if self.listener is None and op.weight is not None:
+            self._read_in_real_units(op)
         op.outputs, op.module, op.layer, op.line = list(outputs), self.module, self.layer, self.line
         constant = op.kind != Kind.INPUT and all(each.constant for each in op.inputs)
         for value in outputs:
@@ -79,6 +83,21 @@ class Tracer:
         if op.product and op.weight and not (self.listener or self.whole):
             op.inputs[1] = Value(op.weight.shape, op.weight.eps, None, constant=True, bound=0.0)
         return outputs[0]
+
+    def _read_in_real_units(self, op: Op) -> None:
+        """A home-made kernel multiplies levels, and scales the sums. It is put as the same product
+        of the values that the levels stand for, which are those that the trained side has."""
+        x, weight = op.inputs[:2]
+        if (unit := quantizers.unit_of(x)) is None or op.product is None or len(op.inputs) > 2:
+            return
+        scaling = Op(op.name, Kind.AFFINE, [x], affine=Affine(np.asarray(unit), np.zeros(())))
+        op.inputs[0] = self.stage(scaling, x.shape)
+        self.show(op.inputs[0])
+        op.inputs[1] = self.stage(
+            Op("", Kind.AFFINE, [weight], affine=Affine(np.asarray(1 / unit), np.zeros(()))),
+            weight.shape,
+        )
+        op.product.in_integers, op.again = True, None
 
     def show(self, value: Value) -> None:
         value.hidden, value.number = False, len(self.trace.results)

@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from qparity._arrays import FLOAT32_EPSILON, Array, same
-from qparity._deployed.graph import Op, Trace, Value
+from qparity._deployed.graph import Kind, Op, Trace, Value
 from qparity._deployed.pairs import lopsided
 from qparity._deployed.pool import finite, sample
 from qparity._deployed.quantizers import mapping_of
 
 # Of rows, as the mean cosine between them.
-_ALIKE = 0.7
+_ALIKE, _HALF_ALIKE = 0.7, 0.5
 # Smaller tensors may look alike by chance.
 _DISTINCTIVE = 64
 
@@ -32,6 +32,12 @@ class Weight(NamedTuple):
         return self.op.weight is self.value
 
     @property
+    def is_table(self) -> bool:
+        """As an embedding's, of which a batch shows only some rows."""
+        looked_up = self.op.kind == Kind.MOVE and self.op.inputs[0] is self.value
+        return looked_up and len(self.value.shape) == 2 and self.value.eps > 0
+
+    @property
     def quantized(self) -> bool:
         return self.value.grid is not None and self.value.grid.is_scaled
 
@@ -39,7 +45,9 @@ class Weight(NamedTuple):
         """Of itself, or of what broadcasts to it: a row for each output channel."""
         whole = self.value.array if array is None else np.broadcast_to(array, self.value.shape)
         product = self.op.product if self.in_product else None
-        return whole.reshape(1, -1) if product is None else product.matrix(whole)
+        if product is not None:
+            return product.matrix(whole)
+        return whole if self.is_table else whole.reshape(1, -1)
 
     def steps(self) -> Array:
         assert self.value.grid is not None
@@ -57,7 +65,11 @@ class Weight(NamedTuple):
 def weights_of(op: Op) -> Iterator[Weight]:
     for value in op.inputs:
         weight = Weight(op, value)
-        if value.constant and value.load and (weight.in_product or weight.quantized):
+        if (
+            value.constant
+            and value.load
+            and (weight.in_product or weight.quantized or weight.is_table)
+        ):
             yield weight
 
 
@@ -105,6 +117,7 @@ class Weights:
 
     def __init__(self) -> None:
         self._known: dict[tuple[object, ...], _Known] = {}
+        self._ops: set[tuple[str, str]] = set()
         self.begin(None)
 
     def begin(self, theirs: Trace | None) -> None:
@@ -121,6 +134,16 @@ class Weights:
         for weight in (each for op in (theirs.ops if theirs else ()) for each in weights_of(op)):
             assert self._theirs is not None
             self._theirs.setdefault(weight.value.size, []).append(weight)
+
+    def inputs(self) -> set[tuple[object, object]]:
+        """What paired weights are multiplied with: each side's value, and the op that rounds it."""
+        found: set[tuple[object, object]] = set()
+        for match in (each for each in self.matches if each.own.in_product):
+            own, theirs = (each.op.inputs[0] for each in (match.own, match.theirs))
+            found.add((own.base, theirs.base))
+            if own.grid is not None and theirs.grid is not None:
+                found.add((own.grid.rounding, theirs.grid.rounding))
+        return found
 
     def forget(self) -> None:
         self._known.clear()
@@ -145,6 +168,10 @@ class Weights:
         return array
 
     def match(self, op: Op, reads_the_same: Callable[[Op, Op], bool]) -> None:
+        if self._theirs is not None:
+            self._ops.add((op.module, op.name))
+        # A branch that no earlier batch took has settings that nothing has compared.
+        self.stale |= (op.module, op.name) not in self._ops and bool(op.name)
         # Without the other's trace no constant is known to be quantized.
         for own in (each for each in weights_of(op) if self._theirs is not None or each.in_product):
             key = self._key(own.value)
@@ -166,10 +193,11 @@ class Weights:
                 continue
             likeness = _likeness(signature, self._signatures[theirs][1])
             placed, large = reads_the_same(own.op, theirs.op), own.value.size >= _DISTINCTIVE
-            alike = likeness > _ALIKE - 0.2 * (placed and large) and (placed or large)
+            evident = (placed and large) or own.value.size >= 16 * _DISTINCTIVE
+            alike = likeness > (_HALF_ALIKE if evident else _ALIKE) and (placed or large)
             if alike or placed:
                 taken = any(each.theirs == theirs for each in self.matches)
-                ranked.append(((alike, round(likeness, 5), placed, not taken), theirs))
+                ranked.append(((alike, round(likeness, 5) * alike, placed, not taken), theirs))
         if not ranked:
             self.unmatched.append(own)
             return

@@ -42,6 +42,8 @@ class Case:
     eps: float
     # "its weights", for which arrays have a row for each output channel, or "these values".
     are_weights: bool
+    # False if the scales follow the batch, and so differ whenever the input does.
+    static: bool = True
 
     def __post_init__(self) -> None:
         self.what = "its weights" if self.are_weights else "these values"
@@ -64,8 +66,9 @@ class Case:
         return self.rounds(x, self.theirs if known else _as_far_as_seen(self.theirs), -0.5, 0.5)
 
 
-def _differ(a: Array, b: Array, eps: float) -> Array:
-    return np.asarray(np.abs(a - b) > 4 * eps * np.abs(a))
+def scales_differ(a: Array, b: Array, eps: float) -> Array:
+    """By more than a few roundings in float32, or than one to a half type."""
+    return np.asarray(np.abs(a - b) > min(4 * eps, 0.5 * eps + 8 * FLOAT32_EPSILON) * np.abs(a))
 
 
 def _number(array: Array) -> str:
@@ -105,7 +108,7 @@ def other_scale(case: Case) -> Cause | None:
     own, theirs = case.own, case.theirs
     assert own.step is not None and theirs.step is not None
     a, b = np.broadcast_arrays(own.step, theirs.step)
-    if not (differing := _differ(a, b, case.eps) & (a > 0)).any():
+    if not (differing := scales_differ(a, b, case.eps) & (a > 0)).any():
         return None
     (mine, group), (other, their_group) = (
         _granularity(each, case.are_weights) for each in (own, theirs)
@@ -116,7 +119,12 @@ def other_scale(case: Case) -> Cause | None:
     ratios = (b / a)[differing]
     if differing.all() and np.ptp(ratios) <= 1e-6 * ratios.max():
         counts = [np.rint((each.high - each.low) / each.step).max() + 1 for each in (own, theirs)]
-        if np.isfinite(counts).all() and abs(math.log2(counts[0] / counts[1])) > 0.5:
+        spans = counts[1] * ratios[0] / counts[0]
+        if (
+            np.isfinite(counts).all()
+            and abs(spans - 1) < 0.2
+            and abs(math.log2(counts[0] / counts[1])) > 0.5
+        ):
             return Cause(
                 "level-range", f"it has {counts[1]:.0f} levels, and training had {counts[0]:.0f}"
             )
@@ -174,21 +182,20 @@ def _is_on(values: Array, like: Quantized, eps: float) -> bool:
 def _shifted_zero(case: Case, step: Array) -> Cause | None:
     """The levels are right, and are read with another zero point."""
     moves = (case.theirs.values - case.own.values) / step
-    whole = np.rint(
-        np.median(moves, axis=1, keepdims=True) if case.are_weights else np.median(moves)
-    )
-    shifted = dataclasses.replace(
-        case.own, low=case.own.low + whole * step, high=case.own.high + whole * step
-    )
+    whole = np.rint(np.median(moves))
+    if case.are_weights:
+        group = _run_length(np.broadcast_to(step, moves.shape), 1)
+        groups = moves.reshape(len(moves), -1, group if group >= 4 else moves.shape[1])
+        whole = np.rint(np.median(groups, axis=2)).repeat(groups.shape[2], axis=1)
+    low, high = (end + whole * step for end in (case.own.low, case.own.high))
     x = case.own.values if case.source is None else case.source
+    shifted = dataclasses.replace(case.own, low=low, high=high)
     if not whole.any() or not case.rounds(x + whole * step, shifted, -0.5, 0.5):
         return None
-    rows = np.flatnonzero(whole)
-    where = f" in channel {rows[0]}" if case.are_weights and len(rows) < whole.size else ""
-    by = -np.ravel(whole)[rows[0]]
-    return Cause(
-        "zero-point", f"it reads {case.what} with a zero point that is {by:+.0f} off{where}"
-    )
+    first = np.flatnonzero(whole)[0]
+    where = "" if whole.all() else f" in channel {first // whole.shape[1]}"
+    said = f"with a zero point that is {-whole.flat[first]:+.0f} off{where}"
+    return Cause("zero-point", f"it reads {case.what} {said}")
 
 
 def _other_rounding(case: Case, x: Array, grid: Quantized) -> Cause | None:
@@ -224,7 +231,11 @@ def explain(case: Case) -> Cause | None:
     if scale is not None and x is not None:
         # The levels are right, and are multiplied by another scale.
         kept = dataclasses.replace(case, theirs=Quantized(theirs.values / theirs.step * own.step))
-        return scale if case.is_nearest(x) or kept.rounds(x, own, -0.5, 0.5) else None
+        return (
+            scale
+            if case.is_nearest(x) or (case.static and kept.rounds(x, own, -0.5, 0.5))
+            else None
+        )
     if scale is not None:
         levels = [each.values / each.step for each in (own, theirs)]
         return scale if (np.abs(levels[0] - levels[1]) < 0.25).all() else None

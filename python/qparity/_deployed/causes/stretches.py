@@ -53,20 +53,22 @@ class Stretch:
         self, pair: Pair, ops: list[Op], readers: Readers, weights: dict[Op, WeightPair]
     ) -> None:
         self._pair, self._ops, self._readers = pair, ops, readers
-        self._weights = [weights[op] for op in ops if op in weights]
+        # A product may have been paired, and its bias not.
+        self._weights = [
+            each
+            for op, each in weights.items()
+            if op in ops or any(s.value.op in ops for s in each.stages[0])
+        ]
 
-    def guess(self) -> Guess | None:
-        if (
-            not self._ops
-            or len(self._ops) > _MOST_OPS
-            or not all(op.can_apply() or op.kind == Kind.INPUT for op in self._ops)
-        ):
-            return None
+    def guesses(self) -> list[Guess]:
+        """What together makes all the difference. Empty if that is not known."""
+        usable = all(op.can_apply() or op.kind == Kind.INPUT for op in self._ops)
+        if not (usable and 0 < len(self._ops) <= _MOST_OPS):
+            return []
         bounds.bound_of(self._pair.own)
-        guesses = itertools.chain(
-            self._unquantized(), self._adapted(), self._other_layer(), self._dropped()
-        )
-        return next(guesses, None)
+        single = ([each] for each in itertools.chain(self._unquantized(), self._adapted()))
+        dropped = ([each] for each in self._dropped())
+        return next(itertools.chain(single, self._other_layer(), dropped), [])
 
     def _gives(self, changed: dict[Value, Value], unrounded: Set[Value] = frozenset()) -> bool:
         """Whether the deployed value comes out: with some values in the place of others, and
@@ -101,51 +103,44 @@ class Stretch:
             if self._gives({}, {ends[each] for each in chosen}):
                 yield Guess(cause, chosen[0])
 
-    def _with(self, pair: WeightPair, matrix: Array, shift: Array) -> Value:
-        """The trained side's product, with another weight and bias."""
+    def _with(
+        self, pair: WeightPair, end: Value, matrix: Array, shift: Array
+    ) -> dict[Value, Value]:
+        """For `end`: the trained side's product, with another weight and bias."""
         own = pair.match.own
         assert own.op.product is not None
         weight = np.empty(own.value.size, np.float32)
         weight[own.places()] = matrix
-        x, y = own.op.inputs[0], own.op.outputs[0]
+        changed = _fixed(own.value, weight.reshape(own.value.shape), 0.0)
         biases = [_fixed(each, np.zeros_like(each.array), 0.0) for each in own.op.inputs[2:]]
-        result = _run(
-            own.op, [x, _fixed(own.value, weight.reshape(own.value.shape), 0.0), *biases]
-        )[0]
+        bounds.bound_of(own.op.inputs[0])
+        y = _run(own.op, [own.op.inputs[0], changed, *biases])[0]
         shift = along(shift, own.op.product.axis, len(y.shape)).astype(np.float32)
-        assert result.bound is not None
-        changed = _fixed(y, result.array + shift, result.bound + 8 * y.eps * np.abs(shift))
-        changed.slack = result.slack
-        return changed
+        bound = np.broadcast_to(bounds.bound_of(y) + 8 * y.eps * np.abs(shift), y.shape)
+        result = _fixed(end, (y.array + shift).reshape(end.shape), bound.reshape(end.shape))
+        result.slack = y.slack
+        return {end: result}
 
-    def _other_layer(self) -> Iterator[Guess]:
+    def _other_layer(self) -> Iterator[list[Guess]]:
         """The deployed weight and bias, in the place of the trained ones and their gains."""
         for pair in self._weights:
             weight = pair.match.own
+            of_weights = [Guess(None, weight.op, pair)] if pair.gap.beyond else []
             if not weight.in_product:
                 other = _fixed(weight.value, pair.other.reshape(weight.value.shape), 0.0)
-                if pair.gap.beyond and self._gives({weight.value: other}):
-                    yield Guess(None, weight.op, pair)
+                if of_weights and self._gives({weight.value: other}):
+                    yield of_weights
                 continue
             own = [each for each in pair.stages[0] if each.value.op in self._ops]
             for mine, theirs in itertools.product(own[::-1], pair.stages[1][::-1]):
-                if not pair.gap.beyond and not np.allclose(
-                    mine.gain / theirs.gain, pair.gain, 1e-5, 0
-                ):
+                if not of_weights and not np.allclose(mine.gain / theirs.gain, pair.gain, 1e-5, 0):
                     continue
                 matrix = pair.match.theirs.matrix() * theirs.gain[:, None]
-                y = self._with(pair, matrix, theirs.shift)
-                y = dataclasses.replace(y, shape=mine.value.shape)
-                y.hold(y.array.reshape(y.shape))
-                y.bound = np.broadcast_to(y.bound, pair.match.own.op.outputs[0].shape).reshape(
-                    y.shape
-                )
-                if not self._gives({mine.value: y}):
-                    continue
-                if pair.gap.beyond:
-                    yield Guess(None, pair.match.own.op, pair)
-                else:
-                    yield Guess(_other_bias(mine.shift, theirs.shift, pair.norm), pair.match.own.op)
+                if of_weights and self._gives(self._with(pair, mine.value, matrix, mine.shift)):
+                    yield of_weights
+                elif self._gives(self._with(pair, mine.value, matrix, theirs.shift)):
+                    cause = other_bias(mine.shift, theirs.shift, pair.norm)
+                    yield [*of_weights, Guess(cause, weight.op)]
 
     def _adapted(self) -> Iterator[Guess]:
         """A low-rank branch beside a weight, which the deployed side has merged into that."""
@@ -188,7 +183,7 @@ def _without(op: Op, kept: Value) -> Cause:
     return Cause("op-dropped", f"it leaves out one of the terms of training's {op.name}")
 
 
-def _other_bias(own: Array, theirs: Array, norm: Op | None) -> Cause:
+def other_bias(own: Array, theirs: Array, norm: Op | None) -> Cause:
     gaps = np.abs(theirs - own)
     rows = np.flatnonzero(gaps > 0.02 * gaps.max())
     if not theirs.any():

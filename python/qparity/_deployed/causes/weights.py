@@ -64,7 +64,14 @@ class WeightPair:
 
     @property
     def bound(self) -> Array:
-        return np.asarray(4 * self.eps * np.abs(self.mine), np.float32)
+        bound = np.asarray(4 * self.eps * np.abs(self.mine), np.float32)
+        own, theirs = self.match.own, self.match.theirs
+        # A half type's rounding would hide a scale that is a percent off.
+        if self.eps > 2 * FLOAT32_EPSILON and own.quantized and theirs.quantized and not self.equal:
+            steps = theirs.steps() / np.abs(self.gain[:, None])
+            bound[levels.scales_differ(own.steps(), steps, self.eps)] = 0
+            bound = np.minimum(bound, own.steps() / 2)
+        return bound
 
     @functools.cached_property
     def gap(self) -> Gap:
@@ -79,10 +86,32 @@ class WeightPair:
     def is_a_finding(self) -> bool:
         """Whatever the outputs say. Floats may have been rewritten in ways unknown here."""
         match = self.match
-        if not (match.alike and match.own.quantized and match.theirs.quantized and self.gap.beyond):
+        if not (match.alike and self.gap.beyond):
             return False
+        if not (match.own.quantized and match.theirs.quantized):
+            equal_rows = (np.abs(self.other - self.mine) <= self.bound).all(axis=1)
+            return bool(equal_rows.mean() >= 0.5 and self.mine[equal_rows].any())
         gaps = np.abs(self.ratios - 1)
         return bool(match.off or (gaps < _NEARLY).all() or np.median(gaps) <= 4 * self.eps)
+
+    def other_bias(self) -> tuple[Array, Array] | None:
+        """Each side's, if the weights are equal and some channels' biases are not."""
+        own, theirs, product = self.stages[0][-1], self.stages[1][-1], self.match.own.op.product
+        if (
+            self.gap.beyond
+            or product is None
+            or not np.allclose(own.gain / theirs.gain, self.gain, 1e-5, 0)
+        ):
+            return None
+        slack = 0 if product.slack is None else 1.01 * product.slack * np.abs(own.gain)
+        size = np.abs(own.shift).max() + (
+            own.norm.affine.terms.max()
+            if own.norm and own.norm.affine and own.norm.affine.terms is not None
+            else 0
+        )
+        differ = np.abs(own.shift - theirs.shift) > slack + 16 * self.eps * size
+        # A bias that differs everywhere may have been moved, and shows in the outputs if not.
+        return (own.shift, theirs.shift) if 0 < differ.mean() <= 0.5 else None
 
     @property
     def norm(self) -> Op | None:

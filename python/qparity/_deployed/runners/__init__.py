@@ -65,7 +65,8 @@ def _forms(models: list[Side | Runner], trains: bool) -> list[Form] | None:
     a, b = models
     assert isinstance(a, Side) and isinstance(b, Side)
     # Frozen integer weights beside adapters that train, as in QLoRA.
-    if trains and _trainable(a) and _trainable(a) == _trainable(b):
+    frozen = any(not a.needs_gradient(each) for each in a.root.parameters())
+    if trains and frozen and _trainable(a) and _trainable(a) == _trainable(b):
         return None
     if forms[0] != forms[1]:
         return forms

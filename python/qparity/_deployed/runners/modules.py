@@ -14,7 +14,7 @@ from qparity._deployed.graph import Trace, Value, value_of
 from qparity._deployed.runner import Runner
 from qparity._deployed.tracer import Listener, Tracer
 from qparity._frameworks.side import Side
-from qparity._keys import map_outputs
+from qparity._keys import layer_of, map_outputs
 from qparity._outputs import leaves
 
 # A larger tensor is no observer's or counter's state, and is not copied for each batch.
@@ -40,6 +40,7 @@ class ModuleRunner(Runner):
         self.framework = side.release()
         self._state: list[tuple[str, Any, Array]] = []
         self._moved: dict[str, Array] = {}
+        self._read: set[int] = set()
 
     def signature(self) -> Callable[..., Any]:
         forward: Callable[..., Any] = self.side.root.forward
@@ -47,10 +48,10 @@ class ModuleRunner(Runner):
 
     def prepare(self, before_step: Callable[[Any, int], object] | None, step: int) -> list[str]:
         side, notes = self.side, []
-        if not step and any(each.training for each in side.modules().values()):
-            trained = side.root.training
+        # A part that stays in training mode under a model in eval mode does so in production too.
+        if not step and getattr(side.root, "training", False):
             side.prepare(lambda model, _: model.eval(), step)
-            if trained and not side.notes:
+            if not side.notes:
                 notes.append(f"the {self.name} was checked in eval mode, as a deployed model runs")
         if before_step is not None:
             side.prepare(before_step, step)
@@ -67,6 +68,16 @@ class ModuleRunner(Runner):
             for key, each in self.side.tensors().items()
             if id(each) not in trained and np.prod(each.shape) <= _LARGEST_STATE
         }
+
+    def unread(self) -> set[str]:
+        side = self.side
+        weights = ((key, each) for key, each in side.tensors().items() if len(each.shape) > 1)
+        plain = (
+            (key, each)
+            for key, each in weights
+            if type(each).__module__.startswith(("torch.", "paddle.")) and key.endswith("weight")
+        )
+        return {layer_of(key) for key, each in plain if side.memory(each) not in self._read}
 
     def moved_state(self) -> dict[str, Array]:
         return self._moved
@@ -111,6 +122,7 @@ class ModuleRunner(Runner):
                 tracer.refuse(
                     "computes its outputs where no op shows it, as in NumPy or an extension"
                 )
+        self._read |= tracer.read
         if whole or self._moved:
             self._put_back()
         return trace

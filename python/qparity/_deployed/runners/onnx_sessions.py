@@ -43,7 +43,7 @@ ConvAddActivationFusion GatherToSliceFusion GatherSliceToSplitFusion NhwcTransfo
 NchwcTransformer TransposeOptimizer TransposeOptimizer_CPUExecutionProvider ConstantFolding
 ConstantSharing CommonSubexpressionElimination""".split()
 _FETCHED = "bool float16 float double int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()
-_EXACT_SUMS = "session.x64quantprecision"
+_EXACT_KERNELS = "session.x64quantprecision", "session.qdq_matmulnbits_accuracy_level"
 _CPU = ["CPUExecutionProvider"]
 
 
@@ -225,6 +225,15 @@ class OnnxRunner(Runner):
     def trace(self, batch: Batch, listener: Listener | None, whole: bool) -> Trace:
         """With a listener, of the model as it was written."""
         real, tracer, feeds = self.run(batch), Tracer(listener, whole), self._feeds(batch)
+        path = self._source._session._model_path
+        if (
+            path
+            and "_model" not in vars(self._source)
+            and not (os.path.isfile(path) and not path.endswith(".ort"))
+        ):
+            self._unseen = (
+                f"cannot be looked into: {self._file} must be an .onnx file that is still there"
+            )
         tracer.refuse(self._unseen)
         with tracer.guard("a node"):
             if listener is not None:
@@ -274,18 +283,17 @@ class OnnxRunner(Runner):
             setting,
         )
 
-    def without_saturation(self) -> tuple[str, Runner] | None:
+    def settings(self) -> Iterator[tuple[str, Runner]]:
         import onnxruntime
 
-        options = onnxruntime.SessionOptions()
-        options.add_session_config_entry(_EXACT_SUMS, "1")
-        options.log_severity_level = 4
-        try:
-            session = onnxruntime.InferenceSession(
-                self._model, options, self._session.get_providers()
-            )
-        except onnxruntime.capi.onnxruntime_pybind11_state.Fail:
-            # It refuses the setting where two nodes share a zero point.
-            return None
-        said = f'options.add_session_config_entry("{_EXACT_SUMS}", "1")'
-        return said, OnnxRunner(session, self.name, self._source)
+        for entry in _EXACT_KERNELS:
+            options = onnxruntime.SessionOptions()
+            options.add_session_config_entry(entry, "1")
+            options.log_severity_level = 4
+            # It refuses the first where two nodes share a zero point.
+            with contextlib.suppress(onnxruntime.capi.onnxruntime_pybind11_state.Fail):
+                session = onnxruntime.InferenceSession(
+                    self._model, options, self._session.get_providers()
+                )
+                said = f'options.add_session_config_entry("{entry}", "1")'
+                yield said, OnnxRunner(session, self.name, self._source)

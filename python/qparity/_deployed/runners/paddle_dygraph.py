@@ -78,6 +78,7 @@ class _Recorder:
     def value(self, tensor: Any) -> Any:
         if not tensors.is_tensor(tensor) or not tensors.has_values(tensor):
             return tensor
+        self._tracer.read.add(id(tensor))
         value = self._known.get(self._key(tensor), (None, None))[1]
         return value if value and value.load else self.bind(tensor, new_value(tensor, True))
 

@@ -37,36 +37,28 @@ _TRAINING = (
 )
 
 
+def _has_integer_kernels(module: Any) -> bool:
+    home, name = type(module).__module__, type(module).__name__
+    inside = home.startswith("torch.ao.nn") and ".quantized" in home and "reference" not in home
+    return inside and not name.endswith("FloatFunctional")
+
+
+def _is_stored(weight: Any) -> bool:
+    packed = type(weight).__module__.startswith("torchao") and is_wrapper(type(weight))
+    return packed or weight.dtype in _STORED_LEVELS
+
+
 def form_of(side: Side) -> Form:
-    modules = list(side.modules().values())
-    homes = {type(each).__module__ for each in modules}
-    if any(
-        each.startswith("torch.ao.nn") and ".quantized" in each and "reference" not in each
-        for each in homes
-    ):
-        if not all(
-            type(each).__name__ == "FloatFunctional"
-            for each in modules
-            if ".quantized" in type(each).__module__
-        ):
-            return Form.INTEGER_KERNELS
+    modules = side.modules().values()
     graphs = (each.graph.nodes for each in modules if isinstance(each, torch.fx.GraphModule))
-    code = " ".join(
-        str(node.target) for nodes in graphs for node in nodes if node.op == "call_function"
-    )
+    code = " ".join(str(n.target) for nodes in graphs for n in nodes if n.op == "call_function")
     if isinstance(side.root, torch.jit.ScriptModule) and hasattr(side.root, "forward"):
         code = str(side.root.inlined_graph)
-    if any(each in code for each in ("quantized::", "aten::quantize_per", "method quantize_per")):
+    kernels = ("quantized::", "aten::quantize_per", "method quantize_per")
+    if any(map(_has_integer_kernels, modules)) or any(each in code for each in kernels):
         return Form.INTEGER_KERNELS
-    weights = (each for each in side.tensors().values() if each.ndim > 1)
-    packed = (
-        type(each).__module__.startswith("torchao")
-        and not each.requires_grad
-        and is_wrapper(type(each))
-        or each.dtype in _STORED_LEVELS
-        for each in weights
-    )
-    return Form.CONVERTED if "quantized_decomposed" in code or any(packed) else Form.TRAINED
+    stored = any(_is_stored(each) for each in side.tensors().values() if each.ndim > 1)
+    return Form.CONVERTED if stored or "quantized_decomposed" in code else Form.TRAINED
 
 
 class _Places:
@@ -124,6 +116,11 @@ def _layer_of(node: Any, outer: str) -> str:
     return ".".join(filter(None, ["" if outer == ROOT else outer, path])) or ROOT
 
 
+def _has_an_integer_kernel(op: Any, args: Any) -> bool:
+    quantized = any(each.is_quantized for each in tensors_in(args))
+    return quantized and bool(op.has_kernel_for_dispatch_key(torch._C.DispatchKey.QuantizedCPU))
+
+
 class _Watcher(TorchDispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
 
@@ -144,11 +141,11 @@ class _Watcher(TorchDispatchMode):  # type: ignore[misc]
         if any(map(is_wrapper, types)):
             return NotImplemented
         facts = ops.facts_of(op)
-        if facts.is_view and facts.short not in ("resize_", "resize_as_", "set_"):
-            return op(*args, **kwargs)
-        if facts.is_composite and not any(each.is_quantized for each in tensors_in(args)):
+        if facts.is_composite and not _has_an_integer_kernel(op, args):
             with self:
                 return ops.decompose(op, args, kwargs)
+        if facts.is_view and facts.short not in ("resize_", "resize_as_", "set_"):
+            return op(*args, **kwargs)
         finish = None
         with tracer.guard(facts.name):
             args, finish = self._begin(op, facts, args, kwargs)

@@ -133,6 +133,7 @@ class Storages:
             return known
         if found is None or found.base is None:
             value = self._leaf(tensor)
+            self._tracer.read.add(tensor.untyped_storage()._cdata)
             if found is None and (value.size <= _SMALL or self._tracer.whole):
                 storage = tensor.untyped_storage()
                 found = self._known[storage._cdata] = _Storage(StorageWeakRef(storage))
