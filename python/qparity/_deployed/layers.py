@@ -11,7 +11,7 @@ from qparity._keys import ROOT, numbered
 # The names under which tools hang a quantizer into a layer.
 _INSERTED = re.compile(
     r"(^|\.)(activation_post_process(_\d+)?|weight_fake_quant|\w+_fake_quantizer|_fake_quant_\w+"
-    r"|(input|weight|bias|output|act)_quant|(activation|weight)_quanter)(\..*|$)"
+    r"|(input|weight|bias|output|act)_quant|(activation|weight)_quanter|_observe[dr])(\..*|$)"
 )
 # Their last part says nothing that the layer's name does not.
 _OF_THE_OUTPUT = re.compile(r"(^|\.)activation_post_process.*")

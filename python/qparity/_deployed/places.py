@@ -25,6 +25,13 @@ class Place:
     if_near: bool = False
 
 
+def _normalizes(op: Op, equal: Set[Value]) -> bool:
+    """Whether a factor could cancel in it, as in a tensor over its own largest value."""
+    if any(each.constant or each.base in equal for each in op.inputs):
+        return False
+    return op.kind == Kind.DIV or (op.kind == Kind.MUL and len({x.size for x in op.inputs}) > 1)
+
+
 def accounted_for(
     trace: Trace, equal: Set[Value], differing: Set[Value] = frozenset()
 ) -> set[Value]:
@@ -33,7 +40,7 @@ def accounted_for(
     for op in reversed(trace.ops):
         for result in (each for each in op.outputs if each in found and each not in differing):
             whole = op.kind in (Kind.PRODUCT, Kind.AVERAGE)
-            if result.eps or result.grid:
+            if (result.eps or result.grid) and not _normalizes(op, equal):
                 found.update(each for each in op.inputs if whole or each.size <= 16 * result.size)
     return found - differing
 
@@ -80,6 +87,14 @@ def _own_to_the_product(values: list[Value]) -> list[Value]:
             break
         kept += [] if value.hidden else [value]
     return kept
+
+
+def _reads(op: Op, choices: list[list[Value]]) -> bool:
+    """Whether its data are, in their order, one of each."""
+    data = [each.base for each in op.inputs if not each.constant]
+    return len(data) == len(choices) and all(
+        any(x is each.base for each in among) for x, among in zip(data, choices, strict=True)
+    )
 
 
 class Places:
@@ -152,6 +167,7 @@ class Places:
                 each.outputs[0]
                 for each in readers
                 if each.kind == op.kind and each.outputs[0].shape == y.shape
+                if op.kind in _BY_THEMSELVES or _reads(each, [equals[x] for x in data])
                 if op.kind in _BY_THEMSELVES or (each.name == op.name and y.eps > _TIGHT / 2)
             ]
             if among and self._follower.partners.keys().isdisjoint(among):

@@ -204,9 +204,13 @@ class Review:
         return None
 
     def _of_biases(self) -> Iterator[Difference]:
-        """A ReLU may hide a channel on every batch."""
-        for pair in self.weights:
-            if pair.match.alike and (shifts := pair.other_bias()) is not None:
+        """A ReLU may hide a channel on every batch, and a trained bias may be none or zero."""
+        for pair in (each for each in self.weights if each.match.alike):
+            own, theirs = (stages[-1].value for stages in pair.stages)
+            added = own in self._follower.partners and not all(
+                each.passed for each in self._follower.pairs
+            )
+            if (shifts := pair.other_bias(added and theirs not in self._sound[1])) is not None:
                 ops = pair.match.own.op, pair.match.theirs.op
                 yield Difference(pair, *ops, other_bias(*shifts, pair.norm), ("bias", *shifts))
 

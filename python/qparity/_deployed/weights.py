@@ -84,6 +84,8 @@ class Match:
     # For two quantized weights: how many levels differ, and the way that lopsided ties go.
     off: int = 0
     ties: str = ""
+    # Whether all of those are ties as a half type sees them.
+    coarse: bool = False
     # How many were near-ties, where the trained side has taken the other's level.
     adopted: int = 0
 
@@ -227,7 +229,10 @@ class Weights:
         position, middle = source[off] / steps[off], mine[off] + moves[off] / 2
         margin = np.minimum(8 * max(eps, FLOAT32_EPSILON) * (np.abs(middle) + 1), 1 / 16)
         tied = (np.abs(position - middle) <= margin) & (np.abs(np.abs(moves[off]) - 1) < 0.25)
-        if tied.any() and not (ties := lopsided(source / steps, other, int(tied.sum()))):
+        if eps > FLOAT32_EPSILON:
+            # A half type has so many near-ties that they make another model.
+            match.coarse = bool(tied.all())
+        elif tied.any() and not (ties := lopsided(source / steps, other, int(tied.sum()))):
             at = off[0][tied], off[1][tied]
             known.places = own.places()[at]
             known.values = own.matrix()[at] + np.rint(moves[at]) * steps[at]

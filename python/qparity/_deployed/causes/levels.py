@@ -113,7 +113,7 @@ def other_scale(case: Case) -> Cause | None:
     (mine, group), (other, their_group) = (
         _granularity(each, case.are_weights) for each in (own, theirs)
     )
-    if mine != other:
+    if mine != other and differing.mean() > 0.25:
         text = f"it has {other}, and training had {mine}"
         return Cause("group-size", text) if group and their_group else Cause("scale-axis", text)
     ratios = (b / a)[differing]

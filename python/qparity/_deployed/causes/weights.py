@@ -94,8 +94,9 @@ class WeightPair:
         gaps = np.abs(self.ratios - 1)
         return bool(match.off or (gaps < _NEARLY).all() or np.median(gaps) <= 4 * self.eps)
 
-    def other_bias(self) -> tuple[Array, Array] | None:
-        """Each side's, if the weights are equal and some channels' biases are not."""
+    def other_bias(self, shows: bool) -> tuple[Array, Array] | None:
+        """Each side's, if the weights are equal and the biases are not. One that differs in most
+        channels may just have been moved, unless it `shows` in the results."""
         own, theirs, product = self.stages[0][-1], self.stages[1][-1], self.match.own.op.product
         if (
             self.gap.beyond
@@ -110,8 +111,7 @@ class WeightPair:
             else 0
         )
         differ = np.abs(own.shift - theirs.shift) > slack + 16 * self.eps * size
-        # A bias that differs everywhere may have been moved, and shows in the outputs if not.
-        return (own.shift, theirs.shift) if 0 < differ.mean() <= 0.5 else None
+        return (own.shift, theirs.shift) if 0 < differ.mean() <= (1 if shows else 0.5) else None
 
     @property
     def norm(self) -> Op | None:
@@ -132,6 +132,9 @@ class WeightPair:
     def case(self) -> Case:
         own = self._side(self.match.own, self.mine, np.ones(1))
         theirs = self._side(self.match.theirs, self.other, self.gain[:, None])
+        if theirs.layout is not None and (theirs.layout == 1).all():
+            # Bare integers get their scales after the product.
+            theirs.layout = np.abs(self.their_stage.gain[:, None])
         if theirs.step is not None and np.isinf(theirs.high).all() and own.step is not None:
             if np.allclose(own.step, theirs.step, rtol=4 * self.eps, atol=0):
                 theirs.layout = own.step
@@ -141,6 +144,11 @@ class WeightPair:
         if ties := self.match.ties:
             return Cause(
                 "tie-rounding", f"it rounds the weights' exact ties {ties}, unlike training"
+            )
+        if self.match.coarse and not levels.other_scale(self.case()):
+            said = f"{self.match.off / self.mine.size:.2%} of the weights' levels"
+            return Cause(
+                "low-precision", f"it takes the other way at a half type's near-ties: {said} differ"
             )
         case = self.case()
         if self.mine.shape[0] == self.mine.shape[1] and np.allclose(self.mine.T, self.other):
