@@ -150,3 +150,11 @@ def test_two_models_of_which_neither_runs_layer_by_layer(tmp_path):
     path = saved(with_a_norm(groups=1), tmp_path)
     with pytest.raises(TypeError, match="dygraph"):
         qparity.check(paddle.jit.load(path), config_of(path), NEW)
+
+
+def test_a_bias_where_training_had_zeros():
+    model, integers = converted()
+    integers[0].bias.set_value(integers[0].bias + 0.1)
+    result = qparity.check(model, integers, NEW)
+    assert blame(result) == ("0", "bias-changed")
+    assert {each.layer for each in result.layers} <= {"0", "1", "2", "3", "4"}

@@ -76,11 +76,9 @@ class _Places:
         line: Line | None = None
         while frame is not None and (module is None or line is None):
             code = frame.f_code
-            if (
-                users := is_users(
-                    code.co_filename, str(frame.f_globals.get("__name__")), code.co_name
-                )
-            ) is None:
+            users = is_users(code.co_filename, str(frame.f_globals.get("__name__")), code.co_name)
+            # The watcher is on the stack twice for an op that it has decomposed.
+            if users is None and code is not _Watcher.__torch_dispatch__.__code__:
                 break
             if users and line is None:
                 line = Line(code, frame.f_lineno)
