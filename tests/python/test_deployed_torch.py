@@ -151,6 +151,12 @@ def test_reduce_range_is_found_whatever_the_batches_reach(fx, size):
     assert "reduce_range" in first.explanation
 
 
+def test_a_range_that_clips_so_much_that_the_input_is_nearer():
+    seen = [(torch.rand(8, 3, 12, 12), None) for _ in range(4)]
+    models = converted(config=qconfig(reduce_range=True), seen=seen)
+    assert blame(qparity.check(*models, [1.5 * seen[0][0]])) == ("quant", "level-range")
+
+
 def test_sums_that_saturate():
     model, integers = converted(config=qconfig(top=127))
     x = integers.quant(NEW[0][0])

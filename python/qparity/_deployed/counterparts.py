@@ -102,7 +102,8 @@ class Counterparts:
         if nearest < _NEAR:
             # Rounding to another grid moves a value further than no rounding does.
             limit = nearest * (4 if place.values[0].grid else 1 if place.among else 1.25)
-            return max((each for each in options if each.distance <= limit), key=self._fitness)
+            near = (each for each in options if each.distance <= limit or self._both_feed(each))
+            return max(near, key=self._fitness)
         if after >= 0 or place.if_near:
             return None
         options = [each for each in options if _is_the_usual_layout(each)]
@@ -110,7 +111,13 @@ class Counterparts:
             return min(options, key=lambda each: each.distance, default=None)
         return max(filter(self._is_in_place, options), key=self._fitness, default=None)
 
-    def _fitness(self, option: _Option) -> tuple[bool, bool, bool, bool, bool, float]:
+    def _both_feed(self, option: _Option) -> bool:
+        """Whether both are quantized for one product, however far clipping has moved them apart."""
+        own, theirs = option.own.grid, option.reading.value.grid
+        roundings = own and own.rounding, theirs and theirs.rounding
+        return all(roundings) and roundings in self._feeding and _is_the_usual_layout(option)
+
+    def _fitness(self, option: _Option) -> tuple[float, ...]:
         own, theirs = option.own, option.reading.value
         if theirs.grid is None:
             return (
@@ -123,7 +130,9 @@ class Counterparts:
             )
         role = _is_dequantized(own) and _is_dequantized(theirs)
         roundings = own.grid and own.grid.rounding, theirs.grid.rounding
-        feeds = role and roundings in self._feeding
+        # Of two that quantize one tensor alike, the one that has not been paired otherwise.
+        fed = {each for first, each in self._feeding if first is roundings[0]}
+        feeds = role * (1 + (roundings[1] in fed) - bool(fed - {roundings[1]}))
         # One that has its equal already is not also that of a second quantizer.
         partners = (each.value.grid for each in self._follower.partners.get(own, ()))
         free = role and (

@@ -98,7 +98,8 @@ class Review:
             if each.op and each.op.outputs[0] not in differing
         )
         known = {each.op for each in found}
-        found += (each for each in self._of_biases() if each.op not in known)
+        uncaused = [each.what.own for each in found if isinstance(each.what, Pair) and not each.cause]
+        found += (each for each in self._of_biases(uncaused) if each.op not in known)
         for each in found:
             self._blame_an_observer(each)
         # Within a layer, what has a cause says most.
@@ -203,13 +204,14 @@ class Review:
             return Cause("operand-scaled", f"its values are {float(factor):.5g} times training's")
         return None
 
-    def _of_biases(self) -> Iterator[Difference]:
-        """A ReLU may hide a channel on every batch, and a trained bias may be none or zero."""
+    def _of_biases(self, uncaused: list[Value]) -> Iterator[Difference]:
+        """A ReLU may hide a channel on every batch. And where training had no bias its product has
+        passed, and one that was added shows in a later value."""
+        ops = (op for each in uncaused for op in self._follower.stretch(each))
+        read = {x.base for op in ops for x in op.inputs} | {each.base for each in uncaused}
         for pair in (each for each in self.weights if each.match.alike):
             own, theirs = (stages[-1].value for stages in pair.stages)
-            added = own in self._follower.partners and not all(
-                each.passed for each in self._follower.pairs
-            )
+            added = own in self._follower.partners and own in read
             if (shifts := pair.other_bias(added and theirs not in self._sound[1])) is not None:
                 ops = pair.match.own.op, pair.match.theirs.op
                 yield Difference(pair, *ops, other_bias(*shifts, pair.norm), ("bias", *shifts))

@@ -195,7 +195,7 @@ def other_bias(own: Array, theirs: Array, norm: Op | None) -> Cause:
         return Cause("bias-changed", said)
     name = f"the batch norm {norm.module}" if norm.module else "the batch norm"
     if len(rows) > len(gaps) / 2:
-        return Cause("norm-folded", f"it folds {name} with another mean or bias: {said}")
+        return Cause("norm-folded", f"it folds {name} with other statistics or parameters: {said}")
     return Cause("bias-changed", f"with {name} folded in, {said}")
 
 
