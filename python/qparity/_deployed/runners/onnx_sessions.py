@@ -11,6 +11,8 @@ import functools
 import importlib.util
 import itertools
 import os
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -45,6 +47,13 @@ ConstantSharing CommonSubexpressionElimination""".split()
 _FETCHED = "bool float16 float double int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()
 _EXACT_KERNELS = "session.x64quantprecision", "session.qdq_matmulnbits_accuracy_level"
 _CPU = ["CPUExecutionProvider"]
+_TRIAL = """import sys
+sys.path = sys.argv[2:]
+import onnxruntime
+options = onnxruntime.SessionOptions()
+options.add_session_config_entry(sys.argv[1], "1")
+onnxruntime.InferenceSession(sys.stdin.buffer.read(), options, ["CPUExecutionProvider"])
+"""
 
 
 def onnx_runner(model: Any, name: str) -> Runner:
@@ -62,6 +71,13 @@ def onnx_runner(model: Any, name: str) -> Runner:
         return OnnxRunner(onnxruntime.InferenceSession(model, providers=_CPU), name)
     except Exception as error:
         raise Error(f"{model}: ONNX Runtime cannot load it ({error}); export it again") from error
+
+
+def _loads_with(model: bytes, entry: str) -> bool:
+    """Tried in another process: the runtime refuses some models under a setting, and aborts on
+    others."""
+    command = [sys.executable, "-c", _TRIAL, entry, *sys.path]
+    return not subprocess.run(command, input=model, capture_output=True, check=False).returncode
 
 
 @contextlib.contextmanager
@@ -286,14 +302,11 @@ class OnnxRunner(Runner):
     def settings(self) -> Iterator[tuple[str, Runner]]:
         import onnxruntime
 
-        for entry in _EXACT_KERNELS:
+        for entry in (each for each in _EXACT_KERNELS if _loads_with(self._model, each)):
             options = onnxruntime.SessionOptions()
             options.add_session_config_entry(entry, "1")
             options.log_severity_level = 4
-            # It refuses the first where two nodes share a zero point.
-            with contextlib.suppress(onnxruntime.capi.onnxruntime_pybind11_state.Fail):
-                session = onnxruntime.InferenceSession(
-                    self._model, options, self._session.get_providers()
-                )
-                said = f'options.add_session_config_entry("{entry}", "1")'
-                yield said, OnnxRunner(session, self.name, self._source)
+            providers = self._session.get_providers()
+            session = onnxruntime.InferenceSession(self._model, options, providers)
+            said = f'options.add_session_config_entry("{entry}", "1")'
+            yield said, OnnxRunner(session, self.name, self._source)
