@@ -1,5 +1,6 @@
 #include "compare/judge/run/stored_verdict.h"
 
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include "compare/judge/text/verdict_json.h"
@@ -8,6 +9,9 @@
 
 namespace qparity::testing {
 namespace {
+
+using ::testing::HasSubstr;
+using ::testing::Not;
 
 absl::StatusOr<Verdict> WithStep(const std::string& step) {
   return ReadStoredVerdict(
@@ -105,6 +109,26 @@ TEST(StoredVerdict, KeepsCallsLaterFindingsAndWorth) {
   EXPECT_EQ(read.later[0].judged_alone, std::nullopt);
   EXPECT_EQ(read.later[0].other_call.source, "model.py:9");
   EXPECT_EQ(read.worth.value_or(Worth()).calls.at("formula"), 7);
+}
+
+TEST(StoredVerdict, KeepsEveryLayerAndShowsTheFurthest) {
+  Verdict verdict{.sides = {"reference", "candidate"}, .steps = 1, .compared = 30};
+  verdict.first = Finding{.kind = Finding::Kind::kMissing, .layer = "head", .detail = "it raised"};
+  for (int index = 0; index < 30; ++index) {
+    verdict.layers.push_back({"fc" + std::to_string(index), 0.25, true, 100.0 - index});
+  }
+  verdict.layers.push_back({.layer = "head", .sqnr_db = INFINITY});
+  verdict.outputs = {.largest = 0.5, .sqnr_db = -INFINITY, .same_class = 3, .predictions = 4};
+  verdict.Conclude();
+
+  const Verdict read = Must(ReadStoredVerdict(StoredVerdictText(verdict), {}));
+  EXPECT_EQ(VerdictJson(read), VerdictJson(verdict));
+  EXPECT_EQ(read.layers.size(), 31);
+  const std::string text = VerdictText(read);
+  EXPECT_THAT(text, HasSubstr("  fc7           25%    93.0 dB\n"));
+  EXPECT_THAT(text, Not(HasSubstr("fc6 ")));
+  EXPECT_THAT(text, HasSubstr("  head            -      equal\n  and 7 more"));
+  EXPECT_THAT(text, HasSubstr("(SQNR -inf dB)"));
 }
 
 }  // namespace

@@ -153,6 +153,15 @@ def test_a_scale_in_a_half_type():
     assert blame(qparity.check(model, integers, rows)) == ("1", "scale-formula")
 
 
+def test_another_function_whose_error_a_half_types_next_quantizer_would_excuse():
+    layers = nn.SiLU(), Lambda(lambda x: x * x.flip(-1) / 8), nn.Linear(32, 10)
+    model, integers = through_torchao(*layers, dtype=torch.bfloat16)
+    rows = [(x.bfloat16() / 10, None) for x, _ in ROWS]
+    qparity.check(model, integers, rows).assert_agree()
+    integers[0] = nn.GELU()
+    assert qparity.check(model, integers, rows).first.layer == "0"
+
+
 def test_the_near_ties_of_a_half_type_make_other_weights():
     config = tao.Int8DynamicActivationInt4WeightConfig(group_size=32)
     model, integers = through_torchao(nn.Linear(64, 64), config=config, dtype=torch.bfloat16)

@@ -151,14 +151,18 @@ class Places:
         return Place(values, among, if_near=fused and values[0] in self._sound)
 
     def _twins(self) -> Iterator[Place]:
-        """Ops that read equal values, and whose results lead to nothing that is equal."""
+        """Ops of one kind that read equal values, and whose results are not accounted for."""
         equals: dict[Value, list[Value]] = {}
         for own, readings in self._follower.partners.items():
             for each in readings:
                 equals.setdefault(each.value, []).append(own)
         for op in self._theirs.ops:
             data, y = [each.base for each in op.inputs if not each.constant], op.outputs[0]
-            if y in self._sound or y in self._explained or y.hidden or not data or op.product:
+            # In a half type the bounds of a few ops in a row would hide a wrong one.
+            half = y.eps > _TIGHT / 2
+            if y in self._explained or (y in self._sound and not half):
+                continue
+            if y.hidden or not data or op.product:
                 continue
             if not all(each in equals for each in data):
                 continue
@@ -167,8 +171,8 @@ class Places:
                 each.outputs[0]
                 for each in readers
                 if each.kind == op.kind and each.outputs[0].shape == y.shape
-                if op.kind in _BY_THEMSELVES or _reads(each, [equals[x] for x in data])
-                if op.kind in _BY_THEMSELVES or (each.name == op.name and y.eps > _TIGHT / 2)
+                if op.kind in _BY_THEMSELVES
+                or (half and each.name == op.name and _reads(each, [equals[x] for x in data]))
             ]
             if among and self._follower.partners.keys().isdisjoint(among):
                 yield Place(
