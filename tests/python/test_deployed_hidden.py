@@ -110,12 +110,60 @@ def test_the_bias_of_a_channel_that_a_relu_zeroes():
     assert blame(qparity.check(model, integers, ROWS)) == ("2", "bias-changed")
 
 
-def test_rows_of_a_table_that_no_batch_reads():
+@pytest.mark.parametrize("first", [30, 99])
+def test_rows_of_a_table_that_no_batch_reads(first):
     model = nn.Sequential(nn.Embedding(100, 32), Trained())
     integers, tokens = stored(model), [(torch.arange(24).view(4, 6), None)]
     qparity.check(model, integers, tokens).assert_agree()
-    integers[0].weight.data[60:] = 0
+    integers[0].weight.data[first:].normal_()
     assert qparity.check(model, integers, tokens).first.layer == "0"
+
+
+def test_a_float_weight_of_an_input_that_a_relu_zeroes():
+    model = nn.Sequential(Trained(), nn.ReLU(), nn.Linear(32, 10))
+    model[0].bias.data[5] = -9
+    integers = stored(model)
+    integers[2].weight.data[:, 5] = 7
+    assert qparity.check(model, integers, ROWS).first.tensor == "2/weight"
+
+
+@pytest.mark.parametrize(
+    ("own", "theirs", "cause"),
+    [
+        (nn.ReLU6(), nn.ReLU(), "level-range"),
+        (nn.ReLU6(), nn.Hardtanh(0, 8), "level-range"),
+        (Rounding(), Lambda(lambda x: (x / 0.03125).round() * 0.03125), "level-range"),
+        (Rounding(), nn.Identity(), "left-in-float"),
+    ],
+)
+def test_a_limit_that_no_batch_reaches(own, theirs, cause):
+    model, rows = nn.Sequential(own, Trained()), [(torch.randint(-9, 9, (8, 32)) / 32, None)]
+    integers = stored(model)
+    integers[0] = theirs.eval()
+    assert torch.equal(model(rows[0][0]), integers(rows[0][0]))
+    assert blame(qparity.check(model, integers, rows)) == ("0", cause)
+
+
+def test_a_clamp_that_the_next_quantizer_makes_needless():
+    model = nn.Sequential(Trained(), nn.ReLU6(), Rounding(), Trained())
+    integers = stored(model)
+    integers[1] = nn.ReLU().eval()
+    qparity.check(model, integers, [(30 * x, None) for x, _ in ROWS]).assert_agree()
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.busy, self.idle = Trained(), Trained()
+
+    def forward(self, x):
+        rare = x[:, 0] > 9
+        return torch.cat([self.busy(x[~rare]), self.idle(x[rare])])
+
+
+def test_an_expert_that_gets_no_rows_is_not_claimed():
+    model = Routed()
+    assert "not tested: idle" in str(qparity.check(model, stored(model), ROWS))
 
 
 class Branching(nn.Module):
@@ -219,6 +267,31 @@ def test_a_session_whose_file_is_gone_cannot_pass(tmp_path):
     running = session(export(integers, tmp_path / "model.onnx"))
     (tmp_path / "model.onnx").unlink()
     assert qparity.check(model, running, images()).verdict == "inconclusive"
+
+
+def test_a_session_whose_file_was_written_again(tmp_path):
+    model = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 10)).eval()
+    model[0].bias.data[5] = -4
+    old, path = copy.deepcopy(model), tmp_path / "model.onnx"
+    old[2].weight.data[:, 5] = 7
+    stale = session(export(old, path, ROWS[0][:1]))
+    qparity.check(model, session(export(model, path, ROWS[0][:1])), ROWS).assert_agree()
+    assert "make the session again" in qparity.check(model, stale, ROWS).reason
+
+
+def test_attentions_fused_path_does_not_skip_trainings_quantizers():
+    layer = nn.TransformerEncoderLayer(32, 2, 32, batch_first=True)
+    qparity.check(*through_torchao(layer), images(shape=(2, 5, 32))).assert_agree()
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_recurrent_layer_with_packed_weights():
+    sound, other = (
+        torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.LSTM(32, 8))) for _ in range(2)
+    )
+    rows = images(shape=(2, 5, 32))
+    qparity.check(sound, copy.deepcopy(sound), rows).assert_agree()
+    assert qparity.check(sound, other, rows).first.layer == "0"
 
 
 def test_under_inference_mode():

@@ -16,10 +16,11 @@ from qparity._batch import Batch, split_batch
 from qparity._calls.difference import SIDES
 from qparity._deployed.causes.weights import WeightPair
 from qparity._deployed.coverage import Coverage
+from qparity._deployed.difference import Difference
 from qparity._deployed.findings import Findings
 from qparity._deployed.keeper import Keeper
 from qparity._deployed.meeting import Meeting, meet
-from qparity._deployed.review import Difference, Review
+from qparity._deployed.review import Review
 from qparity._deployed.rows import Rows
 from qparity._deployed.runner import Refusal, Runner
 from qparity._deployed.weights import Weights
@@ -147,9 +148,10 @@ class _Check:
             # Floats that differ may be a sound merge, and are judged by what they give.
             blamed = {each.what for each in differences}
             weights = [each for each in review.weights if each in blamed or not each.gap.beyond]
+            self.coverage.note_rewritten([each for each in review.weights if each not in weights])
             if review.failure:
                 self.verdict.note(review.failure)
-            self.coverage.one_level_wider |= dict.fromkeys(review.one_level_wider)
+            self.coverage.one_level_wider |= dict.fromkeys(review.unreached.one_level_wider)
         self.coverage.add(meeting, weights)
         rows = Rows(meeting, weights, turned=self._trained.name != SIDES[0])
         step, known = self.verdict.steps, len(self._findings.all)

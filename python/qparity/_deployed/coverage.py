@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+
 import numpy as np
 
 from qparity import _native
@@ -28,6 +30,7 @@ class Coverage:
         self._weights = self._quantizers = 0
         self._unpaired: dict[str, None] = {}
         self._unread: list[str] = []
+        self._has_had_data = collections.defaultdict[str, bool](bool)
         self._requantized: dict[str, None] = {}
         self._worst = 0.0, ""
         self._has_numbers, self._has_only_nan = False, False
@@ -60,10 +63,13 @@ class Coverage:
                     match.own.op.layer, match.own.op.order, each.gap, match.own.quantized
                 )
                 self._near_ties += match.adopted
-        lone = (
-            each for each in follower.weights.unmatched if each.quantized and each.value.size >= 64
-        )
+        lone = (each for each in follower.weights.unmatched if each.value.size >= 64)
         self._unpaired |= dict.fromkeys(each.op.layer for each in lone)
+        for op in (each for each in meeting.own.ops if each.weight):
+            self._has_had_data[op.layer] |= op.outputs[0].size > 0
+
+    def note_rewritten(self, weights: list[WeightPair]) -> None:
+        self._unpaired |= dict.fromkeys(each.match.own.op.layer for each in weights)
 
     def _add_pair(self, meeting: Meeting, pair: Pair) -> None:
         ops = meeting.follower.stretch(pair.own)
@@ -122,7 +128,9 @@ class Coverage:
             )
         if self._unread:
             lines.append(("gaps", f"not tested: {some(self._unread)} (never called)"))
-        if self._unpaired:
-            said = f"the weights of {some([*self._unpaired])} were not found in the deployed model"
+        if idle := [layer for layer, busy in self._has_had_data.items() if not busy]:
+            lines.append(("gaps", f"not tested: {some(idle)} (only empty inputs)"))
+        if unpaired := [each for each in self._unpaired if each not in idle]:
+            said = f"the weights of {some(unpaired)} have no equal in the deployed model"
             lines.append(("gaps", f"{said}, and were judged by what they gave"))
         return lines

@@ -6,8 +6,9 @@ import dataclasses
 from collections.abc import Sequence
 
 from qparity._batch import Batch
+from qparity._deployed.difference import Difference
 from qparity._deployed.meeting import meet
-from qparity._deployed.review import Difference, Review
+from qparity._deployed.review import Review
 from qparity._deployed.runner import Passes, Runner
 from qparity._deployed.weights import Weights
 

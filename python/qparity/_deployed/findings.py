@@ -9,10 +9,10 @@ from qparity._batch import Batch
 from qparity._calls.difference import SIDES
 from qparity._deployed import layers, pairs
 from qparity._deployed.culprit import Search
+from qparity._deployed.difference import Difference
 from qparity._deployed.meeting import Meeting
 from qparity._deployed.pairs import Pair
 from qparity._deployed.places import unpaired_quantizer
-from qparity._deployed.review import Difference
 from qparity._deployed.rows import Rows
 from qparity._deployed.runner import Runner
 from qparity._errors import first_line
@@ -22,8 +22,9 @@ from qparity._row import Row
 from qparity._trace import site_of
 
 _UNWATCHABLE = (
-    "gives other outputs when it runs as in production than when it is watched; if it is compiled, "
-    "check it uncompiled first, and then the compiled model against that"
+    "gives other outputs when it runs as in production than when it is watched; if it keeps a "
+    "state between calls, hold that in a buffer and update it in place; if it is compiled, check "
+    "it uncompiled first, and then the compiled model against that"
 )
 
 

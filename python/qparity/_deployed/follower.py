@@ -72,6 +72,8 @@ class Follower:
 
     def _reads_the_same(self, own: Op, theirs: Op) -> bool:
         x, other = (next(x for x in op.inputs if not x.constant).base for op in (own, theirs))
+        if not x.eps and not other.eps and x.load and other.load:
+            return x.size == other.size and same(x.array.ravel(), other.array.ravel())
         return any(each.value.base is other for each in self.partners.get(x, ()))
 
     def _search(self, value: Value) -> Pair | None:

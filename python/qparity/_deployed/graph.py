@@ -76,6 +76,8 @@ class Product:
     window: Window | None = None
     # The relative error that a setting such as TF32 allows its operands.
     loss: float = 0.0
+    # Whether an activation may have been fused into it, unseen.
+    opaque: bool = False
     # How far the other side's rounded bias may move each channel.
     slack: Array | None = None
 

@@ -125,13 +125,14 @@ def reach(value: Value, depth: int = 0) -> Range | None:
     if value.constant:
         return float(value.array.min(initial=math.inf)), float(value.array.max(initial=-math.inf))
     if op is None or op.kind in (Kind.INPUT, Kind.PRODUCT):
-        return _ANY
+        return None if op and op.product and op.product.opaque else _ANY
     if depth > _DEEPEST or not op.inputs:
         return None
     if (grid := value.grid) is not None and grid.static and grid.is_scaled:
         ends = np.array([grid.ends()[0].min(), grid.ends()[1].max()])
-        low, high = ends if (within := within_reach(ends, grid, depth + 1)) is None else within
-        return float(low), float(high)
+        if (within := within_reach(ends, grid, depth + 1)) is None:
+            return (float(ends[0]), float(ends[1])) if np.isfinite(ends).all() else None
+        return float(within[0]), float(within[1])
     mapping = mapping_of(op)
     if (inner := reach(mapping[0] if mapping else op.inputs[0], depth + 1)) is None:
         return None

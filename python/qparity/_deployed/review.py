@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import logging
 from collections.abc import Iterator
@@ -10,59 +9,22 @@ from collections.abc import Iterator
 import numpy as np
 
 from qparity._arrays import FLOAT32_EPSILON, Array
-from qparity._deployed import layers, quantizers
+from qparity._deployed import layers
 from qparity._deployed.bounds import bound_of
 from qparity._deployed.causes import kernels, levels
-from qparity._deployed.causes.levels import Case, Cause, Quantized
+from qparity._deployed.causes.levels import Case, Cause
 from qparity._deployed.causes.stretches import Stretch, other_bias
 from qparity._deployed.causes.weights import WeightPair
+from qparity._deployed.difference import Difference, quantized
 from qparity._deployed.graph import Op, Value, ancestors
-from qparity._deployed.grids import Levels
 from qparity._deployed.meeting import Meeting
 from qparity._deployed.pairs import Pair
 from qparity._deployed.places import accounted_for
-from qparity._deployed.pool import Reading
+from qparity._deployed.unreached import Unreached
 from qparity._errors import first_line
-from qparity._keys import ROOT, is_within, layer_of
+from qparity._keys import is_within, layer_of
 
 _HALF_EPSILON = 2.0**-7
-
-
-@dataclasses.dataclass
-class Difference:
-    # What differs. A Pair that has passed stands for its two quantizers.
-    what: Pair | WeightPair
-    # The trained side's op, which gives the layer and the line, and the deployed side's.
-    op: Op | None
-    their_op: Op | None
-    cause: Cause | None = None
-    # For quantizers: the name of the setting, and each side's.
-    setting: tuple[str, Array, Array] | None = None
-    # Whether the deployed kernel is wrong on its own operands; or the trained side is to blame.
-    wrong_kernel: bool = False
-    trained_sides: bool = False
-    # The layers in which the same fault could show under other fusions.
-    near: set[str] = dataclasses.field(default_factory=set)
-
-    @property
-    def layer(self) -> str:
-        extra = self.cause is not None and self.cause.id == "extra-quantizer"
-        own = self.op.layer if self.op else ROOT
-        # Only the deployed side has a layer for a quantizer that training lacked.
-        return (
-            extra and isinstance(self.what, Pair) and self.their_op and self.their_op.layer
-        ) or own
-
-    @property
-    def order(self) -> int:
-        return self.op.order if self.op else 0
-
-
-def _quantized(value: Value, array: Array, pair: Pair | None = None) -> Quantized:
-    if value.grid is None or not value.grid.is_scaled:
-        return Quantized(array)
-    parts = value.grid.step(), *value.grid.ends()
-    return Quantized(array, *(parts if pair is None else map(pair.aligned, parts)))
 
 
 def _first_suspect(ops: list[Op], sound: set[Value]) -> Op | None:
@@ -77,8 +39,7 @@ class Review:
         self._readers = meeting.own.readers(), meeting.theirs.readers()
         self.weights = [WeightPair(each, *self._readers) for each in self._follower.weights.matches]
         self.failure = ""
-        # The layers whose range is one level off, which the batch did not reach.
-        self.one_level_wider: list[str] = []
+        self.unreached = Unreached(meeting)
 
     def differences(self) -> list[Difference]:
         # A weight's difference is reported once, though it shows in the layer's output too.
@@ -89,16 +50,20 @@ class Review:
                 ops = self._follower.stretch(pair.own)
                 makers = (x.op for op in ops for x in op.inputs if not x.constant)
                 each.near = {op.layer for op in (*ops, *makers) if op}
-        lone = (each for each in self.weights if each.is_a_finding and each not in by_tensor)
+        lone = (each for each in self.weights if self._is_a_finding(each) and each not in by_tensor)
         found = [*map(self._of_weights, lone), *by_tensor.values()]
         differing = {each.what.own for each in found if isinstance(each.what, Pair)}
         found += (
             each
-            for each in self._of_quantizers()
+            for each in self.unreached.of_quantizers()
             if each.op and each.op.outputs[0] not in differing
         )
+        layers_found = {each.layer for each in found}
+        found += (each for each in self.unreached.of_ends() if each.layer not in layers_found)
         known = {each.op for each in found}
-        uncaused = [each.what.own for each in found if isinstance(each.what, Pair) and not each.cause]
+        uncaused = [
+            each.what.own for each in found if isinstance(each.what, Pair) and not each.cause
+        ]
         found += (each for each in self._of_biases(uncaused) if each.op not in known)
         for each in found:
             self._blame_an_observer(each)
@@ -107,6 +72,15 @@ class Review:
         for each in sorted(found, key=lambda each: each.order):
             starts.setdefault(each.layer, each.order)
         return sorted(found, key=lambda each: (starts[each.layer], not each.cause, each.order))
+
+    def _is_a_finding(self, pair: WeightPair) -> bool:
+        """Other weights that gave the same on equal data would not on all data."""
+        if not pair.gap.beyond or not pair.match.placed or pair.is_a_finding:
+            return pair.is_a_finding
+        own, theirs = ({each.value.base for each in stages} for stages in pair.stages)
+        equals = (each for x in own if x.array.any() for each in self._follower.partners.get(x, ()))
+        failed = {each.own for each in self._follower.pairs if not each.passed}
+        return failed.isdisjoint(own) and any(each.value.base in theirs for each in equals)
 
     def _of_weights(self, pair: WeightPair, cause: Cause | None = None) -> Difference:
         own, theirs = pair.match.own, pair.match.theirs
@@ -164,7 +138,7 @@ class Review:
             yield Difference(pair, op, wrong or their_op, cause, wrong_kernel=bool(wrong))
 
     def _case(self, pair: Pair) -> Case:
-        grid, own = pair.own.grid, _quantized(pair.own, pair.mine)
+        grid, own = pair.own.grid, quantized(pair.own, pair.mine)
         source = grid.unrounded() if grid and own.step is not None else None
         error = pair.bound
         if grid is not None and source is not None:
@@ -173,7 +147,7 @@ class Review:
         eps = max(pair.own.eps, FLOAT32_EPSILON)
         return Case(
             own,
-            _quantized(pair.theirs, pair.other, pair),
+            quantized(pair.theirs, pair.other, pair),
             source,
             error,
             eps,
@@ -216,65 +190,6 @@ class Review:
                 ops = pair.match.own.op, pair.match.theirs.op
                 yield Difference(pair, *ops, other_bias(*shifts, pair.norm), ("bias", *shifts))
 
-    def _of_quantizers(self) -> Iterator[Difference]:
-        """Those that gave the same on this batch, but would not on another."""
-        equals: dict[Reading, list[Pair]] = {}
-        for pair in (
-            each for each in self._follower.pairs if each.passed and _is_comparable(each.own)
-        ):
-            for reading in self._follower.partners[pair.own]:
-                if _is_comparable(reading.value):
-                    equals.setdefault(reading, []).append(pair)
-        feeding = self._follower.weights.inputs()
-        for reading, pairs in equals.items():
-            # Several layers may quantize one tensor alike.
-            rounding = reading.value.grid and reading.value.grid.rounding
-            own = [p for p in pairs if p.own.grid and (p.own.grid.rounding, rounding) in feeding]
-            found = [self._of_settings(each, reading) for each in own or pairs]
-            if all(found):
-                yield from filter(None, found[:1])
-
-    def _of_settings(self, pair: Pair, reading: Reading) -> Difference | None:
-        pair = dataclasses.replace(pair, reading=reading)
-        assert pair.own.grid is not None and reading.value.grid is not None
-        own, theirs = _quantized(pair.own, pair.mine), _quantized(reading.value, pair.other, pair)
-        assert own.step is not None and theirs.step is not None
-        ops = pair.own.grid.rounding, reading.value.grid.rounding
-        case = Case(own, theirs, None, 0.0, max(pair.own.eps, FLOAT32_EPSILON), False)
-        if levels.scales_differ(own.step, theirs.step, case.eps).any():
-            # Levels of a coarser grid lie on a finer one too.
-            if quantizers.keeps_its_inputs_grid(pair.own) or len(self._grids_of(pair.own)) > 1:
-                return None
-            return Difference(
-                pair, *ops, levels.other_scale(case), ("scale", own.step, theirs.step)
-            )
-        cause = levels.other_range(own, theirs)
-        if cause is None or not np.isfinite(theirs.high - theirs.low).all():
-            return None
-        ends = [np.stack(np.broadcast_arrays(each.low, each.high)) for each in (own, theirs)]
-        if moved := _moved_zero(pair.own.grid.levels, reading.value.grid.levels):
-            cause = Cause("zero-point", f"its zero point is {moved:+g} from training's")
-        if cause.id != "zero-point":
-            mine, shared = (quantizers.within_reach(each, pair.own.grid) for each in ends)
-            if mine is None or shared is None:
-                return None
-            other = quantizers.within_reach(ends[1], reading.value.grid)
-            # An op that is not understood may have clamped it.
-            if other is None and quantizers.keeps_its_inputs_grid(reading.value):
-                return None
-            levels_apart = (
-                np.abs(mine - (shared if other is None else other)).max() / own.step.min()
-            )
-            if 0.5 < levels_apart < 1.5:
-                self.one_level_wider.append(ops[0].layer)
-            if levels_apart < 1.5:
-                return None
-        return Difference(pair, *ops, cause, ("range", ends[0], ends[1]))
-
-    def _grids_of(self, own: Value) -> set[float]:
-        partners = (each.value.grid for each in self._follower.partners[own])
-        return {float(each.step().max()) for each in partners if each and each.is_scaled}
-
     def _blame_an_observer(self, found: Difference) -> None:
         """If the deployed scale is the one that the trained side had before this batch."""
         what = found.what
@@ -292,17 +207,3 @@ class Review:
                 if np.allclose(scales, steps, rtol=1e-6, atol=0):
                     text = f"it observes in eval mode, which moves {key}; switch its observers off"
                     found.cause, found.trained_sides = Cause("observer-updated-in-eval", text), True
-
-
-def _moved_zero(own: Levels | None, theirs: Levels | None) -> float:
-    """Between two quantizers with as many levels, whatever clamps them afterwards."""
-    if own is None or theirs is None or own.highest - own.lowest != theirs.highest - theirs.lowest:
-        return 0.0
-    moves = np.ravel(theirs.zero - theirs.lowest) - np.ravel(own.zero - own.lowest)
-    return float(moves[np.abs(moves).argmax()])
-
-
-def _is_comparable(value: Value) -> bool:
-    grid = value.grid
-    whole = grid is not None and grid.rounding and grid.fresh and grid.static and grid.is_scaled
-    return bool(whole) and not value.unfinished

@@ -8,10 +8,10 @@ import numpy as np
 
 from qparity._arrays import Array
 from qparity._deployed.causes.weights import WeightPair
+from qparity._deployed.difference import Difference
 from qparity._deployed.layers import Keys
 from qparity._deployed.meeting import Meeting
 from qparity._deployed.pairs import Pair
-from qparity._deployed.review import Difference
 from qparity._keys import ROOT, layer_of
 from qparity._native import Entry, Phase
 from qparity._row import Row

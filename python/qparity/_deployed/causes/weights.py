@@ -86,11 +86,8 @@ class WeightPair:
     def is_a_finding(self) -> bool:
         """Whatever the outputs say. Floats may have been rewritten in ways unknown here."""
         match = self.match
-        if not (match.alike and self.gap.beyond):
+        if not (match.alike and self.gap.beyond and match.own.quantized and match.theirs.quantized):
             return False
-        if not (match.own.quantized and match.theirs.quantized):
-            equal_rows = (np.abs(self.other - self.mine) <= self.bound).all(axis=1)
-            return bool(equal_rows.mean() >= 0.5 and self.mine[equal_rows].any())
         gaps = np.abs(self.ratios - 1)
         return bool(match.off or (gaps < _NEARLY).all() or np.median(gaps) <= 4 * self.eps)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -98,15 +99,18 @@ class ModuleRunner(Runner):
         found = leaves(output, side.is_tensor)
         return {name: side.to_array(each) if side.is_tensor(each) else each for name, each in found}
 
+    def _running(self) -> contextlib.AbstractContextManager[Any]:
+        return self.side.running(False)
+
     def run(self, batch: Batch) -> dict[str, Array]:
         args, kwargs = self._inputs(batch)
-        with self.side.running(False):
+        with self._running():
             return self._arrays(self.side.call(args, kwargs))
 
     def trace(self, batch: Batch, listener: Listener | None, whole: bool) -> Trace:
         side, tracer = self.side, Tracer(listener, whole)
         args, kwargs = self._inputs(batch)
-        with side.running(False):
+        with self._running():
             output, value_of_tensor = self._watch(tracer, args, kwargs)
         real, trace = self._arrays(output), tracer.trace
         for name, each in leaves(output, side.is_tensor):

@@ -20,9 +20,10 @@ from typing import Any
 
 import numpy as np
 
-from qparity._arrays import Array, same
+from qparity._arrays import Array, largest, same
 from qparity._batch import Batch
 from qparity._deployed.graph import Trace, value_of
+from qparity._deployed.pool import finite
 from qparity._deployed.runner import Passes, Refusal, Runner
 from qparity._deployed.runners.modules import as_array, is_foreign
 from qparity._deployed.tracer import Listener, Tracer
@@ -230,6 +231,18 @@ class OnnxRunner(Runner):
         results = dict(zip(names, session.run(names, self._feeds(batch)), strict=True))
         return results if self._is_real([results[name] for name in graph.outputs], batch) else None
 
+    def _is_of_its_file(self, batch: Batch) -> bool:
+        """The file may have been written again, with a change that no batch shows."""
+        if self._source is not self or not self._session._model_path or self._watched is None:
+            return True
+        generator, feeds = np.random.default_rng(0), self._feeds(batch)
+        for each in feeds.values():
+            # Smaller ones may be sizes.
+            if each.dtype.kind == "f" and each.size > 16:
+                each += 4 * generator.standard_normal(each.shape) * largest(finite(each))
+        graph, session = self._watched
+        return all(map(same, session.run(graph.outputs, feeds), self._session.run(None, feeds)))
+
     @functools.cached_property
     def _written(self) -> Any:
         import onnx
@@ -257,11 +270,14 @@ class OnnxRunner(Runner):
                     [*self._written.trace(tracer, feeds, {}).values()]
                 )
             elif not self._unseen:
+                first = self._watched is None
                 if (results := self._results(batch)) is None and self._find_the_disabled(batch):
                     self._watched = None
                     results = self._results(batch)
                 if results is None or self._watched is None:
                     tracer.refuse("gives other outputs than a session that is built like it")
+                elif first and not self._is_of_its_file(batch):
+                    tracer.refuse(f"is not what {self._file} holds now; make the session again")
                 else:
                     tracer.trace.outputs = self._named(
                         [*self._watched[0].trace(tracer, feeds, results).values()]

@@ -82,6 +82,7 @@ def _described(name: str, inputs: list[Value], result: Value) -> Op:
     ):
         return Op(name, Kind.OTHER, inputs)
     product = product_of(short, shape, by_rows=constants[0].shape[-1] != shape[-1])
+    product.opaque = True
     bias = [each for each in constants[1:] if each.size == shape[product.axis]][:1]
     return Op(name, Kind.PRODUCT, [data[0], constants[0], *bias], product=product)
 

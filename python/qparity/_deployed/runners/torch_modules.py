@@ -7,7 +7,7 @@ import functools
 import linecache
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -243,6 +243,19 @@ class TorchRunner(ModuleRunner):
     def __init__(self, side: Side) -> None:
         super().__init__(side)
         self._places = _Places(side)
+        self._is_as_trained = form_of(side) == Form.TRAINED
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        """Without gradients, attention's fused path would skip the fake quantizers."""
+        attention = torch.backends.mha
+        before = attention.get_fastpath_enabled()
+        attention.set_fastpath_enabled(before and not self._is_as_trained)
+        try:
+            with super()._running():
+                yield
+        finally:
+            attention.set_fastpath_enabled(before)
 
     def _watch(
         self, tracer: Tracer, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -99,7 +99,7 @@ def _replay(call: Call, inputs: list[Value]) -> Again:
         if isinstance(given, torch.device):
             return torch.device("cpu")
         if not isinstance(given, torch.Tensor):
-            return torch.float32 if given in (torch.float16, torch.bfloat16) else given
+            return torch.float32 if given is torch.float16 or given is torch.bfloat16 else given
         value = call.values.get(id(given))
         return _Slot(
             places.index(value) if value in places else None, tuple(given.shape), given.dtype
