@@ -123,7 +123,8 @@ def reach(value: Value, depth: int = 0) -> Range | None:
     """What it can be on any input, or None if an op on the way is not understood."""
     op = value.op
     if value.constant:
-        return float(value.array.min(initial=math.inf)), float(value.array.max(initial=-math.inf))
+        known = value.load is not None and value.size
+        return (float(value.array.min()), float(value.array.max())) if known else None
     if op is None or op.kind in (Kind.INPUT, Kind.PRODUCT):
         return None if op and op.product and op.product.opaque else _ANY
     if depth > _DEEPEST or not op.inputs:
@@ -134,6 +135,9 @@ def reach(value: Value, depth: int = 0) -> Range | None:
             return (float(ends[0]), float(ends[1])) if np.isfinite(ends).all() else None
         return float(within[0]), float(within[1])
     mapping = mapping_of(op)
+    alone = op.kind == Kind.MOVE and not any(each.eps for each in op.inputs[1:])
+    if not (mapping or alone or op.kind in (Kind.ADD, Kind.VIEW, Kind.COPY, Kind.CLAMP)):
+        return None
     if (inner := reach(mapping[0] if mapping else op.inputs[0], depth + 1)) is None:
         return None
     if mapping is not None:
@@ -144,11 +148,8 @@ def reach(value: Value, depth: int = 0) -> Range | None:
     if op.kind == Kind.ADD:
         other = reach(op.inputs[1], depth + 1)
         return other and (inner[0] + other[0], inner[1] + other[1])
-    if op.kind in (Kind.VIEW, Kind.COPY, Kind.CLAMP):
-        low, high = np.clip(inner, *op.limits)
-        return float(low), float(high)
-    alone = op.kind == Kind.MOVE and not any(each.eps for each in op.inputs[1:])
-    return inner if alone else None
+    low, high = np.clip(inner, *op.limits)
+    return float(low), float(high)
 
 
 def unit_of(levels: Value) -> float | None:
