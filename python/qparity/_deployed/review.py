@@ -181,8 +181,8 @@ class Review:
     def _of_biases(self, uncaused: list[Value]) -> Iterator[Difference]:
         """A ReLU may hide a channel on every batch. And where training had no bias its product has
         passed, and one that was added shows in a later value."""
-        ops = (op for each in uncaused for op in self._follower.stretch(each))
-        read = {x.base for op in ops for x in op.inputs} | {each.base for each in uncaused}
+        before = (op for each in uncaused for op in self._follower.stretch(each))
+        read = {x.base for op in before for x in op.inputs} | {each.base for each in uncaused}
         for pair in (each for each in self.weights if each.match.alike):
             own, theirs = (stages[-1].value for stages in pair.stages)
             added = own in self._follower.partners and own in read
