@@ -78,7 +78,7 @@ class _Places:
             code = frame.f_code
             users = is_users(code.co_filename, str(frame.f_globals.get("__name__")), code.co_name)
             # The watcher is on the stack twice for an op that it has decomposed.
-            if users is None and code is not _Watcher.__torch_dispatch__.__code__:
+            if users is None and code.co_name != "__torch_dispatch__":
                 break
             if users and line is None:
                 line = Line(code, frame.f_lineno)
