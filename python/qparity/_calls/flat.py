@@ -205,13 +205,10 @@ class FlatJudge(StepJudge):
         if pair.same:
             return None
         if self._spread is None:
-            role = self._eager
             pairs = [
                 p for p in self._graph.roots if not (p.same or p.point.given or self._is_update(p))
             ]
-            self._spread = Spread(
-                self._graph, pairs, role, self._runs[1 - role].calls, self._memory.noise
-            )
+            self._spread = Spread(self._graph, pairs, self._eager, self._memory.noise)
         values, bound = pair.values(), self._spread.bound(pair)
         self._bounds[pair] = bound
         if bound is not None and not pair.replayed:

@@ -13,7 +13,7 @@ from qparity._calls.graph import Graph, Node, ancestors, calls_in
 from qparity._calls.pairs import Pair
 from qparity._native import Phase
 from qparity._pairing import FOLLOWER
-from qparity._trace import Call, Version
+from qparity._trace import Version
 from qparity._types import epsilon_of
 
 _SIZES = (1.0, 2.0, 2.0)
@@ -25,12 +25,11 @@ class Spread:
         graph: Graph,
         pairs: list[Pair],
         role: int,
-        others: list[Call],
         noise: replay.Noise,
         factor: int = 1,
     ) -> None:
         """The calls of `role` are replayed for all the pairs at once, since they share most.
-        `others` are those of the other side. Each `factor` on the noise draws other numbers."""
+        Each `factor` on the noise draws other numbers."""
         groups = [[graph.roots[pair][role]] for pair in pairs]
         nodes = ancestors([value for (value,) in groups], lambda node: False)
         calls = [call for call in calls_in(nodes) if not call.quantizes]

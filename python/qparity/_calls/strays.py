@@ -67,8 +67,8 @@ class Strays:
         for trial, factor in enumerate(_FACTORS):
             if trial == len(self._spreads):
                 rest = self._far[self._far.index(pair) :]
-                others, noise = self._runs[1 - self._eager].calls, self._memory.noise
-                self._spreads.append(Spread(self._graph, rest, self._eager, others, noise, factor))
+                noise = self._memory.noise
+                self._spreads.append(Spread(self._graph, rest, self._eager, noise, factor))
             bound = self._spreads[trial].bound(pair)
             if bound is None or (finding := arrays.mismatch(*values, bound)) is None:
                 self._memory.explained_drift[pair.key] = self._drifts[pair]

@@ -59,9 +59,9 @@ def _readings(value: Value, shape: tuple[int, ...]) -> Iterator[Reading]:
 
 
 class Counterparts:
-    def __init__(self, own: Trace, theirs: Trace, follower: Follower) -> None:
+    def __init__(self, own: Trace, theirs: Trace, follower: Follower, places: Places) -> None:
         self._theirs, self._follower = theirs, follower
-        self._places = Places(own, theirs, follower).all()
+        self._places = places.all()
         self._read = {op.inputs[0].base for op in own.ops if op.weight}
         self._feeding = follower.weights.inputs()
         self._by_size: dict[int, list[Value]] = {}

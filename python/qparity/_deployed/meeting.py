@@ -116,7 +116,7 @@ def meet(trained: Runner, theirs: Trace, batch: Batch, weights: Weights, whole: 
                 meeting = _compare_outputs(own, theirs, follower)
                 again = whole and weights.stale
                 more = (
-                    Counterparts(own, theirs, follower).propose(forced)
+                    Counterparts(own, theirs, follower, meeting.places).propose(forced)
                     if whole and not again
                     else {}
                 )

@@ -38,18 +38,22 @@ class Review:
         self._meeting, self._follower, self._moved = meeting, meeting.follower, moved_state
         self._readers = meeting.own.readers(), meeting.theirs.readers()
         self.weights = [WeightPair(each, *self._readers) for each in self._follower.weights.matches]
+        self._by_op = {each.match.own.op: each for each in self.weights}
+        self._failed = [each for each in self._follower.pairs if not each.passed]
         self.failure = ""
         self.unreached = Unreached(meeting)
 
     def differences(self) -> list[Difference]:
         # A weight's difference is reported once, though it shows in the layer's output too.
         by_tensor: dict[Pair | WeightPair, Difference] = {}
-        for pair in (*self._follower.pairs, *self._meeting.outputs.values()):
-            for each in self._explained(pair) if not pair.passed else ():
+        outputs = (each for each in self._meeting.outputs.values() if not each.passed)
+        for pair in (*self._failed, *outputs):
+            ops = self._follower.stretch(pair.own)
+            makers = (x.op for op in ops for x in op.inputs if not x.constant)
+            near = {op.layer for op in (*ops, *makers) if op}
+            for each in self._explained(pair, ops):
                 by_tensor.setdefault(each.what, each)
-                ops = self._follower.stretch(pair.own)
-                makers = (x.op for op in ops for x in op.inputs if not x.constant)
-                each.near = {op.layer for op in (*ops, *makers) if op}
+                each.near = near
         lone = (each for each in self.weights if self._is_a_finding(each) and each not in by_tensor)
         found = [*map(self._of_weights, lone), *by_tensor.values()]
         differing = {each.what.own for each in found if isinstance(each.what, Pair)}
@@ -79,8 +83,8 @@ class Review:
             return pair.is_a_finding
         own, theirs = ({each.value.base for each in stages} for stages in pair.stages)
         equals = (each for x in own if x.array.any() for each in self._follower.partners.get(x, ()))
-        failed = {each.own for each in self._follower.pairs if not each.passed}
-        return failed.isdisjoint(own) and any(each.value.base in theirs for each in equals)
+        passed = own.isdisjoint(each.own for each in self._failed)
+        return passed and any(each.value.base in theirs for each in equals)
 
     def _of_weights(self, pair: WeightPair, cause: Cause | None = None) -> Difference:
         own, theirs = pair.match.own, pair.match.theirs
@@ -92,30 +96,27 @@ class Review:
     @functools.cached_property
     def _sound(self) -> tuple[set[Value], set[Value]]:
         """Each side's values that lead to one which has passed."""
-        failed = [each for each in self._follower.pairs if not each.passed]
-        meeting, follower = self._meeting, self._follower
+        meeting, follower, failed = self._meeting, self._follower, self._failed
         return (
             accounted_for(meeting.own, follower.partners.keys(), {each.own for each in failed}),
             accounted_for(meeting.theirs, follower.explained, {each.theirs for each in failed}),
         )
 
-    def _explained(self, pair: Pair) -> list[Difference]:
-        """A difference must not be lost for want of its cause."""
+    def _explained(self, pair: Pair, ops: list[Op]) -> list[Difference]:
+        """`ops` are its stretch. A difference must not be lost for want of its cause."""
         try:
-            return list(self._of_values(pair))
+            return list(self._of_values(pair, ops))
         except Exception as error:
             logging.getLogger("qparity").debug("no cause could be sought", exc_info=True)
             self.failure = f"the search for a cause failed ({first_line(error)})"
-            ops = self._follower.stretch(pair.own)
             return [Difference(pair, layers.main_op(ops) if ops else None, pair.theirs.op)]
 
-    def _of_values(self, pair: Pair) -> Iterator[Difference]:
-        ops, explained = self._follower.stretch(pair.own), self._follower.explained
+    def _of_values(self, pair: Pair, ops: list[Op]) -> Iterator[Difference]:
+        explained, weights = self._follower.explained, self._by_op
         their_ops = ancestors([pair.theirs], lambda each: each.constant or each in explained)
         op, their_op = map(_first_suspect, (ops, their_ops), self._sound)
         if pair.second:
             ops, op = [], pair.own.op
-        weights = {each.match.own.op: each for each in self.weights}
         wrong, saturates = kernels.first_wrong(their_ops)
         if not saturates and (cause := self._of_one_quantizer(pair)):
             own, theirs = (each.grid and each.grid.rounding for each in (pair.own, pair.theirs))

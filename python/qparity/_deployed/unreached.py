@@ -95,8 +95,10 @@ class Unreached:
         ]
         equal += ((each.own, each.theirs) for each in self._meeting.outputs.values() if each.passed)
         for own, theirs in equal:
+            if own.base not in passed or own.constant:
+                continue
             mine, other = quantizers.reach(own), quantizers.reach(theirs)
-            if own.base not in passed or own.constant or mine is None or other is None:
+            if mine is None or other is None:
                 continue
             ends = np.array([mine, other])
             ends[np.abs(ends) > _HUGE] *= np.inf
@@ -107,8 +109,7 @@ class Unreached:
             ):
                 differ = ~np.isclose(*ends, rtol=8 * max(own.eps, theirs.eps), atol=0)
             if differ.any():
-                spans = [f"{low:.6g} to {high:.6g}" for low, high in ends]
-                cause = Cause("level-range", f"it clips at {spans[1]}, and training at {spans[0]}")
+                cause = Cause("level-range", levels.clipping(*ends))
                 if own.grid and own.grid.rounding and theirs.grid is None:
                     said = "it lacks a quantizer of training's, on whose levels this batch lies"
                     cause = Cause("left-in-float", said)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from qparity._arrays import Array
+from qparity._arrays import FLOAT32_EPSILON, Array
 from qparity._deployed import referee
 from qparity._deployed.bounds import bound_of
 from qparity._deployed.causes.levels import Cause
@@ -36,7 +36,7 @@ def _wrong_elements(op: Op) -> Array | None:
     if x is None or y.hidden or not op.can_apply() or not (op.levels or op.affine):
         return None
     expected = op.apply([each.array for each in op.inputs])[0]
-    slack = 8 * max(y.eps, 2.0**-23) * np.abs(expected).max(initial=0)
+    slack = 8 * max(y.eps, FLOAT32_EPSILON) * np.abs(expected).max(initial=0)
     if (levels := op.levels) is not None:
         unit = 1.0 if levels.raw else levels.scale
         expected = levels.position(x.array) + (np.floor(levels.zero) if levels.raw else 0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -140,6 +141,11 @@ def other_scale(case: Case) -> Cause | None:
     return Cause("scale-formula", f"its scale for {case.what} is {scales} {_number(a[differing])}")
 
 
+def clipping(own: Iterable[float], theirs: Iterable[float]) -> str:
+    spans = [f"{low:.6g} to {high:.6g}" for low, high in (own, theirs)]
+    return f"it clips at {spans[1]}, and training at {spans[0]}"
+
+
 def other_range(own: Quantized, theirs: Quantized, are_weights: bool = False) -> Cause | None:
     """For two sides with one scale."""
     assert own.step is not None
@@ -150,10 +156,7 @@ def other_range(own: Quantized, theirs: Quantized, are_weights: bool = False) ->
     low, high = (float(each.ravel()[np.abs(each).argmax()]) for each in moves)
     if max(abs(low), abs(high)) < 0.25:
         return None
-    spans = [
-        f"{float(each.low.min()):.6g} to {float(each.high.max()):.6g}" for each in (own, theirs)
-    ]
-    said = f"it clips at {spans[1]}, and training at {spans[0]}"
+    said = clipping(*((float(each.low.min()), float(each.high.max())) for each in (own, theirs)))
     if abs(low - high) < 0.25:
         return Cause("zero-point", f"its zero point is {-low:+.3g} from training's, so {said}")
     counts = [np.rint((each.high - each.low) / own.step).max() + 1 for each in (own, theirs)]

@@ -13,7 +13,7 @@ from qparity._arrays import FLOAT32_EPSILON, Array
 from qparity._deployed import graph, referee
 from qparity._deployed.graph import Affine, Again, Kind, Op, Product, Value, value_of
 from qparity._deployed.grids import Levels, Rearranged
-from qparity._deployed.tracer import Tracer, normalizing
+from qparity._deployed.tracer import Tracer, dequantizing, normalizing
 
 _KINDS = {
     Kind.MOVE: "Concat Slice Split Gather GatherElements GatherND Pad Tile Expand MaxPool "
@@ -192,7 +192,7 @@ class Nodes:
             clamped = self.tracer.stage(op, shape)
             self.finish(
                 node,
-                Op(node.type, Kind.AFFINE, [clamped], affine=Affine(scale, -zero * scale)),
+                Op(node.type, Kind.AFFINE, [clamped], affine=dequantizing(scale, zero)),
                 units,
             )
         elif op.kind in (Kind.MOVE, Kind.COPY):

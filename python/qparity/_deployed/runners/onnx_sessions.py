@@ -23,7 +23,6 @@ import numpy as np
 from qparity._arrays import Array, largest, same
 from qparity._batch import Batch
 from qparity._deployed.graph import Trace, value_of
-from qparity._deployed.pool import finite
 from qparity._deployed.runner import Passes, Refusal, Runner
 from qparity._deployed.runners.modules import as_array, is_foreign
 from qparity._deployed.tracer import Listener, Tracer
@@ -239,7 +238,7 @@ class OnnxRunner(Runner):
         for each in feeds.values():
             # Smaller ones may be sizes.
             if each.dtype.kind == "f" and each.size > 16:
-                each += 4 * generator.standard_normal(each.shape) * largest(finite(each))
+                each += 4 * generator.standard_normal(each.shape) * largest(each)
         graph, session = self._watched
         return all(map(same, session.run(graph.outputs, feeds), self._session.run(None, feeds)))
 

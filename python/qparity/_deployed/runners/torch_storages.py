@@ -12,11 +12,10 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from qparity._arrays import FLOAT32_EPSILON, Array
-from qparity._aten.tensors import unseen
+from qparity._aten import tensors
 from qparity._deployed.graph import Kind, Op, Value
 from qparity._deployed.tracer import Tracer
 
-_IN_NUMPY = (torch.float32, torch.float64, torch.int8, torch.uint8, torch.int32, torch.int64)
 # A larger constant is not remembered for its own sake, so that its memory can be used again.
 _SMALL = 1 << 16
 
@@ -49,14 +48,8 @@ def _geometry(tensor: Any) -> _Geometry:
 
 def to_array(tensor: Any) -> Array:
     """Its own memory, if NumPy has its type."""
-    with unseen():
-        tensor = tensor.dequantize() if tensor.is_quantized else tensor
-        tensor = tensor.detach().cpu().resolve_neg()
-        if tensor.dtype in _IN_NUMPY:
-            return np.from_dlpack(tensor)
-        return np.asarray(
-            (tensor.float() if tensor.is_floating_point() else tensor.clone()).numpy()
-        )
+    with tensors.unseen():
+        return tensors.to_array(tensor.dequantize() if tensor.is_quantized else tensor)
 
 
 def epsilon_of(tensor: Any) -> float:
