@@ -87,6 +87,8 @@ struct Finding {
   // For a difference that only a replay in float64 shows: its size beside the working type's
   // rounding.
   std::string scale;
+  // For a candidate in several processes: the rank that shows it.
+  std::optional<int64_t> rank;
 };
 
 // What a rule of the user's did to a verdict.

@@ -148,6 +148,7 @@ void BindVerdicts(nb::module_& m) {
       .def_ro("expected", &Finding::expected)
       .def_rw("detail", &Finding::detail)
       .def_rw("scale", &Finding::scale)
+      .def_rw("rank", &Finding::rank)
       .def_rw("call", &Finding::call)
       .def_rw("other_call", &Finding::other_call)
       .def_rw("layer", &Finding::layer)
@@ -174,6 +175,7 @@ void BindVerdicts(nb::module_& m) {
       .def_rw("layers", &Verdict::layers, nb::rv_policy::copy)
       .def_rw("outputs", &Verdict::outputs)
       .def_rw("reason", &Verdict::reason)
+      .def_ro("notes", &Verdict::notes)
       .def("note", &Verdict::Note)
       .def("list_rules", [](Verdict& verdict, const Rules& rules) { ListRules(rules, verdict); })
       .def("accept", [](Verdict& verdict, const Rules& rules, const Entry& entry,

@@ -78,6 +78,7 @@ class Finding:
     phase: Phase
     detail: str
     scale: str
+    rank: int | None
     expected: float
     call: CallSite
     other_call: CallSite
@@ -118,6 +119,7 @@ class Verdict:
     layers: Sequence[LayerGap]
     outputs: OutputGap | None
     reason: str
+    notes: Sequence[str]
     def note(self, note: str, /) -> None: ...
     def list_rules(self, rules: Rules, /) -> None: ...
     def accept(self, rules: Rules, entry: Entry, finding: Finding, /) -> bool: ...

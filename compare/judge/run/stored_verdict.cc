@@ -47,6 +47,7 @@ Finding FindingOf(const Json& json, const Both<std::string>& sides) {
   finding.index = WholeFromJson(json.value("index", Json(0)));
   finding.call = CallSiteOf(json);
   finding.scale = json.value("scale", "");
+  if (json.contains("rank")) finding.rank = WholeFromJson(json.at("rank"));
   finding.other_call = CallSiteOf(json.value("other_call", Json::object()));
   if (!finding.detail.empty()) return finding;
   for (const Json& index : json.at("element")) finding.element.push_back(WholeFromJson(index));

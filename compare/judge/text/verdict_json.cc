@@ -48,6 +48,7 @@ OrderedJson FindingJson(const Verdict& verdict, const Finding& finding) {
                       {"detail", TextOrNull(finding.detail)}};
   json.update(CallJson(finding.call));
   if (!finding.pass_reason.empty()) json["pass_reason"] = finding.pass_reason;
+  if (finding.rank) json["rank"] = *finding.rank;
   if (!finding.scale.empty()) json["scale"] = finding.scale;
   if (!finding.other_call.op.empty()) json["other_call"] = CallJson(finding.other_call);
   if (!finding.detail.empty()) return json;

@@ -79,7 +79,7 @@ std::string CountsText(const Verdict& verdict, int64_t compared) {
 
 std::string PlaceText(const Finding& finding) {
   return absl::StrCat("step ", finding.step, " (", ModeName(finding.mode), "), layer ",
-                      finding.layer);
+                      finding.layer, finding.rank ? absl::StrCat(", rank ", *finding.rank) : "");
 }
 
 void AddCalls(const Finding& finding, LabelledLines& lines) {

@@ -72,6 +72,14 @@ inline constexpr char kOpDropped[] = "op-dropped";
 inline constexpr char kAdapterMerged[] = "adapter-merged";
 inline constexpr char kSaturation[] = "int8-saturation";
 
+// One model alone
+inline constexpr char kNotRepeatable[] = "not-repeatable";
+inline constexpr char kQuantizerNotCalled[] = "quantizer-not-called";
+
+// Many ranks
+inline constexpr char kNotSynchronized[] = "not-synchronized";
+inline constexpr char kGradientNotReduced[] = "gradient-not-reduced";
+
 // Two separate runs
 inline constexpr char kSettingsDiffer[] = "settings-differ";
 
@@ -126,6 +134,10 @@ inline constexpr std::array kAll = {kStartValues,
                                     kOpDropped,
                                     kAdapterMerged,
                                     kSaturation,
+                                    kNotRepeatable,
+                                    kQuantizerNotCalled,
+                                    kNotSynchronized,
+                                    kGradientNotReduced,
                                     kSettingsDiffer};
 
 }  // namespace qparity::cause
