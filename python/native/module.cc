@@ -180,6 +180,7 @@ void BindVerdicts(nb::module_& m) {
       .def("list_rules", [](Verdict& verdict, const Rules& rules) { ListRules(rules, verdict); })
       .def("accept", [](Verdict& verdict, const Rules& rules, const Entry& entry,
                         const Finding& finding) { return Accept(entry, finding, rules, verdict); })
+      .def("assign", [](Verdict& verdict, const Verdict& other) { verdict = other; })
       .def("conclude", &Verdict::Conclude)
       .def("judge", &Judge, nb::arg("rules"), nb::arg("step"), nb::arg("training"),
            nb::arg("entry"), nb::arg("first").none(), nb::arg("second").none(),
