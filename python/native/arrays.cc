@@ -35,6 +35,9 @@ absl::StatusOr<TypedView> ViewAs(const AnyArray& array, const std::string& type_
                                  std::vector<uint16_t>& narrowed) {
   QP_ASSIGN_OR_RETURN(const DType type, ParseDType(type_name));
   QP_ASSIGN_OR_RETURN(const TypedView given, TypedViewOf(array));
+  if (type == DType::kBfloat16 && given.type == DType::kInt16) {
+    return TypedView(type, given.data, given.shape);
+  }
   const DType needed = CarrierOf(type) == DType::kBfloat16 ? DType::kFloat32 : type;
   if (given.type != needed) {
     return BadInput("a tensor of ", type_name, " needs an array of ", DTypeName(needed),

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "compare/judge/diff/by_graph.h"
 #include "compare/judge/diff/by_name.h"
 #include "compare/judge/diff/diff_opened.h"
@@ -17,14 +19,32 @@ Both<std::string> SideNames(const Both<OpenedDump>& dumps) {
   return {"first", "second"};
 }
 
+// Only a Recorder that was told to follow its leader from a later step has it.
+constexpr char kBeginsLateProperty[] = "begins_late";
+
+// Each dump's number of steps, without the leader's before such a beginning.
+Both<int64_t> LengthsToCover(const Both<OpenedDump>& dumps, Verdict& verdict) {
+  Both<int64_t> lengths = {std::ssize(dumps[0].reader->steps()),
+                           std::ssize(dumps[1].reader->steps())};
+  for (const int side : {0, 1}) {
+    const std::vector<StepContext>& own = dumps[side].reader->steps();
+    if (!FromOneRun(dumps) || own.empty()) continue;
+    if (!dumps[side].reader->properties().contains(kBeginsLateProperty)) continue;
+    lengths[1 - side] -= std::ranges::count_if(
+        dumps[1 - side].reader->steps(), [&](const auto& each) { return each.step < own[0].step; });
+    verdict.Note(absl::StrCat("this covers steps ", own[0].step, " to ", own.back().step, ", as ",
+                              verdict.sides[side], " began to follow at step ", own[0].step));
+  }
+  return lengths;
+}
+
 // A verdict covers the steps that both dumps hold, and must not pass for more.
 absl::Status CheckLengths(const Both<OpenedDump>& dumps, Verdict& verdict) {
   for (const OpenedDump& dump : dumps) {
     QP_ASSIGN_OR_RETURN(const std::string why, dump.WhyIncomplete());
     if (verdict.reason.empty()) verdict.reason = why;
   }
-  const Both<int64_t> lengths = {std::ssize(dumps[0].reader->steps()),
-                                 std::ssize(dumps[1].reader->steps())};
+  const Both<int64_t> lengths = LengthsToCover(dumps, verdict);
   if (verdict.reason.empty() && std::max(lengths[0], lengths[1]) != verdict.steps) {
     verdict.reason = absl::StrCat(verdict.sides[0], " has ", Counted(lengths[0], "step"), " and ",
                                   verdict.sides[1], " has ", lengths[1], ", of which they share ",
