@@ -88,15 +88,10 @@ def check(
         side.other = other
     losses, optimizers = _for_each_side(loss, "loss"), _for_each_side(optimizer, "optimizer")
     steps = _for_each_side(step, "step")
-    if step is not None and loss is not None:
-        raise ValueError("a step computes its own loss; pass step= or loss=, not both")
-    if optimizer is not None and loss is None and step is None:
-        raise ValueError("an optimizer needs a loss to minimize; pass loss= or step=")
+    require_recipe(batches, loss, optimizer, step)
     runners = trained_and_deployed(models, trains=loss is not None or step is not None)
     if step is not None and (runners or any(side.framework != "torch" for side in sides)):
         raise ValueError("step= needs two PyTorch models that can train; for any other pass loss=")
-    if is_foreign(batches):
-        raise TypeError("batches is a tensor; pass a list of (input, target) pairs")
     rules = make_rules(tolerance, accept)
     folder = None if out is None else Path(out)
     if folder is not None:
@@ -125,6 +120,15 @@ def check(
     if folder is not None:
         _folder.write_verdict(folder, result)
     return result
+
+
+def require_recipe(batches: Any, loss: Any, optimizer: Any, step: Any) -> None:
+    if step is not None and loss is not None:
+        raise ValueError("a step computes its own loss; pass step= or loss=, not both")
+    if optimizer is not None and loss is None and step is None:
+        raise ValueError("an optimizer needs a loss to minimize; pass loss= or step=")
+    if is_foreign(batches):
+        raise TypeError("batches is a tensor; pass a list of (input, target) pairs")
 
 
 def _stepper(

@@ -45,10 +45,15 @@ def write_verdict(folder: Path, result: Result) -> None:
     _native.write_file(folder / _VERDICT, json.dumps(result.to_dict()) + "\n")
 
 
-def remove_check(folder: Path) -> None:
-    """What a check has just written, and the folder if that was all."""
+def remove_dumps(folder: Path) -> None:
+    """And what speaks of them. They have to be replaceable."""
     remove_stale_files(folder)
     for name in _DUMPS:
-        (folder / name).unlink()
+        (folder / name).unlink(missing_ok=True)
+
+
+def remove_check(folder: Path) -> None:
+    """What a check has just written, and the folder if that was all."""
+    remove_dumps(folder)
     if not folder.is_symlink() and not any(folder.iterdir()):
         folder.rmdir()

@@ -147,7 +147,7 @@ class TorchStepper:
         with side.running(training), watcher.watching(given, self.optimizer, whole_step=False):
             if not training or self.optimizer is None:
                 passes()
-            elif _needs_closure(self.optimizer):
+            elif needs_closure(self.optimizer):
                 watcher.update(self.optimizer, closure)
             else:
                 passes()
@@ -156,6 +156,6 @@ class TorchStepper:
         self.clear_gradients()
 
 
-def _needs_closure(optimizer: Any) -> bool:
+def needs_closure(optimizer: Any) -> bool:
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty

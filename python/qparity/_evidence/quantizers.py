@@ -66,14 +66,16 @@ def _array(value: Ref | float | None, read: Read) -> Array | None:
     return None if value is None else np.asarray(value)
 
 
-def quantizers_in(calls: list[Call]) -> list[Quantizer]:
-    """`calls` are those of the forward pass."""
+def quantizers_in(
+    calls: list[Call], also: Callable[[Call], bool] = lambda _: False
+) -> list[Quantizer]:
+    """`calls` are those of the forward pass. `also` says which others count as roundings."""
     chains = _Chains(calls)
     found = []
     for call in calls:
         if (grid := call.dialect.grid(call)) is not None:
             found.append(Quantizer(call, grid))
-        elif _rounds(call) and (quantizer := chains.around(call)) is not None:
+        elif (_rounds(call) or also(call)) and (quantizer := chains.around(call)) is not None:
             found.append(quantizer)
     return found
 
