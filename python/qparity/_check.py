@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from qparity import _folder, _native
+from qparity import _folder, _interrupts, _native, _progress
 from qparity._calls.coverage import counted, some
 from qparity._calls.doubts import COPY_ADVICE
 from qparity._calls.lockstep import CallLockstep
@@ -21,6 +21,7 @@ from qparity._deployed.runners.modules import is_foreign
 from qparity._dump import PathLike
 from qparity._evidence.keeper import Keeper
 from qparity._frameworks.side import Side
+from qparity._journal import conclude
 from qparity._keys import escaped
 from qparity._restore import restoring
 from qparity._result import Result
@@ -100,26 +101,22 @@ def check(
     if runners is not None:
         reason = _why_not_deployed(runners[1], optimizer is not None, reference is candidate)
         options = Options(rules, before_step, folder, keep_going, capture == "all")
-        with restoring(sides):
+        with _interrupts.guarded(), _progress.shown("check"), restoring(sides):
             return check_deployed(*runners, batches, options, reason)
 
-    with restoring(sides):
+    with _interrupts.guarded(), _progress.shown("check"), restoring(sides):
         keeper = Keeper(folder, sides, rules, capture == "all")
         steppers = [_stepper(*each) for each in zip(sides, losses, optimizers, steps, strict=True)]
         kind = ReferenceFirst if _only_the_candidate_adopts(*sides) else CallLockstep
         lockstep = kind(steppers, rules, before_step, keeper, keep_going)
         if reason := _why_not_run(sides[0], sides[1], reference is candidate):
             lockstep.verdict.reason, batches = reason, ()
-        try:
+
+        def run() -> list[tuple[str, str]]:
             lockstep.run(batches, must_train=optimizer is not None)
-            lines = _summary(lockstep, sides, optimizer is not None)
-            result = Result(lockstep.verdict, folder, lines, evidence=keeper.evidence)
-            keeper.close(lockstep.verdict, lines)
-        finally:
-            keeper.abandon()
-    if folder is not None:
-        _folder.write_verdict(folder, result)
-    return result
+            return _summary(lockstep, sides, optimizer is not None)
+
+        return conclude(keeper, lockstep.verdict, run)
 
 
 def require_recipe(batches: Any, loss: Any, optimizer: Any, step: Any) -> None:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import platform
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from qparity import _folder, _native
+from qparity import _folder, _interrupts, _native, _progress
 from qparity._arrays import Array, native, numpy_type, same
+from qparity._debug import Evidence
 from qparity._frameworks.side import Side
 from qparity._keys import JSON, ROOT
+from qparity._result import Result
 from qparity._row import Row
 
 Stored = tuple[str, Array, str]
@@ -72,7 +76,9 @@ class Journal:
         """`sides` has each one's origin, by its name."""
         self._more = {"captured_all": "yes"} if everything else {}
         self.run_id = _native.new_run_id()
-        self._folder = folder
+        self.folder = folder
+        # How many both dumps hold.
+        self.steps = 0
         self._sides = sides
         self._rules = rules
         self._writers: list[_native.Writer] = []
@@ -80,16 +86,27 @@ class Journal:
 
     def _opened(self) -> list[_native.Writer]:
         if not self._writers:
-            _folder.require_replaceable(self._folder)
-            _folder.remove_stale_files(self._folder)
-            for name, properties in self._sides.items():
-                path, more = self._folder / f"{name}.h5", properties | self._more
-                self._writers.append(create(path, name, self.run_id, self._rules, more))
+            _folder.require_replaceable(self.folder)
+            _folder.remove_stale_files(self.folder)
+            paths = [self.folder / f"{name}.h5" for name in self._sides]
+            try:
+                for path, (name, properties) in zip(paths, self._sides.items(), strict=True):
+                    more = properties | self._more
+                    self._writers.append(create(path, name, self.run_id, self._rules, more))
+            except _native.Error:
+                # On a full disk, an earlier AGREE must not stand in place of this verdict.
+                for path in paths[len(self._writers) :]:
+                    _native.check_target(path)
+                    path.unlink(missing_ok=True)
+                raise
         return self._writers
 
     def append(self, step: int, training: bool, tensors: list[list[Stored]]) -> None:
-        for writer, own in zip(self._opened(), tensors, strict=True):
-            writer.append(step, training, own)
+        _interrupts.catch_up()
+        with _interrupts.deferred():
+            for writer, own in zip(self._opened(), tensors, strict=True):
+                writer.append(step, training, own)
+            self.steps += 1
 
     def close(
         self,
@@ -107,3 +124,62 @@ class Journal:
         """Dumps that are still open then count as cut off."""
         for writer in self._writers:
             writer.abandon()
+
+
+class Keeper(Protocol):
+    journal: Journal | None
+    evidence: Evidence
+
+    def close(self, verdict: _native.Verdict, summary: list[tuple[str, str]]) -> None: ...
+
+
+def conclude(
+    keeper: Keeper, verdict: _native.Verdict, run: Callable[[], list[tuple[str, str]]]
+) -> Result:
+    """`run` takes the steps, which fill `verdict`, and gives the summary."""
+    with _closing(keeper, verdict):
+        summary = run()
+        _interrupts.catch_up()
+        return _close(keeper, verdict, summary)
+
+
+def _close(keeper: Keeper, verdict: _native.Verdict, summary: list[tuple[str, str]]) -> Result:
+    folder = None if keeper.journal is None else keeper.journal.folder
+    _progress.stage("closing")
+    with _interrupts.deferred():
+        result = Result(verdict, folder, summary, evidence=keeper.evidence)
+        keeper.close(verdict, summary)
+        if folder is not None:
+            _folder.write_verdict(folder, result)
+    return result
+
+
+@contextlib.contextmanager
+def _closing(keeper: Keeper, verdict: _native.Verdict) -> Iterator[None]:
+    """After Ctrl-C the dumps end with their last whole step."""
+    journal = keeper.journal
+    try:
+        try:
+            yield
+        except Exception:
+            _interrupts.catch_up()
+            raise
+    except KeyboardInterrupt:
+        if journal is not None and not keeper.evidence.verdict and (journal.steps or verdict.first):
+            _cut_short(verdict, journal.steps)
+            _close(keeper, verdict, [])
+        raise
+    finally:
+        if journal is not None:
+            journal.abandon()
+
+
+def _cut_short(verdict: _native.Verdict, steps: int) -> None:
+    verdict.steps, verdict.reason = steps, f"the check was interrupted in step {steps}"
+    if (first := verdict.first) is None:
+        verdict.reason += ", with no difference found until then; run it to its end"
+        return
+    if (last := [first, *verdict.later][-1].step) >= steps:
+        verdict.steps = last + 1
+        verdict.reason += ", which the dumps do not hold; run it again to debug that step"
+    verdict.steps_after = verdict.steps - first.step - 1

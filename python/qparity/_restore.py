@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 
+from qparity import _interrupts
 from qparity._frameworks.side import Saved, Side
 from qparity._reach import closures_of
 
@@ -34,16 +35,17 @@ def restoring(sides: list[Side]) -> Iterator[None]:
         yield
     finally:
         errors: list[BaseException] = []
-        while pending:
-            # Neither Ctrl-C nor an error may leave a model half restored.
-            try:
-                while pending:
+        # Neither Ctrl-C nor an error may leave a model half restored.
+        with _interrupts.deferred():
+            while pending:
+                try:
                     pending[-1]()
-                    pending.pop()
-            except KeyboardInterrupt as interrupt:  # The step is taken again, which does no harm.
-                errors.append(interrupt)
-            except Exception as error:
-                errors.append(error)
+                except KeyboardInterrupt as interrupt:
+                    # The step is taken again, which does no harm.
+                    errors.append(interrupt)
+                    continue
+                except Exception as error:
+                    errors.append(error)
                 pending.pop()
         if errors:
             raise errors[0]

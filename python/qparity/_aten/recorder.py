@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from qparity import _progress
 from qparity._aten import ops, oracles
 from qparity._aten.dialect import ATEN
 from qparity._aten.draws import Draws
@@ -125,6 +126,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             with self:
                 return formula(*args, **kwargs)
         place = self._places.now()
+        _progress.at(place.layer)
         returned: list[Any] = []
 
         def run() -> Any:

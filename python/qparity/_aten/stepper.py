@@ -22,6 +22,7 @@ from qparity._calls.stepper import Mode, within_reach
 from qparity._calls.tally import Tally
 from qparity._frameworks.side import Side
 from qparity._frameworks.torch_compiled import is_compiled
+from qparity._interrupts import interruptible
 from qparity._names import Names
 from qparity._reduce.script import Spelling
 from qparity._trace import Dialect, Run
@@ -105,6 +106,7 @@ class TorchStepper:
                 run.generator_ends[each._cdata] = to_array(each.get_state()).tobytes()
             yield run
 
+    @interruptible
     def _take_step(self, watcher: Watcher, batch: Any, training: bool, cast: bool) -> None:
         side = self.side
         state = plain_state(side).values()

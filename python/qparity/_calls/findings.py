@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from qparity import _native
+from qparity import _interrupts, _native
 from qparity._calls.difference import SIDES, Difference
 from qparity._keys import layer_of
 from qparity._native import Entry, Phase
@@ -57,6 +57,7 @@ class Findings:
 
     def add(self, found: Difference) -> bool:
         """False if a rule accepts it."""
+        _interrupts.catch_up()
         finding = found.finding
         finding.place(self.verdict.steps, self._training)
         own, theirs = found.blame.calls

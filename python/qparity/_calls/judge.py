@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from qparity import _native
+from qparity import _native, _progress
 from qparity._calls import arrays, budget, opacity, rounding
 from qparity._calls.blame import Blamer
 from qparity._calls.difference import SIDES, Blame, Difference
@@ -109,6 +109,7 @@ class StepJudge:
         }
         meaning = Meaning(graph, list(asked), memory.noise)
         for pair in pairs:
+            _progress.at(pair.entry.layer)
             if pair in suspects:
                 self._examine_again(pair)
             yield from _beyond_tolerance(self._wrong.up_to(pair), rules)

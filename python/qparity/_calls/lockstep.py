@@ -8,7 +8,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from qparity import _native
+from qparity import _interrupts, _native, _progress
 from qparity._calls import arrays, worth
 from qparity._calls.coverage import Seen
 from qparity._calls.doubts import no_gradients, shared_modules
@@ -76,7 +76,7 @@ class CallLockstep:
         """Leaves the verdict with a finding, with a reason to be inconclusive, or with neither."""
         verdict, seen = self.verdict, self.seen
         shared = shared_modules(self._sides)
-        finished = all(map(self._step, batches))
+        finished = all(map(self._step, _progress.counted(batches)))
         verdict.worth = self._tally.worth(self._examined_steps)
         if verdict.first is not None:
             verdict.steps_after = verdict.steps - verdict.first.step - 1
@@ -121,6 +121,8 @@ class CallLockstep:
 
     def _judge(self, runs: list[Run], batch: Any, mode: Mode) -> bool:
         verdict, findings, training = self.verdict, self._findings, mode.training
+        _interrupts.catch_up()
+        _progress.stage("judging")
         if (raised := runs[FOLLOWER].error) is not None:
             raise raised
         if reason := runs[LEADER].failure or runs[FOLLOWER].failure:
@@ -186,6 +188,7 @@ class CallLockstep:
         mode.entangled = starts[LEADER].entangled
 
         def run(role: int, leader: Run | None) -> Run:
+            _progress.stage(f"running the {self._sides[role].name}")
             starts[role].restore()
             before = self._generators.states()
             running = self._steppers[role].run(names, leader, batch, mode, self._tally)
@@ -222,6 +225,7 @@ class CallLockstep:
                 runs = again._run_both(again._prepare(), batch, mode)
                 failed = any(run.error or run.failure for run in runs)
                 names = again._known_names()
+                _progress.stage("judging")
                 yield None if failed else Review(steppers, runs, names, Memory(), mode)
         finally:
             start.restore()

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from qparity import _folder, _native
+from qparity import _interrupts, _native, _progress
 from qparity._batch import Batch, split_batch
 from qparity._calls.difference import SIDES
 from qparity._deployed.causes.weights import WeightPair
@@ -25,6 +25,7 @@ from qparity._deployed.rows import Rows
 from qparity._deployed.runner import Refusal, Runner
 from qparity._deployed.weights import Weights
 from qparity._errors import first_line
+from qparity._journal import conclude
 from qparity._result import Result
 
 
@@ -45,19 +46,15 @@ def check_deployed(
     """With a `reason` no batch is run, and the verdict is inconclusive."""
     runners = sorted((trained, deployed), key=lambda each: SIDES.index(each.name))
     keeper = Keeper(options.folder, runners, options.rules, options.everything)
-    try:
-        check = _Check(trained, deployed, options, keeper)
-        verdict = check.verdict
-        verdict.reason = reason
+    check = _Check(trained, deployed, options, keeper)
+    verdict = check.verdict
+    verdict.reason = reason
+
+    def run() -> list[tuple[str, str]]:
         check.run(() if reason else batches)
-        lines = check.coverage.lines() if verdict.steps and verdict.first is None else []
-        result = Result(verdict, options.folder, lines, evidence=keeper.evidence)
-        keeper.close(verdict, lines)
-    finally:
-        keeper.abandon()
-    if options.folder is not None:
-        _folder.write_verdict(options.folder, result)
-    return result
+        return check.coverage.lines() if verdict.steps and verdict.first is None else []
+
+    return conclude(keeper, verdict, run)
 
 
 def _in_order(batch: Batch, forward: Callable[..., Any]) -> Batch:
@@ -80,7 +77,7 @@ class _Check:
 
     def run(self, batches: Iterable[Any]) -> None:
         verdict, forward = self.verdict, self._trained.signature()
-        for given in batches:
+        for given in _progress.counted(batches):
             goes_on = self._step(_in_order(split_batch(given, forward), forward))
             if not goes_on or (verdict.first is not None and not self._options.keep_going):
                 break
@@ -99,6 +96,7 @@ class _Check:
             self._weights.forget()
         whole = not verdict.steps or options.before_step is not None
         whole |= options.everything or options.rules.has_tolerances()
+        _progress.stage(f"running the {self._deployed.name}")
         try:
             theirs = self._deployed.trace(batch, None, whole)
         except Refusal as refusal:
@@ -110,6 +108,7 @@ class _Check:
             self._keeper.keep(verdict.steps, list, self._findings.all)
             verdict.steps += 1
             return False
+        _progress.stage(f"running the {trained.name}")
         meeting = meet(trained, theirs, batch, self._weights, whole)
         if not whole and not meeting.is_clean(self._lone_products):
             whole, theirs = True, self._deployed.trace(batch, None, True)
@@ -118,6 +117,8 @@ class _Check:
             if trace.unfit:
                 verdict.reason = f"the {runner.name} {trace.unfit}"
                 return False
+        _interrupts.catch_up()
+        _progress.stage("judging")
         try:
             with np.errstate(all="ignore"):
                 self._judge(meeting, batch, whole)
@@ -130,6 +131,7 @@ class _Check:
         return True
 
     def _run_alone(self, meeting: Meeting, batch: Batch) -> None:
+        _progress.stage("running each side alone")
         own, real = self._trained.run(batch), self._deployed.run(batch)
         names = [(a, b) for a, b in meeting.names.items() if a in own and b in real]
         with np.errstate(all="ignore"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 
-from qparity import _native
+from qparity import _interrupts, _native
 from qparity._batch import Batch
 from qparity._calls.difference import SIDES
 from qparity._deployed import layers, pairs
@@ -81,6 +81,7 @@ class Findings:
         return self.verdict.accept(self._rules, entry, finding)
 
     def _add(self, entry: Entry, finding: _native.Finding) -> None:
+        _interrupts.catch_up()
         if not self._is_accepted(entry, finding) and self._wants(entry.layer):
             self.all.append(finding)
             self.verdict.first, self.verdict.later = self.all[0], self.all[1:]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 
-from qparity import _native
+from qparity import _native, _progress
 from qparity._debug import Evidence
 from qparity._deployed.runner import Runner
 from qparity._journal import Journal, origin
@@ -21,12 +21,13 @@ class Keeper:
         self.everything = everything
         self.evidence = Evidence()
         headers = {each.name: origin(each.framework, each.device) for each in runners}
-        self._journal = None if folder is None else Journal(folder, headers, rules, everything)
+        self.journal = None if folder is None else Journal(folder, headers, rules, everything)
 
     def keep(self, step: int, rows: Callable[[], list[Row]], found: list[_native.Finding]) -> None:
-        journal = self._journal
+        journal = self.journal
         if journal is None and (not found or self.evidence.step):
             return
+        _progress.stage("storing")
         budget = IN_MEMORY if journal is None else DIVERGING if found else AGREEING
         wanted = [name for each in found for name in (each.layer, each.tensor)]
         tensors = thinned(
@@ -45,14 +46,10 @@ class Keeper:
 
     def close(self, verdict: _native.Verdict, summary: list[tuple[str, str]]) -> None:
         self.evidence.verdict = verdict.stored()
-        if self._journal is not None:
+        if self.journal is not None:
             audit = _native.Verdict()
             audit.reason = (
                 "a deployed model is held to the trained one, and neither is judged alone"
             )
-            self._journal.close(verdict, [audit, audit], summary)
-            self.evidence.run_id = self._journal.run_id
-
-    def abandon(self) -> None:
-        if self._journal is not None:
-            self._journal.abandon()
+            self.journal.close(verdict, [audit, audit], summary)
+            self.evidence.run_id = self.journal.run_id

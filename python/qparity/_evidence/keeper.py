@@ -7,7 +7,7 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
-from qparity import _native
+from qparity import _native, _progress
 from qparity._calls import arrays
 from qparity._calls.review import Review
 from qparity._calls.stepper import Mode
@@ -40,18 +40,19 @@ class Keeper:
         self.evidence = Evidence()
         self._sides = sides
         origins = {side.name: origin_of(side) for side in sides}
-        self._journal = None if folder is None else Journal(folder, origins, rules, everything)
+        self.journal = None if folder is None else Journal(folder, origins, rules, everything)
         self._audits = [Audit(role, rules) for role in (FOLLOWER, LEADER)]
         self._modules: dict[str, None] = {}
         self._has_finding = False
         self._staleness = Staleness()
 
     def keep(self, verdict: _native.Verdict, mode: Mode, review: Review) -> None:
-        step, found, journal = verdict.steps, review.found, self._journal
+        step, found, journal = verdict.steps, review.found, self.journal
         first = bool(found) and not self._has_finding
         self._has_finding |= first
         if journal is None and not first:
             return
+        _progress.stage("storing")
         rows = review.rows(step, self.everything)
         scales: list[list[Stored]] = [[], []]
         listed: list[list[Stored]] = [[], []]
@@ -69,6 +70,7 @@ class Keeper:
                     self.evidence.what_if = WhatIf(step, review, listing)
             if first and journal is not None:
                 with _trying(verdict, "a script for `reduce`"):
+                    _progress.at("a script for `reduce`")
                     listed[FOLLOWER].append(stored_json("repro", reduced(review, listing, stale)))
         if journal is not None:
             listed[FOLLOWER] += self._order_of_modules(review)
@@ -93,13 +95,9 @@ class Keeper:
 
     def close(self, verdict: _native.Verdict, summary: list[tuple[str, str]]) -> None:
         self.evidence.verdict = verdict.stored()
-        if self._journal is not None:
-            self._journal.close(verdict, [each.verdict(verdict) for each in self._audits], summary)
-            self.evidence.run_id = self._journal.run_id
-
-    def abandon(self) -> None:
-        if self._journal is not None:
-            self._journal.abandon()
+        if self.journal is not None:
+            self.journal.close(verdict, [each.verdict(verdict) for each in self._audits], summary)
+            self.evidence.run_id = self.journal.run_id
 
     def _order_of_modules(self, review: Review) -> list[Stored]:
         """Whenever one has run that had not before. Those that never run come last."""

@@ -14,6 +14,7 @@ from qparity._calls.stepper import Mode, Start, within_reach
 from qparity._calls.tally import Tally
 from qparity._frameworks.paddle_side import dygraph_only, nothing_made_static
 from qparity._frameworks.side import Side
+from qparity._interrupts import interruptible
 from qparity._keys import LOSS
 from qparity._names import Names
 from qparity._paddle import across, meeting, tensors
@@ -110,6 +111,7 @@ class PaddleStepper:
             start.restore()
         return watcher.timeline
 
+    @interruptible
     def _meet(self, timelines: list[Timeline], names: Names, mode: Mode, tally: Tally) -> None:
         runs = [each.run for each in timelines]
         if runs[FOLLOWER].error is not None or any(each.failure for each in runs):
@@ -122,6 +124,7 @@ class PaddleStepper:
         for each in timelines if mode.examined else ():
             each.examine(tally)
 
+    @interruptible
     def _take_step(self, watcher: Watcher, batch: Any, mode: Mode) -> None:
         side = self.side
         parts = split_batch(batch, side.root.forward)
