@@ -13,20 +13,16 @@ from typing import Any
 
 from qparity import _journal as journal
 from qparity import _native
-from qparity._arrays import FLOAT32_EPSILON
 from qparity._check import make_rules
 from qparity._dump import PathLike
 from qparity._errors import first_line
 from qparity._frameworks import side_for
 from qparity._recording.follower import Follower, FollowingStep
-from qparity._recording.judge import is_border
-from qparity._recording.leader import GENERATOR, GRADIENTS, Leader, LeaderStep
-from qparity._recording.steps import NotCalled, PlainStep, Recorded
+from qparity._recording.leader import Layout, Leader
+from qparity._recording.steps import NotCalled, Plain, PlainStep, Recorded
 from qparity._result import Result
 
 _log = logging.getLogger("qparity")
-# By default, a model whose borders take more than this in a step has them recorded just twice.
-_MOST_BORDER_BYTES = 64 << 20
 _NO_ROOM = [os.strerror(each) for each in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 
@@ -53,10 +49,15 @@ class Recorder:
         optimizer: If given, its state is recorded and followed too.
         follow: An earlier run's dump. This run then adopts its values, in lockstep, and stores how
             far each may differ. The two must see the same batches.
+        start: The number of the first step, as in a resumed run. A follower can start at any step
+            that the dump has, and by default starts at its first.
+        restore: Whether a follower with a `start` takes its parameters, buffers and optimizer state
+            from the dump. If not, it must have them, as from a checkpoint.
         layers: Whether to record each module's inputs, outputs and gradients, with which a
             follower judges each module on its own. By default they are recorded in the first
-            training and the first eval step, and in every step if they take at most 64 MiB.
-            Under torch.distributed, where they differ by rank, the default is False.
+            training and the first eval step, and in every step if they take at most 64 MiB. True
+            also records every step's calls. Under torch.distributed, where they differ by rank, the
+            default is False.
         tolerance, accept: As for check, but a pattern cannot name a cause.
     """
 
@@ -73,35 +74,42 @@ class Recorder:
         optimizer: Any = None,
         *,
         follow: PathLike | None = None,
+        start: int | None = None,
+        restore: bool = True,
         layers: bool | None = None,
         tolerance: Mapping[str, tuple[float, float]] | None = None,
         accept: Mapping[str, str] | None = None,
     ) -> None:
+        if start is not None and (type(start) is not int or start < 0):
+            raise ValueError(f"start is {start!r}; give a step's number, from 0 on")
         self._rank = _rank()
         self.path = self._for_rank(path)
         self.result = None
         self.error = None
         self._closed = False
-        self._every_step = bool(layers)
-        # By mode, once a step in that mode has shown it: whether the borders are too large.
-        self._too_large: dict[bool, bool] = {}
-        self._layers = (self._rank is None or follow is not None) if layers is None else layers
+        # Whether an exception has ended the latest step.
+        self._interrupted = False
+        if layers is None and self._rank is not None and follow is None:
+            layers = False
         self._side = side_for(model, self.path.stem)
-        if self._layers and not self._side.eager:
+        if layers is not False and not self._side.eager:
             raise ValueError("a compiled model can only be recorded with layers=False")
-        self._optimizer = optimizer
         self._rules = make_rules(tolerance, accept, causes=False)
-        self._step = 0
-        self._follower: Follower | None = None
-        self._run_id, self._properties = _native.new_run_id(), GRADIENTS
-        if follow is not None:
-            leader = self._leader_at(self._for_rank(follow))
+        self._run: Plain | Follower
+        if follow is None:
+            self._run, self._first = Plain(self._side, optimizer, layers), start or 0
+            self._run_id, self._properties = _native.new_run_id(), Layout.CALLS.value
+        else:
+            leader = self._leader_at(self._for_rank(follow), layers)
+            self._first = min(leader.steps) if start is None else start
+            leader.require(self._first)
             # Only dumps of two sides keep a verdict, and both may be called run.h5.
             self._side.name += " (follower)" * (self._side.name == leader.side)
-            rules = make_rules(tolerance, accept, causes=False)
-            self._follower = Follower(self._side, optimizer, leader, rules)
-            self._run_id = leader.run_id
-            self._properties = {} if leader.sums_gradients else GRADIENTS
+            rules, restores = make_rules(tolerance, accept, causes=False), start is not None
+            self._run = Follower(self._side, optimizer, leader, rules, restores and restore)
+            late = {"begins_late": "yes"} if self._first > min(leader.steps) else {}
+            self._run_id, self._properties = leader.run_id, leader.layout.value | late
+        self._step = self._first
         self._writer: _native.Writer | None = None
         _native.check_target(self.path)
         # An earlier recording stays until this one has a step, which is first written beside it.
@@ -115,10 +123,10 @@ class Recorder:
                     raise
                 self._stop(error)
 
-    def _leader_at(self, path: Path) -> Leader:
+    def _leader_at(self, path: Path, layers: bool | None) -> Leader:
         if path.resolve() == self.path.resolve():
             raise ValueError(f"{self.path} is the dump to follow; write to another path")
-        if not self._layers:
+        if layers is False:
             raise ValueError(f"to follow {path}, record both runs with layers=True")
         return Leader(path)
 
@@ -155,55 +163,42 @@ class Recorder:
         if self.error is not None:
             yield
             return
-        theirs = self._follower.leader.step(self._step) if self._follower else None
-        training, step = bool(self._side.root.training), None
+        if isinstance(self._run, Follower):
+            self._run.leader.require(self._step)
+        step, self._interrupted = None, True
         with contextlib.ExitStack() as whole:
             with contextlib.ExitStack() as watching:
                 with self._guard():
-                    step = whole.enter_context(contextlib.closing(self._begin(theirs, training)))
+                    step = whole.enter_context(contextlib.closing(self._begin()))
                     watching.enter_context(step.watching())
                 yield
             if step is not None and self.error is None:
                 with self._guard():
-                    self._write(step.finish(), training)
+                    self._write(step.finish())
+        self._interrupted = False
 
-    def _begin(self, theirs: LeaderStep | None, training: bool) -> PlainStep | FollowingStep:
-        if self._follower is not None and theirs is not None:
-            return FollowingStep(self._follower, self._step, theirs)
-        inner = self._every_step or not self._too_large.get(training)
-        return PlainStep(self._side, self._optimizer, self._step, inner if self._layers else None)
+    def _begin(self) -> PlainStep | FollowingStep:
+        if isinstance(self._run, Follower):
+            return FollowingStep(self._run, self._step)
+        return PlainStep(self._run)
 
-    def _write(self, step: Recorded, began_training: bool) -> None:
-        rows = step.rows
-        borders = {row.entry.key: row.values[0].nbytes for row in rows if is_border(row.entry.key)}
-        self._too_large.setdefault(began_training, sum(borders.values()) > _MOST_BORDER_BYTES)
-        whole = any(row.allowed() is not None and not row.passes(self._rules) for row in rows)
-        # What follows a half type has its errors, even in float32.
-        coarser = dict.fromkeys(borders if step.epsilon > FLOAT32_EPSILON else (), step.epsilon)
+    def _write(self, step: Recorded) -> None:
         training = bool(self._side.root.training)
         try:
-            stored = []
-            for row in rows:
-                stored.append(journal.stored(row.entry.key, row.values[0], row.narrow_types[0]))
-                stored += journal.stored_bound(row, whole)
-            if step.generator is not None:
-                stored.append(journal.stored(GENERATOR, step.generator))
             if self._writer is None:
-                self._writer = self._replace_earlier(training, stored, coarser)
+                self._writer = self._replace_earlier(training, step)
             else:
-                self._writer.append(self._step, training, stored, coarser)
+                self._writer.append(self._step, training, step.tensors, step.coarser)
         except (_native.Error, OSError) as error:
             self._stop(error)
         else:
             self._step += 1
 
-    def _replace_earlier(
-        self, training: bool, first_step: list[journal.Stored], coarser: dict[str, float]
-    ) -> _native.Writer:
+    def _replace_earlier(self, training: bool, first: Recorded) -> _native.Writer:
         draft, target = self._draft, self._target
         try:
             writer = self._create(draft)
-            writer.append(0, training, first_step, coarser)
+            writer.append(self._step, training, first.tensors, first.coarser)
             _native.check_target(target)
             draft.replace(target)
         finally:
@@ -211,23 +206,33 @@ class Recorder:
         return writer
 
     def close(self) -> None:
+        """After a step that an exception has ended, the dump counts as cut off."""
         if self._closed:
             return
         self._closed = True
-        follower, self._follower = self._follower, None
+        steps, run = range(self._first, self._step), self._run
+        # It holds a copy of the state, and the leader's file.
+        del self._run
+        own = run.verdict(steps) if isinstance(run, Follower) else None
         try:
-            if self._writer is not None:
-                if follower is not None and self._step > 0:
-                    self._writer.keep(follower.verdict(self._step))
+            if self._writer is not None and self._interrupted:
+                self._writer.abandon()
+            elif self._writer is not None:
+                if own is not None and steps:
+                    self._writer.keep(own)
                 self._writer.close()
         except _native.Error as error:
             self._stop(error)
-        if follower is not None:
-            self.result = self._verdict(follower.leader.path)
+        if isinstance(run, Follower) and own is not None:
+            self.result = self._result(run.leader.path, own)
 
-    def _verdict(self, followed: Path) -> Result:
-        verdict = _native.diff(followed, self.path) if self._step > 0 else _native.Verdict()
-        if verdict.first is None and (self.error or self._step == 0):
+    def _result(self, followed: Path, own: _native.Verdict) -> Result:
+        recorded = self._step > self._first
+        verdict = _native.diff(followed, self.path) if recorded else _native.Verdict()
+        # A dump that was cut off has no verdict, without which its numbers may not show a finding.
+        if own.first is not None and (self.error or self._interrupted):
+            verdict = own
+        elif verdict.first is None and (self.error or not recorded):
             verdict.reason = self.error or "no step was recorded"
         # No rule that names a cause is to be suggested.
         return Result(verdict, by_layer=False)
@@ -236,8 +241,5 @@ class Recorder:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if error is not None and self._writer is not None:
-            # The dump then counts as cut off, and cannot pass for a whole run.
-            self._writer.abandon()
-            self._closed = True
+        self._interrupted |= error is not None
         self.close()

@@ -236,7 +236,7 @@ def test_recording_does_not_change_a_run_on_the_gpu(tmp_path):
 @pytest.mark.parametrize("devices", [("cuda", "cpu"), ("cpu", "cuda")], ids=str)
 def test_a_follower_on_another_device(tmp_path, monkeypatch, devices, large):
     if large:
-        monkeypatch.setattr("qparity._recorder._MOST_BORDER_BYTES", 1000)
+        monkeypatch.setattr("qparity._recording.steps.MOST_BORDER_BYTES", 1000)
     first, second = (m.to(at) for m, at in zip(twins(wide), devices, strict=True))
     faulty = copy.deepcopy(second)
     faulty[4].input_quant.train = lambda mode=True: None

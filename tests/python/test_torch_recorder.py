@@ -77,7 +77,7 @@ def test_what_cannot_be_followed(tmp_path):
 @pytest.fixture
 def large(monkeypatch):
     """Makes the small model count as one whose borders are too large for every step."""
-    monkeypatch.setattr("qparity._recorder._MOST_BORDER_BYTES", 1000)
+    monkeypatch.setattr("qparity._recording.steps.MOST_BORDER_BYTES", 1000)
 
 
 def test_a_large_model_has_its_borders_recorded_once_in_each_mode(tmp_path, large, command):
@@ -87,9 +87,8 @@ def test_a_large_model_has_its_borders_recorded_once_in_each_mode(tmp_path, larg
         assert dump.steps_of("fc1/output") == [0, EVAL_STEP]
         assert len(dump.steps_of("fc1/weight.grad")) == 19
     result = train(reorder_sums(second), tmp_path / "b.h5", 20, seed=6, follow=tmp_path / "a.h5")
-    result.assert_agree()
-    assert "layers=True" in result.notes[0]
-    assert command("diff", tmp_path / "a.h5", tmp_path / "b.h5")["verdict"] == "agree"
+    assert result.verdict == "inconclusive" and "layers=True" in result.reason
+    assert command("diff", tmp_path / "a.h5", tmp_path / "b.h5")["reason"] == result.reason
     train(first, tmp_path / "all.h5", layers=True)
     assert len(qparity.open(tmp_path / "all.h5").steps_of("fc1/output")) == 6
 
@@ -259,7 +258,6 @@ def test_accumulated_gradients_with_other_sums_and_other_dropout(tmp_path, make,
     options = {"parts": 2, "autocast": autocast, "optimizer": torch.optim.AdamW}
     result = followed(tmp_path, first, reorder_sums(second), seed=6, **options)
     result.assert_agree()
-    assert any("several percent can hide" in note for note in result.notes) == autocast
     torch.testing.assert_close(second.state_dict(), first.state_dict(), rtol=0, atol=0)
 
 
@@ -326,7 +324,7 @@ def test_a_constant_is_fitted(tmp_path):
     second.bn.eps = 1e-5
     result = followed(tmp_path, first, second)
     assert found(result) == (0, "bn", "attribute-changed")
-    assert "eps 1e-05" in result.first.explanation and "with 0.001" in result.first.explanation
+    assert result.first.explanation == "b has eps 1e-05 where a has 0.001"
 
 
 def test_a_learning_rate_that_is_one_percent_off(tmp_path):
@@ -342,7 +340,7 @@ def test_no_cause_is_named_that_does_not_give_the_leaders_numbers(tmp_path):
     first.fc1.register_forward_hook(lambda module, args, y: y + 0.01 * y.sin())
     result = followed(tmp_path, first, second)
     assert found(result) == (0, "fc1", None)
-    assert (result.first.op, result.first.source) == ("aten.addmm", line_of(QLinear, "F.linear"))
+    assert result.first.op == "aten.add" and "y + 0.01 * y.sin()" in str(result)
 
 
 class WrongSigmoid(TorchDispatchMode):
@@ -418,7 +416,7 @@ def test_a_step_that_rounding_could_turn_into_anything_is_inconclusive(tmp_path,
     assert result.verdict == "inconclusive" and "layers=True" in result.reason
 
 
-@pytest.mark.parametrize("broken", ["taps.Taps._take_results", "judge.StepJudge.rows"])
+@pytest.mark.parametrize("broken", ["taps.Taps._take_results", "judge.FollowerJudge.differences"])
 def test_a_failure_of_ours_does_not_stop_the_training(tmp_path, monkeypatch, broken):
     first, second = twins()
     loop(first, tmp_path / "a.h5")
@@ -475,4 +473,3 @@ def test_a_follower_in_another_type(tmp_path, autocast):
     train(first, tmp_path / "a.h5", autocast=not autocast)
     result = train(second, tmp_path / "b.h5", follow=tmp_path / "a.h5", autocast=autocast)
     result.assert_agree()
-    assert "several percent can hide" in result.notes[0]

@@ -99,7 +99,10 @@ def geometry_of(tensor: Any) -> Geometry:
 
 
 def ref_to(tensor: Any, version: Version) -> Ref:
-    dtype, geometry = type_of(tensor.dtype), geometry_of(tensor) if is_dense(tensor) else None
+    return ref_in(version, type_of(tensor.dtype), geometry_of(tensor) if is_dense(tensor) else None)
+
+
+def ref_in(version: Version, dtype: DType, geometry: Geometry | None) -> Ref:
     return Ref(version, dtype, geometry, None if dtype == version.dtype else _reinterpreted_row)
 
 

@@ -98,7 +98,7 @@ class StepJudge:
         for run in self._runs:
             if run.compiler and (doubt := run.compiler.examine(bool(suspects))):
                 rules.cannot_compare(Entry(f"{ROOT}/kernels", ROOT, Phase.FORWARD), doubt)
-        replayable = made if self._runs[LEADER].has_calls else []
+        replayable = made if all(run.has_calls for run in self._runs) else []
         signatures = {p: graph.signature(p) for p in replayable if not graph.is_identical(p)}
         asked = {
             pair: distance

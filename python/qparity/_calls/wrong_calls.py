@@ -43,10 +43,10 @@ class WrongCalls:
     def lead_to(self, pair: Pair) -> bool:
         return bool(self._wrong) and not all(map(self._wrong.isdisjoint, self._real(pair).calls))
 
-    def examine_again(self, pair: Pair) -> None:
+    def examine_again(self, pair: Pair, roles: tuple[int, ...] = (FOLLOWER, LEADER)) -> None:
         """For a step that was not examined as it ran: makes the calls that lead to a pair again."""
         real = self._real(pair)
-        for role in (FOLLOWER, LEADER):
+        for role in roles:
             if not self._examined_again.issuperset(real.calls[role]):
                 self._examined_again.update(real.calls[role])
                 next(replay.replay([[real.roots[role]]], self._examining))

@@ -6,6 +6,7 @@ Each hypothesis is tested against the recorded numbers, and the modules' attribu
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -47,14 +48,18 @@ _HYPOTHESES = (
 )
 
 
-def explain(case: Case, finding: _native.Finding) -> None:
+def explain(
+    case: Case,
+    finding: _native.Finding,
+    hypotheses: Iterable[Callable[[Case], Cause | None]] = _HYPOTHESES,
+) -> None:
     """Sets the finding's side, cause and explanation."""
     finding.explanation = "no hypothesis explains the numbers"
     finding.side_reason = "the numbers do not say which side follows the intended formula"
     if (side := case.lone(lambda value: value is ABSENT)) is not None:
         finding.explanation = f"{case.names[side]} returns nothing under this name"
         return
-    for hypothesis in _HYPOTHESES:
+    for hypothesis in hypotheses:
         cause = None
         # A hypothesis does not hold for tensors whose shapes do not fit it.
         with np.errstate(all="ignore"), contextlib.suppress(ValueError):

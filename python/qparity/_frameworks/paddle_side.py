@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -13,7 +14,7 @@ import paddle
 
 from qparity._arrays import Array
 from qparity._frameworks import paddle_saving
-from qparity._frameworks.side import Saved, Side, Stock
+from qparity._frameworks.side import Saved, Side, Stock, Visitor
 from qparity._keys import escaped, map_outputs
 
 _EPSILONS = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
@@ -126,11 +127,19 @@ class PaddleSide(Side):
             return 0.0
         return float(module.p) if module.axis is None and module.mode == "upscale_in_train" else 0.0
 
-    def hook(self, module: Any, enter: Callable[..., Any], leave: Callable[..., Any]) -> list[Any]:
-        return [
-            module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True),
-            module.register_forward_post_hook(leave),
-        ]
+    @contextlib.contextmanager
+    def visiting(self, modules: dict[str, Any], visitor: Visitor) -> Iterator[None]:
+        def leave(path: str, module: Any, args: Any, output: Any) -> Any:
+            return visitor.leave(path, module, output)
+
+        with contextlib.ExitStack() as stack:
+            for path, module in modules.items():
+                enter = functools.partial(visitor.enter, path)
+                before = module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
+                stack.callback(before.remove)
+                after = module.register_forward_post_hook(functools.partial(leave, path))
+                stack.callback(after.remove)
+            yield
 
     def why_unseen(self) -> str:
         if "cpu" in self.device():
@@ -163,6 +172,14 @@ class PaddleSide(Side):
             for name, by_parameter in getattr(optimizer, "_accumulators", {}).items()
             if tensor.name in by_parameter
         }
+
+    def optimizer_settings(self, optimizer: Any) -> dict[str, Any]:
+        return {"lr": optimizer.get_lr()} if hasattr(optimizer, "get_lr") else {}
+
+    def add_slot(
+        self, optimizer: Any, parameter: Any, name: str, value: Any, dtype: str | None = None
+    ) -> None:
+        optimizer._accumulators[name][parameter.name] = self.from_array(value).astype(dtype)
 
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, paddle.Tensor)

@@ -8,7 +8,7 @@ import dataclasses
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -36,6 +36,17 @@ class Saved:
 
     restore: Callable[[], object] = lambda: None
     parts: list[Any] = dataclasses.field(default_factory=list)
+
+
+class Visitor(Protocol):
+    """Is told of each call of a module, around the user's hooks. It gives what to go on with."""
+
+    def enter(self, path: str, module: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
+
+    def leave(self, path: str, module: Any, output: Any) -> Any: ...
+
+    def unwind(self) -> None:
+        """In place of `leave`, if the module has raised."""
 
 
 class Side(abc.ABC):
@@ -143,8 +154,16 @@ class Side(abc.ABC):
         return self.model(*args, **kwargs)
 
     @abc.abstractmethod
-    def hook(self, module: Any, enter: Callable[..., Any], leave: Callable[..., Any]) -> list[Any]:
-        """enter(module, args, kwargs) runs first, and leave(module, args, output) last."""
+    def visiting(
+        self, modules: dict[str, Any], visitor: Visitor
+    ) -> contextlib.AbstractContextManager[None]: ...
+
+    def builds_graph(self) -> bool:
+        """Whether a checkpoint that computes this again will send no gradient through it."""
+        return False
+
+    def in_backward(self) -> bool:
+        return False
 
     def why_unseen(self) -> str:
         """Why its calls cannot be judged. Empty if they can."""
@@ -187,6 +206,24 @@ class Side(abc.ABC):
         """The optimizer's tensors, by keys such as `fc/weight.exp_avg`."""
         return {}
 
+    def optimizer_settings(self, optimizer: Any) -> dict[str, Any]:
+        """What a scheduler may move, by names that are for the user."""
+        return {}
+
+    def plain_slots(self, optimizer: Any) -> dict[str, Any]:
+        """The numbers that the optimizer keeps beside its tensors, by the same kind of key."""
+        return {}
+
+    def add_slot(
+        self, optimizer: Any, parameter: Any, name: str, value: Any, dtype: str | None = None
+    ) -> None:
+        """For an optimizer that has not stepped yet. `value` is a number, or an array."""
+        raise NotImplementedError
+
+    def frozen_state(self) -> dict[str, Array]:
+        """What converted modules hold outside their parameters and buffers."""
+        return {}
+
     # Tensors
 
     @abc.abstractmethod
@@ -218,6 +255,10 @@ class Side(abc.ABC):
 
     def peek(self, tensor: Any) -> Array:
         """As to_array, but it may be the tensor's own memory, read-only and good for a moment."""
+        return self.to_array(tensor)
+
+    def to_bits(self, tensor: Any) -> Array:
+        """As to_array, but bfloat16 may come as its bits in int16, which only a dump takes."""
         return self.to_array(tensor)
 
     def keep(self, tensor: Any, *known: Array | None) -> Array:

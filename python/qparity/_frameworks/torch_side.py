@@ -3,19 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from qparity._arrays import FLOAT32_EPSILON, Array
-from qparity._aten import batches
-from qparity._frameworks import torch_precision, torch_saving, torch_stock
-from qparity._frameworks.side import Saved, Side, Stock
+from qparity._aten import batches, places
+from qparity._frameworks import torch_modules, torch_precision, torch_saving, torch_stock
+from qparity._frameworks.side import Saved, Side, Stock, Visitor
 
 # Below this many elements, a copy costs less than avoiding one.
 _SMALL = 4096
+
+
+@functools.cache
+def _epsilon_of(dtype: Any) -> float:
+    return float(torch.finfo(dtype).eps) if dtype.is_floating_point else 0.0
+
+
+def _quantized_like(values: Any, like: Any) -> Any:
+    if like.qscheme() == torch.per_tensor_affine:
+        return torch.quantize_per_tensor(values, like.q_scale(), like.q_zero_point(), like.dtype)
+    grid = like.q_per_channel_scales(), like.q_per_channel_zero_points(), like.q_per_channel_axis()
+    return torch.quantize_per_channel(values, *grid, like.dtype)
 
 
 class TorchSide(Side):
@@ -33,6 +46,8 @@ class TorchSide(Side):
         yield from self.root.named_modules()
 
     def plain_path(self, dotted: str) -> str:
+        if "_orig_mod" not in dotted:
+            return dotted
         return ".".join(part for part in dotted.split(".") if part != "_orig_mod")
 
     def hidden_attributes(self, module: Any) -> dict[str, Any]:
@@ -68,13 +83,16 @@ class TorchSide(Side):
     def dropout_rate(self, module: Any) -> float:
         return float(module.p) if type(module) is torch.nn.Dropout and module.training else 0.0
 
-    def hook(self, module: Any, enter: Callable[..., Any], leave: Callable[..., Any]) -> list[Any]:
-        if isinstance(module, torch.jit.ScriptModule):
-            return []
-        return [
-            module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True),
-            module.register_forward_hook(leave),
-        ]
+    def visiting(
+        self, modules: dict[str, Any], visitor: Visitor
+    ) -> contextlib.AbstractContextManager[None]:
+        return torch_modules.visiting(modules, visitor)
+
+    def builds_graph(self) -> bool:
+        return bool(torch.is_grad_enabled())
+
+    def in_backward(self) -> bool:
+        return places.in_backward()
 
     def running(self, gradients: bool) -> contextlib.AbstractContextManager[Any]:
         # Autocast keeps its casts of the weights, which an earlier run or step has outdated.
@@ -86,7 +104,7 @@ class TorchSide(Side):
     def autocast_epsilon(self) -> float:
         kind = self._device.type
         cast = torch.is_autocast_enabled(kind)
-        return float(torch.finfo(torch.get_autocast_dtype(kind)).eps) if cast else 0.0
+        return _epsilon_of(torch.get_autocast_dtype(kind)) if cast else 0.0
 
     def product_errors(self) -> dict[str, float]:
         return torch_precision.product_errors(self.root, self._device)
@@ -111,19 +129,70 @@ class TorchSide(Side):
         return str(self._device)
 
     def slots(self, optimizer: Any) -> dict[str, Any]:
+        return self._slots(optimizer, torch.Tensor)
+
+    def plain_slots(self, optimizer: Any) -> dict[str, Any]:
+        return self._slots(optimizer, (int, float))
+
+    def _slots(self, optimizer: Any, kinds: Any) -> dict[str, Any]:
         state = getattr(optimizer, "state", {})
+        held = (slot for own in state.values() if isinstance(own, dict) for slot in own.values())
+        if not any(isinstance(slot, kinds) for slot in held):
+            return {}
         return {
             f"{key}.{name}": slot
             for key, tensor in self.tensors().items()
             for name, slot in state.get(tensor, {}).items()
-            if self.is_tensor(slot)
+            if isinstance(slot, kinds)
         }
+
+    def optimizer_settings(self, optimizer: Any) -> dict[str, Any]:
+        return {
+            name if number == 0 else f"{name} of group {number}": value
+            for number, group in enumerate(getattr(optimizer, "param_groups", ()))
+            for name, value in group.items()
+            if name in ("lr", "momentum", "betas", "weight_decay")
+        }
+
+    def add_slot(
+        self, optimizer: Any, parameter: Any, name: str, value: Any, dtype: str | None = None
+    ) -> None:
+        if dtype is not None:
+            (group,) = (
+                each for each in optimizer.param_groups if id(parameter) in map(id, each["params"])
+            )
+            # As load_state_dict places a count of steps.
+            apart = name == "step" and not (group.get("fused") or group.get("capturable"))
+            device = "cpu" if apart else parameter.device
+            array = value
+            if array.shape == parameter.shape or (parameter.is_complex() and array.ndim):
+                own = parameter.dtype if parameter.is_complex() else getattr(torch, dtype)
+                value = torch.empty_like(parameter, dtype=own, device=device)
+            else:
+                value = torch.empty(array.shape, dtype=getattr(torch, dtype), device=device)
+            self.assign(value, array)
+        optimizer.state[parameter][name] = value
+
+    def frozen_state(self) -> dict[str, Array]:
+        state = {}
+        for path, module in self.modules().items():
+            home = type(module).__module__
+            if not (home.startswith("torch.ao.nn") and ".quantized" in home):
+                continue
+            for name in ("scale", "zero_point", "weight", "bias"):
+                if name not in module._buffers and name not in module._parameters:
+                    value = getattr(module, name, None)
+                    if isinstance(value := value() if callable(value) else value, (int, float)):
+                        state[f"{path}/{name}"] = np.array(value)
+                    elif self.is_tensor(value):
+                        state[f"{path}/{name}"] = self.to_array(value)
+        return state
 
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor)
 
     def epsilon(self, tensor: Any) -> float:
-        return float(torch.finfo(tensor.dtype).eps) if tensor.is_floating_point() else 0.0
+        return _epsilon_of(tensor.dtype)
 
     def memory(self, tensor: Any) -> int:
         dense = tensor.layout == torch.strided and not tensor.is_nested
@@ -156,6 +225,13 @@ class TorchSide(Side):
         # numpy() on the tensor itself would make its storage refuse resize_() for ever.
         return np.asarray(tensor.to("cpu", copy=True).contiguous().numpy())
 
+    def to_bits(self, tensor: Any) -> Array:
+        if tensor.dtype is not torch.bfloat16 or tensor.layout is not torch.strided:
+            return self.to_array(tensor)
+        array = np.empty(tensor.shape, np.int16)
+        torch.from_numpy(array).view(torch.bfloat16).copy_(tensor.detach())
+        return array
+
     def peek(self, tensor: Any) -> Array:
         tensor = tensor.detach()
         form = type(tensor), tensor.device.type, tensor.dtype, tensor.layout
@@ -170,6 +246,8 @@ class TorchSide(Side):
     def from_array(self, array: Array, like: Any = None) -> Any:
         if like is None:
             return torch.from_numpy(np.array(array)).to(self._device)
+        if like.is_quantized:
+            return _quantized_like(self.from_array(array), like)
         tensor = torch.empty_like(like if like.layout == torch.strided else like.to_dense())
         self.assign(tensor, array)
         # A hook must give a gradient back in the layout that it came in.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -202,6 +203,9 @@ class PaddleCalls:
         with self.unseen():
             mask = self._side.from_array(factors, tensor)
         return tensor * mask
+
+    def now(self) -> float:
+        return -math.inf
 
     def complete(self) -> None:
         timeline = self._timeline

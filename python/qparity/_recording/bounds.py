@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Iterable, Mapping
+import collections
+import re
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,16 @@ from qparity._calls import arrays, replay, rounding
 from qparity._calls.graph import Node, Value, calls_in, real_stretch, stretch
 from qparity._calls.pairs import Anchors, Pair
 from qparity._calls.rounding import Rounding
-from qparity._keys import name_of
+from qparity._keys import LOSS, name_of
 from qparity._native import Phase
-from qparity._pairing import FOLLOWER
 from qparity._trace import OPTIMIZER, Call, Version
 from qparity._types import DType, epsilon_of
 
+# The judge's roles. The dump is its reference, and the run that follows it its candidate.
+DUMP, LIVE = 0, 1
 # Adam's bias correction loses most of its digits in float32, where the leader may compute it.
 _OF_A_CHANGE = 2.0**-11
+_FEWEST_TO_AVERAGE = 64
 _PRODUCTS = {"convolution": ("conv",), "matmul": ("mm", "mv", "linear", "attention", "rnn")}
 
 
@@ -28,20 +31,17 @@ class Starts(Anchors):
     """Where the stretches begin, and how coarsely the leader may have computed in them."""
 
     def __init__(
-        self, versions: Iterable[Version], epsilon: float, product_errors: Mapping[str, float]
+        self, since: dict[Version, float], epsilon: float, product_errors: Mapping[str, float]
     ) -> None:
         super().__init__([])
-        self.since = dict.fromkeys(versions, -math.inf)
+        self.since = since
         self._epsilon, self._product_errors = epsilon, product_errors
         self._calls: list[Call] = []
 
     def of(self, pair: Pair) -> Starts:
-        starts = Starts((), self._epsilon, self._product_errors)
-        starts.since = self.since
+        starts = Starts(self.since, self._epsilon, self._product_errors)
         if self._product_errors:
-            starts._calls = calls_in(
-                stretch(real_stretch(FOLLOWER, pair.ref(FOLLOWER), self.since))
-            )
+            starts._calls = calls_in(stretch(real_stretch(LIVE, pair.ref(LIVE), self.since)))
         return starts
 
     def rounded_types(self, leaves: set[Version]) -> set[DType]:
@@ -54,7 +54,7 @@ class Starts(Anchors):
 
 
 class Stretch(Rounding):
-    """The follower's calls that lead to a pair."""
+    """The calls that lead to a pair: the follower's, and the leader's if the dump has them."""
 
     def __init__(self, pair: Pair, starts: Starts, noise: replay.Noise) -> None:
         super().__init__(pair, starts.of(pair), noise)
@@ -73,19 +73,52 @@ class Stretch(Rounding):
                 return arrays.last_digits(self.epsilon) * arrays.size_of(value)
         return super().floor(value)
 
-    def own_bound(self) -> Any:
-        return self.bound(self.sizes, (FOLLOWER,))
+    def signature(self) -> Hashable:
+        """The same for the follower's calls in another step or micro-batch, with any shapes."""
+
+        def of(call: Call) -> Hashable:
+            arguments = (*call.args, *call.kwargs.values())
+            # The integers of a call that reads nothing are sizes.
+            kinds = (float, int, str) if call.reads else (float, str)
+            plain = (repr(each) for each in arguments if isinstance(each, kinds))
+            return call.op, call.outputs[0].dtype, *plain
+
+        counts = collections.Counter(map(of, self.calls[LIVE]))
+        return re.sub(r"#\d+", "", self.pair.key), frozenset(counts.items())
+
+    def distance(self) -> float:
+        return self._distance(*self.pair.values())
+
+    def _distance(self, a: Any, b: Any) -> float:
+        """Relative to the first one's norm. A flip is rare and large, and so no measure."""
+        apart, sizes = arrays.gap(a, b).reshape(-1), arrays.magnitudes(a)
+        if any(call.dialect.rounds(call) for call in self.calls[LIVE]):
+            apart = np.sort(apart)[: -2 - apart.size // 8]
+        norm = np.square(sizes[sizes < arrays.HUGE]).sum()
+        return float(np.square(apart).sum() / max(norm, 1e-300)) ** 0.5
+
+    def usual_distance(self) -> float:
+        """How far apart two runs are whose every operand is rounded in another way."""
+        plain, shaken = self.exact(LIVE), self._shaken(LIVE, 0.5, 0)
+        few = self.pair.value(LIVE).size < _FEWEST_TO_AVERAGE
+        usual = 0.0 if plain is None or shaken is None else self._distance(plain, shaken)
+        return max(1.5 * usual, self.epsilon * few)
+
+    def is_long(self) -> bool:
+        """For a step without inner borders: whether it runs through the model."""
+        phases = {call.place.phase for call in self.calls[LIVE] if call.place.layer != LOSS}
+        return Phase.FORWARD in phases or (self.pair.entry.phase != Phase.END and bool(phases))
 
     def is_plain_update(self) -> bool:
         """Whether an optimizer made it, and worked in no coarser type on the way."""
-        calls = [each for each in self.calls[FOLLOWER] if each.place.layer == OPTIMIZER]
+        calls = [each for each in self.calls[LIVE] if each.place.layer == OPTIMIZER]
         made = (epsilon_of(version.dtype) for call in calls for version in call.outputs)
-        own = epsilon_of(self.pair.ref(FOLLOWER).dtype)
+        own = epsilon_of(self.pair.ref(LIVE).dtype)
         return bool(calls) and (not own or max(made, default=0) <= own)
 
     def update_bound(self, before: Array | None) -> Any:
         """An update is far smaller than its weight, whose noise would hide a wrong one."""
-        value, dtype = self.pair.value(FOLLOWER), self.pair.ref(FOLLOWER).dtype
+        value, dtype = self.pair.value(LIVE), self.pair.ref(LIVE).dtype
         if not arrays.is_float(value):
             return 0.0
         sizes = np.maximum(arrays.magnitudes(value), dtype.tiny)
@@ -104,7 +137,7 @@ def whole_bounds(
 
     def values(compute: replay.Compute[Any]) -> Iterable[Any]:
         for each, (flat,) in zip(stretches, replay.replay(groups, compute), strict=True):
-            yield None if flat is None else each.pair.ref(FOLLOWER).view(flat)
+            yield None if flat is None else each.pair.ref(LIVE).view(flat)
 
     def shaking(size: float, seed: int) -> replay.Compute[Any]:
         def compute(node: Node, operands: dict[Version, Any]) -> list[Any]:
@@ -119,9 +152,9 @@ def whole_bounds(
 
     coarsest = max(stretches, key=lambda each: each.epsilon)
     unit, margin = (coarsest.epsilon, 2) if coarsest.coarse else (4 * coarsest.epsilon, 4)
-    floors = [each.floor(each.pair.value(FOLLOWER)) for each in stretches]
+    floors = [each.floor(each.pair.value(LIVE)) for each in stretches]
     bounds, plain = list(floors), list(values(replay.in_float64))
-    spreads = [arrays.zeros_like(each.pair.value(FOLLOWER)) for each in stretches]
+    spreads = [arrays.zeros_like(each.pair.value(LIVE)) for each in stretches]
     for seed, size in enumerate(rounding.USUAL if coarsest.coarse else rounding.GENEROUS):
         for sign in (1, -1):
             for at, shaken in enumerate(values(shaking(sign * size * unit, seed))):
@@ -146,17 +179,17 @@ def _spreading(spread: Array, phase: Phase) -> Any:
 
 def _roots(stretches: list[Stretch], calls: list[Call], starts: Collection[Version]) -> list[Value]:
     """As real_stretch gives them, but in one graph."""
-    needed = {call for each in stretches for call in each.calls[FOLLOWER]}
+    needed = {call for each in stretches for call in each.calls[LIVE]}
     leaves: dict[Version, Value] = {}
     made: dict[Version, Value] = {}
 
     def read(version: Version) -> Value:
         if version in made and version not in starts:
             return made[version]
-        return leaves.setdefault(version, (Node(FOLLOWER, version=version), 0))
+        return leaves.setdefault(version, (Node(LIVE, version=version), 0))
 
     for call in filter(needed.__contains__, calls):
-        node = Node(FOLLOWER, call, {version: read(version) for version in call.reads})
+        node = Node(LIVE, call, {version: read(version) for version in call.reads})
         made |= {version: (node, index) for index, version in enumerate(call.outputs)}
-    versions = (each.pair.ref(FOLLOWER).version for each in stretches)
+    versions = (each.pair.ref(LIVE).version for each in stretches)
     return [made.get(version) or read(version) for version in versions]

@@ -6,73 +6,63 @@ difference can only have arisen in the stretch that it comes out of.
 
 from __future__ import annotations
 
-import contextlib
 import math
-import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
 from qparity._arrays import Array, same, shaped_like
 from qparity._frameworks.side import Side
-from qparity._keys import layer_of, numbered
-from qparity._native import Entry, Phase
+from qparity._keys import map_fields, map_inputs, numbered
+from qparity._native import Entry
 from qparity._recording.front_end import FrontEnd
-from qparity._recording.taps import Taken, Taps, entry_of
+from qparity._recording.leader import Layout
+from qparity._recording.taps import Taken, Taps, Visit
 from qparity._trace import Version
 
 
 class Following(Taps):
+    _calls: FrontEnd
+
     def __init__(
         self,
         side: Side,
         tapped: Collection[str],
-        summed: bool,
+        layout: Layout,
         theirs: dict[str, Array],
         calls: FrontEnd,
+        reseeded: bool,
     ) -> None:
-        super().__init__(side, tapped, summed)
-        self._theirs, self._calls = theirs, calls
-        # The versions that hold the leader's values, at which stretches begin.
-        self.anchors: set[Version] = set()
+        """`reseeded` says that the leader's generator may have been in another state."""
+        super().__init__(side, side.modules(), side.tensors(), tapped, layout, calls)
+        self._theirs, self._reseeded = theirs, reseeded
+        # The versions at which stretches begin, and from when on they hold the leader's values.
+        self.anchors: dict[Version, float] = {}
         # Those that had the leader's bits as they were made.
         self.alike: set[Version] = set()
-        # The input of the dropout that is at work.
-        self._undropped: Any = None
+        # The leader's masks that dropouts have taken.
+        self.masks: set[Version] = set()
+        # By a module's own name for it, such as `fc/input`.
+        self.borders: dict[str, Taken] = {}
+        # The input of the dropout that is at work, as it came and as it was.
+        self._dropping: tuple[Any, Any] | None = None
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        with super().watching(), self._calls.watching():
-            yield
-
-    def taken(self) -> list[Taken]:
-        """A gradient that could not be taken is part of the next one, and is judged there. The
-        leader's stands in for it, since two dumps must have the same keys."""
-        lost = [
-            Taken(Entry(key, layer_of(key), Phase.BACKWARD), value)
-            for key, value in self._theirs.items()
-            if key not in self._taken and self._gradients.is_lost(re.sub(r"#\d+$", "", key))
-        ]
-        return super().taken() + lost
-
-    def take_state(self, entry: Entry, tensor: Any) -> Taken:
-        return self._take(entry, tensor)
-
-    def _enter(self, path: str, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._calls.enter(path)
-        given = super()._enter(path, module, args, kwargs)
-        if self._side.dropout_rate(module) and (inputs := self._open[-1].inputs):
-            x = inputs[0][1]
-            self._undropped = x.clone() if getattr(module, "inplace", False) else x
-        return given
+    def _enter(self, path: str, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        args, kwargs = super()._enter(path, module, args, kwargs)
+        if self._side.dropout_rate(module) and args and self._side.is_tensor(x := args[0]):
+            self._dropping = x, x.clone() if getattr(module, "inplace", False) else x
+        return args, kwargs
 
     def _leave(self, path: str, module: Any, output: Any) -> Any:
-        if rate := self._side.dropout_rate(module):
-            output = self._with_leaders_mask(output, rate)
-        output = super()._leave(path, module, output)
-        self._calls.leave()
-        return output
+        dropping, self._dropping = self._dropping, None
+        if dropping is not None:
+            output = self._with_leaders_mask(output, self._side.dropout_rate(module), *dropping)
+        return super()._leave(path, module, output)
+
+    def unwind(self) -> None:
+        self._dropping = None
+        super().unwind()
 
     def _parameter_hook(self, key: str, parameter: Any) -> Callable[[Any], Any]:
         take = super()._parameter_hook(key, parameter)
@@ -85,81 +75,142 @@ class Following(Taps):
 
         return hook
 
-    def _take(self, entry: Entry, tensor: Any, *known: Array | None) -> Taken:
-        theirs = self._theirs.get(entry.key)
-        with self._calls.unseen():
-            taken = super()._take(entry, tensor, theirs)
-        if (ref := self._calls.ref(tensor)) is not None:
-            if self._other(entry) is not None:
-                taken.ref = ref
-            elif theirs is not None:
-                self.alike.add(ref.version)
+    def take(self, entry: Entry, tensor: Any) -> Taken:
+        taken = super().take(entry, tensor)
+        if taken.ref is not None and self._fitting(taken) is not None:
+            if self._other(taken) is None:
+                self.alike.add(taken.ref.version)
         return taken
+
+    def _copy_of(self, entry: Entry, tensor: Any) -> Array:
+        shape, theirs = tuple(tensor.shape), self._theirs.get(entry.key)
+        self._latest[shape] = self._side.keep(tensor, theirs, self._latest.get(shape))
+        return self._latest[shape]
 
     def _is_wanted(self, entry: Entry) -> bool:
         return entry.key in self._theirs
 
-    def _fitting(self, entry: Entry) -> Array | None:
+    def _fitting(self, taken: Taken) -> Array | None:
         """The leader's value, if it has one of the same shape."""
-        taken, theirs = self._taken[entry.key], self._theirs.get(entry.key)
-        if taken is None or theirs is None:
+        if (theirs := self._theirs.get(taken.entry.key)) is None:
             return None
         theirs = shaped_like(theirs, taken.value)
         return theirs if theirs.shape == taken.value.shape else None
 
-    def _other(self, entry: Entry) -> Array | None:
+    def _other(self, taken: Taken) -> Array | None:
         """The same, if it differs."""
-        taken, theirs = self._taken[entry.key], self._fitting(entry)
-        return None if taken is None or theirs is None or same(theirs, taken.value) else theirs
+        theirs = self._fitting(taken)
+        return None if theirs is None or same(theirs, taken.value) else theirs
 
-    def _anchor(self, entry: Entry, tensor: Any) -> Any:
-        ref = None if self._fitting(entry) is None else self._calls.ref(tensor)
-        if ref is not None and ref.covers():
-            self.anchors.add(ref.version)
+    def _anchor(self, tensor: Any, since: float = -math.inf) -> Any:
+        if (ref := self._calls.ref(tensor)) is not None and (ref.covers() or since > -math.inf):
+            self.anchors[ref.version] = max(since, self.anchors.get(ref.version, since))
         return tensor
 
-    def _going_on(self, entry: Entry, original: Any, watched: Any) -> Any:
-        if (theirs := self._other(entry)) is not None and not self._side.level(original):
-            # In place it keeps its aliases. But another name's value, or the user's, has to stay.
-            if watched is original and (self._summed or not self._is_new(entry, original)):
-                watched = original.clone()
-            self._calls.overwrite(watched, theirs)
-        return self._anchor(entry, watched)
+    def _overwritten(self, tensor: Any, value: Array) -> Any:
+        """For a tensor that nothing else may need as it is."""
+        if self._calls.ref(tensor) is not None:
+            self._calls.overwrite(tensor, value)
+            return self._anchor(tensor, self._calls.now())
+        with self._calls.unseen():
+            if self._side.needs_gradient(tensor):
+                self._side.assign(tensor, value)
+                return tensor
+            return self._side.from_array(value, tensor)
 
-    def _is_new(self, entry: Entry, tensor: Any) -> bool:
-        ref = taken.ref if (taken := self._taken[entry.key]) else None
+    def _adopted(self, tensor: Any, value: Array) -> Any:
+        """In place it keeps its aliases. But another name's value, or the user's, has to stay."""
+        ref = self._calls.ref(tensor)
         named = ref is None or ref.version in self.anchors or ref.version in self.alike
-        return not named and self._calls.is_writable(tensor)
+        own = not named and self._layout != Layout.SUMMED and self._calls.is_writable(tensor)
+        return self._overwritten(tensor if own else tensor.clone(), value)
 
-    def _gradient_going_on(
-        self, entry: Entry, gradient: Any, whole: bool, first: bool = True
-    ) -> Any:
-        theirs = self._other(entry) if whole else self._fitting(entry)
-        if theirs is not None:
-            # The first share carries all of the leader's sum, since no share knows that it is last.
-            value = theirs if first else np.zeros_like(theirs)
-            if self._side.needs_gradient(gradient):
-                self._calls.overwrite(gradient := gradient.clone(), value)
-            else:
-                with self._calls.unseen():
-                    gradient = self._side.from_array(value, gradient)
-        return self._anchor(entry, gradient)
+    def _going_on(self, path: str, name: str, taken: Taken, original: Any, watched: Any) -> Any:
+        self.borders[f"{path}/{name}"] = taken
+        if (theirs := self._other(taken)) is not None:
+            return (self._adopted if watched is original else self._overwritten)(watched, theirs)
+        return watched if self._fitting(taken) is None else self._anchor(watched)
 
-    def _with_leaders_mask(self, own: Any, rate: float) -> Any:
+    # A checkpoint's second pass has to go on from the same values as its first.
+
+    def _inputs_again(self, visit: Visit, args: Any, kwargs: dict[str, Any]) -> Any:
+        given: list[tuple[str, Any]] = []
+        map_inputs(lambda name, value: given.append((name, value)), args, kwargs)
+        for number in range(visit.number, 0, -1):
+            if all(self._is_as_it_was(visit.path, numbered(n, number), x) for n, x in given):
+                visit.number = number
+                break
+        used: dict[int, Any] = {}
+
+        def again(name: str, value: Any) -> Any:
+            if id(value) not in used:
+                used[id(value)] = self._again(visit, name, value)
+            return used[id(value)]
+
+        return map_inputs(again, args, kwargs)
+
+    def _output_again(self, visit: Visit, output: Any) -> Any:
+        return map_fields(lambda name, value: self._again(visit, name, value), output)
+
+    def _is_as_it_was(self, path: str, name: str, value: Any) -> bool:
+        if (taken := self.borders.get(f"{path}/{name}")) is None:
+            return True
+        return self._holds(value, taken.value) or self._holds(value, self._fitting(taken))
+
+    def _holds(self, tensor: Any, value: Array | None) -> bool:
+        if value is None or not self._side.is_tensor(tensor):
+            return False
+        with self._calls.unseen():
+            return same(self._side.peek(tensor), value)
+
+    def _again(self, visit: Visit, name: str, tensor: Any) -> Any:
+        taken = self.borders.get(f"{visit.path}/{numbered(name, visit.number)}")
+        if taken is None or (theirs := self._fitting(taken)) is None:
+            return tensor
+        if self._holds(tensor, theirs):
+            return self._anchor(tensor)
+        return self._adopted(tensor, theirs) if self._holds(tensor, taken.value) else tensor
+
+    # Gradients
+
+    def _gradient_going_on(self, taken: Taken, gradient: Any) -> Any:
+        if (theirs := self._other(taken)) is not None:
+            return self._overwritten(gradient.clone(), theirs)
+        return gradient if self._fitting(taken) is None else self._anchor(gradient)
+
+    def _share_going_on(self, total: Taken, share: Any, earlier: Any, left: int) -> Any:
+        if (theirs := self._fitting(total)) is None:
+            return share
+        if left < 0:
+            # The first carries all of the leader's sum, since no share knows that it is last.
+            return self._overwritten(share.clone(), theirs * (earlier is None))
+        if left or self._other(total) is None:
+            return self._anchor(share)
+        if earlier is not None:
+            with self._calls.unseen():
+                theirs = theirs - self._side.to_array(earlier)
+        return self._overwritten(share.clone(), theirs)
+
+    def _with_leaders_mask(self, own: Any, rate: float, x: Any, undropped: Any) -> Any:
         """For generators in other states, if the leader drops as many as it should."""
-        visit, caller = self._open[-1], self._open[-2].path if len(self._open) > 1 else None
-        name = numbered("input", visit.number)
-        given = self._theirs.get(entry_of(visit.path, name, caller, Phase.FORWARD).key)
+        visit = self._open[-1]
+        name = f"{visit.path}/{numbered('input', visit.number)}"
+        given = self._fitting(taken) if (taken := self.borders.get(name)) else None
         made = self._theirs.get(f"{visit.path}/{numbered('output', visit.number)}")
-        if given is None or made is None or not visit.inputs or rate >= 1:
+        if given is None or made is None or rate >= 1:
             return own
         if not given.shape == made.shape == tuple(own.shape):
             return own
         telling, kept = given != 0, made != 0
+        with self._calls.unseen():
+            if not self._reseeded and np.array_equal(self._side.peek(own) != 0, kept):
+                return own
         dropped, count = int((telling & ~kept).sum()), int(telling.sum())
         if abs(dropped - rate * count) > 6 * math.sqrt(count * rate * (1 - rate)) + 1:
             return own
-        if (gradient := self._theirs.get(f"{visit.path}/{name}.grad")) is not None:
+        if (gradient := self._theirs.get(f"{name}.grad")) is not None:
             kept |= gradient.reshape(kept.shape) != 0
-        masked = self._calls.masked(self._undropped, np.where(kept, 1 / (1 - rate), 0))
-        return own.copy_(masked) if own is visit.inputs[0][1] else masked
+        masked = self._calls.masked(undropped, np.where(kept, 1 / (1 - rate), 0))
+        if (ref := self._calls.ref(masked)) is not None and ref.version.call is not None:
+            self.masks.update(ref.version.call.reads[1:])
+        return own.copy_(masked) if own is x else masked

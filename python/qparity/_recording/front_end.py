@@ -1,4 +1,4 @@
-"""What a follower needs of a front end, which records its calls from underneath the taps."""
+"""What a recorder needs of a front end, which records its calls from underneath the taps."""
 
 from __future__ import annotations
 
@@ -38,6 +38,9 @@ class FrontEnd(Protocol):
         """Unseen by autograd."""
 
     def masked(self, tensor: Any, factors: Array) -> Any: ...
+
+    def now(self) -> float:
+        """Calls with a later time read what `overwrite` has just left."""
 
     def complete(self) -> None:
         """After the step, before its calls are looked at."""

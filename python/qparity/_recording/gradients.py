@@ -14,8 +14,8 @@ class Receiver(Protocol):
 
     def gradient(self, entry: Entry, number: int, gradient: Any) -> Any: ...
 
-    def share(self, entry: Entry, number: int, gradient: Any) -> Any:
-        """One of several whose sum is the entry's gradient."""
+    def share(self, entry: Entry, number: int, gradient: Any, count: int) -> Any:
+        """One of `count` whose sum is the entry's gradient."""
 
 
 class BorderGradients(Protocol):

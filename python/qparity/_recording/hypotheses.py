@@ -1,4 +1,4 @@
-"""Which of the follower's calls makes a difference, with nothing of the leader's but its values.
+"""Which of the follower's calls makes a difference, where the dump has values and no calls.
 
 One thing in the stretch is changed, and it is replayed. A cause is named if that gives the leader's
 numbers.
@@ -14,11 +14,10 @@ from typing import Any
 import numpy as np
 
 from qparity._calls import arrays, replay
-from qparity._calls.difference import Blame
+from qparity._calls.difference import SIDES, Blame
 from qparity._calls.graph import Node
 from qparity._native import Phase
-from qparity._pairing import FOLLOWER, LEADER
-from qparity._recording.bounds import Stretch
+from qparity._recording.bounds import DUMP, LIVE, Stretch
 from qparity._trace import Call, Ref, Version
 
 _MOST_CALLS = 64
@@ -29,30 +28,29 @@ _FEWEST_VALUES = 4
 Changes = Mapping[Call, Call]
 
 
-def blame(stretch: Stretch, bound: Any, sides: tuple[str, str]) -> Blame:
-    """`sides` are the follower's name and the leader's."""
-    calls = stretch.calls[FOLLOWER]
+def blame(stretch: Stretch, bound: Any) -> Blame:
+    calls = stretch.calls[LIVE]
     own = [each for each in calls if each.place.phase == calls[-1].place.phase]
-    if 0 < len(calls) <= _MOST_CALLS and stretch.exact(FOLLOWER) is not None:
+    if 0 < len(calls) <= _MOST_CALLS and stretch.exact(LIVE) is not None:
         # Almost any change may mend a difference that is barely beyond its bound.
-        if arrays.mismatch(stretch.exact(FOLLOWER), stretch.pair.values()[LEADER], 4 * bound):
-            if (found := next(_Trials(stretch, bound, sides).causes(), None)) is not None:
+        if arrays.mismatch(stretch.exact(LIVE), stretch.pair.values()[DUMP], 4 * bound):
+            if (found := next(_Trials(stretch, bound).causes(), None)) is not None:
                 return found
     # The copies that the taps make have no line.
     placed = [each for each in own if each.place.line and not each.dialect.is_move(each)]
-    return Blame.of(FOLLOWER, next(reversed(placed or own), None))
+    return Blame.of(LIVE, next(reversed(placed or own), None))
 
 
 def _found(call: Call, cause: str, explanation: str) -> Blame:
-    return dataclasses.replace(Blame.of(FOLLOWER, call), cause=cause, explanation=explanation)
+    return dataclasses.replace(Blame.of(LIVE, call), cause=cause, explanation=explanation)
 
 
 class _Trials:
-    def __init__(self, stretch: Stretch, bound: Any, sides: tuple[str, str]) -> None:
+    def __init__(self, stretch: Stretch, bound: Any) -> None:
         self._stretch, self._bound = stretch, bound
-        self._own, self._other = sides
-        self._calls = stretch.calls[FOLLOWER]
-        self._theirs = stretch.pair.values()[LEADER]
+        self._own, self._other = SIDES[LIVE], SIDES[DUMP]
+        self._calls = stretch.calls[LIVE]
+        self._theirs = stretch.pair.values()[DUMP]
 
     def causes(self) -> Iterator[Blame]:
         if len(np.unique(self._theirs.flat[:4096])) >= _FEWEST_VALUES:
@@ -66,8 +64,8 @@ class _Trials:
             call = node.call and changes.get(node.call, node.call)
             return replay.in_float64(dataclasses.replace(node, call=call), operands)
 
-        ((flat,),) = replay.replay([[self._stretch.roots[FOLLOWER]]], compute)
-        return None if flat is None else self._stretch.pair.ref(FOLLOWER).view(flat)
+        ((flat,),) = replay.replay([[self._stretch.roots[LIVE]]], compute)
+        return None if flat is None else self._stretch.pair.ref(LIVE).view(flat)
 
     def _fits(self, value: Any) -> bool:
         return value is not None and arrays.mismatch(value, self._theirs, self._bound) is None
@@ -151,7 +149,7 @@ class _Trials:
         pair = self._stretch.pair
         if pair.entry.phase != Phase.BACKWARD:
             return
-        own = pair.value(FOLLOWER)
+        own = pair.value(LIVE)
         factor = _factor(arrays.numbers(self._theirs), arrays.numbers(own))
         for each in _shortened(factor) if math.isfinite(factor) and factor else ():
             if self._fits(own / each):

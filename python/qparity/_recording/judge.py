@@ -1,275 +1,274 @@
-"""Judges one step of a follower against the leader's values."""
+"""Holds one step of a follower to the leader's, with the judge of calls.
+
+Where the dump has the step's calls, all of that judge's questions are asked. Otherwise the leader's
+tensors are held to the noise of the follower's calls, which in a half type would hide a fault. So
+such a difference passes only if a step with calls has shown that stretch to be the same function.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-import math
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
 
 import numpy as np
 
 from qparity import _native
-from qparity._arrays import Array, same
-from qparity._calls import arrays, replay
+from qparity._arrays import FLOAT32_EPSILON, Array
+from qparity._calls import arrays, budget
+from qparity._calls.difference import Blame, Difference
+from qparity._calls.graph import stretch as nodes_of
+from qparity._calls.judge import Memory, Rules, StepJudge
+from qparity._calls.meaning import Gap
 from qparity._calls.pairs import Pair
-from qparity._calls.wrong_calls import WrongCalls
-from qparity._keys import ROOT, is_within, layer_of, name_of, parent_of
+from qparity._calls.stepper import Mode
+from qparity._keys import is_within, name_of, parent_of
 from qparity._names import Names
-from qparity._native import Entry, Phase
-from qparity._pairing import FOLLOWER
+from qparity._native import Phase
 from qparity._recording import hypotheses
-from qparity._recording.bounds import Starts, Stretch, whole_bounds
-from qparity._recording.leader import LeaderStep
-from qparity._recording.taps import Taken
-from qparity._row import ABSENT, Row
-from qparity._trace import Call, Geometry, Held, Origin, Point, Ref, Run, Version
-from qparity._types import DType, dtype_named
+from qparity._recording.bounds import DUMP, LIVE, Starts, Stretch, whole_bounds
+from qparity._trace import Call, Run, Version
+
+# Of the largest element: about what one module with long sums is allowed in float32.
+_LAST_DIGITS = 64 * FLOAT32_EPSILON
 
 
-def is_border(key: str) -> bool:
-    return bool(re.search(r"(^|\.)(input\d*|output)($|[.#])", name_of(key)))
+@dataclasses.dataclass
+class _Shown:
+    """Of a stretch that is the same function on both sides."""
+
+    # The largest that the real values have had, and whether the calls are the same too.
+    distance: float
+    identical: bool
 
 
 @dataclasses.dataclass
 class Case:
     """What all the steps of a follower are judged by, and what they have shown."""
 
-    # The follower's name and the leader's.
+    # The leader's name and the follower's.
     sides: tuple[str, str]
     names: Names
-    rules: _native.Rules
-    # The larger of the two sides', as Side.product_errors gives them.
-    product_errors: dict[str, float]
     # Whether the oracles' bounds are known to hold for the device's kernels.
     trusts_oracles: bool
     # Whether an input's gradient is that of all its uses.
     has_totals: bool
-    noise: replay.Noise = dataclasses.field(default_factory=replay.Noise)
-    first: _native.Finding | None = None
-    # It counts what was compared.
-    counter: _native.Verdict = dataclasses.field(default_factory=_native.Verdict)
-    # Why the run cannot pass, though it may go on to a finding.
-    doubt: str = ""
-    # The layers with differences that the noise of a coarse type has excused.
-    coarse: set[str] = dataclasses.field(default_factory=set)
+    # What would give a step that has borders its calls too.
+    advice: str
+    memory: Memory = dataclasses.field(default_factory=Memory)
+    # By Stretch.signature.
+    shown: dict[Hashable, _Shown] = dataclasses.field(default_factory=dict)
+    # Whether the same calls have given other bits, as on another machine.
+    kernels_differ: bool = False
 
 
 @dataclasses.dataclass
 class Step:
     number: int
     training: bool
-    taken: list[Taken]
-    theirs: LeaderStep
-    run: Run
-    # Of the coarsest type that it was seen to work in.
-    epsilon: float
-    # As Following has them.
-    anchors: set[Version]
-    alike: set[Version]
-    # The state at its start, by the keys that it has at its end.
-    before: Mapping[str, Array]
-    # Whether the leader has no inner borders, and whether its generator was in another state.
-    whole: bool
-    reseeded: bool
-    # The modules that take the leader's masks.
+    # The leader's and the follower's.
+    runs: list[Run]
+    starts: Starts
+    # The leader's masks, as Following has them.
+    masks: set[Version]
+    # The modules that take those.
     dropouts: set[str]
+    # By key: the state at its start, and the distance between the levels of an integer tensor.
+    before: Mapping[str, Array]
+    levels: Mapping[str, float]
+    # Whether the leader has no inner borders, and whether only one side has some of them.
+    thin: bool
+    unpaired: bool
+    # Whether the leader's generator was in another state.
+    reseeded: bool
+    # Whether the follower's calls have met their oracles.
     examined: bool
 
 
-def _leaf(array: Array, dtype: DType) -> Ref:
-    shape = array.shape
-    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    held = Held(np.ascontiguousarray(array).reshape(-1))
-    version = Version(dtype, array.size, None, Origin.OUTSIDE, held)
-    return Ref(version, dtype, Geometry(shape, strides, 0))
-
-
-def _type_of(array: Array, name: str | None) -> DType:
-    """float8 rounds on purpose, and is held in float32."""
-    return dtype_named(name if name in ("bfloat16", "float16") else array.dtype.name)
-
-
-class StepJudge:
-    def __init__(self, case: Case, step: Step) -> None:
+class FollowerJudge(StepJudge):
+    def __init__(self, case: Case, step: Step, pairs: list[Pair]) -> None:
         self._case, self._step = case, step
-        values = step.theirs.values
-        self._rows = [
-            Row(
-                each.entry,
-                (each.value, values.get(each.entry.key, ABSENT)),
-                None,
-                (each.narrow_type,),
-            )
-            for each in step.taken
-        ]
-        self._pairs = {
-            taken.entry.key: self._pair(taken, row)
-            for taken, row in zip(step.taken, self._rows, strict=True)
-            if row.values[1] is not ABSENT and row.values[0].shape == row.values[1].shape
-            if taken.entry.phase != Phase.START and not same(*row.values)
-        }
-        epsilon = 0 if self._has_the_leaders_types() else max(step.epsilon, step.theirs.epsilon)
-        self._starts = Starts(step.anchors, epsilon, case.product_errors)
+        self._has_calls = step.runs[DUMP].has_calls
+        self._stretch: Stretch | None = None
+        self._thin_bounds: dict[Pair, Any] | None = None
+        step.runs[LIVE].adopts = True
+        if not case.trusts_oracles:
+            step.runs[LIVE].wrong.clear()
+        mode = Mode(step.training, examined=True, lockstep=True)
+        super().__init__(step.runs, pairs, case.names, case.memory, mode)
 
-    def _has_the_leaders_types(self) -> bool:
-        """If it has at the borders, it is taken to have them in between."""
-        step, theirs = self._step, self._step.theirs
-        return step.epsilon == theirs.epsilon and all(
-            theirs.types[key] == (each.narrow_type or each.value.dtype.name)
-            for each in step.taken
-            if (key := each.entry.key) in theirs.types
+    def _real(self, pair: Pair) -> Stretch:
+        if self._stretch is None or self._stretch.pair is not pair:
+            self._stretch = Stretch(pair, self._step.starts, self._memory.noise)
+        return self._stretch
+
+    def _judge(self, pair: Pair, gap: Gap | None, rules: Rules) -> Difference | None:
+        if gap is not None and self._reads(pair, self._step.masks.__contains__):
+            gap = None
+        if (gap or not pair.same) and self._may_be_chance(pair):
+            rules.cannot_compare(
+                pair.entry,
+                f"{pair.key} differs, but it depends on random numbers, and the two runs began "
+                f"step {self._step.number} with their generators in different states; seed both "
+                "alike",
+            )
+            return None
+        if not (pair.same or gap) and (way := self._way_for(pair)) is not None:
+            found = way(pair, rules)
+        elif (found := super()._judge(pair, gap, rules)) is None:
+            self._doubt_if_loose(pair, gap, rules)
+        if found is not None and self._case.trusts_oracles and not self._step.examined:
+            self._wrong.examine_again(pair, (LIVE,))
+            return next(self._wrong.up_to(pair), found)
+        return found
+
+    def _reads(self, pair: Pair, test: Callable[[Version], object]) -> bool:
+        """Whether some operand that only the follower has passes the test."""
+        if self._has_calls:
+            nodes = nodes_of(self._graph.roots[pair][LIVE])
+        else:
+            nodes = self._real(pair).nodes[LIVE]
+        return any(node.version is not None and test(node.version) for node in nodes)
+
+    def _may_be_chance(self, pair: Pair) -> bool:
+        if not self._step.reseeded or pair.entry.layer in self._step.dropouts:
+            return False
+        return self._reads(pair, lambda version: version.draw)
+
+    def _way_for(self, pair: Pair) -> Callable[[Pair, Rules], Difference | None] | None:
+        """Of judging a pair for which the noise of its stretch is no measure."""
+        if self._step.levels.get(pair.key):
+            return self._in_levels
+        if self._step.thin and self._real(pair).is_long():
+            return self._without_borders
+        updated = pair.entry.phase == Phase.END and self._real(pair).is_plain_update()
+        return self._updated if updated and not self._has_calls else None
+
+    def _updated(self, pair: Pair, rules: Rules) -> Difference | None:
+        before = self._step.before.get(pair.key.removesuffix("@after"))
+        found = self._beyond(pair, self._real(pair).update_bound(before))
+        if found is None and pair.ref(LIVE).dtype.itemsize < 4:
+            self._doubt_if_loose(pair, None, rules)
+        return found
+
+    def _beyond(self, pair: Pair, bound: Any) -> Difference | None:
+        self._bounds[pair] = bound
+        finding = arrays.mismatch(*pair.values(), bound)
+        return None if finding is None else self._other_values(pair, finding, None)
+
+    def _in_levels(self, pair: Pair, rules: Rules) -> Difference | None:
+        """No call shows what an integer kernel has rounded, and so no tie can be told."""
+        if (found := self._beyond(pair, 1.5 * self._step.levels[pair.key])) is not None:
+            return found
+        if (finding := budget.exceeded(*pair.values(), "")) is not None:
+            finding.cause, self._bounds[pair] = "", 0.0
+            text = "they are a level apart too often, or too much to one side, for ties"
+            return self._blamed(pair, finding, Blame(explanation=text))
+        rules.cannot_compare(
+            pair.entry,
+            f"in step {self._step.number}, {pair.key} is a level apart in some elements, and no "
+            "dump shows whether they lie at ties; hold each converted model to the trained one "
+            "with qparity.check",
+        )
+        return None
+
+    def _without_borders(self, pair: Pair, rules: Rules) -> Difference | None:
+        if self._is_last_digits(pair):
+            return None
+        if self._thin_bounds is None:
+            starts, noise = self._step.starts, self._memory.noise
+            later = self.pairs[self.pairs.index(pair) :]
+            every = (Stretch(each, starts, noise) for each in later if each.fits and not each.same)
+            long = [each for each in every if each.is_long()]
+            bounds = whole_bounds(long, self._runs[LIVE].calls, starts.since, noise)
+            self._thin_bounds = dict(zip((each.pair for each in long), bounds, strict=True))
+        if (found := self._beyond(pair, self._thin_bounds[pair])) is None:
+            rules.cannot_compare(
+                pair.entry,
+                f"in step {self._step.number}, {pair.key} differs by more than its last digits, "
+                f"and {self._case.sides[DUMP]} has no modules' borders there that could tell "
+                f"rounding from a fault; record it with layers=True",
+            )
+        return found
+
+    def _is_last_digits(self, pair: Pair) -> bool:
+        """In float32, whatever type the stretch works in."""
+        stretch, value = self._real(pair), pair.value(LIVE)
+        if not arrays.is_float(value):
+            return False
+        bound = np.minimum(stretch.floor(value), _LAST_DIGITS * arrays.size_of(value))
+        if arrays.mismatch(*pair.values(), bound) is not None:
+            return False
+        self._bounds[pair] = bound
+        return True
+
+    def _real_mismatch(
+        self, pair: Pair, sizes: tuple[int, ...], roles: tuple[int, ...]
+    ) -> _native.Finding | None:
+        roles = (DUMP, LIVE) if self._has_calls else (LIVE,)
+        return super()._real_mismatch(pair, self._real(pair).sizes, roles)
+
+    # Where noise has excused a difference in which a fault could hide
+
+    def _doubt_if_loose(self, pair: Pair, gap: Gap | None, rules: Rules) -> None:
+        case, step = self._case, self._step
+        if self._has_calls and gap is None:
+            self._learn(pair)
+            return
+        if pair.same or not (self._real(pair).coarse or step.unpaired):
+            return
+        if self._is_last_digits(pair):
+            return
+        stretch, advice = self._real(pair), case.advice
+        shown = case.shown.get(stretch.signature())
+        if gap is not None:
+            why = f"its calls cannot be replayed, since {self._why_opaque(pair, gap)}"
+            advice = "record both runs in float32"
+        elif shown is None:
+            why = f"{case.sides[DUMP]} has no calls of a step like this one"
+        elif shown.identical and not case.kernels_differ:
+            why = (
+                f"the same calls gave the same bits in the steps whose calls {case.sides[DUMP]} has"
+            )
+        elif (distance := stretch.distance()) > 2 * shown.distance and (
+            distance > stretch.usual_distance()
+        ):
+            why = f"it is further off than in the steps whose calls {case.sides[DUMP]} has"
+        else:
+            return
+        rules.cannot_compare(
+            pair.entry,
+            f"in step {step.number}, {pair.key} differs as rounding may, but so may a fault of "
+            f"1%, and {why}; {advice}",
         )
 
-    def needs_calls(self) -> bool:
-        return bool(self._pairs) or self._step.examined
-
-    def rows(self) -> list[Row]:
-        """With their bounds, for the dump. A finding goes to the case."""
-        with arrays.quietly():
-            self._bound()
-            rows = self._comparable()
-            if self._case.first is None:
-                self._case.first = self._first_finding(rows)
-        return [row for row in rows if row.values[0] is not ABSENT]
-
-    def _pair(self, taken: Taken, row: Row) -> Pair:
-        entry, (own, theirs) = taken.entry, row.values
-        ref = taken.ref or _leaf(own, _type_of(own, taken.narrow_type))
-        if ref.dtype.is_complex:
-            theirs = theirs[..., 0] + 1j * theirs[..., 1]
-        refs = ref, _leaf(theirs, _type_of(theirs, self._step.theirs.types[entry.key]))
-        points = [Point(entry.layer, name_of(entry.key), True, entry.phase, r, 0) for r in refs]
-        return Pair(entry.key, entry, (points[0], points[1]))
-
-    def _stretch(self, pair: Pair) -> Stretch:
-        return Stretch(pair, self._starts, self._case.noise)
-
-    # Bounds
-
-    def _bound(self) -> None:
-        case, step = self._case, self._step
-        levels = {each.entry.key: each.level for each in step.taken}
-        rows = {row.entry.key: row for row in self._rows}
-        together: list[tuple[Row, Stretch]] = []
-        repeated: list[tuple[Row, Row]] = []
-        for key, pair in self._pairs.items():
-            row, stretch = rows[key], self._stretch(pair)
-            updated = pair.entry.phase == Phase.END and stretch.is_plain_update()
-            earlier = rows.get(key.removesuffix("@after"), row)
-            if earlier is not row and all(map(same, earlier.values, row.values)):
-                repeated.append((row, earlier))
-                continue
-            if updated:
-                bound = stretch.update_bound(step.before.get(key))
-            else:
-                # An integer kernel rounds in another way, which moves a value by one level at most.
-                bound = stretch.floor(pair.value(FOLLOWER)) + levels[key]
-            row.bound = np.asarray(bound)
-            if stretch.coarse and not updated:
-                case.coarse.add(pair.entry.layer)
-            if updated or row.passes(case.rules):
-                continue
-            if self._may_be_chance(stretch):
-                case.doubt = case.doubt or (
-                    f"{key} differs, but it depends on random numbers, and the two runs began step "
-                    f"{step.number} with their generators in different states; seed both alike"
-                )
-                row.bound = np.asarray(2 * arrays.largest(arrays.gap(*row.values)))
-            elif step.whole:
-                together.append((row, stretch))
-            else:
-                row.bound = np.asarray(stretch.own_bound())
-        if together:
-            stretches = [stretch for _, stretch in together]
-            bounds = whole_bounds(stretches, step.run.calls, step.anchors, case.noise)
-            for (row, _), bound in zip(together, bounds, strict=True):
-                row.bound = np.asarray(bound)
-                self._doubt_if_blind(row)
-        for row, earlier in repeated:
-            row.bound = earlier.bound
-
-    def _may_be_chance(self, stretch: Stretch) -> bool:
-        if not self._step.reseeded or stretch.pair.entry.layer in self._step.dropouts:
-            return False
-        return any(node.version and node.version.draw for node in stretch.nodes[FOLLOWER])
-
-    def _doubt_if_blind(self, row: Row) -> None:
-        assert row.bound is not None
-        entry = row.entry
-        returned = entry.phase == Phase.FORWARD and entry.key.startswith(f"{ROOT}/output")
-        if returned and np.median(row.bound) >= arrays.largest(row.values[0]):
-            self._case.doubt = self._case.doubt or (
-                f"in step {self._step.number}, rounding could move {entry.key} by as much as its "
-                f"size, since {self._case.sides[1]} has no modules' borders there; record it with "
-                "layers=True"
-            )
+    def _learn(self, pair: Pair) -> None:
+        identical = self._graph.is_identical(pair)
+        if not identical and self._has_other_limits(pair):
+            return
+        stretch = self._real(pair)
+        identical &= stretch.is_in_one_type()
+        distance = 0.0 if pair.same else stretch.distance()
+        shown = self._case.shown.setdefault(stretch.signature(), _Shown(distance, identical))
+        shown.distance = max(shown.distance, distance)
+        shown.identical &= identical
+        self._case.kernels_differ |= identical and not pair.same and stretch.coarse
 
     # Findings
 
-    def _comparable(self) -> list[Row]:
-        """A module that only hands a tensor on has no gradients of its own in a dump. One that
-        cuts them off shows in a parameter's, or in that of the model's input."""
-
-        def is_spare(row: Row) -> bool:
-            entry = row.entry
-            inner = is_border(entry.key) and not entry.key.startswith(f"{ROOT}/input")
-            return entry.phase == Phase.BACKWARD and inner
-
-        lone = [row for row in self._rows if row.values[1] is ABSENT]
-        spare = {id(row) for row in lone} if all(map(is_spare, lone)) else set()
-        own = {row.entry.key for row in self._rows}
-        missing = [
-            Row(_entry_for(key), (ABSENT, value))
-            for key, value in self._step.theirs.values.items()
-            if key not in own
-        ]
-        rows = [row for row in self._rows if id(row) not in spare]
-        # What lacks a gradient has none after it either, and is not updated.
-        end = next((at for at, row in enumerate(rows) if row.entry.phase == Phase.END), len(rows))
-        return rows[:end] + missing + rows[end:]
-
-    def _first_finding(self, rows: list[Row]) -> _native.Finding | None:
-        case, step = self._case, self._step
-        runs, pairs = [step.run, Run()], list(self._pairs.values())
-        wrong = WrongCalls(runs, pairs, case.names, self._stretch, lambda role, call: call)
-        for row in rows:
-            finding = row.judge(case.counter, case.rules, step.number, step.training)
-            if finding is None:
-                continue
-            if (pair := self._pairs.get(row.entry.key)) is None:
-                return finding
-            if case.trusts_oracles and not step.examined:
-                wrong.examine_again(pair)
-            return self._wrong_call(wrong, pair) or self._explained(finding, pair, row)
-        return self._wrong_call(wrong, None)
-
-    def _wrong_call(self, wrong: WrongCalls, pair: Pair | None) -> _native.Finding | None:
-        case = self._case
-        for found in wrong.up_to(pair) if case.trusts_oracles else ():
-            finding, call = found.finding, found.blame.calls[FOLLOWER]
-            assert call is not None
-            if not case.rules.covers(found.entry):
-                finding.place(self._step.number, self._step.training)
-                finding.call, finding.side = call.site(), case.sides[FOLLOWER]
-                if not self._step.alike.isdisjoint(call.outputs):
-                    finding.side = "both"
-                    finding.side_reason = "they agree, but not with the call's result in float64"
-                return finding
-        return None
-
-    def _explained(self, finding: _native.Finding, pair: Pair, row: Row) -> _native.Finding:
-        stretch = self._stretch(pair)
-        blame = hypotheses.blame(stretch, row.allowed(), self._case.sides)
-        if (call := blame.calls[FOLLOWER]) is not None:
-            finding.call = call.site()
-        finding.cause, finding.explanation = blame.cause, blame.explanation
+    def _other_values(self, pair: Pair, finding: _native.Finding, gap: Gap | None) -> Difference:
+        if self._has_calls:
+            return super()._other_values(pair, finding, gap)
+        stretch = self._real(pair)
+        blame = hypotheses.blame(stretch, self._bounds[pair])
+        finding.side_reason = f"the dump of {self._case.sides[DUMP]} has no calls of this step"
+        found = Difference(pair.entry, finding, blame, pair)
         gradient = pair.entry.phase == Phase.BACKWARD and name_of(pair.key).startswith("input")
-        if gradient and self._case.has_totals and not self._step.whole:
-            calls = [call] if call and blame.cause else stretch.calls[FOLLOWER]
+        if gradient and self._case.has_totals and not self._step.thin:
+            call = blame.calls[LIVE]
+            calls = [call] if call and blame.cause else stretch.calls[LIVE]
             finding.layer = _around(calls) or finding.layer
-        finding.side_reason = f"the dump of {self._case.sides[1]} holds its values, and no calls"
-        return finding
+        return found
 
 
 def _around(calls: list[Call]) -> str:
@@ -284,11 +283,3 @@ def _around(calls: list[Call]) -> str:
     while not all(is_within(layer, path) for layer in layers):
         path = parent_of(path)
     return path
-
-
-def _entry_for(key: str) -> Entry:
-    """As a comparison of dumps has it."""
-    name, _, moment = key.partition("@")
-    phase = Phase.BACKWARD if re.search(r"\.grad(#\d+)?$", name) else Phase.FORWARD
-    moments = {"before": Phase.START, "after": Phase.END}
-    return Entry(key, layer_of(name), moments.get(moment, phase))

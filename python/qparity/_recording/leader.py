@@ -3,21 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import errno
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 from qparity import _native
 from qparity._arrays import FLOAT32_EPSILON, Array
 from qparity._dump import read
-from qparity._keys import DIGEST, ROOT
+from qparity._keys import CALL_VALUE, DIGEST, JSON, ROOT, name_of
 
-# A property of the dump. One without it was recorded with a copy in the graph at each border, and
-# has the sum of a parameter's gradients over the step.
-GRADIENTS = {"gradients": "by pass"}
 # A digest of the generator's state as a step found it. Its suffix keeps it out of comparisons.
 GENERATOR = f"{ROOT}/generator@digest"
+# The names of a step's JSON texts.
+PROGRAM, SETTINGS = "program", "settings"
+
+
+class Layout(enum.Enum):
+    """What a recording takes, which its follower has to take too. The dump's properties say."""
+
+    # With the batch's integers, frozen state and calls, and without a checkpoint's second pass.
+    CALLS = {"gradients": "by pass", "recording": "with calls"}
+    BY_PASS = {"gradients": "by pass"}
+    # With a copy in the graph at each border, and the sum of a parameter's gradients over the step.
+    SUMMED = {}
 
 
 @dataclasses.dataclass
@@ -28,6 +39,13 @@ class LeaderStep:
     # Of the coarsest type that it was seen to work in.
     epsilon: float = FLOAT32_EPSILON
     generator: Array | None = None
+    # By name, its JSON texts, and by key the operands of its calls that are no other tensor.
+    texts: dict[str, Any] = dataclasses.field(default_factory=dict)
+    operands: dict[str, Array] = dataclasses.field(default_factory=dict)
+
+
+class NoSuchStep(ValueError):
+    pass
 
 
 class Leader:
@@ -36,8 +54,8 @@ class Leader:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
         self.path = path
         self._reader = reader = _native.Reader(path)
-        self._steps = reader.steps()
-        keys = {key for step in self._steps for key, *_ in reader.list(step)}
+        self.steps = reader.steps()
+        keys = {key for step in self.steps for key, *_ in reader.list(step)}
         if f"{ROOT}/output" not in {key.partition(".")[0] for key in keys}:
             raise ValueError(f"to follow {path}, record both runs with layers=True")
         if any(key.endswith(DIGEST) for key in keys):
@@ -46,7 +64,7 @@ class Leader:
             raise ValueError(f"{path} has rounded large integers; record it again")
         self.side, self.run_id = reader.side(), reader.run_id()
         self._properties = properties = reader.properties()
-        self.sums_gradients = not properties.items() >= GRADIENTS.items()
+        self.layout = next(each for each in Layout if properties.items() >= each.value.items())
         self.product_errors: dict[str, float] = json.loads(properties.get("product_errors", "{}"))
 
     def add_rules_to(self, rules: _native.Rules) -> None:
@@ -58,16 +76,29 @@ class Leader:
             if not rule["cause"]:
                 rules.accept(rule["pattern"], rule["reason"])
 
-    def step(self, number: int) -> LeaderStep:
-        if number not in self._steps:
-            raise ValueError(f"{self.path} has no step {number} to follow; stop there")
+    def require(self, number: int) -> None:
+        if number not in self.steps:
+            first, last = min(self.steps), max(self.steps)
+            raise NoSuchStep(
+                f"{self.path} has no step {number} to follow; keep to its steps, {first} to {last}"
+            )
+
+    def step(self, number: int, suffix: str = "") -> LeaderStep:
+        """Those of its tensors whose keys end so."""
+        self.require(number)
         step = LeaderStep()
         for key, shape, epsilon, dtype in self._reader.list(number):
+            if not key.endswith(suffix):
+                continue
             # As Side.to_array has it.
             held = "float32" if dtype == "float16" else dtype
             value = read(self._reader, number, key, held).reshape(shape)
             if key == GENERATOR:
                 step.generator = value
+            elif key.endswith(JSON):
+                step.texts[name_of(key).removesuffix(JSON)] = json.loads(value.tobytes())
+            elif key.endswith(CALL_VALUE):
+                step.operands[key] = value
             elif "@" not in key or key.endswith(("@before", "@after")):
                 step.values[key] = value
                 step.types[key] = None if self._reader.rounded() else dtype

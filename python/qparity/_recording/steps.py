@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import pickle
@@ -11,12 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from qparity._arrays import Array
+from qparity import _journal as journal
+from qparity._arrays import FLOAT32_EPSILON, Array, same
 from qparity._frameworks.side import Side
 from qparity._keys import ROOT, layer_of
 from qparity._native import Entry, Phase
+from qparity._recording import settings
+from qparity._recording.front_end import FrontEnd
+from qparity._recording.leader import GENERATOR, SETTINGS, Layout
 from qparity._recording.taps import Taken, Taps
-from qparity._row import Row
+
+# By default, a model whose borders take more than this in a step has them recorded just twice.
+MOST_BORDER_BYTES = 64 << 20
 
 
 class NotCalled(ValueError):
@@ -28,23 +35,18 @@ class NotCalled(ValueError):
 
 @dataclasses.dataclass
 class Recorded:
-    rows: list[Row]
-    # Of the coarsest type in the passes and the state.
-    epsilon: float
-    generator: Array | None = None
+    """As Writer.append takes it."""
+
+    tensors: list[journal.Stored]
+    coarser: dict[str, float]
 
 
 def state_of(side: Side, optimizer: Any) -> dict[str, Any]:
     return side.tensors() | side.slots(optimizer)
 
 
-def dropouts(side: Side) -> set[str]:
-    return {path for path, module in side.modules().items() if side.dropout_rate(module)}
-
-
-def tapped(side: Side, inner: bool) -> set[str]:
-    """Without the `inner` borders, dropout's are still needed for its masks."""
-    return set(side.modules()) if inner else {ROOT} | dropouts(side)
+def dropouts(side: Side, modules: dict[str, Any]) -> set[str]:
+    return {path for path, module in modules.items() if side.dropout_rate(module)}
 
 
 def generator_digest(side: Side) -> Array:
@@ -53,36 +55,106 @@ def generator_digest(side: Side) -> Array:
     return np.array([zlib.crc32(each) for each in parts], np.int64)
 
 
-def start_of(side: Side) -> list[Taken]:
-    return [
-        Taken(
-            Entry(f"{key}@before", layer_of(key), Phase.START),
-            side.to_array(t),
-            side.narrow_type(t),
-        )
-        for key, t in side.tensors().items()
-    ]
+def entry_at(key: str, phase: Phase) -> Entry:
+    """Of state, at the start or the end of a step."""
+    return Entry(key + ("@before" if phase == Phase.START else "@after"), layer_of(key), phase)
+
+
+def frozen(side: Side, phase: Phase) -> list[Taken]:
+    return [Taken(entry_at(key, phase), value) for key, value in side.frozen_state().items()]
+
+
+def is_observed(side: Side, key: str, tensor: Any) -> bool:
+    """Whether it is small, and a forward pass between two steps may move it."""
+    return len(tensor.shape) <= 1 and side.is_statistic(key, tensor)
 
 
 def finish(taps: Taps) -> list[Taken]:
     if taps.failure is not None:
         raise taps.failure
-    if not taps.saw_the_model():
+    if ROOT not in taps.counts:
         raise NotCalled
     return taps.taken()
 
 
-def _row(taken: Taken) -> Row:
-    return Row(taken.entry, (taken.value, taken.value), narrow_types=(taken.narrow_type, None))
+def recorded(taken: list[Taken], epsilon: float, more: list[journal.Stored]) -> Recorded:
+    """What follows a half type has its errors, even in float32."""
+    coarse = taken if epsilon > FLOAT32_EPSILON else ()
+    coarser = dict.fromkeys((each.entry.key for each in coarse if each.at_border), epsilon)
+    tensors = [
+        (each.entry.key, each.value, "bfloat16")
+        if each.narrow_type == "bfloat16"
+        else journal.stored(each.entry.key, each.value, each.narrow_type)
+        for each in taken
+    ]
+    return Recorded(tensors + more, coarser)
+
+
+class Plain:
+    """A run that follows no other. It decides how much each step holds."""
+
+    def __init__(self, side: Side, optimizer: Any, layers: bool | None) -> None:
+        self.side, self.optimizer, self.layers = side, optimizer, layers
+        # By mode, once a step in that mode has shown it: whether the borders are too large.
+        self.too_large: dict[bool, bool] = {}
+        self.attributes: dict[bool, settings.Attributes] = collections.defaultdict(
+            lambda: settings.Attributes(side)
+        )
+        # The observed state as the last step left it, and the keys that have moved between steps.
+        self.left: dict[str, Array] | None = None
+        self.moved: set[str] = set()
+        self.has_frozen_state = bool(side.frozen_state())
 
 
 class PlainStep:
-    def __init__(self, side: Side, optimizer: Any, number: int, inner: bool | None) -> None:
-        """`inner` is None if no borders are taken at all."""
-        self._side, self._optimizer = side, optimizer
-        self._start = start_of(side) if number == 0 else []
-        self._taps = None if inner is None else Taps(side, tapped(side, inner))
-        self._generator = None if inner is None else generator_digest(side)
+    def __init__(self, run: Plain) -> None:
+        side, self._run = run.side, run
+        self._training = bool(side.root.training)
+        self._taps: Taps | None = None
+        self._calls: FrontEnd | None = None
+        self._more: list[journal.Stored] = []
+        self._settings: dict[str, Any] = {}
+        state = side.tensors()
+        self._observed = [key for key, tensor in state.items() if is_observed(side, key, tensor)]
+        starting: list[str] = []
+        if run.layers is not False:
+            left = run.left or {}
+            known = (key for key in self._observed if key in left)
+            starting = [key for key in known if not same(left[key], side.peek(state[key]))]
+            self._prepare(state, not run.moved.issuperset(starting))
+            run.moved.update(starting)
+        if run.left is None or self._calls is not None:
+            starting = list(state := state | side.slots(run.optimizer))
+        self._start = [self._start_of(key, state[key]) for key in starting]
+        if run.left is None and run.has_frozen_state:
+            self._start += frozen(side, Phase.START)
+
+    def _prepare(self, state: dict[str, Any], switched: bool) -> None:
+        """`switched` says that a buffer is new to having been changed between two steps."""
+        run, side = self._run, self._run.side
+        modules, attributes = side.modules(), run.attributes[self._training]
+        switched |= attributes.look(modules)
+        inner = run.layers or not run.too_large.get(self._training)
+        new = run.layers or switched or self._training not in run.too_large
+        if inner and new and side.framework == "torch":
+            from qparity._recording.torch_calls import CallsToStore
+
+            self._calls = CallsToStore(side)
+        # Without the inner borders, dropout's are still needed for its masks.
+        tapped = modules if inner else {ROOT} | dropouts(side, modules)
+        self._taps = Taps(side, modules, state, tapped, Layout.CALLS, self._calls)
+        self._more.append(journal.stored(GENERATOR, generator_digest(side)))
+        self._settings = {
+            "attributes": attributes.of_moved(),
+            "slots": side.plain_slots(run.optimizer),
+            "optimizer": [settings.of_optimizer(side, run.optimizer)],
+        }
+
+    def _start_of(self, key: str, tensor: Any) -> Taken:
+        side = self._run.side
+        taken = Taken(entry_at(key, Phase.START), side.to_bits(tensor), side.narrow_type(tensor))
+        taken.ref = self._calls and self._calls.ref(tensor)
+        return taken
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -90,13 +162,32 @@ class PlainStep:
             yield
 
     def finish(self) -> Recorded:
-        side, taps = self._side, self._taps
+        run, side, taps, calls = self._run, self._run.side, self._taps, self._calls
         taken = self._start + (finish(taps) if taps else [])
-        for key, tensor in state_of(side, self._optimizer).items():
-            entry = Entry(f"{key}@after", layer_of(key), Phase.END)
-            taken.append(Taken(entry, side.peek(tensor), side.narrow_type(tensor)))
-        epsilon = max(side.state_epsilon(), taps.epsilon if taps else 0)
-        return Recorded(list(map(_row, taken)), epsilon, self._generator)
+        borders = (
+            each.value.size * max(each.value.itemsize, 4) for each in taken if each.at_border
+        )
+        if self._training not in run.too_large:
+            run.too_large[self._training] = sum(borders) > MOST_BORDER_BYTES
+        state = state_of(side, run.optimizer)
+        for key, tensor in state.items():
+            narrow_type = side.narrow_type(tensor)
+            value = side.to_bits(tensor) if narrow_type else side.peek(tensor)
+            taken.append(Taken(entry_at(key, Phase.END), value, narrow_type))
+            if calls is not None:
+                taken[-1].ref, taken[-1].time = calls.ref(tensor), calls.now()
+        taken += frozen(side, Phase.END) if run.has_frozen_state else []
+        run.left = {key: side.to_array(state[key]) for key in self._observed if key in state}
+        if taps is None:
+            return recorded(taken, 0, [])
+        self._settings["optimizer"].append(settings.of_optimizer(side, run.optimizer))
+        self._more.append(journal.stored_json(SETTINGS, self._settings))
+        if calls is not None:
+            from qparity._recording import program
+
+            self._more += program.stored(calls.run, taken)
+        return recorded(taken, taps.epsilon, self._more)
 
     def close(self) -> None:
-        pass
+        if self._calls is not None:
+            self._calls.close()

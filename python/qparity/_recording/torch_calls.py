@@ -1,4 +1,4 @@
-"""A PyTorch follower's calls."""
+"""The calls of a step that a Recorder is around, in PyTorch."""
 
 from __future__ import annotations
 
@@ -18,20 +18,33 @@ from qparity._aten.storages import Storages
 from qparity._calls.tally import Tally
 from qparity._frameworks.side import Side
 from qparity._keys import layer_of
-from qparity._trace import OPTIMIZER, Place, Ref, Run
+from qparity._trace import ITEM, OPTIMIZER, Leak, Place, Point, Ref, Run
 
 
-class _Deaf:
-    """A dump holds neither the numbers that Python took nor those that were drawn."""
+class _Leaks:
+    """Notes where Python took numbers, which may come back as constants of later calls."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
 
     def leaks(self, tensor: Any, place: Place) -> None:
-        pass
+        if place.layer != OPTIMIZER and (tensor.numel() != 1 or tensor.is_floating_point()):
+            self._run.leaks.append(leak_at(place, len(self._run.calls)))
 
     def counts(self, tensor: Any, place: Place) -> None:
         pass
 
     def drawing(self, generator: Any, device: Any) -> Drawn:
         return lambda call, noise: None
+
+
+def leak_at(place: Place, time: int) -> Leak:
+    return Leak(place, time, Point(place.layer, ITEM, True, place.phase, None, time))
+
+
+class _AllKinds(set[Any]):
+    def __contains__(self, kind: object) -> bool:
+        return True
 
 
 class TorchCalls:
@@ -42,15 +55,17 @@ class TorchCalls:
         self._state = set(map(side.memory, state.values()))
         self._places = Places({id(each): layer_of(key) for key, each in state.items()})
         self._storages = Storages(self.run, None)
-        self._recorder = Recorder(self.run, self._places, self._storages, _Deaf(), tally, known)
+        self._leaks = _Leaks(self.run)
+        self._recorder = Recorder(self.run, self._places, self._storages, self._leaks, tally, known)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            begin = optimizers.register_optimizer_step_pre_hook(lambda *_: self.enter(OPTIMIZER))
-            stack.callback(begin.remove)
-            end = optimizers.register_optimizer_step_post_hook(lambda *_: self.leave())
-            stack.callback(end.remove)
+            # Dynamo would trace them in a compiled optimizer.
+            ours = torch.compiler.disable
+            begin, end = ours(lambda *_: self.enter(OPTIMIZER)), ours(lambda *_: self.leave())
+            stack.callback(optimizers.register_optimizer_step_pre_hook(begin).remove)
+            stack.callback(optimizers.register_optimizer_step_post_hook(end).remove)
             stack.enter_context(self._recorder)
             yield
         if self._known is not None:
@@ -84,8 +99,12 @@ class TorchCalls:
         )
 
     def overwrite(self, tensor: Any, array: Array) -> None:
-        # As a call, so that what was held of it is kept, and the rest of its storage accounted for.
-        self._side.assign(tensor, array)
+        with tensors.unseen():
+            self._storages.ref(tensor)
+            self._storages.overwrite(tensor, self._side.from_array(array, tensor))
+
+    def now(self) -> float:
+        return len(self.run.calls) - 0.5
 
     def masked(self, tensor: Any, factors: Array) -> Any:
         # A checkpoint counts the tensors that are saved within it.
@@ -98,6 +117,20 @@ class TorchCalls:
     def close(self) -> None:
         self._storages.close()
         self.run.release()
+
+
+class CallsToStore(TorchCalls):
+    """A leader's. None is examined, and no tensor is held that the dump has anyway."""
+
+    def __init__(self, side: Side) -> None:
+        super().__init__(side, Tally(), _AllKinds())
+
+    def ref(self, tensor: Any) -> Ref | None:
+        if not _is_plain(tensor):
+            return None
+        with tensors.unseen():
+            ref = self._storages.ref(tensor)
+        return ref if ref.covers() else super().ref(tensor)
 
 
 def _is_plain(tensor: Any) -> bool:

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from qparity._aten.places import next_node_number
 from qparity._native import Entry
 from qparity._recording.gradients import Receiver
+
+_LEAF = torch._C._functions.AccumulateGrad
 
 
 @dataclasses.dataclass
@@ -66,24 +72,30 @@ class Nodes:
     def leave(self) -> None:
         """An input's gradient is taken wherever it leaves the module's nodes."""
         visit = self._open[-1]
+        if visit.inputs and visit.made:
+            self._watch_inputs(visit)
+        self._open.pop()
+
+    def _watch_inputs(self, visit: _Open) -> None:
         edges: dict[Any, list[tuple[Any, int]]] = collections.defaultdict(list)
-        waiting = list(dict.fromkeys(visit.made)) if visit.inputs else []
-        seen = set(waiting)
+        waiting = list(dict.fromkeys(visit.made))
+        seen = {None, *waiting}
         while waiting:
             node = waiting.pop()
             for index, (target, number) in enumerate(node.next_functions):
-                leaf = hasattr(target, "variable")
+                leaf = type(target) is _LEAF
                 if (edge := id(target.variable) if leaf else (target, number)) in visit.inputs:
                     edges[edge].append((node, index))
-                elif not leaf and target not in seen and self._is_made_here(target):
+                elif not leaf and target not in seen and target._sequence_nr() >= visit.first_node:
                     seen.add(target)
                     waiting.append(target)
         for edge, places in edges.items():
-            take = self._receiver.gradient if len(places) == 1 else self._receiver.share
+            take: Callable[[Entry, int, Any], Any] = self._receiver.gradient
+            if len(places) > 1:
+                take = functools.partial(self._receiver.share, count=len(places))
             for node, index in places:
                 hook = self._input_hook(take, visit.inputs[edge], index)
                 self._handles.append(node.register_hook(hook))
-        self._open.pop()
 
     def close(self) -> None:
         for handle in self._handles:
@@ -120,4 +132,4 @@ class Nodes:
 
 def _if_changed(used: list[Any], gradients: Any) -> Any:
     """What a hook returns. Autograd checks that, and cannot for every kind of tensor."""
-    return None if all(a is b for a, b in zip(used, gradients, strict=True)) else tuple(used)
+    return None if all(map(operator.is_, used, gradients)) else tuple(used)
