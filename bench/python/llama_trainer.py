@@ -10,8 +10,26 @@ from transformers import Trainer, TrainingArguments
 import qparity
 
 
-def llama(attention: str = "sdpa") -> Any:
-    return qat_llama.llama(qat_llama.SMALL, attention, torch.float32)
+def llama(attention: str = "sdpa", layers: int = 2) -> Any:
+    sizes = qat_llama.SMALL | {"num_hidden_layers": layers}
+    return qat_llama.llama(sizes, attention, torch.float32)
+
+
+def scale_attention(model: Any, factor: float) -> None:
+    model.model.layers[-1].self_attn.scaling *= factor
+
+
+def scale_norms_eps(model: Any, factor: float) -> None:
+    model.model.layers[-1].post_attention_layernorm.variance_epsilon *= factor
+
+
+def scale_a_gradient(model: Any, factor: float) -> None:
+    def hook(module: Any, args: Any, y: Any) -> Any:
+        if y.requires_grad:
+            (y := y.clone()).register_hook(lambda gradient: gradient * factor)
+        return y
+
+    model.model.layers[-1].mlp.act_fn.register_forward_hook(hook)
 
 
 def examples(count: int, length: int = 16) -> list[dict[str, Any]]:

@@ -17,6 +17,7 @@ from qparity._pairing import Pairing
 from qparity._quantizers.audit import SideRun
 from qparity._recording.bounds import DUMP, LIVE
 from qparity._recording.following import Following
+from qparity._recording.leader import SETTINGS, LeaderStep
 from qparity._recording.taps import Taken
 from qparity._row import Row
 
@@ -36,10 +37,11 @@ def side_runs(
     pairing: Pairing,
     taps: Following,
     taken: list[Taken],
-    theirs: Mapping[str, Array],
+    step: LeaderStep,
     before: Mapping[str, Array],
 ) -> list[SideRun]:
-    """The follower's modules stand for the leader's too."""
+    """The follower's modules stand for the leader's too, in the modes that those had."""
+    theirs, apart = step.values, step.texts.get(SETTINGS, {}).get("other_mode", ())
     # State goes by its value after the forward pass, if it has one there.
     named = {each.entry.key.partition("@")[0]: each for each in taken if "@after" in each.entry.key}
     named |= {each.entry.key: each for each in taken if "@" not in each.entry.key} | taps.borders
@@ -53,6 +55,10 @@ def side_runs(
         stand_in.name = SIDES[role]
         trace = Trace(values, leaders, entries, taps.counts)
         found.append(SideRun(stand_in, role, pairing, start, trace))
+    for path, module in found[LIVE].modules.items():
+        if module.training != (training := side.root.training != (path in apart)):
+            twin = found[DUMP].modules[path] = object.__new__(type(module))
+            vars(twin).update(vars(module), training=training)
     return found
 
 

@@ -299,7 +299,7 @@ class FollowingStep:
     def _explained(self, found: Iterator[Difference], taken: list[Taken]) -> Iterator[Difference]:
         follower, live = self._follower, self._calls.run
         for each in found:
-            pairing, theirs = follower.case.names.pairing, self._theirs.values
+            pairing, theirs = follower.case.names.pairing, self._theirs
             runs = causes.side_runs(self._side, pairing, self._taps, taken, theirs, self._before)
             causes.add_cause(each, runs, self._number, self._training)
             if each.wrong is not None:

@@ -146,6 +146,7 @@ class PlainStep:
         self._more.append(journal.stored(GENERATOR, generator_digest(side)))
         self._settings = {
             "attributes": attributes.of_moved(),
+            "other_mode": [at for at, each in modules.items() if each.training != self._training],
             "slots": side.plain_slots(run.optimizer),
             "optimizer": [settings.of_optimizer(side, run.optimizer)],
         }

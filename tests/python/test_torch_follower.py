@@ -1,0 +1,316 @@
+"""What a follower may conclude from what a dump holds, and from which step on."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from models import (
+    EVAL_STEP,
+    HomeMade,
+    Lambda,
+    Net,
+    batches,
+    found,
+    reorder_sums,
+    stock,
+    train,
+    twins,
+)
+from test_torch_recorder import Branching, Checkpointed, WrongSigmoid, followed, loop
+from torch import nn
+from torch.ao import quantization as ao
+
+import qparity
+from qparity._recording import program
+from qparity._recording.leader import Leader
+from qparity._trace import Run
+
+DATA = batches(6)
+
+
+@pytest.fixture
+def thin(monkeypatch):
+    monkeypatch.setattr("qparity._recording.steps.MOST_BORDER_BYTES", 1000)
+
+
+def run(model, path, steps=range(4), before=None, autocast=False, make=None, **options):
+    """`make` gives an optimizer and what steps its scheduler. `before` is called between steps."""
+    optimizer, schedule = (make or adam)(model)
+    with qparity.Recorder(path, model, optimizer, **options) as recorder:
+        for step in steps:
+            if before:
+                before(model, step)
+            with recorder.step():
+                with torch.autocast("cpu", enabled=autocast):
+                    loss = F.cross_entropy(model(DATA[step][0]), DATA[step][1])
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                schedule()
+    assert recorder.error is None
+    if "follow" in options:
+        assert qparity.diff(options["follow"], path).to_dict() == recorder.result.to_dict()
+    return recorder.result
+
+
+def adam(model):
+    return torch.optim.AdamW(model.parameters()), lambda: None
+
+
+def decaying(model):
+    optimizer = torch.optim.AdamW(model.parameters())
+    return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9).step
+
+
+def from_step(first, change):
+    return lambda model, step: change(model) if step == first else None
+
+
+def scale_gradient(factor):
+    def change(model):
+        model.fc2.input_quant.gradient = lambda dy, *_: dy * factor
+
+    return change
+
+
+# Steps without borders
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_equal_bits_need_no_borders(tmp_path, thin, autocast):
+    followed(tmp_path, *twins(), autocast=autocast).assert_agree()
+
+
+@pytest.mark.parametrize(
+    ("autocast", "factor", "verdict"),
+    [(False, 1.0001, "diverge"), (True, 1.01, "inconclusive"), (True, 4, "diverge")],
+)
+def test_a_fault_that_begins_in_a_step_without_borders(tmp_path, thin, autocast, factor, verdict):
+    first, second = twins(Net, nn.Identity)
+    for model in first, second:
+        model.fc2.input_quant = HomeMade()
+    run(first, tmp_path / "a.h5", autocast=autocast)
+    fault = from_step(2, scale_gradient(factor))
+    result = run(
+        second, tmp_path / "b.h5", before=fault, autocast=autocast, follow=tmp_path / "a.h5"
+    )
+    assert result.verdict == verdict
+    assert result.first.step == 2 if result.first else "in step 2" in result.reason
+
+
+# Half types
+
+
+@pytest.mark.parametrize("faulty", [0, 1])
+@pytest.mark.parametrize(("step", "layers"), [(0, None), (2, None), (2, True)])
+def test_a_gradient_that_is_a_percent_off_in_bfloat16(tmp_path, faulty, step, layers):
+    first, second = twins()
+    faults = [from_step(step, scale_gradient(1.01)) if side == faulty else None for side in (0, 1)]
+    run(first, tmp_path / "a.h5", before=faults[0], autocast=True, layers=layers)
+    options = {"before": faults[1], "autocast": True, "follow": tmp_path / "a.h5"}
+    result = run(reorder_sums(second), tmp_path / "b.h5", **options)
+    if step and not layers:
+        assert "in step 2" in result.reason and "layers=True" in result.reason
+    else:
+        assert found(result) == (step, "fc2.input_quant", "gradient-scaled")
+
+
+def test_a_leader_stores_its_calls_again_when_an_attribute_changes(tmp_path):
+    first, second = twins()
+    change = from_step(3, lambda model: setattr(model.bn, "eps", 1.001e-3))
+    run(first, tmp_path / "a.h5", range(5), change, autocast=True)
+    dump = qparity.open(tmp_path / "a.h5")
+    assert dump.steps_of("(model)/program@json") == [0, 3]
+    result = run(second, tmp_path / "b.h5", range(5), autocast=True, follow=tmp_path / "a.h5")
+    assert found(result) == (3, "bn", "attribute-changed")
+
+
+def test_a_wrong_kernel_of_the_leaders_has_a_side(tmp_path):
+    first, second = twins(Branching)
+    with WrongSigmoid():
+        loop(first, tmp_path / "a.h5")
+    first = loop(second, tmp_path / "b.h5", follow=tmp_path / "a.h5").first
+    assert (first.layer, first.side) == ("gated", "a")
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_only_one_run_has_a_checkpoint(tmp_path, autocast):
+    class Plain(Checkpointed):
+        def forward(self, x):
+            return self.head(self.body(self.stem(x.flatten(1))))
+
+    for index in (0, 1):
+        models = twins(Checkpointed)
+        models[index].__class__ = Plain
+        reorder_sums(models[1])
+        followed(tmp_path, *models, parts=2, autocast=autocast).assert_agree()
+
+
+@pytest.mark.parametrize("op", ["aten.from_file.default", "os.system.default", "aten.no.such"])
+def test_a_dump_cannot_have_any_op_called(tmp_path, op):
+    run(twins()[0], tmp_path / "a.h5", range(1))
+    step = Leader(tmp_path / "a.h5").step(0)
+    assert program.load(step, Run()) is not None
+    step.texts["program"]["calls"][0][0] = op
+    assert program.load(step, Run()) is None
+
+
+# Observers
+
+
+def always(training):
+    def change(model):
+        model.fc1.input_quant.train(training).train = lambda mode=True: None
+
+    return change
+
+
+@pytest.mark.parametrize("faulty", [0, 1])
+@pytest.mark.parametrize(
+    ("fault", "step", "cause"),
+    [
+        (lambda model: setattr(model.fc1.input_quant, "rate", 0.99), 0, "moving-rate"),
+        (always(True), EVAL_STEP, "observer-updated-in-eval"),
+        (always(False), 0, "observer-not-updated"),
+    ],
+)
+def test_an_observers_fault_has_its_cause(tmp_path, faulty, fault, step, cause):
+    models = twins()
+    fault(models[faulty])
+    train(models[0], tmp_path / "a.h5", 4)
+    result = train(models[1], tmp_path / "b.h5", 4, follow=tmp_path / "a.h5")
+    assert found(result) == (step, "fc1.input_quant", cause)
+    assert result.first.side == (None if cause == "moving-rate" else "ab"[faulty])
+
+
+def test_state_that_moves_between_two_steps(tmp_path):
+    def evaluate(model, step):
+        model.eval()(DATA[5][0] * 9)
+        model.train()
+
+    first, second = twins(Net, stock)
+    run(first, tmp_path / "a.h5", before=evaluate)
+    follow = {"follow": tmp_path / "a.h5"}
+    run(copy.deepcopy(second), tmp_path / "b.h5", before=evaluate, **follow).assert_agree()
+    result = run(second, tmp_path / "b.h5", before=from_step(0, lambda m: evaluate(m, 0)), **follow)
+    assert result.first.step == 1 and "only a has changed it" in result.first.explanation
+
+
+# Converted models
+
+
+def converted():
+    torch.manual_seed(0)
+    layers = ao.QuantStub(), nn.Flatten(), nn.Linear(64, 64), Lambda(torch.clone), nn.Linear(64, 8)
+    model = nn.Sequential(*layers, ao.DeQuantStub())
+    model.qconfig = ao.get_default_qat_qconfig(torch.backends.quantized.engine)
+    ao.prepare_qat(model, inplace=True)(DATA[0][0])
+    return ao.convert(model.eval())
+
+
+def evaluated(folder, *models):
+    for model, name, follow in zip(models, "ab", (None, folder / "a"), strict=True):
+        with qparity.Recorder(folder / name, model, follow=follow) as recorder, recorder.step():
+            model(DATA[1][0])
+    assert qparity.diff(folder / "a", folder / "b").to_dict() == recorder.result.to_dict()
+    return recorder.result
+
+
+@pytest.mark.parametrize(
+    ("every", "verdict"), [(0, "agree"), (200, "inconclusive"), (2, "diverge")]
+)
+def test_an_integer_kernel_that_gives_a_level_less(tmp_path, every, verdict):
+    def lowered(x):
+        levels = x.int_repr().clone()
+        levels.view(-1)[::every] -= (levels.view(-1)[::every] > 0).byte()
+        return torch._make_per_tensor_quantized_tensor(levels, x.q_scale(), x.q_zero_point())
+
+    second = converted()
+    second[3].function = lowered if every else torch.clone
+    result = evaluated(tmp_path, converted(), second)
+    assert result.verdict == verdict and (not result.first or result.first.layer == "3")
+
+
+def test_a_frozen_scale_is_state(tmp_path):
+    first, second = converted(), converted()
+    second[4].scale *= 1.0001
+    assert evaluated(tmp_path, first, second).first.tensor == "4/scale"
+    assert qparity.open(tmp_path / "a")["4/scale@before"] == first[4].scale
+
+
+# Beginning at a later step
+
+
+@pytest.mark.parametrize("quantizer", [HomeMade, stock])
+def test_a_follower_takes_all_state_from_the_step_before(tmp_path, quantizer):
+    first, second = twins(Net, quantizer)[0], twins(Net, quantizer, seed=1)[0]
+    run(first, tmp_path / "a.h5")
+    result = run(reorder_sums(second), tmp_path / "b.h5", [2, 3], start=2, follow=tmp_path / "a.h5")
+    assert (result.verdict, result.steps) == ("agree", 2) and "steps 2 to 3" in str(result)
+    torch.testing.assert_close(second.state_dict(), first.state_dict(), rtol=0, atol=0)
+
+
+def test_a_late_follower_finds_a_fault_and_has_to_go_on_to_the_end(tmp_path):
+    run(twins()[0], tmp_path / "a.h5")
+    options = {"start": 2, "follow": tmp_path / "a.h5"}
+    assert run(twins()[0], tmp_path / "b.h5", [2], **options).verdict == "inconclusive"
+    scale_gradient(1.001)(second := twins()[0])
+    result = run(second, tmp_path / "b.h5", [2, 3], **options)
+    assert found(result) == (2, "fc2.input_quant", "gradient-scaled") and result.steps == 1
+    with pytest.raises(ValueError, match="0 to 3"):
+        run(second, tmp_path / "b.h5", start=4, follow=tmp_path / "a.h5")
+
+
+def test_a_scheduler_that_a_dump_cannot_restore(tmp_path):
+    def advanced(model):
+        optimizer, schedule = decaying(model)
+        schedule(), schedule()
+        return optimizer, schedule
+
+    run(twins()[0], tmp_path / "a.h5", make=decaying)
+    options = {"start": 2, "follow": tmp_path / "a.h5"}
+    result = run(twins()[0], tmp_path / "b.h5", [2, 3], make=decaying, **options)
+    assert "lr is 0.001 here" in result.reason
+    run(twins()[0], tmp_path / "b.h5", [2, 3], make=advanced, **options).assert_agree()
+
+
+class WarmsUp(HomeMade):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) if self.calls > 2 else x
+
+
+def test_a_counter_that_a_dump_cannot_restore(tmp_path):
+    run(twins(Net, WarmsUp)[0], tmp_path / "a.h5")
+    second = twins(Net, WarmsUp)[0]
+    result = run(second, tmp_path / "b.h5", [2, 3], start=2, follow=tmp_path / "a.h5")
+    assert result.verdict == "inconclusive" and ".calls is" in result.reason
+
+
+class Counting(torch.optim.Optimizer):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            state = self.state[parameter]
+            if not state:
+                state.update(count=0, total=torch.zeros_like(parameter))
+            state["count"] += 1
+            parameter.data -= 0.01 * state["total"].add_(parameter.grad) / state["count"]
+
+
+def test_an_optimizer_that_keeps_a_number_beside_its_tensors(tmp_path):
+    def make(model):
+        return Counting(model.parameters(), {}), lambda: None
+
+    run(twins()[0], tmp_path / "a.h5", make=make)
+    options = {"make": make, "start": 2, "follow": tmp_path / "a.h5"}
+    run(twins()[0], tmp_path / "b.h5", [2, 3], **options).assert_agree()
+
+
+def test_a_resumed_run_is_recorded_under_its_steps(tmp_path):
+    first, second = twins()
+    run(first, tmp_path / "a.h5", [4, 5], start=4)
+    assert qparity.open(tmp_path / "a.h5").steps == [4, 5]
+    run(second, tmp_path / "b.h5", [4, 5], follow=tmp_path / "a.h5").assert_agree()
