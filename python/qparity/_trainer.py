@@ -61,8 +61,8 @@ class RecorderCallback(TrainerCallback):  # type: ignore[misc]
         accept: Mapping[str, str] | None = None,
     ) -> None:
         self.path, self.result, self.error = Path(path), None, None
-        options: dict[str, Any] = {"layers": layers, "tolerance": tolerance, "accept": accept}
-        self._make = functools.partial(Recorder, path, follow=follow, restore=False, **options)
+        rules = {"tolerance": tolerance, "accept": accept}
+        self._options: dict[str, Any] = {"follow": follow, "layers": layers, **rules}
         self._recorder: Recorder | None = None
         self._run, self._step = contextlib.ExitStack(), contextlib.ExitStack()
 
@@ -70,8 +70,9 @@ class RecorderCallback(TrainerCallback):  # type: ignore[misc]
         self._end(_Unfinished())
         self.result = self.error = None
         trainer = _running_trainer()
-        recorder = self._make(given["model"], given["optimizer"], start=state.global_step)
-        self._recorder, self.path = self._run.enter_context(recorder), recorder.path
+        options = {**self._options, "start": state.global_step, "restore": False}
+        recorder = Recorder(self.path, given["model"], given["optimizer"], **options)
+        self._recorder = self._run.enter_context(recorder)
         for name in filter(functools.partial(hasattr, trainer), _METHODS):
             guarded = self._ending_on_error(getattr(trainer, name))
             self._run.enter_context(mock.patch.object(trainer, name, guarded))
@@ -112,7 +113,7 @@ class RecorderCallback(TrainerCallback):  # type: ignore[misc]
 
     def _end(self, error: _Unfinished | None) -> None:
         self._drop_step()
-        self._run.__exit__(error and _Unfinished, error, None)
+        self._run.__exit__(None if error is None else _Unfinished, error, None)
         recorder, self._recorder = self._recorder, None
         if recorder is not None:
             self.result, self.error = recorder.result, recorder.error

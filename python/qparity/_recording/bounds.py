@@ -95,14 +95,15 @@ class Stretch(Rounding):
         if any(call.dialect.rounds(call) for call in self.calls[LIVE]):
             apart = np.sort(apart)[: -2 - apart.size // 8]
         norm = np.square(sizes[sizes < arrays.HUGE]).sum()
-        return float(np.square(apart).sum() / max(norm, 1e-300)) ** 0.5
+        return float(np.sqrt(np.square(apart).sum() / max(norm, 1e-300)))
 
     def usual_distance(self) -> float:
         """How far apart two runs are whose every operand is rounded in another way."""
         plain, shaken = self.exact(LIVE), self._shaken(LIVE, 0.5, 0)
         few = self.pair.value(LIVE).size < _FEWEST_TO_AVERAGE
         usual = 0.0 if plain is None or shaken is None else self._distance(plain, shaken)
-        return max(1.5 * usual, self.epsilon * few)
+        # The result's own rounding, which does not average out over a quantizer's few values.
+        return max(1.5 * usual, self.epsilon / (1 if few else 2))
 
     def is_long(self) -> bool:
         """For a step without inner borders: whether it runs through the model."""

@@ -28,7 +28,7 @@ class Layout(enum.Enum):
     CALLS = {"gradients": "by pass", "recording": "with calls"}
     BY_PASS = {"gradients": "by pass"}
     # With a copy in the graph at each border, and the sum of a parameter's gradients over the step.
-    SUMMED = {}
+    SUMMED = dict[str, str]()
 
 
 @dataclasses.dataclass

@@ -154,7 +154,7 @@ class PlainStep:
     def _start_of(self, key: str, tensor: Any) -> Taken:
         side = self._run.side
         taken = Taken(entry_at(key, Phase.START), side.to_bits(tensor), side.narrow_type(tensor))
-        taken.ref = self._calls and self._calls.ref(tensor)
+        taken.ref = None if self._calls is None else self._calls.ref(tensor)
         return taken
 
     @contextlib.contextmanager
