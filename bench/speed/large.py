@@ -15,8 +15,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 sys.path.insert(0, str(Path(__file__).parents[1] / "python"))
 
 NAMES = "hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size"
@@ -98,15 +96,16 @@ def measured(size: str, case: str, tokens: int, limit: float) -> tuple[float, fl
     """Seconds and GiB."""
     words = [sys.executable, __file__, "--child", "--tokens", str(tokens)]
     words += ["--sizes", size, "--cases", case]
-    with psutil.Popen(words, stdout=subprocess.PIPE) as child:
+    with subprocess.Popen(words, stdout=subprocess.PIPE) as child:
         while child.poll() is None:
-            if child.memory_info().rss > limit * 2**30:
+            pages = int(Path(f"/proc/{child.pid}/statm").read_text().split()[1])
+            if pages * resource.getpagesize() > limit * 2**30:
                 child.kill()
                 sys.exit(f"{case} at {size} needs more than {limit} GiB")
             time.sleep(0.1)
         if child.returncode:
             sys.exit(f"{case} at {size} failed")
-        figures = json.loads(child.stdout.read())
+        figures = json.loads(child.communicate()[0])
     return figures["seconds"], figures["peak"]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,6 @@ import numpy as np
 from qparity import _restore
 from qparity._arrays import Array, same
 from qparity._frameworks.side import Side
-from qparity._keys import ROOT, is_within, layer_of
 
 _SCALARS = (bool, int, float, str, type(None), np.generic)
 
@@ -19,20 +19,17 @@ _SCALARS = (bool, int, float, str, type(None), np.generic)
 class Snapshot:
     """Parameters and buffers, and the plain attributes in which home-made modules keep state."""
 
-    def __init__(self, side: Side, path: str = ROOT) -> None:
-        """Of the module at `path`."""
+    def __init__(self, side: Side, modules: Iterable[Any], tensors: Iterable[Any]) -> None:
+        """Of these modules, whose parameters and buffers are `tensors`."""
         self._side = side
         self._attributes: list[tuple[Any, dict[str, Any]]] = []
         self._containers: list[tuple[Any, Any]] = []
         self._tensors: dict[int, tuple[Any, Array]] = {}
         self._hidden: list[tuple[Any, dict[str, Any]]] = []
-        named = {
-            key: each for key, each in side.tensors().items() if is_within(layer_of(key), path)
-        }
-        for tensor in named.values():
+        for tensor in tensors:
             self._keep_tensor(tensor)
         inner: list[Any] = []
-        for module in [each for at, each in side.modules().items() if is_within(at, path)]:
+        for module in modules:
             attributes = {name: each for name, each in vars(module).items() if self._is_data(each)}
             self._hidden.append((module, side.hidden_attributes(module)))
             self._attributes.append((module, attributes))

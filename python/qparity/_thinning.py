@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 
 import numpy as np
@@ -27,12 +28,15 @@ class _Item:
     # The lowest is stored first.
     rank: int
     row: Row | None = None
+    whole: bool = True
 
+    @functools.cached_property
     def size(self) -> int:
-        return max(
+        sizes = (
             int(array.nbytes) // (2 if "float8" in dtype or dtype == "bfloat16" else 1)
             for _, array, dtype in self.tensors.values()
         )
+        return max(sizes, default=0)
 
 
 def thinned(
@@ -51,27 +55,37 @@ def thinned(
         wanted: Layers that come before all others, and keys that are stored whatever they take.
         digests: Without them, what does not fit is left out.
     """
-    items = [_item(row, wanted) for row in {row.entry.key: row for row in rows}.values()]
+    items: dict[str, _Item] = {}
+    added = 0
+    for row in rows:
+        item = items[row.entry.key] = _item(row, wanted)
+        added += item.size
+        # Meanwhile too, or all of a step's tensors would be held at once.
+        if budget is not None and 4 * added > budget:
+            _fit(items.values(), budget, digests)
+            added = 0
     computed: dict[str, _Item] = {}
     for side, own in enumerate(scales):
         for each in own:
             computed.setdefault(each[0], _Item({}, 2)).tensors[side] = each
-    items = [each for each in (*items, *computed.values()) if each.tensors]
-    whole = set()
-    for item in sorted(items, key=lambda each: (each.rank, each.size())):
-        if budget is None or item.rank == 0 or item.size() <= max(budget, _ALWAYS_WHOLE):
-            budget = budget and max(budget - item.size(), 0)
-            whole.add(id(item))
+    every = [*items.values(), *computed.values()]
+    if budget is not None:
+        _fit(every, budget, digests)
     tensors: list[list[Stored]] = [[], []]
-    for item in items:
-        if id(item) in whole:
-            for side, each in item.tensors.items():
-                tensors[side].append(each)
-            tensors[FOLLOWER] += stored_bound(item.row, each_bound) if item.row else []
-        elif digests:
-            for side, each in _digests(item).items():
-                tensors[side].append(each)
+    for item in (each for each in every if each.tensors):
+        for side, each in item.tensors.items():
+            tensors[side].append(each)
+        tensors[FOLLOWER] += stored_bound(item.row, each_bound) if item.row else []
     return tensors
+
+
+def _fit(items: Iterable[_Item], budget: int, digests: bool) -> None:
+    whole = (each for each in items if each.whole)
+    for item in sorted(whole, key=lambda each: (each.rank, each.size)):
+        if item.rank == 0 or item.size <= max(budget, _ALWAYS_WHOLE):
+            budget = max(budget - item.size, 0)
+        else:
+            item.tensors, item.row, item.whole = _digests(item) if digests else {}, None, False
 
 
 def _item(row: Row, wanted: list[str]) -> _Item:

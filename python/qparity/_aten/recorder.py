@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qparity import _progress
+from qparity import _heap, _progress
 from qparity._aten import ops, oracles
 from qparity._aten.dialect import ATEN
 from qparity._aten.draws import Draws
@@ -218,7 +218,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             elif call.placed and place.phase == Phase.FORWARD and place.layer != LOSS:
                 self._tally.eager_ops[place.layer] += 1
         self._run.calls.append(call)
-        self._run.work += sum(version.size for version in call.outputs)
+        work = sum(version.size for version in call.outputs)
+        self._run.work += work
+        _heap.made(work)
         if examined is not None:
             self._tally.add(call, examined)
             if examined.finding is not None:

@@ -9,8 +9,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from qparity import _heap
 from qparity._calls import arrays
 from qparity._calls.graph import Node, Value, ancestors
+from qparity._native import Phase
 from qparity._pairing import FOLLOWER, LEADER
 from qparity._trace import Unreplayable, Version
 from qparity._types import wide_type
@@ -19,6 +21,10 @@ T = TypeVar("T")
 Compute = Callable[[Node, dict[Version, T]], list[T]]
 # A prime, and so no axis's length. Drawing numbers costs more than the calls that they shake.
 _PERIOD = 65521
+# In numbers: a value that is worth making twice, and how many of those are kept all the same.
+_LARGE, _MOST_KEPT = 1 << 14, 1 << 24
+# In calls: enough for a quantizer.
+_FEW = 64
 
 
 def replay(
@@ -28,22 +34,75 @@ def replay(
     values = dict(known or {})
     done = {node for node, _ in values}
     wanted = [value for group in groups for value in group]
-    uses = collections.Counter(wanted)
-    for node in ancestors(wanted, done.__contains__):
-        uses.update(node.operands.values())
+    nodes = ancestors(wanted, done.__contains__)
+    again = _cheaper_made_again(nodes)
+    uses, late_uses = collections.Counter(wanted), collections.Counter[Value]()
+    late_values: dict[Value, T] = {}
 
-    def take(value: Value) -> T:
-        uses[value] -= 1
-        return values[value] if uses[value] else values.pop(value)
+    def is_late(value: Value, reader: Node) -> bool:
+        return value in again and not _in_forward(reader) and reader.call is not None
+
+    for node in nodes:
+        for value in node.operands.values():
+            (late_uses if is_late(value, node) else uses)[value] += 1
+
+    def take(value: Value, late: bool = False) -> T:
+        left, held = (late_uses, late_values) if late else (uses, values)
+        if late and value not in held:
+            (held[value],) = next(replay([[value]], compute, known))
+        left[value] -= 1
+        return held[value] if left[value] else held.pop(value)
 
     for group in groups:
         for node in ancestors(group, done.__contains__):
             done.add(node)
-            operands = {version: take(value) for version, value in node.operands.items()}
+            operands = {
+                version: take(value, is_late(value, node))
+                for version, value in node.operands.items()
+            }
             for index, result in enumerate(compute(node, operands)):
                 if uses[node, index]:
                     values[node, index] = result
+            _heap.made(_size((node, 0)))
         yield [take(value) for value in group]
+
+
+def _in_forward(node: Node) -> bool:
+    return node.call is not None and node.call.place.phase == Phase.FORWARD
+
+
+def _size(value: Value) -> int:
+    node, index = value
+    if node.call is not None:
+        return node.call.outputs[index].size if node.call.outputs else 0
+    return 0 if node.version is None else node.version.size
+
+
+def _cheaper_made_again(nodes: list[Node]) -> set[Value]:
+    """The weights, and what the forward pass makes of each, where keeping them all for the backward
+    pass would take the whole model in float64."""
+    forward = {value for node in filter(_in_forward, nodes) for value in node.operands.values()}
+    later = (node for node in nodes if node.call is not None and not _in_forward(node))
+    kept = {
+        value
+        for node in later
+        for value in node.operands.values()
+        if (value in forward or _in_forward(value[0])) and _size(value) >= _LARGE
+    }
+    if sum(map(_size, kept)) <= _MOST_KEPT:
+        return set()
+    # For each node that few lead to, those.
+    origins: dict[Node, set[Node]] = {}
+    for node in nodes:
+        operands = [origins.get(each) for each, _ in node.operands.values()]
+        if None not in operands and (node.call is None or _in_forward(node)):
+            if len(found := {node}.union(*filter(None, operands))) <= _FEW:
+                origins[node] = found
+    return {
+        value
+        for value in kept
+        if any(not n.operands and _size((n, 0)) == _size(value) for n in origins.get(value[0], ()))
+    }
 
 
 def in_float64(node: Node, operands: dict[Version, Any]) -> list[Any]:

@@ -341,9 +341,11 @@ class Review:
                 if probe.finding.cause == "tie-rounding":
                     finding.cause, finding.explanation = "tie-rounding", probe.finding.explanation
 
-    def rows(self, step: int, everything: bool) -> list[Row]:
+    def rows(self, step: int, everything: bool) -> Iterator[Row]:
         """For the dumps: all of a step with a finding, and of any other its buffers, gradients and
-        loss. A step that starts from different state shows nothing else."""
+        loss. A step that starts from different state shows nothing else.
+
+        One at a time, as a row of a half type is a copy."""
         found = [each.finding for each in self.found]
         whole = found[0].phase != Phase.START if found else everything
 
@@ -356,12 +358,11 @@ class Review:
                 whole or not found and (phase == Phase.OBSERVE or gradient or pair.key == LOSS_KEY)
             )
 
-        with arrays.quietly():
-            kept = []
-            for pair in filter(is_kept, self.pairs):
-                kept += self._replay_rows.get(pair, [])
-                kept.append(rows.row_of(pair, self._judge.bound(pair)))
-        if not whole or not found:
-            return kept
-        inputs = rows.inputs_of(found[0].layer, self.side_runs[FOLLOWER].trace)
-        return kept + self._probe_rows + inputs
+        for pair in filter(is_kept, self.pairs):
+            yield from self._replay_rows.get(pair, [])
+            with arrays.quietly():
+                row = rows.row_of(pair, self._judge.bound(pair))
+            yield row
+        if whole and found:
+            yield from self._probe_rows
+            yield from rows.inputs_of(found[0].layer, self.side_runs[FOLLOWER].trace)

@@ -98,7 +98,8 @@ def side_runs(sides: list[Side], runs: list[Run], names: Names, pairs: list[Pair
 
 def row_of(pair: Pair, bound: Any = None) -> Row:
     if pair.fits:
-        values, types = list(pair.values()), list[DType | None](pair.dtypes())
+        values = [pair.value(FOLLOWER)] * 2 if pair.same else list(pair.values())
+        types = list[DType | None](pair.dtypes())
     else:
         values = [each.value() if each and each.ref else ABSENT for each in pair.points]
         types = [each.dtype() if each and each.ref else None for each in pair.points]

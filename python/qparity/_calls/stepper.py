@@ -84,7 +84,10 @@ class Start:
         side = self._side = stepper.side
         self.entangled = entangled
         self._random = side.random_state(), random.getstate(), np.random.get_state(legacy=False)
-        self._restores = [Snapshot(side).restore, stepper.save_gradients()] if entangled else []
+        self._restores = []
+        if entangled:
+            snapshot = Snapshot(side, side.modules().values(), side.tensors().values())
+            self._restores = [snapshot.restore, stepper.save_gradients()]
 
     def restore(self) -> None:
         self._side.set_random_state(self._random[0])

@@ -24,7 +24,6 @@ from qparity._native import Phase
 from qparity._pairing import FOLLOWER, LEADER
 from qparity._reduce.repro import reduced
 from qparity._reduce.staleness import Staleness
-from qparity._row import Row
 from qparity._thinning import AGREEING, DIVERGING, IN_MEMORY, thinned
 
 _log = logging.getLogger("qparity")
@@ -53,7 +52,6 @@ class Keeper:
         if journal is None and not first:
             return
         _progress.stage("storing")
-        rows = review.rows(step, self.everything)
         scales: list[list[Stored]] = [[], []]
         listed: list[list[Stored]] = [[], []]
         if journal is not None:
@@ -75,11 +73,11 @@ class Keeper:
         if journal is not None:
             listed[FOLLOWER] += self._order_of_modules(review)
         with _trying(verdict, "the computed scales"), arrays.quietly():
-            scales = _scales(review, rows)
+            scales = _scales(review)
         budget = IN_MEMORY if journal is None else DIVERGING if found else AGREEING
         layers = [each.finding.layer for each in found] + [each.entry.key for each in found]
         tensors = thinned(
-            rows,
+            review.rows(step, self.everything),
             scales,
             bool(found),
             None if self.everything else budget,
@@ -122,8 +120,8 @@ def _from_the_root(path: str) -> list[str]:
     return [ROOT] if path == ROOT else [*_from_the_root(parent_of(path)), path]
 
 
-def _scales(review: Review, rows: list[Row]) -> list[list[Stored]]:
-    state = (each.entry.key for each in rows if each.entry.phase == Phase.OBSERVE)
+def _scales(review: Review) -> list[list[Stored]]:
+    state = (each.entry.key for each in review.pairs if each.entry.phase == Phase.OBSERVE)
     buffered = {layer_of(key) for key in state if name_of(key).strip("_") == "scale"}
     found = computed_scales(review.runs, review.names, buffered)
     return [[stored(key, array) for key, array in own.items()] for own in found]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -31,6 +32,10 @@ class SideRun:
 
     def __post_init__(self) -> None:
         self.modules = self.side.modules()
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, Any]:
+        return self.side.tensors()
 
     def own_path(self, layer: str) -> str | None:
         return self.pairing.leader_path(layer) if self.role == LEADER else layer

@@ -48,7 +48,7 @@ class Bench:
         self._stand_in = side_run.trace.stand_ins.get(path)
         self._parts = [each for at, each in side_run.modules.items() if is_within(at, path)]
         self._state = {
-            key: each for key, each in self.side.tensors().items() if is_within(layer_of(key), path)
+            key: each for key, each in side_run.tensors.items() if is_within(layer_of(key), path)
         }
         self._transposed = side_run.role == LEADER and layer in side_run.pairing.transposed_calls
         finite = data[np.isfinite(data)]
@@ -62,7 +62,7 @@ class Bench:
             args, kwargs = follower.trace.arguments.get(layer, self._arguments)
             self._arguments = args[1:], kwargs
         self._layout = layout or self._long_row(data.shape)
-        self._snapshot = Snapshot(self.side, path)
+        self._snapshot = Snapshot(self.side, self._parts, self._state.values())
 
     def _long_row(self, real: tuple[int, ...]) -> Layout:
         shape = [1] * (max(len(real), 2) - 1)
