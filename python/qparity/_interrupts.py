@@ -7,15 +7,16 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
-# These set up or take down patches, modes and guards, or have their exceptions dropped.
-_DELICATE = {"__enter__", "__exit__", "__del__", "enter_context", "_dropped"}
+# These set up or take down patches and modes, import, or have their exceptions dropped.
+_DELICATE = {"__enter__", "__exit__", "enter_context", "_find_and_load", "__del__", "_dropped"}
 # In seconds: between two tries of a Ctrl-C that has to wait, and how long it waits at the most.
-_RETRY, _PATIENCE = 0.002, 2.0
+_RETRY, _PATIENCE = 0.002, 5.0
 _interruptible: set[CodeType] = set()
 
 
@@ -48,17 +49,10 @@ def interruptible(function: F) -> F:
     return function
 
 
-def _is_delicate(frame: FrameType | None) -> bool:
-    while frame is not None and frame.f_code not in _interruptible:
-        if frame.f_code.co_name in _DELICATE:
-            return True
-        frame = frame.f_back
-    return False
-
-
 class _Guard:
-    def __init__(self, handler: Callable[..., Any]) -> None:
+    def __init__(self, handler: Callable[..., Any], caller: FrameType) -> None:
         self._handler = handler
+        self._outside = {frame for frame, _ in traceback.walk_stack(caller)}
         self._retries: list[threading.Timer] = []
         self._waiting_since: float | None = None
         self._ending = False
@@ -71,10 +65,18 @@ class _Guard:
         since = self._waiting_since = self._waiting_since or now
         if self._ending:
             return
-        if now - since < _PATIENCE and _is_delicate(sys._getframe()):
+        if now - since < _PATIENCE and self._is_delicate():
             self._retry()
         else:
             self._deliver(frame)
+
+    def _is_delicate(self) -> bool:
+        for frame, _ in traceback.walk_stack(sys._getframe().f_back):
+            if frame in self._outside or frame.f_code in _interruptible:
+                return False
+            if frame.f_code.co_name in _DELICATE:
+                return True
+        return False
 
     def _retry(self) -> None:
         retry = threading.Timer(_RETRY, signal.pthread_kill, (threading.get_ident(), signal.SIGINT))
@@ -113,6 +115,7 @@ class _Guard:
 
     def end(self) -> None:
         self._ending = True
+        self._outside.clear()
         self._stop_retrying()
         sys.unraisablehook = self._hook
         signal.signal(signal.SIGINT, self._handler)
@@ -126,7 +129,8 @@ def guarded() -> Iterator[None]:
     if (handler := _handler()) is None or isinstance(handler, _Guard):
         yield
         return
-    guard = _Guard(handler)
+    # Above this frame is that of __enter__.
+    guard = _Guard(handler, sys._getframe(2))
     try:
         yield
     finally:

@@ -172,6 +172,14 @@ def test_a_ctrl_c_in_a_weak_references_callback_is_not_lost(ctrl_c):
     assert "wait_until" in [each.name for each in raised.traceback]
 
 
+def test_ctrl_c_leaves_no_module_half_imported(ctrl_c, monkeypatch, tmp_path):
+    (tmp_path / "slow_to_import.py").write_text("import signal\nsignal.raise_signal(2)\ndone = 1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        check(*twins(), before_step=lambda *_: __import__("slow_to_import"))
+    assert sys.modules.pop("slow_to_import").done
+
+
 def test_a_handler_of_the_users_decides(ctrl_c):
     seen = []
     signal.signal(signal.SIGINT, lambda *_: seen.append("once"))

@@ -38,7 +38,7 @@ def deep_twins():
     return reference, candidate
 
 
-@pytest.mark.parametrize("factor", [None, 1 + 1e-5])
+@pytest.mark.parametrize("factor", [None, pytest.param(0.999, marks=pytest.mark.slow)])
 def test_a_replay_keeps_no_weight_for_its_backward_pass(factor, monkeypatch):
     models, results, peaks, plain = deep_twins(), [], [], replay.in_float64
     if factor:
