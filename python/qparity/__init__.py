@@ -7,6 +7,8 @@ result.assert_agree()
 from typing import TYPE_CHECKING, Any
 
 from qparity._check import check
+from qparity._checkup.report import Report
+from qparity._checkup.run import checkup
 from qparity._dump import Dump, diff, open
 from qparity._native import Error
 from qparity._recorder import Recorder
@@ -16,7 +18,19 @@ if TYPE_CHECKING:
     from qparity._trainer import RecorderCallback as RecorderCallback
 
 __version__ = "0.1.0"
-__all__ = ["Dump", "Error", "Finding", "Layer", "Recorder", "Result", "check", "diff", "open"]
+__all__ = [
+    "Dump",
+    "Error",
+    "Finding",
+    "Layer",
+    "Recorder",
+    "Report",
+    "Result",
+    "check",
+    "checkup",
+    "diff",
+    "open",
+]
 
 
 def __getattr__(name: str) -> Any:

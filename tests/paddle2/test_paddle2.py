@@ -46,3 +46,17 @@ def test_whole_steps_of_a_static_graph(factor):
         result.assert_agree()
     else:
         assert (result.first.step, result.first.side) == (0, "candidate")
+
+
+def test_a_checkup_passes_stock_quantizers_and_finds_a_model_with_none():
+    random = np.random.default_rng(0)
+    batches = [(random.standard_normal((8, 1, 8, 8), np.float32), random.integers(10, size=8))] * 2
+    options = {
+        "loss": nn.functional.cross_entropy,
+        "optimizer": lambda params: paddle.optimizer.Adam(parameters=params),
+    }
+    qparity.checkup(lambda: make(1), batches, **options).assert_agree()
+    plain = qparity.checkup(
+        lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 10)), batches, **options
+    )
+    assert plain.results["quantizers"].first.cause == "left-in-float"

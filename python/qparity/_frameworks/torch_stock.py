@@ -92,7 +92,9 @@ def _fake_quantize(module: Any, fused: bool) -> Stock | None:
 @functools.cache
 def _clamp_passes_its_ends() -> bool:
     """torchao's gradient is clamp's, which at the two end levels is 0 in PyTorch 2.16."""
-    with torch.inference_mode(False), torch.enable_grad():
+    # It may be asked within a checkpoint, which would count what is saved here as its own.
+    kept = torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x)
+    with torch.inference_mode(False), torch.enable_grad(), kept:
         x = torch.ones((), requires_grad=True)
         return bool(torch.autograd.grad(torch.clamp(x, 0, 1), x)[0] == 1)
 

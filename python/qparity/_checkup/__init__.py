@@ -1,0 +1,1 @@
+"""qparity.checkup: one model, held to sides that are built from it."""

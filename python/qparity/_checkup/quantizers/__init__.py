@@ -1,0 +1,1 @@
+"""Whether each quantizer is called, rounds, and passes a gradient."""

@@ -1,0 +1,281 @@
+"""What a step's calls say of its roundings: where they are, and where their results go."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from qparity import _native
+from qparity._calls import arrays
+from qparity._calls.stepper import Mode
+from qparity._calls.tally import Tally
+from qparity._checkup.trainee import Trainee
+from qparity._evidence.quantizers import Quantizer, quantizers_in
+from qparity._evidence.values import Values
+from qparity._keys import LOSS, ROOT
+from qparity._names import Names
+from qparity._native import Error, Phase
+from qparity._pairing import Pairing
+from qparity._trace import Call, Grid, Origin, Run, Version
+
+# From here on every float32 is a whole number or half of one.
+_WHOLE = 2.0**22
+_CASTS = ("_to_copy", "cast")
+# A quantizer may take its levels from these, but so do other things.
+_CHOICES = ("sign", "argmin", "bucketize", "searchsorted")
+_MOST_CALLS_BETWEEN = 24
+
+
+@dataclasses.dataclass
+class Rounding:
+    layer: str
+    size: int
+    site: _native.CallSite
+    # Whether its result leads to the model's output or the loss.
+    reaches: bool
+    # Whether it is scaled as a quantizer is, and is no part of another's scale or zero point.
+    quantizes: bool = False
+    # For one that quantizes: the parameters, inputs and outputs that its operand is made from,
+    # element by element, the nearest first.
+    sources: list[str] = dataclasses.field(default_factory=list)
+    # The layers in which its result is joined with its operand again, as in x + (y - x).detach().
+    bridges: set[str] = dataclasses.field(default_factory=set)
+    # Whether the backward pass took its own derivative, which is 0.
+    derived: bool = False
+    too_fine: bool = False
+    # How many scales it has, if they are tensors.
+    scales: int = 0
+
+
+@dataclasses.dataclass
+class Flow:
+    roundings: list[Rounding]
+    # The layers whose outputs lead to the model's, of those that have their borders seen.
+    reaching: dict[str, bool]
+    # The keys of the state that some call reads.
+    read: set[str]
+
+
+def flows(trainee: Trainee) -> Iterator[Flow | None]:
+    """Trains, and gives one for each step; None for a step in eval mode."""
+    side, recipe = trainee.side, trainee.recipe
+    stepper = trainee.framework.stepper(
+        side, recipe.loss, recipe.optimizer and (lambda _: trainee.optimizer), recipe.step
+    )
+    for number, batch in enumerate(recipe.batches):
+        with trainee.naming.applied():
+            trainee.prepare(number)
+            state = {key: side.peek(each) for key, each in stepper.state().items()}
+            names = Names(Pairing([side, side], [state, state]))
+            mode = Mode(bool(side.root.training), examined=False, lockstep=True)
+            with stepper.run(names, None, batch, mode, Tally()) as run:
+                pass
+            try:
+                if run.error is not None or run.failure:
+                    raise run.error or Error(run.failure)
+                trainee.framework.complete(run)
+                stepper.dialect.mark_quantizing_casts(run.calls)
+                with arrays.quietly():
+                    flow = _Graph(run).flow() if mode.training else None
+            finally:
+                run.release()
+        yield flow
+
+
+def _closure(starts: Iterable[Any], onward: Callable[[Any], Iterable[Any]]) -> set[Any]:
+    found = set(starts)
+    waiting = list(found)
+    while waiting:
+        new = set(onward(waiting.pop())) - found
+        found |= new
+        waiting += new
+    return found
+
+
+def _is_a_cut(call: Call) -> bool:
+    """It loses digits on purpose, though it is no op that rounds."""
+    if not call.reads or not call.outputs or not call.reads[0].dtype.is_floating_point:
+        return False
+    name, made = call.dialect.short_name(call), call.outputs[0].dtype
+    to_integer = name in _CASTS and not made.is_float and made.name != "bool"
+    whole = name == "floor_divide" or bool(call.kwargs.get("rounding_mode"))
+    return call.quantizes or to_integer or whole
+
+
+def _rounds(call: Call) -> bool:
+    if not call.reads or not call.outputs:
+        return False
+    to_float8 = call.outputs[0].dtype.itemsize == 1 and call.outputs[0].dtype.is_floating_point
+    chooses = call.dialect.short_name(call) in _CHOICES
+    return call.dialect.rounds(call) or to_float8 or chooses or _is_a_cut(call)
+
+
+def _size(call: Call) -> int:
+    return max(each.size for each in call.outputs)
+
+
+def _is_elementwise(call: Call) -> bool:
+    dialect = call.dialect
+    return bool(dialect.arithmetic(call)) or dialect.clamps(call) or _rounds(call)
+
+
+class _Graph:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._calls = [each for each in run.forward_calls() if each.outputs]
+        self._readers: dict[Version, list[Call]] = collections.defaultdict(list)
+        for call in self._calls:
+            for version in call.reads:
+                self._readers[version].append(call)
+        self._names: dict[Version, list[str]] = collections.defaultdict(list)
+        # What goes to NumPy may come back unseen.
+        ends = [
+            x.point.ref.version for x in run.leaks if x.point.ref and x.point.ref.version.size > 1
+        ]
+        for point in run.points:
+            if point.ref is None:
+                continue
+            name = point.name.partition("#")[0].partition(".")[0]
+            if point.name == "@before":
+                self._names[point.ref.version].append(point.owner)
+            elif point.at_border and point.phase == Phase.FORWARD and name in ("input", "output"):
+                self._names[point.ref.version].append(f"{point.owner}/{name}")
+                ends += [point.ref.version] * (name == "output" and point.owner in (ROOT, LOSS))
+        self._leading = _closure(ends, self._made_from)
+
+    def _made_from(self, version: Version) -> list[Version]:
+        """What no call has made comes from the last result of its size that no call has read."""
+        if version.call is not None:
+            return version.call.reads
+        if version.origin != Origin.OUTSIDE or version.size == 1:
+            return [version.previous] if version.previous else []
+        time = min((each.time for each in self._readers.get(version, ())), default=np.inf)
+        earlier = (made for each in self._calls if each.time < time for made in each.outputs)
+        return [x for x in earlier if x.size == version.size and not self._readers.get(x)][-1:]
+
+    def flow(self) -> Flow:
+        calls = [each for each in self._calls if each.place.layer != LOSS]
+        found = {
+            call: Rounding(call.place.layer, _size(call), call.site(), self._reaches(call))
+            for call in filter(_rounds, calls)
+        }
+        quantizers = [
+            each
+            for each in quantizers_in(calls, _is_a_cut)
+            if each.rounding in found and not self._serves_another(each.rounding)
+        ]
+        known = {each.rounding for each in quantizers}
+        quantizers += [
+            Quantizer(call, Grid(call.args[0], None, 1.0))
+            for call in found
+            if call not in known and self._is_binary(call)
+        ]
+        values = Values(self._run, self._calls)
+        derived = {
+            (each.place.layer, each.place.line, _size(each))
+            for each in self._run.calls
+            if each.place.phase == Phase.BACKWARD and each.outputs and _is_zero_derivative(each)
+        }
+        for each in quantizers:
+            call, rounding = each.rounding, found[each.rounding]
+            rounding.quantizes, rounding.sources = True, self._sources(call)
+            rounding.derived = (call.place.layer, call.place.line, rounding.size) in derived
+            rounding.too_fine = _is_too_fine(each, values)
+            rounding.scales = max((ref.version.size for ref in each.scale_refs()), default=0)
+        for call, rounding in found.items():
+            rounding.bridges = self._bridges(call)
+        reaching: dict[str, bool] = collections.defaultdict(bool)
+        for version, names in self._names.items():
+            for layer in (
+                name.removesuffix("/output") for name in names if name.endswith("/output")
+            ):
+                reaching[layer] |= version in self._leading
+        read = {name for each in self._readers for name in self._names.get(each, ())}
+        return Flow(list(found.values()), dict(reaching), read)
+
+    def _reaches(self, call: Call) -> bool:
+        return not self._leading.isdisjoint(ref.version for ref in call.results()[:1])
+
+    def _is_binary(self, call: Call) -> bool:
+        """The sign of anything but a weight is mostly part of some other formula."""
+        names = self._names.get(call.reads[0], ())
+        return call.dialect.short_name(call) == "sign" and any(x.endswith("/weight") for x in names)
+
+    def _serves_another(self, call: Call) -> bool:
+        def onward(each: Call) -> list[Call]:
+            readers = (r for version in each.outputs for r in self._readers.get(version, ()))
+            near = [r for r in readers if r.place.layer == call.place.layer]
+            return [r for r in near if _size(r) <= _size(call) or _is_elementwise(r)]
+
+        later = _closure([call], onward)
+        return _size(call) == 1 or any(_rounds(x) and _size(x) > _size(call) for x in later)
+
+    def _sources(self, call: Call) -> list[str]:
+        sources: list[str] = []
+        maker: Call | None = call
+        while maker is not None and maker.reads:
+            version = max(maker.reads, key=lambda each: each.size)
+            names = self._names.get(version, [])
+            sources += reversed(names)
+            made_elsewhere = any(not each.endswith("/input") for each in names)
+            maker = None if made_elsewhere or version.size < _size(call) else version.call
+        return sources
+
+    def _bridges(self, call: Call) -> set[str]:
+        size = _size(call)
+
+        def back(version: Version) -> list[Version]:
+            maker = version.call
+            if maker is None or maker is call or not _is_elementwise(maker):
+                return []
+            near = abs(maker.time - call.time) <= _MOST_CALLS_BETWEEN * 4
+            return [each for each in maker.reads if each.size >= size and near]
+
+        def onward(version: Version) -> list[Version]:
+            readers = filter(_is_elementwise, self._readers.get(version, ()))
+            near = (each for each in readers if each.time - call.time <= _MOST_CALLS_BETWEEN)
+            return [made for each in near for made in each.outputs if made.size == size]
+
+        before = _closure([each for each in call.reads if each.size >= size], back)
+        after = _closure(call.outputs, onward)
+
+        def joins(reader: Call) -> bool:
+            others = set(reader.reads) - after
+            names = [c.dialect.short_name(c) for c in (reader, *(x.call for x in others)) if c]
+            # A residual connection only adds.
+            if not any(each.startswith(("sub", "rsub")) for each in names):
+                return False
+            return self._reaches(reader) and not before.isdisjoint(_closure(others, back))
+
+        readers = {each for version in after for each in self._readers.get(version, ())}
+        return {each.place.layer for each in filter(_is_elementwise, readers) if joins(each)}
+
+
+def _is_zero_derivative(call: Call) -> bool:
+    name = call.dialect.short_name(call)
+    return name in (
+        "zeros_like",
+        "round_grad",
+        "floor_grad",
+        "ceil_grad",
+        "trunc_grad",
+        "sign_grad",
+    )
+
+
+def _is_too_fine(quantizer: Quantizer, values: Values) -> bool:
+    call = quantizer.rounding
+    whole = call.dialect.grid(call) is not None
+    refs = quantizer.scale_refs() + [quantizer.grid.input] if whole else call.results()[:1]
+    rows = dict(zip(refs, values.rows([each.version for each in refs]), strict=True))
+    if any(each is None for each in rows.values()):
+        return False
+    levels = np.abs(refs[-1].view(rows[refs[-1]]).astype(np.float64))
+    if whole:
+        scale = quantizer.scale(lambda ref: ref.view(rows[ref]))
+        levels = levels / (np.inf if scale is None else scale.max())
+    return bool(levels.any() and np.median(levels[levels > 0]) >= _WHOLE)

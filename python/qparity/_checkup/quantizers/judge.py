@@ -1,0 +1,377 @@
+"""Finds a model's quantizers, and holds each to what a quantizer is for."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from qparity._calls.coverage import counted, some
+from qparity._causes.case import Cause
+from qparity._checkup.outcome import Outcome
+from qparity._checkup.quantizers import kinds
+from qparity._checkup.quantizers.flow import Flow, Rounding, flows
+from qparity._checkup.quantizers.taps import Effect, Taps, Visit
+from qparity._checkup.records import Step, worded
+from qparity._checkup.subject import Subject
+from qparity._keys import ROOT, is_within, layer_of, name_of, parent_of
+from qparity._native import Entry, Phase
+
+SIDES = "the model", "its quantizers"
+_STRAIGHT = "pass it straight through, as in x + (rounded - x).detach()"
+
+
+@dataclasses.dataclass
+class Fault:
+    layer: str
+    detail: str
+    cause: Cause
+    step: int = 0
+    rounding: Rounding | None = None
+    # A gradient that is lost after a quantizer may be lost in a later one.
+    indirect: bool = False
+
+
+def run(subject: Subject, outcome: Outcome) -> None:
+    steps = {n: each for n, each in enumerate(flows(subject.trained())) if each is not None}
+    if not steps:
+        outcome.doubt("every step ran in eval mode; let before_step leave some in training mode")
+        return
+    census = Census(subject, steps)
+    faults = sorted(census.faults(), key=lambda each: subject.position(each.layer))
+    direct = any(each.cause.id == "gradient-dropped" and not each.indirect for each in faults)
+    indirect = [each for each in faults if each.indirect][-1 : 0 if direct else None]
+    for fault in faults:
+        if fault.indirect and fault not in indirect:
+            continue
+        backward = fault.cause.id == "gradient-dropped"
+        key = f"{fault.layer}/{'input.grad' if backward else 'output'}"
+        entry = Entry(key, fault.layer, Phase.BACKWARD if backward else Phase.FORWARD)
+        finding = worded(entry, fault.detail, Step(fault.step))
+        if fault.rounding is not None:
+            finding.call = fault.rounding.site
+        outcome.add(finding, fault.cause)
+    for layer, reason in [] if outcome.findings else census.doubts:
+        entry = Entry(f"{layer}/output", layer, Phase.FORWARD)
+        if not outcome.accepts(worded(entry, reason, Step(0)), Cause("", reason)):
+            outcome.doubt(reason)
+    if subject.recipe.loss is None and subject.recipe.step is None and not outcome.findings:
+        outcome.doubt("without a loss no gradient can be followed; pass loss= or step=")
+    outcome.verdict.steps, outcome.verdict.compared = len(subject.recipe.batches), census.count or 1
+    outcome.summary = (
+        f"{counted(census.count, 'quantizer')}: each is called, rounds and passes a gradient"
+    )
+    if census.without_gradient:
+        outcome.gaps.append(f"the gradient of {some(census.without_gradient)} (none is needed)")
+
+
+def _late(steps: Iterable[int]) -> list[int]:
+    """The second half. A warm-up may end within the batches, but rounding may not."""
+    ordered = sorted(set(steps))
+    return ordered[len(ordered) // 2 :]
+
+
+class Census:
+    def __init__(self, subject: Subject, steps: dict[int, Flow]) -> None:
+        self._steps = steps
+        trainee = subject.trained()
+        self._modules = modules = trainee.side.modules()
+        self._parameters = list(trainee.parameters())
+        # By layer, each with its step.
+        self._roundings: dict[str, list[tuple[int, Rounding]]] = collections.defaultdict(list)
+        for number, flow in steps.items():
+            for rounding in flow.roundings:
+                self._roundings[rounding.layer].append((number, rounding))
+        stock = _outermost(path for path, each in modules.items() if kinds.is_stock(each))
+        self._own = [
+            path
+            for path, module in modules.items()
+            if kinds.is_home_made(module) and not any(is_within(path, each) for each in stock)
+        ]
+        light = [
+            path
+            for path in self._own
+            if not kinds.has_a_matrix(modules[path]) and not any(is_within(x, path) for x in stock)
+        ]
+        self._taps = Taps(trainee, stock + light, self._roundings)
+        self._taps.train()
+        self._quantizers = stock + self._home_made(light)
+        self.count = 0
+        self.doubts: list[tuple[str, str]] = []
+        self.without_gradient: list[str] = []
+
+    def _visits(self, path: str) -> list[Visit]:
+        return self._taps.visits.get(path, [])
+
+    def _within(self, path: str) -> list[tuple[int, Rounding]]:
+        return [x for layer, own in self._roundings.items() if is_within(layer, path) for x in own]
+
+    def _home_made(self, light: list[str]) -> list[str]:
+        """By what they do; or else by a name, or a class that is seen to quantize elsewhere."""
+
+        def effects(path: str) -> set[Effect]:
+            return {each.effect for each in self._visits(path)}
+
+        def acts(path: str) -> bool:
+            rounds = any(each.quantizes for _, each in self._roundings.get(path, ()))
+            return Effect.RESHAPES not in effects(path) and (
+                rounds or Effect.MERGES in effects(path)
+            )
+
+        acting = _innermost(filter(acts, light))
+        classes = {type(self._modules[path]) for path in acting}
+        others = [
+            path
+            for path in light
+            if Effect.RESHAPES not in effects(path)
+            if type(self._modules[path]) in classes or kinds.is_named_so(path, self._modules[path])
+            if not any(is_within(path, each) or is_within(each, path) for each in acting)
+        ]
+        # The helpers of one that does not act have its name, and do nothing of their own.
+        named = [path for path in others if kinds.is_named_so("", self._modules[path])]
+        wrappers = [path for path in named if any(x != path and is_within(x, path) for x in named)]
+        return acting + _outermost(path for path in others if path not in wrappers)
+
+    def _layers(self) -> list[str]:
+        """Those that quantize in their own code, or should."""
+        modules = self._modules
+        seen = [
+            layer
+            for layer, own in self._roundings.items()
+            if layer in modules and any(each.quantizes for _, each in own)
+            if not any(is_within(layer, each) for each in self._quantizers)
+        ]
+        classes = {type(modules[each]) for each in seen}
+        known = {id(modules[each]) for each in (*self._quantizers, *seen)}
+        meant = [
+            path
+            for path in self._own
+            if path != ROOT and not any(is_within(path, each) for each in self._quantizers)
+            if type(modules[path]) in classes
+            or (kinds.is_named_so("", modules[path]) and f"{path}/weight" in self._taps.richness)
+            if known.isdisjoint(map(id, _subtree(modules[path])))
+        ]
+        return seen + meant
+
+    def faults(self) -> Iterator[Fault]:
+        layers = self._layers()
+        for path in self._quantizers + layers:
+            if not self._visits(path) and (caller := self._taps.callers.get(path)):
+                # Its roundings count as its caller's own.
+                if kinds.switch_of(self._modules[path]) or caller not in self._roundings:
+                    yield self._in_float(path, [], None)
+            elif not self._visits(path) and not self._roundings.get(path):
+                yield from self._never_called(path)
+            elif path in layers:
+                yield from self._of_layer(path)
+            elif (fault := self._of_module(path)) is not None:
+                yield fault
+        if self._quantizers or layers:
+            return
+        if others := [each for _, each in self._within(ROOT) if each.reaches and each.size > 1]:
+            where = f"{others[0].site.op} in {others[0].layer}"
+            said = f"no quantizer was found, though {where} rounds; make each a module of its own"
+            self.doubts.append((ROOT, said))
+        else:
+            said = "the model has no quantizer; prepare it for QAT, or leave this check out"
+            yield Fault(ROOT, "nothing in it rounds", Cause("left-in-float", said))
+
+    def _never_called(self, path: str) -> Iterator[Fault]:
+        self.count += 1
+        ran = {each for layer in self._taps.visits for each in _ancestors(layer)}
+        idle = next((each for each in reversed(_ancestors(path)) if each not in ran), path)
+        read = {key for flow in self._steps.values() for key in flow.read}
+        said = "no step calls it; call it, or remove it"
+        if bypassed := [
+            key for key in self._parameters if key in read and is_within(layer_of(key), idle)
+        ]:
+            name = f"{layer_of(bypassed[0])}.{name_of(bypassed[0])}"
+            said = f"{name} is used, but {idle} is never called, so it stays in float"
+        elif idle not in self._quantizers and self._is_one_of_many(idle, ran):
+            said = f"no batch reaches {idle}, so {path} was not tested; give batches that do"
+            self.doubts.append((path, f"{said}, or name it in `accept`"))
+            return
+        yield Fault(path, "it never runs", Cause("quantizer-not-called", said))
+
+    def _is_one_of_many(self, path: str, ran: set[str]) -> bool:
+        """As an expert is: its like, in the same list, have run."""
+        parent, kind = parent_of(path), type(self._modules[path])
+        siblings = (each for each in ran if each != ROOT and parent_of(each) == parent)
+        return not self._visits(parent) and any(type(self._modules[x]) is kind for x in siblings)
+
+    def _of_module(self, path: str) -> Fault | None:
+        self.count += 1
+        visits, roundings = self._visits(path), self._within(path)
+        late = _late(each.step for each in visits)
+        size = max((each.size for _, each in roundings), default=0)
+        main = [(step, each) for step, each in roundings if each.size == size]
+        rounding = next((each for _, each in reversed(main)), None)
+        reached = [flow.reaching[path] for flow in self._steps.values() if path in flow.reaching]
+        reached = reached or [each.reaches for _, each in main]
+        if reached and not any(reached) and not any(each.arrived for each in visits):
+            return _discarded(path, rounding)
+        if all(each.effect == Effect.WIPES for each in visits if each.step in late):
+            said = "its scale is far from its input's range; let its observer run, or set the scale"
+            return Fault(path, "it wipes its input out", Cause("", said), 0, rounding)
+
+        with_op = {step for step, each in main if each.reaches and not each.too_fine}
+        # Paddle 2's own make no call that can be seen.
+        unseen = not main and kinds.only_rounds(self._modules[path])
+
+        def rounds(effect: Effect, step: int) -> bool:
+            return effect == Effect.MERGES or (
+                effect != Effect.NONE and (unseen or step in with_op)
+            )
+
+        rounded = [each for each in visits if rounds(each.effect, each.step)]
+        if not any(each.step in late for each in rounded):
+            effect = visits[-1].effect
+            if effect == Effect.NONE:
+                effect = self._taps.effect_off_the_grid(path)
+            if not rounds(effect, visits[-1].step):
+                return self._in_float(path, [each.step for each in rounded], rounding)
+            rounded = [each for each in visits if each.step in late]
+        return self._gradient_of_module(path, rounded, main)
+
+    def _in_float(self, path: str, rounded: list[int], rounding: Rounding | None) -> Fault:
+        if rounded:
+            said = f"it rounds up to step {max(rounded)}, and no longer"
+            return Fault(path, "it stops rounding", Cause("left-in-float", said), max(rounded) + 1)
+        said = "nothing in it rounds"
+        if rounding is not None:
+            said = "its rounding leaves no trace: the scale is too small, or the result is not used"
+        said = kinds.switch_of(self._modules[path]) or said
+        if not kinds.only_observes(self._modules[path]):
+            said += "; any warm-up has to end within the batches"
+        return Fault(path, "its result is not rounded", Cause("left-in-float", said), 0, rounding)
+
+    def _gradient_of_module(
+        self, path: str, visits: list[Visit], main: list[tuple[int, Rounding]]
+    ) -> Fault | None:
+        rounding = next((each for _, each in main), None)
+        # Its caller may take the gradient round it.
+        bridged = any(not is_within(layer, path) for _, each in main for layer in each.bridges)
+        if bridged and not any(each.asked for each in visits):
+            return None
+        needing = [each for each in visits if each.input_needs and each.graphed]
+        if not needing:
+            graphed = {each.step for each in visits if each.graphed}
+            return self._starved(
+                path, [(step, each) for step, each in main if step in graphed], True
+            )
+        step = needing[0].step
+        # A 0 tests nothing, as behind a weight that starts at 0.
+        if any(each.asked for each in needing) and not any(each.arrived for each in needing):
+            needing = self._taps.visits_alone(path) or needing
+        if any(each.passed for each in needing):
+            return None
+        if any(each.arrived or not each.output_needs for each in needing):
+            said = Cause("gradient-dropped", f"its input gets no gradient through it; {_STRAIGHT}")
+            return Fault(path, "the gradient stops here", said, step, rounding)
+        if not any(each.asked for each in needing) and self._has_a_backward_pass():
+            said = Cause(
+                "gradient-dropped", "no gradient comes back to it; look for a detach() after it"
+            )
+            return Fault(path, "the gradient does not arrive", said, step, rounding, indirect=True)
+        self.doubts.append((path, _only_zeros(path)))
+        return None
+
+    def _has_a_backward_pass(self) -> bool:
+        return any(each.asked for visits in self._taps.visits.values() for each in visits)
+
+    def _of_layer(self, path: str) -> Iterator[Fault]:
+        own = [(step, each) for step, each in self._roundings.get(path, ()) if each.quantizes]
+        called = [each.step for each in self._visits(path)] or [step for step, _ in own]
+        if not any(step in _late(called) for step, _ in own):
+            if not any(
+                each.reaches and each.size > 1
+                for step, each in self._within(path)
+                if step in _late(called)
+            ):
+                self.count += 1
+                yield self._in_float(path, [step for step, _ in own], None)
+            return
+        # Roundings of one tensor are one quantizer.
+        groups: dict[Any, list[tuple[int, Rounding]]] = collections.defaultdict(list)
+        for step, each in own:
+            groups[each.sources[0] if each.sources else each.site.source].append((step, each))
+        ungraphed = {x.step for x in self._visits(path)} - {
+            x.step for x in self._visits(path) if x.graphed
+        }
+        for group in groups.values():
+            self.count += 1
+            used = [(step, each) for step, each in group if each.reaches]
+            if not used:
+                yield _discarded(path, group[0][1])
+            elif all(each.too_fine for _, each in used):
+                said = Cause(
+                    "left-in-float", "its scale is so small that float32 has no finer steps"
+                )
+                yield Fault(path, "its result is not rounded", said, 0, used[0][1])
+            elif fault := self._starved(path, [x for x in used if x[0] not in ungraphed], False):
+                yield fault
+
+    def _starved(
+        self, path: str, roundings: list[tuple[int, Rounding]], whole: bool
+    ) -> Fault | None:
+        """Whether what is rounded goes without its gradient. `whole` is for a module whose input
+        is outside the graph already."""
+        richness = self._taps.richness
+        needy = [
+            (step, each, source)
+            for step, each in roundings
+            if (source := next((x for x in each.sources if step in richness.get(x, ())), ""))
+        ]
+        if not needy:
+            self.without_gradient += [] if path in self.without_gradient else [path]
+            return None
+        step, rounding, source = needy[0]
+        fed = any(richness[key][number] > 2 * each.scales for number, each, key in needy)
+        if fed and not all(each.derived and not each.bridges for _, each, _ in needy):
+            return None
+        visits = self._visits(path)
+        cut = whole or not any(each.output_needs for each in visits)
+        if not (fed or cut or any(each.arrived for each in visits)):
+            self.doubts.append((path, _only_zeros(path)))
+            return None
+        said = f"{source} gets no gradient through it; {_STRAIGHT}"
+        if whole:
+            said = (
+                f"{source} is cut from the graph before it is rounded; look for detach() or .data"
+            )
+        return Fault(
+            path, "the gradient stops here", Cause("gradient-dropped", said), step, rounding
+        )
+
+
+def _discarded(path: str, rounding: Rounding | None) -> Fault:
+    said = Cause("left-in-float", "its result reaches neither the output nor the loss")
+    return Fault(path, "its result is not used", said, 0, rounding)
+
+
+def _only_zeros(path: str) -> str:
+    return (
+        f"no gradient but 0 came back to {path}, so whether it passes one was not tested; "
+        "train for more steps, or name it in `accept`"
+    )
+
+
+def _ancestors(path: str) -> list[str]:
+    """With itself, from the inside out."""
+    return [path] if path == ROOT else [path, *_ancestors(parent_of(path))]
+
+
+def _subtree(module: Any) -> list[Any]:
+    return [module, *(each for child in module.children() for each in _subtree(child))]
+
+
+def _outermost(paths: Iterable[str]) -> list[str]:
+    listed = dict.fromkeys(paths)
+    return [each for each in listed if listed.keys().isdisjoint(_ancestors(each)[1:])]
+
+
+def _innermost(paths: Iterable[str]) -> list[str]:
+    listed = list(paths)
+    outer = {each for path in listed for each in _ancestors(path)[1:]}
+    return [each for each in listed if each not in outer]

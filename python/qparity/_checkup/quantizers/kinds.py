@@ -1,0 +1,74 @@
+"""Which modules are meant to quantize, by their classes and names. No package is imported."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+_LIBRARIES = ("torch", "torchao", "brevitas", "paddle")
+_STOCK = re.compile(
+    r"FakeQuantizeBase|FakeQuantizerBase|BaseQuanter|LinearQuanterDequanter|FakeQuant\w*(AbsMax|LSQPlus)"
+)
+_OBSERVERS = re.compile(r"ObserverBase|BaseObserver")
+# These stand where there is to be no quantizer.
+_PLACEHOLDERS = re.compile(r"(Placeholder|Noop|Recording|ReuseInput)Observer|DerivedObserver\w*")
+_QUANTIZES = re.compile(r"quant(?!il|um|it)|lsq|(?<![a-z])pact|dorefa|binariz|(^|_)fq($|_)")
+_HELPS = re.compile(r"observer|stub|dequant|identity|wrapper|loss|config")
+
+
+def _is_a_librarys(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in _LIBRARIES
+
+
+def _derives(module: Any, names: re.Pattern[str] | str) -> bool:
+    return any(_is_a_librarys(c) and re.fullmatch(names, c.__name__) for c in type(module).__mro__)
+
+
+def is_home_made(module: Any) -> bool:
+    return not _is_a_librarys(type(module))
+
+
+def is_stock(module: Any) -> bool:
+    """An observer counts, since one that stands alone has taken a quantizer's place."""
+    if _derives(module, "QuantProxyFromInjector"):
+        return _has_work(module)
+    return (_derives(module, _STOCK) or only_observes(module)) and not _derives(
+        module, _PLACEHOLDERS
+    )
+
+
+def only_rounds(module: Any) -> bool:
+    """Whether a library vouches that it changes its input in no other way."""
+    return not is_home_made(module) and _derives(module, _STOCK)
+
+
+def only_observes(module: Any) -> bool:
+    return _derives(module, _OBSERVERS)
+
+
+def _has_work(proxy: Any) -> bool:
+    """Brevitas gives every layer a proxy for each of its tensors, most of them empty."""
+    if _derives(proxy, r"BiasQuantProxy\w*"):
+        if all(getattr(each, "bias", None) is None for each in proxy.tracked_module_list):
+            return False
+    return bool(getattr(proxy, "_is_quant_enabled", proxy.tensor_quant is not None))
+
+
+def is_named_so(path: str, module: Any) -> bool:
+    names = [type(module).__name__.lower(), path.rpartition(".")[2].lower()]
+    return any(map(_QUANTIZES.search, names)) and not any(map(_HELPS.search, names))
+
+
+def has_a_matrix(module: Any) -> bool:
+    """Then it is a layer, though it may quantize too."""
+    return any(sum(n > 1 for n in each.shape) > 1 for each in module.parameters())
+
+
+def switch_of(module: Any) -> str:
+    """Words for the setting that has turned it off, if there is one that we know."""
+    if only_observes(module):
+        return "it is an observer; prepare the model with a QAT configuration"
+    for name, off in (("fake_quant_enabled", False), ("enabled", False), ("disable_quant", True)):
+        if bool(getattr(module, name, not off)) == off:
+            return f"its {name} is {off}"
+    return ""

@@ -1,0 +1,71 @@
+"""The same steps twice give the same results."""
+
+from __future__ import annotations
+
+import contextlib
+
+from qparity import _native
+from qparity._calls.coverage import counted
+from qparity._causes.case import Cause
+from qparity._checkup.elsewhere import as_in_another_process
+from qparity._checkup.moments import Moment
+from qparity._checkup.outcome import Outcome
+from qparity._checkup.records import Record
+from qparity._checkup.slots import Slot
+from qparity._checkup.subject import Subject
+from qparity._checkup.trainee import Trainee
+from qparity._checkup.trial import Trial
+
+SIDES = "first run", "second run"
+_UNSTEADY = (
+    "the same state and seeds give another result: look for a generator that is made without a "
+    "seed, the clock, or a kernel that is not deterministic"
+)
+_UNEXPLAINED = (
+    "a second model with the same state and seeds gives another result: look for hash(), id(), "
+    "the order of a set, or the clock"
+)
+
+
+def _blame(name: str, slot: Slot, _: str) -> Cause:
+    if slot.is_generator:
+        how = "is a generator that does not start from the same seed for each model"
+    else:
+        how = "starts otherwise for a second model, so it is shared or comes from chance"
+    return Cause("not-repeatable", f"{name} {how}")
+
+
+def run(subject: Subject, outcome: Outcome) -> None:
+    count = max(len(subject.recipe.batches), 2)
+    outcome.summary = f"two models from the same seeds, {counted(count, 'step')} each"
+    first = Moment(subject.trained())
+    # The second model finds the process as the first one's training has left it.
+    for number in range(count):
+        first.trainee.step(number)
+    with as_in_another_process():
+        second = _built(subject)
+    causes = Cause("not-repeatable", _UNEXPLAINED), Cause("not-repeatable", _UNSTEADY)
+    Trial(subject, outcome, _blame, *causes, as_in_another_process).hold(first, Moment(second), 0)
+    if any(each.explanation == _UNSTEADY for each in outcome.findings):
+        _try_new_models(subject, outcome, count)
+
+
+def _built(subject: Subject) -> Trainee:
+    trainee = subject.another()
+    trainee.make_optimizer()
+    return trainee
+
+
+def _try_new_models(subject: Subject, outcome: Outcome, count: int) -> None:
+    """One that cannot be taken back, as with an iterator, may be repeatable all the same."""
+    subject.restore()
+    records = []
+    for around in (contextlib.nullcontext, as_in_another_process):
+        with around():
+            records.append(Record(trainee := _built(subject), outcome.rules.has_tolerances()))
+            for number in range(count):
+                records[-1].train(number)
+    if records[0].parting(records[1], outcome.rules, _native.Verdict()) is None:
+        outcome.findings.clear()
+        outcome.verdict.steps = count
+        outcome.keep(trainee.side, records)

@@ -1,0 +1,566 @@
+"""qparity.checkup on PyTorch: its interface, and the checks that follow state."""
+
+import collections
+import copy
+import itertools
+import json
+import random
+import time
+import types
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from checkup_models import Net, Sound, checkup, found, momentum, result, rows
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import qparity
+
+
+def having(start, observe=None, scale=None):
+    """A Net whose quantizer has more state, which `start` gives it."""
+
+    class Stateful(Sound):
+        def __init__(self):
+            super().__init__()
+            start(self)
+
+        def observe(self, x):
+            super().observe(x)
+            if self.training and observe:
+                observe(self, x.detach())
+
+        def scale(self):
+            return super().scale() * (scale(self) if scale else 1)
+
+    return lambda: Net(Stateful)
+
+
+def setting(**values):
+    return lambda self: vars(self).update(copy.deepcopy(values))
+
+
+def count(self, _):
+    self.n += 1
+
+
+def unsaved(value):
+    return lambda self: self.register_buffer("n", value(), persistent=False)
+
+
+# The interface
+
+
+def test_a_sound_model_passes_the_four_usual_checks():
+    report = checkup(Net)
+    assert list(report.results) == ["repeat", "resume", "eval", "quantizers"]
+    assert report and report.verdict == "agree"
+    assert all(
+        isinstance(each, qparity.Result) and each.compared for each in report.results.values()
+    )
+    report.assert_agree()
+    assert json.loads(json.dumps(report.to_dict()))["results"]["eval"]["verdict"] == "agree"
+    assert [line.split()[:2] for line in str(report).splitlines()[2:]] == [
+        [name, "AGREE"] for name in report.results
+    ]
+
+
+def test_one_finding_fails_the_report_and_is_printed_after_the_rows(tmp_path, command):
+    make = having(setting(n=1), count, lambda self: self.n)
+    report = checkup(make, "eval", "resume", "quantizers", out=tmp_path)
+    assert not report and report.verdict == "diverge" and report.results["eval"]
+    with pytest.raises(AssertionError, match=r"(?s)resume +DIVERGE.*trained on 3 +resumed 1"):
+        report.assert_agree()
+    for name, each in report.results.items():
+        assert json.loads((tmp_path / name / "verdict.json").read_text()) == each.to_dict()
+    dumps = [tmp_path / "resume" / f"{side}.h5" for side in ("reference", "candidate")]
+    assert command("diff", *dumps)["first"]["tensor"] == "mid/output"
+    assert not np.array_equal(*(qparity.open(each).step(2)["mid/output"] for each in dumps))
+
+
+ONE = Net()
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "message"),
+    [
+        (Net, {"checks": ["resumed"]}, "no check 'resumed'"),
+        (Net, {"checks": []}, "checks is empty"),
+        (Net, {"checks": "eval"}, "pass a list"),
+        (ONE, {}, "pass a function"),
+        (lambda: ONE, {}, "same object"),
+        (lambda: nn.Sequential(ONE), {}, "share 0.fc1.weight"),
+        (lambda: None, {}, "gave a NoneType"),
+        (lambda: torch.jit.script(nn.Linear(16, 4)), {}, "compiled model"),
+        (Net, {"loss": None}, "needs a loss"),
+        (Net, {"loss": (F.cross_entropy,) * 2}, "one function"),
+        (Net, {"loss": lambda output, target: 1.0}, "must be a tensor"),
+        (lambda: nn.Linear(3, 4), {}, "cannot be multiplied"),
+    ],
+)
+def test_a_plain_mistake_is_an_error(make, options, message):
+    before = copy.deepcopy(ONE.state_dict())
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
+        checkup(make, **options)
+    torch.testing.assert_close(ONE.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batches": []},
+        {"batches": [(x * torch.nan, target) for x, target in rows(2)]},
+        {"before_step": lambda model, step: model.eval()},
+    ],
+)
+def test_steps_that_test_nothing_never_agree(options):
+    report = checkup(Net, **options)
+    assert not any(report.results.values()) and report.results["resume"].reason
+
+
+def test_a_check_that_fails_leaves_the_others():
+    class Refusing(Net):
+        def forward(self, x):
+            assert self.training, "only for training"
+            return super().forward(x)
+
+    report = checkup(Refusing, "eval", "quantizers")
+    assert report.verdict == "inconclusive" and report.results["quantizers"]
+    assert "only for training" in report.results["eval"].reason
+
+
+def test_generators_batches_and_shared_state_end_as_they_began():
+    class Greedy(Net):
+        calls = 0
+
+        def forward(self, x):
+            Greedy.calls += 1
+            return super().forward(x.mul_(1 + random.random() + np.random.rand()))
+
+    x, target = torch.randn(32, 16), torch.randint(4, (32,))
+    loader = torch.utils.data.DataLoader(list(zip(x, target, strict=True)), 8, shuffle=True)
+    for batches in (loader, iter(given := rows()), given):
+        before = torch.get_rng_state(), random.getstate(), np.random.get_state()[1:3]
+        qparity.checkup(Greedy, batches, loss=F.cross_entropy, checks=["repeat"]).assert_agree()
+        assert torch.equal(torch.get_rng_state(), before[0]) and random.getstate() == before[1]
+        np.testing.assert_equal(np.random.get_state()[1:3], before[2])
+    torch.testing.assert_close(given, rows(), rtol=0, atol=0)
+    assert Greedy.calls == 0
+
+
+def test_a_known_loss_can_be_accepted_and_hides_no_other():
+    def both(self, _):
+        self.n, self.m = self.n + 1, self.m + 1
+
+    make = having(setting(n=1, m=1), both, lambda self: self.n + 2 * self.m)
+    assert found(make, "resume", accept={"mid/n": "meant"}) == ("mid/m", "not-in-checkpoint")
+    assert result(make, "resume", accept={"mid[not-in-checkpoint]": "meant"})
+    assert not result(make, "resume", accept={"mid[not-repeatable]": "meant"})
+
+
+# repeat
+
+CALLS = 0
+SHARED = {"peak": 1.0}
+
+
+def count_in_a_global(self, _):
+    global CALLS
+    CALLS += 1
+
+
+def count_in_the_class(self, _):
+    type(self).seen = getattr(type(self), "seen", 0) + 1
+
+
+def with_a_closure():
+    calls = 0
+
+    def observe(self, _):
+        nonlocal calls
+        calls += 1
+
+    return having(setting(), observe, lambda self: 1 + calls / 100)
+
+
+def own_generator(make):
+    return having(lambda self: setattr(self, "rng", make()), None, lambda s: 1 + s.rng.random())
+
+
+UNREPEATABLE = {
+    "own generator": (own_generator(np.random.default_rng), "mid/rng"),
+    "new generator": (
+        having(setting(), None, lambda _: 1 + random.Random().random()),
+        "mid/output",
+    ),
+    "global": (having(setting(), count_in_a_global, lambda _: 1 + CALLS / 100), "mid/CALLS"),
+    "global, later": (
+        having(setting(), count_in_a_global, lambda _: 1 + (CALLS > 500)),
+        "mid/CALLS",
+    ),
+    "global dict": (
+        having(
+            setting(), lambda *_: SHARED.update(peak=SHARED["peak"] * 0.9), lambda _: SHARED["peak"]
+        ),
+        "mid/SHARED.peak",
+    ),
+    "class": (
+        having(setting(), count_in_the_class, lambda self: 1 + getattr(self, "seen", 0) / 100),
+        "mid/Stateful.seen",
+    ),
+    "closure": (with_a_closure(), "mid/calls"),
+    "clock": (having(setting(), None, lambda _: 1 + int(time.time()) // 3600 % 7), "mid/output"),
+    "hash": (having(setting(), None, lambda _: 1 + hash("mid") % 10**6 / 10**6), "mid/output"),
+}
+
+
+@pytest.mark.parametrize(("make", "tensor"), UNREPEATABLE.values(), ids=UNREPEATABLE)
+def test_repeat_finds(make, tensor):
+    assert found(make, "repeat") == (tensor, "not-repeatable")
+
+
+def test_repeat_finds_one_bit_and_a_tolerance_lets_it_through():
+    class Noisy(Net):
+        def forward(self, x):
+            y = super().forward(x)
+            ends = torch.from_numpy(np.random.default_rng().choice([-9.0, 9.0], y.shape)).float()
+            return y + (y.detach().nextafter(ends) - y.detach())
+
+    assert found(Noisy, "repeat", optimizer=None) == ("(model)/output", "not-repeatable")
+    assert result(Noisy, "repeat", optimizer=None, tolerance={"*": (1e-5, 1e-6)})
+
+
+def randomly_started():
+    model = Net()
+    model.fc1.weight.data += np.random.default_rng().random()
+    return model
+
+
+def with_an_iterator():
+    start = lambda self: setattr(self, "gains", (1 + n / 8 for n in range(999)))  # noqa: E731
+    return having(start, None, lambda self: next(self.gains))()
+
+
+@pytest.mark.parametrize(
+    "make", [own_generator(lambda: np.random.default_rng(0)), randomly_started, with_an_iterator]
+)
+def test_repeat_passes(make):
+    result(make, "repeat").assert_agree()
+
+
+def test_no_loss_is_laid_to_a_checkpoint_if_the_step_is_not_repeatable():
+    given = result(UNREPEATABLE["new generator"][0], "resume")
+    assert given.verdict == "inconclusive" and "not repeatable" in given.reason
+
+
+# resume
+
+
+def follow(self, x):
+    self.n = 0.9 * self.n + 0.1 * x.abs().max()
+
+
+def late(limit):
+    return lambda self: 1 + float(self.n >= limit)
+
+
+def later_under_a_saved_counter(self, x):
+    follow(self, x)
+    self.steps += 1
+
+
+def counted_in_a_buffer(self):
+    self.register_buffer("steps", torch.tensor(0))
+    self.n = torch.ones(())
+
+
+LOST = {
+    "tensor": having(setting(n=torch.ones(())), follow, lambda self: self.n),
+    "one bit": having(
+        setting(n=1.0), lambda self, _: setattr(self, "n", self.n + 2**-23), lambda self: self.n
+    ),
+    "counter": having(setting(n=1), count, lambda self: self.n),
+    "flag": having(setting(n=False), lambda s, x: s.n or (s.peak.fill_(2), setattr(s, "n", True))),
+    "buffer": having(unsaved(lambda: torch.ones(())), follow, lambda self: self.n),
+    "random buffer": having(unsaved(lambda: 1 + torch.rand(())), None, lambda self: self.n),
+    "history": having(
+        setting(n=collections.deque([1.0], 8)),
+        lambda self, x: self.n.append(float(x.max())),
+        lambda self: sum(self.n),
+    ),
+    "warm-up": having(setting(n=0, limit=1000), count, lambda self: 1 + (self.n >= self.limit)),
+    "computed warm-up": having(setting(n=0), count, late(sum(range(99)))),
+    "warm-up in a buffer": having(unsaved(lambda: torch.zeros(())), count, late(1000)),
+    "one late step": having(setting(n=0), count, lambda self: 1 + (self.n == 777)),
+    "now and then": having(setting(n=0), count, lambda self: 1 + (self.n % 250 == 249)),
+    "countdown": having(
+        setting(n=500), lambda s, _: setattr(s, "n", s.n - 1), lambda self: 1 + (self.n < 0)
+    ),
+    "calibration": having(
+        setting(n=[]), lambda self, x: self.n.append(1), lambda self: 1 + (len(self.n) > 300)
+    ),
+    "iterator": having(
+        lambda self: setattr(self, "n", itertools.count()), None, lambda s: 1 + (next(s.n) > 900)
+    ),
+    "read late": having(
+        counted_in_a_buffer, later_under_a_saved_counter, lambda s: s.n if s.steps > 400 else 1
+    ),
+    "read in eval": having(
+        setting(n=1.0), lambda s, x: setattr(s, "n", x.max()), lambda s: 1 if s.training else s.n
+    ),
+    "lazy buffer": having(setting(), lambda s, x: s.register_buffer("n", x.max())),
+    "resized buffer": having(
+        lambda s: s.register_buffer("n", torch.zeros(0)), lambda s, x: setattr(s, "n", x.amax(0))
+    ),
+    "buffer that was None": having(
+        lambda s: s.register_buffer("n", None), lambda s, x: setattr(s, "n", x.max())
+    ),
+}
+
+
+@pytest.mark.parametrize("make", LOST.values(), ids=LOST)
+def test_resume_names_what_is_lost(make):
+    assert found(make, "resume") == ("mid/n", "not-in-checkpoint")
+
+
+class Tracker:
+    __slots__ = ("peak",)
+
+    def __init__(self):
+        self.peak = 1.0
+
+
+def track(self, x):
+    self.tracker.peak += float(x.max())
+
+
+@pytest.mark.parametrize(
+    ("make", "tensor"),
+    [
+        (having(setting(tracker=Tracker()), track, lambda s: s.tracker.peak), "mid/tracker.peak"),
+        (own_generator(lambda: np.random.default_rng(0)), "mid/rng"),
+        (UNREPEATABLE["global, later"][0], "mid/CALLS"),
+    ],
+)
+def test_resume_looks_beyond_a_modules_own_attributes(make, tensor):
+    assert found(make, "resume") == (tensor, "not-in-checkpoint")
+
+
+def test_resume_finds_a_switch_that_was_thrown_once():
+    make = having(setting(n=1), None, lambda self: self.n)
+    once = lambda model, step: step == 1 and setattr(model.mid, "n", 2)  # noqa: E731
+    assert found(make, "resume", before_step=once) == ("mid/n", "not-in-checkpoint")
+    assert result(
+        make, "resume", before_step=lambda m, step: setattr(m.mid, "n", [1, 2, 3, 4][step])
+    )
+
+
+def test_resume_names_a_weight_that_was_frozen():
+    once = lambda model, step: step == 1 and model.fc2.weight.requires_grad_(False)  # noqa: E731
+    assert found(Net, "resume", before_step=once)[0] == "fc2/weight.requires_grad"
+
+
+class Extra(Sound):
+    n = 1
+
+    def scale(self):
+        self.n += self.training
+        return super().scale() * self.n
+
+    def get_extra_state(self):
+        return {"n": self.n}
+
+    def set_extra_state(self, state):
+        self.n = state["n"]
+
+
+def test_extra_state_comes_back_only_if_it_is_set():
+    forgetful = type("Forgetful", (Extra,), {"set_extra_state": lambda self, state: None})
+    assert result(lambda: Net(Extra), "resume")
+    assert found(lambda: Net(forgetful), "resume") == ("mid/n", "not-in-checkpoint")
+
+
+class Guarded(Sound):
+    def observe(self, x):
+        if torch._C._current_graph_task_id() == -1:
+            super().observe(x)
+
+
+def guarded(make=Guarded):
+    model = Net(make)
+    for each in (model.first, model.early, model.last):
+        each.__class__ = Guarded
+    return model
+
+
+class Harmless(Guarded):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.table, self.log = 0, None, []
+        self.register_buffer("seen", torch.tensor(0))
+        self.register_buffer("latest", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls, self.last = self.calls + 1, x
+        self.seen += torch._C._current_graph_task_id() == -1
+        self.latest.copy_(x.detach().max())
+        if self.calls % 100 == 1:
+            self.log.append((time.time(), float(self.latest)))
+        if self.table is None:
+            self.table = torch.arange(32.0).cos()
+        return super().forward(x) * self.table
+
+
+def test_state_that_is_never_read_is_no_difference():
+    checks = "repeat", "resume", "eval", "recompute"
+    checkup(lambda: guarded(Harmless), *checks, batches=rows(1)).assert_agree()
+
+
+def scheduled(kind, **settings):
+    def make(params):
+        optimizer = torch.optim.AdamW(params)
+        return types.SimpleNamespace(optimizer=optimizer, schedule=kind(optimizer, **settings))
+
+    def step(model, made, batch):
+        made.optimizer.zero_grad()
+        (loss := F.cross_entropy(model(batch[0]), batch[1])).backward()
+        made.optimizer.step()
+        made.schedule.step()
+        return loss
+
+    return {"optimizer": make, "step": step}
+
+
+class Decay:
+    def __init__(self, optimizer):
+        self.optimizer, self.steps = optimizer, 0
+
+    def step(self):
+        self.steps += 1
+        self.optimizer.param_groups[0]["lr"] = 1e-3 if self.steps < 600 else 1e-4
+
+
+class StaleDecay:
+    """Loading gives the optimizer other groups."""
+
+    def __init__(self, optimizer):
+        self.groups = optimizer.param_groups
+
+    def step(self):
+        self.groups[0]["lr"] *= 0.9
+
+
+class Forgetful(torch.optim.SGD):
+    def state_dict(self):
+        return super().state_dict() | {"state": {}}
+
+
+def test_a_step_of_the_users_with_a_scheduler_passes():
+    options = scheduled(torch.optim.lr_scheduler.CosineAnnealingLR, T_max=10)
+    checkup(Net, **options).assert_agree()
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        (scheduled(Decay), "schedule.steps"),
+        (scheduled(StaleDecay), "schedule.groups"),
+        ({"optimizer": lambda p: Forgetful(p, lr=0.05, momentum=0.9)}, "state.fc1.weight"),
+    ],
+)
+def test_resume_names_what_an_optimizer_loses(options, name):
+    assert found(Net, "resume", **options) == (f"(optimizer)/{name}", "optimizer-state-lost")
+
+
+# eval
+
+
+def observing(observe, start=lambda self: None, scale=lambda self: 1):
+    parts = {"observe": lambda self, x: observe(self, x.detach().abs().max())}
+    kind = type(having(start, None, scale)().mid)
+    return lambda: Net(type("Observing", (kind,), parts))
+
+
+def unguarded(self, peak):
+    self.peak.lerp_(peak, 0.1)
+
+
+IN_EVAL = {
+    "average": (observing(unguarded), "peak"),
+    "maximum": (observing(lambda self, peak: self.peak.copy_(self.peak.maximum(4 * peak))), "peak"),
+    "no_grad is its guard": (
+        observing(lambda s, x: torch.is_grad_enabled() and unguarded(s, x)),
+        "peak",
+    ),
+    "attribute": (observing(follow, setting(n=1.0), lambda self: self.n), "n"),
+    "warm-up": (observing(count, setting(n=0), late(1000)), "n"),
+    "only saved": (observing(follow, lambda s: s.register_buffer("n", torch.ones(()))), "n"),
+}
+
+
+@pytest.mark.parametrize(("make", "name"), IN_EVAL.values(), ids=IN_EVAL)
+def test_eval_finds(make, name):
+    assert found(make, "eval") == (f"mid/{name}", "observer-updated-in-eval")
+
+
+def test_eval_finds_it_under_a_step_of_the_users_and_with_one_batch():
+    options = scheduled(torch.optim.lr_scheduler.StepLR, step_size=1)
+    assert found(IN_EVAL["maximum"][0], "eval", batches=rows(1), **options)[0] == "mid/peak"
+
+
+def test_eval_finds_a_layer_that_the_mode_does_not_reach():
+    class Stuck(nn.BatchNorm1d):
+        def train(self, mode=True):
+            return self
+
+    assert result(lambda: Net(lambda: nn.BatchNorm1d(32)), "eval")
+    assert found(lambda: Net(lambda: Stuck(32)), "eval") == ("mid/running_mean", "mode-frozen")
+
+
+# recompute and compile
+
+
+def test_recompute_finds_an_observer_that_runs_twice_and_passes_a_guarded_one():
+    assert found(lambda: guarded(Sound), "recompute") == ("mid/peak", "observer-updated-twice")
+    result(guarded, "recompute", batches=rows(2)).assert_agree()
+
+
+def test_recompute_finds_a_counter_that_is_read_much_later():
+    class Counting(Guarded):
+        n = 0
+
+        def scale(self):
+            self.n += 1
+            return super().scale() * (1 + (self.n > 1000))
+
+    assert found(lambda: guarded(Counting), "recompute") == ("mid/n", "observer-updated-twice")
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recompute_takes_a_models_own_checkpoints(reentrant):
+    class Lean(Net):
+        def middle(self, x):
+            return checkpoint(lambda x: self.mid(x).tanh(), x, use_reentrant=reentrant)
+
+    assert found(Lean, "recompute", batches=rows(1)) == ("mid/peak", "observer-updated-twice")
+    result(lambda: Lean(Guarded), "recompute", batches=rows(2)).assert_agree()
+
+
+def test_recompute_needs_a_backward_pass():
+    assert result(guarded, "recompute", loss=None, optimizer=None).verdict == "inconclusive"
+
+
+@pytest.mark.slow
+def test_compile_holds_the_compiled_model_to_the_plain_one(monkeypatch):
+    class Otherwise(Sound):
+        def scale(self):
+            return super().scale() * (2 if torch.compiler.is_compiling() else 1)
+
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda model: real(model, backend="aot_eager"))
+    options = {"batches": rows(2), "optimizer": momentum}
+    result(lambda: nn.Sequential(nn.Linear(16, 4), Sound()), "compile", **options).assert_agree()
+    given = result(lambda: nn.Sequential(nn.Linear(16, 4), Otherwise()), "compile", **options)
+    assert given.first.layer == "1"
