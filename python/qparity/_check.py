@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from qparity import _folder, _interrupts, _native, _progress
 from qparity._calls.coverage import counted, some
@@ -25,6 +27,9 @@ from qparity._journal import conclude
 from qparity._keys import escaped
 from qparity._restore import restoring
 from qparity._result import Result
+
+if TYPE_CHECKING:
+    from qparity._ranks.job import Job
 
 T = TypeVar("T")
 Loss = Callable[[Any, Any], Any]
@@ -85,31 +90,35 @@ def check(
         raise ValueError('capture="all" says what the dumps hold; give out= a folder for them')
     models = [model_for(reference, "reference"), model_for(candidate, "candidate")]
     sides = [each for each in models if isinstance(each, Side)]
+    if (job := _job_for(sides)) is not None:
+        sides = job.sides
     for side, other in itertools.permutations(sides, 2):
         side.other = other
     losses, optimizers = _for_each_side(loss, "loss"), _for_each_side(optimizer, "optimizer")
     steps = _for_each_side(step, "step")
     require_recipe(batches, loss, optimizer, step)
-    runners = trained_and_deployed(models, trains=loss is not None or step is not None)
+    trains = loss is not None or step is not None
+    runners = None if job else trained_and_deployed(models, trains)
     if step is not None and (runners or any(side.framework != "torch" for side in sides)):
         raise ValueError("step= needs two PyTorch models that can train; for any other pass loss=")
     rules = make_rules(tolerance, accept)
     folder = None if out is None else Path(out)
-    if folder is not None:
-        _folder.require_replaceable(folder)
+    folder = job.folder(folder) if job and folder else folder
 
-    if runners is not None:
-        reason = _why_not_deployed(runners[1], optimizer is not None, reference is candidate)
-        options = Options(rules, before_step, folder, keep_going, capture == "all")
-        with _interrupts.guarded(), _progress.shown("check"), restoring(sides):
+    together = job.running() if job else contextlib.nullcontext()
+    with _interrupts.guarded(), _progress.shown("check"), together, restoring(sides):
+        if folder is not None:
+            _folder.require_replaceable(folder)
+        if runners is not None:
+            reason = _why_not_deployed(runners[1], optimizer is not None, reference is candidate)
+            options = Options(rules, before_step, folder, keep_going, capture == "all")
             return check_deployed(*runners, batches, options, reason)
 
-    with _interrupts.guarded(), _progress.shown("check"), restoring(sides):
         keeper = Keeper(folder, sides, rules, capture == "all")
         steppers = [_stepper(*each) for each in zip(sides, losses, optimizers, steps, strict=True)]
         kind = ReferenceFirst if _only_the_candidate_adopts(*sides) else CallLockstep
-        lockstep = kind(steppers, rules, before_step, keeper, keep_going)
-        if reason := _why_not_run(sides[0], sides[1], reference is candidate):
+        lockstep = (job.lockstep if job else kind)(steppers, rules, before_step, keeper, keep_going)
+        if reason := _why_not_run(sides, reference is candidate) or (job and job.reason):
             lockstep.verdict.reason, batches = reason, ()
 
         def run() -> list[tuple[str, str]]:
@@ -126,6 +135,15 @@ def require_recipe(batches: Any, loss: Any, optimizer: Any, step: Any) -> None:
         raise ValueError("an optimizer needs a loss to minimize; pass loss= or step=")
     if is_foreign(batches):
         raise TypeError("batches is a tensor; pass a list of (input, target) pairs")
+
+
+def _job_for(sides: list[Side]) -> Job | None:
+    package = sys.modules.get("torch.distributed")
+    if len(sides) < 2 or not (package and package.is_available() and package.is_initialized()):
+        return None
+    from qparity._ranks.job import Job
+
+    return Job.of(sides)
 
 
 def _stepper(
@@ -147,10 +165,10 @@ def _only_the_candidate_adopts(reference: Side, candidate: Side) -> bool:
     return not reference.eager
 
 
-def _why_not_run(reference: Side, candidate: Side, one_object: bool) -> str:
+def _why_not_run(sides: list[Side], one_object: bool) -> str:
     if one_object:
         return _ONE_OBJECT
-    return reference.why_unseen() or candidate.why_unseen()
+    return sides[0].why_unseen() or sides[1].why_unseen()
 
 
 def _why_not_deployed(deployed: Runner, optimized: bool, one_object: bool) -> str:

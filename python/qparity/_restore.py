@@ -72,7 +72,7 @@ def save(
     """Gives the steps that put back all that `values` hold, to be taken from the last to the
     first."""
     packages = {_package(each) for side in sides for each in side.modules().values()}
-    steps = []
+    steps, firsts = [], []
     seen: dict[int, Any] = {}
     waiting = list(values)
     while waiting:
@@ -87,8 +87,9 @@ def save(
         attributes = _save_attributes(value) if own else None
         for each in filter(None, (hidden, attributes, _save_contents(value))):
             steps.append(each.restore)
+            firsts += [each.before] if each.before else []
             waiting += each.parts
-    return steps
+    return steps + firsts
 
 
 def _package(value: Any) -> str:

@@ -34,6 +34,8 @@ class Finding:
     """Such as "model.py:41": your own line that made the call."""
     compiler_pass: str | None = None
     """The compiler's stage or pass that brings the fault in, such as "partitioner"."""
+    rank: int | None = None
+    """For a candidate in several processes: the one that shows it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +61,7 @@ def _layer(fields: dict[str, Any]) -> Layer:
 
 
 def _finding(fields: dict[str, Any]) -> Finding:
-    fields = {**fields, "compiler_pass": fields["pass"]}
+    fields = {"rank": None, **fields, "compiler_pass": fields["pass"]}
     values = {field.name: fields[field.name] for field in dataclasses.fields(Finding)}
     values["layer"] = _layer_name(fields["layer"])
     return Finding(**{**values, "tensor": unescaped(fields["tensor"])})
@@ -114,6 +116,7 @@ class Result:
             layer = first["layer"]
             if out is not None:
                 step = str(first["step"])
+                out = out.with_name(f"rank{first['rank']}") if "rank" in first else out
                 folder = f"./{out}" if str(out).startswith("-") else str(out)
                 command = shlex.join(["qparity", "debug", folder, "--layer", layer, "--step", step])
         text = verdict.text(list(lines), command).rstrip()

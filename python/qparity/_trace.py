@@ -26,13 +26,15 @@ from qparity._arrays import Array
 from qparity._keys import LOSS, ROOT, is_within, parent_of
 from qparity._module_trace import StockCall
 from qparity._native import Phase
-from qparity._types import DType
+from qparity._types import DType, epsilon_of
 
 OPTIMIZER = "(optimizer)"
 # The name of a point at which values leave the tensors for Python.
 ITEM = "item"
 # The owner of what a step changes outside the model, such as a moving average of its weights.
 ELSEWHERE = "(elsewhere)"
+# The owner of the numbers that were drawn.
+RANDOM = "(random)"
 
 
 class Origin(enum.Enum):
@@ -87,6 +89,19 @@ class Version:
     device: str = "cpu"
     # For an optimizer's slot: in how many steps it was rounded, such as Adam's power of beta.
     age: int = 0
+    # For what several ranks have made together: the coarsest type in this rank's part of that.
+    joint: DType | None = None
+
+
+def coarsest_type(versions: list[Version]) -> DType:
+    """Among these, and all that leads to them from the last points."""
+    found, waiting = set(versions), list(versions)
+    while waiting:
+        call = waiting.pop().call
+        new = {each for each in (call.reads if call else ()) if each not in found}
+        found |= new
+        waiting += [each for each in new if not each.observed]
+    return max((each.joint or each.dtype for each in found), key=epsilon_of)
 
 
 class Geometry(NamedTuple):
@@ -316,9 +331,9 @@ class Call:
     examined: Examined | None = None
 
     def mapped(self, change: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments, with each tensor, number and other leaf changed."""
-        kwargs = {name: _mapped(change, each) for name, each in self.kwargs.items()}
-        return _mapped(change, self.args), kwargs
+        """The arguments, with each tensor, number and other leaf changed, in `leaves`' order."""
+        args = _mapped(change, self.args)
+        return args, {name: _mapped(change, each) for name, each in self.kwargs.items()}
 
     def leaves(self) -> Iterator[Any]:
         waiting = [*reversed(self.kwargs.values()), *reversed(self.args)]
@@ -340,6 +355,16 @@ class Call:
 
     def code(self) -> str:
         return self.place.line.text() if self.place.line else ""
+
+
+class Placement(NamedTuple):
+    """Of a rank's part of a distributed tensor."""
+
+    whole: tuple[int, ...]
+    offset: tuple[int, ...]
+    # Such as "sum", if it is one term of several, and the ranks that hold those.
+    reduction: str = ""
+    terms: tuple[int, ...] = ()
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -375,6 +400,9 @@ class Point:
     remark: str = ""
     # Its value comes from a replay, since no kernel need have stored it.
     replayed: bool = False
+    placement: Placement | None = None
+    # For a rank's gradient: how many times the reference's it is, since the ranks' are averaged.
+    factor: int = 1
 
     def date(self) -> Point:
         """Causes come before effects, so a point goes by when its value was made."""
@@ -499,6 +527,8 @@ class Run:
     programs: tuple[int, ...] = ()
     # Whether it ran with no borders but the model's own, so that no side could adopt a value there.
     flat: bool = False
+    # Whether it is one rank's part of a step, so that its points are parts of the reference's.
+    is_part: bool = False
     # For a front end that has made its calls again: the real values that this did not reproduce.
     loose: set[Version] = dataclasses.field(default_factory=set)
     # The same for the results of a compiled program, each with the call that should have made it.

@@ -47,8 +47,8 @@ def _parity(request: pytest.FixtureRequest) -> Callable[..., qparity.Result]:
             if os.path.isabs(str(result.out)):
                 text = text.replace(str(result.out), kept)
             pytest.fail(f"{text}\n\nThe dumps are in {kept}", pytrace=False)
-        if ours:
-            remove_check(folder)
+        if ours and result.out is not None:
+            remove_check(result.out)
             result.out = None
         return result
 

@@ -14,31 +14,31 @@ from qparity._aten import tensors
 from qparity._aten.ops import tensors_in
 
 
-def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
+def mapped(change: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, (tuple, list)):
-        items = [_mapped(change, each) for each in value]
+        items = [mapped(change, each) for each in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, MutableMapping):
         mapping = copy.copy(value)
         for key, each in value.items():
-            mapping[key] = _mapped(change, each)
+            mapping[key] = mapped(change, each)
         return mapping
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         record = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(record, field.name, _mapped(change, getattr(value, field.name)))
+            object.__setattr__(record, field.name, mapped(change, getattr(value, field.name)))
         return record
     held = {} if callable(value) or torch.is_tensor(value) else getattr(value, "__dict__", {})
     if names := [name for name, each in held.items() if tensors_in(each)]:
         record = copy.copy(value)
-        vars(record).update({name: _mapped(change, held[name]) for name in names})
+        vars(record).update({name: mapped(change, held[name]) for name in names})
         return record
     return change(value)
 
 
 def tensors_of(batch: Any) -> list[Any]:
     found: dict[int, Any] = {}
-    _mapped(lambda each: found.setdefault(id(each), each), batch)
+    mapped(lambda each: found.setdefault(id(each), each), batch)
     return [each for each in found.values() if isinstance(each, torch.Tensor)]
 
 
@@ -93,7 +93,7 @@ def copied(batch: Any, device: Any, dtype: Any, keep: set[int], arrays: bool) ->
     made: dict[int, Any] = {}
     converted: dict[int, Any] = {}
     with torch.no_grad():
-        return _mapped(convert, batch)
+        return mapped(convert, batch)
 
 
 def _together(group: list[Any], device: Any) -> list[Any]:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from qparity._aten import tensors
+from qparity._aten.placements import placement_of
 from qparity._aten.places import Places, in_backward, next_node_number
 from qparity._aten.points import Points
 from qparity._aten.tensors import unseen
@@ -167,6 +168,7 @@ class Borders:
         for suffix, part in tensors.parts(tensor):
             dense = part if tensors.is_dense(part) else tensors.densified(part)
             point = self._points.new(path, name + suffix, phase, at_border=True, author=author)
+            point.placement = placement_of(tensor)
             returned = path == ROOT and phase == Phase.FORWARD and name.startswith("output")
             point.required = returned and self._compared
             with unseen():

@@ -89,7 +89,7 @@ def facts_of(op: Any) -> Facts:
         is_empty=short in _EMPTY,
         fills=short.removesuffix("_") in _FILLING,
         may_draw=may_draw,
-        is_collective="c10d" in name,
+        is_collective="c10d" in name or name == "_dtensor.shard_dim_alltoall",
         writes=writes,
         ignores=ignores,
     )

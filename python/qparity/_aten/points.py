@@ -18,11 +18,24 @@ from qparity._aten.storages import Storages
 from qparity._aten.tensors import HeldTensor
 from qparity._calls import arrays
 from qparity._calls.masks import Masks
+from qparity._calls.stepper import Ranks
 from qparity._keys import numbered
 from qparity._names import Names
 from qparity._native import Phase
 from qparity._pairing import FOLLOWER, LEADER
-from qparity._trace import ITEM, OPTIMIZER, Call, Leak, Origin, Place, Point, Ref, Run, Version
+from qparity._trace import (
+    ITEM,
+    OPTIMIZER,
+    RANDOM,
+    Call,
+    Leak,
+    Origin,
+    Place,
+    Point,
+    Ref,
+    Run,
+    Version,
+)
 from qparity._types import epsilon_of
 
 # Is told a call that has drawn random numbers, and those of its results that are nothing but noise.
@@ -33,9 +46,16 @@ class Points:
     """All its methods expect to run unseen by the recorder."""
 
     def __init__(
-        self, run: Run, storages: Storages, names: Names, leader: Run | None, masks: Masks
+        self,
+        run: Run,
+        storages: Storages,
+        names: Names,
+        leader: Run | None,
+        masks: Masks,
+        ranks: Ranks | None = None,
     ) -> None:
-        self._masks = masks
+        self._masks, self._ranks = masks, ranks
+        self._draw_names: dict[Any, str] = {}
         self._flat = run.flat or (leader is not None and leader.flat)
         self.draws = Draws(leader if self._flat else None)
         self._points_of: dict[Version, list[Point]] = {}
@@ -62,6 +82,9 @@ class Points:
         """Gives the candidate's value, if that is another."""
         ref = point.ref = self._storages.ref(tensor)
         self._storages.hold(tensor, ref.version)
+        if self._ranks is not None and self._theirs:
+            value = self._ranks.whole(self._names.key(FOLLOWER, point) or "", point, tensor)
+            return None if value is None or tensors.same_bits(tensor, value) else value
         theirs = self.counterpart(point)
         value = None
         if theirs is not None and theirs.ref is not None:
@@ -162,9 +185,9 @@ class Points:
         if generator is not None:
             self._run.generators.setdefault(generator._cdata, (generator, state))
 
-        def share(tensor: Any, ref: Ref) -> None:
+        def share(tensor: Any, ref: Ref, layer: str) -> None:
             identity = ref.version.draw, tuple(tensor.shape), tensors.to_array(state).tobytes()
-            point = self.new("(random)", f"/{hash(identity)}", Phase.FORWARD, given=True)
+            point = self.new(RANDOM, self._name_of_draw(identity, layer), Phase.FORWARD, given=True)
             if (value := self.take(point, tensor)) is not None:
                 self._storages.overwrite(tensor, value)
             ref.version.observed = True
@@ -177,12 +200,23 @@ class Points:
 
         def drawn(call: Call, noise: list[tuple[Any, Ref]]) -> None:
             for tensor, ref in noise:
-                share(tensor, ref)
+                share(tensor, ref, call.place.layer)
                 if (kept := self._masks.in_place_of(ref, call.place.layer)) is not None:
                     self._storages.overwrite(tensor, torch.tensor(kept))
             self._run.draws[tensors.to_array(source.get_state()).tobytes()] = call
 
         return drawn
+
+    def _name_of_draw(self, identity: Any, layer: str) -> str:
+        """Each rank has a generator of its own, and a part of the shape. So there the draws of a
+        layer go by their order, but for those that a checkpoint makes again."""
+        if self._ranks is None:
+            return f"/{hash(identity)}"
+        if identity not in self._draw_names:
+            kind = " ".join(str(each) for each in identity[0] if not isinstance(each, int))
+            self._counts[layer, kind] += 1
+            self._draw_names[identity] = numbered(f"/{layer}/{kind}", self._counts[layer, kind])
+        return self._draw_names[identity]
 
 
 def _is_of_scalars(version: Version) -> bool:

@@ -11,12 +11,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from qparity import _heap, _progress
-from qparity._aten import ops, oracles
+from qparity._aten import collectives, ops, oracles
 from qparity._aten.dialect import ATEN
 from qparity._aten.draws import Draws
 from qparity._aten.evaluate import plainly
 from qparity._aten.ops import Facts, tensors_in
 from qparity._aten.oracles.precision import declared_loss
+from qparity._aten.placements import is_pretended
 from qparity._aten.places import Places
 from qparity._aten.points import Drawn
 from qparity._aten.prims import IN_ATEN
@@ -26,7 +27,17 @@ from qparity._calls.tally import Tally
 from qparity._errors import first_line
 from qparity._keys import LOSS
 from qparity._native import Phase
-from qparity._trace import OPTIMIZER, Call, Examined, Origin, Place, Ref, Run, Version
+from qparity._trace import (
+    OPTIMIZER,
+    Call,
+    Examined,
+    Origin,
+    Place,
+    Ref,
+    Run,
+    Version,
+    coarsest_type,
+)
 from qparity._types import Device
 
 _TRUSTED = ("aten", "prims", "quantized", "quantized_decomposed", "c10d", "_c10d_functional")
@@ -112,7 +123,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if op is torch.ops.aten.equal.default and not all(map(torch.is_tensor, args)):
             # TorchScript compares its constants, some of which reach a mode as plain numbers.
             return bool(args[0] == args[1])
-        if self._run.failure or not isinstance(op, torch._ops.OpOverload):
+        if self._run.failure or not isinstance(op, torch._ops.OpOverload) or is_pretended():
             return op(*args, **kwargs)
         if any(map(is_wrapper, types)):
             # The subclass goes first, and we see what it makes of the call.
@@ -169,6 +180,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                             args[0], Origin.OUTSIDE if computed else Origin.GIVEN
                         )
             run()
+            return
+        if facts.is_collective and collectives.is_collective(op):
+            self._communicate(op, args, kwargs, run)
             return
         named = facts.named(args, kwargs)
         targets = [each for name in facts.written(named) for each in tensors_in(named[name])]
@@ -229,6 +243,23 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 with unseen():
                     for tensor, ref in made:
                         self._storages.hold(tensor, ref.version)
+
+    def _communicate(
+        self, op: Any, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]
+    ) -> None:
+        """What other ranks have had a hand in stands as it came."""
+        storages, targets = self._storages, collectives.written(op, args, kwargs)
+        with unseen():
+            sent = [storages.ref(each, read=False).version for each in tensors_in(args)]
+            for version in sent:
+                version.touched = True
+            for tensor in targets:
+                storages.protect(tensor)
+        result = run()
+        with unseen():
+            collectives.wait(op, result)
+            for tensor in targets or tensors_in(result):
+                storages.receive(tensor, coarsest_type(sent))
 
     def _begin(
         self,

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from qparity._aten import tensors
+from qparity._aten.placements import placement_of
 from qparity._aten.points import Points
 from qparity._aten.storages import Storages
 from qparity._aten.tensors import unseen
@@ -18,7 +19,7 @@ from qparity._frameworks.side import Side
 from qparity._keys import ROOT, map_inputs, numbered
 from qparity._native import Phase
 from qparity._reach import reachable
-from qparity._trace import ELSEWHERE, Origin, Point, Run
+from qparity._trace import ELSEWHERE, Origin, Placement, Point, Run
 
 
 def plain_state(side: Side) -> dict[str, Any]:
@@ -49,15 +50,18 @@ class StatePoints:
         self._storages, self._points = storages, points
         self._inputs: dict[str, Any] = {}
         self._starts: dict[str, Point] = {}
+        self._placements: dict[str, Placement | None] = {}
         self._rounds = 0
 
     def _state(self) -> Iterator[tuple[str, str, Any]]:
         """The key of a parameter or buffer, a suffix for an optimizer's slot, and the tensor."""
-        for key, tensor in plain_state(self._side).items():
-            yield key, "", tensor
+        for key, tensor in self._side.tensors().items():
+            self._placements[key] = placement_of(tensor)
+            yield from ((key + at, "", part) for at, part in tensors.parts(tensor))
         for optimizer in self._stepped:
             for key, tensor in self._side.tensors().items():
                 for name, slot in tensors.by_name(optimizer.state.get(tensor, {}), ""):
+                    self._placements[key + name] = placement_of(slot)
                     yield from ((key, name + at, t) for at, t in tensors.parts(slot))
 
     def _attributes(self) -> list[Any]:
@@ -82,6 +86,7 @@ class StatePoints:
             taken = []
             for key, slot, tensor in state:
                 point = self._points.new(key, f"{slot}@before", Phase.START, given=True)
+                point.placement = self._placements.get(key + slot)
                 self._starts[key + slot] = point
                 taken.append((point, tensor))
             for index, tensor in enumerate(given):
@@ -159,6 +164,7 @@ class StatePoints:
             for at, part in tensors.parts(tensor.grad):
                 dense = _dense(part)
                 point = self._points.new(key, suffix + at, Phase.BACKWARD, required=not at)
+                point.placement = placement_of(tensor.grad)
                 with unseen():
                     value = self._points.take(point, dense)
                 point.date()
@@ -172,6 +178,7 @@ class StatePoints:
         for key, slot, tensor in state:
             dense = _dense(tensor)
             point = self._points.new(key, f"{slot}@after", Phase.END)
+            point.placement = self._placements.get(key + slot)
             with unseen():
                 value = self._points.take(point, dense)
             start, theirs = self._starts.get(key + slot), self._points.counterpart(point)

@@ -92,7 +92,7 @@ class TorchStepper:
         known = None if mode.examined else self._kinds
         flat = not self.side.eager or is_compiled(self.step)
         watcher = Watcher(
-            self.side, names, leader, self._stepped, tally, known, mode.lockstep, flat
+            self.side, names, leader, self._stepped, tally, known, mode.lockstep, flat, mode.ranks
         )
         # While the candidate's watcher lives, the addresses that it knows stay its own.
         with contextlib.closing(watcher):

@@ -19,6 +19,7 @@ from qparity._aten.tensors import (
     type_of,
 )
 from qparity._trace import Call, Held, Origin, Outside, Ref, Run, Version
+from qparity._types import DType
 
 
 class Storages:
@@ -38,6 +39,8 @@ class Storages:
         # Those that were there before the step, outside the model.
         self.constants: set[int] = set()
         self._outside = run.outside
+        # Those that serve as scratch space.
+        self._resized: set[int] = set()
 
     def close(self) -> None:
         while self._weak_references:
@@ -95,13 +98,24 @@ class Storages:
 
     def restart(self, tensor: Any, origin: Origin) -> Ref:
         """To a version that stands as it is, whatever led to it."""
-        new = self.version_of(tensor) is None
+        new = self.version_of(tensor) is None and self.address(tensor) not in self._resized
         ref = self.advance(tensor, None)
         ref.version.origin = origin
         self.hold(tensor, ref.version)
         if new and origin in (Origin.OUTSIDE, Origin.FOREIGN) and is_dense(tensor):
             self._outside[self.address(tensor)] = Outside(tensor.untyped_storage(), ref.version)
         return ref
+
+    def receive(self, tensor: Any, joint: DType) -> None:
+        """After a collective has filled it."""
+        self.restart(tensor, Origin.OUTSIDE).version.joint = joint
+        self._outside.pop(self.address(tensor), None)
+
+    def before_resize(self, storage: Any) -> None:
+        """No call shows it. FSDP frees its gathered weights in this way."""
+        self._protect(storage._cdata)
+        self._outside.pop(storage._cdata, None)
+        self._resized.add(storage._cdata)
 
     def written(self) -> set[int]:
         """The addresses of the storages that calls have made or changed."""
@@ -152,7 +166,9 @@ class Storages:
 
     def protect(self, tensor: Any) -> None:
         """Before it is written to."""
-        address = self.address(tensor)
+        self._protect(self.address(tensor))
+
+    def _protect(self, address: int) -> None:
         for live in (self._live, self._theirs):
             if (held := live.pop(address, None)) is not None:
                 held.flat = held.flat.clone()

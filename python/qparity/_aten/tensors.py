@@ -54,9 +54,12 @@ def parts(tensor: Any) -> Iterator[tuple[str, Any]]:
         yield "", tensor
         return
     flatten = getattr(tensor, "__tensor_flatten__", None)
+    # A rank's part of a tensor goes by the tensor's own name.
+    unnamed = type(tensor).__name__ in ("DTensor", "AsyncCollectiveTensor")
     for name in flatten()[0] if flatten else list(vars(tensor)):
         if isinstance(inner := getattr(tensor, name), torch.Tensor):
-            yield from ((f".{name}{suffix}", each) for suffix, each in parts(inner))
+            prefix = "" if unnamed else f".{name}"
+            yield from ((prefix + suffix, each) for suffix, each in parts(inner))
 
 
 def by_name(value: Any, name: str = "output") -> Iterator[tuple[str, Any]]:

@@ -19,6 +19,7 @@ from qparity._aten.state import StatePoints
 from qparity._aten.storages import Storages
 from qparity._aten.tensors import unseen
 from qparity._calls.masks import Masks
+from qparity._calls.stepper import Ranks
 from qparity._calls.tally import Tally
 from qparity._compiled.watch import CompilerWatch
 from qparity._frameworks.side import Side
@@ -39,6 +40,7 @@ class Watcher:
         known: set[Any] | None,
         lockstep: bool,
         flat: bool = False,
+        ranks: Ranks | None = None,
     ) -> None:
         """
         Args:
@@ -47,16 +49,20 @@ class Watcher:
             known: As for Recorder.
             lockstep: Whether the sides run one step function, so that their borders correspond.
             flat: Whether it runs graphs in place of its modules, whose calls are left alone.
+            ranks: For both sides, if the candidate is spread over several.
         """
         self.run = Run(flat=flat, compiled=flat, adopts=not flat)
         self._side = side
         self._stepped = stepped
-        self._lockstep = lockstep
+        self._lockstep, self._ranks = lockstep, ranks
+        # Whether the gradients are taken after each backward pass, or before the update.
+        self._by_pass = lockstep
         state = side.tensors()
         layers = {id(each): layer_of(key) for key, each in state.items()}
         self._places = PlacesByStack(layers, side.modules()) if flat else Places(layers)
         self._storages = Storages(self.run, leader)
-        self._points = Points(self.run, self._storages, names, leader, Masks(side, names, leader))
+        masks = Masks(side, names, leader)
+        self._points = Points(self.run, self._storages, names, leader, masks, ranks)
         self.state = StatePoints(side, stepped, self.run, self._storages, self._points)
         self.recorder = Recorder(
             self.run, self._places, self._storages, self._points, tally, known, self._points.draws
@@ -76,6 +82,8 @@ class Watcher:
     def watching(self, batch: list[Any], optimizer: Any, whole_step: bool) -> Iterator[None]:
         """An exception of the user's code ends up in the run. In a `whole_step` of the user's,
         gradients may change after the backward pass."""
+        # Until the update, a rank may hold only its own share of them.
+        self._by_pass = self._lockstep and not (whole_step and self._ranks)
         try:
             with contextlib.ExitStack() as stack:
                 self._storages.all_exposed = bool(stack.enter_context(self._compiler.hooks).failure)
@@ -139,14 +147,20 @@ class Watcher:
 
         def run_backward(*args: Any, **kwargs: Any) -> None:
             backward(*args, **kwargs)
-            if self._lockstep and not in_backward():
+            if self._by_pass and not in_backward():
                 self.take_gradients()
+
+        def resize(storage: Any, size: int, inner: Any = torch.UntypedStorage.resize_) -> Any:
+            with unseen():
+                self._storages.before_resize(storage)
+            return inner(storage, size)
 
         # After a graph break, Dynamo would compile any function of ours that it meets.
         ours = torch.compiler.disable
         with contextlib.ExitStack() as stack:
             if not self.run.flat:
                 stack.enter_context(mock.patch.object(torch.nn.Module, "_call_impl", call_module))
+                stack.enter_context(mock.patch.object(torch.UntypedStorage, "resize_", resize))
             stack.enter_context(mock.patch.object(torch.autograd, "backward", ours(run_backward)))
             for name in ("numpy", "tolist"):
                 stack.enter_context(
@@ -178,7 +192,7 @@ class Watcher:
             self._stepped.append(optimizer)
         # A fused optimizer is handed gradients that are still scaled.
         scaled = getattr(optimizer, "grad_scale", None) is not None
-        if not (self._lockstep or self.run.updates or scaled or in_backward()):
+        if not (self._by_pass or self.run.updates or scaled or in_backward()):
             self.take_gradients()
         self.state.take_settings(optimizer)
         self.run.updates += 1

@@ -17,7 +17,7 @@ class Findings:
         self.verdict.sides = SIDES
         self.verdict.list_rules(rules)
         self.rules = rules
-        self._keep_going = keep_going
+        self.keep_going = keep_going
         self.all: list[_native.Finding] = []
         # Why the check cannot pass, though it may go on to a finding.
         self.doubt = ""
@@ -28,7 +28,7 @@ class Findings:
 
     @property
     def settled(self) -> bool:
-        return bool(self.all) and not self._keep_going
+        return bool(self.all) and not self.keep_going
 
     def begin_step(self, training: bool) -> None:
         self._training, self._off = training, set()

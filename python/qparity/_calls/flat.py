@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from qparity import _native
-from qparity._arrays import FLOAT32_EPSILON
 from qparity._calls import arrays, opacity, replay
 from qparity._calls.difference import SIDES, Blame, Difference
 from qparity._calls.graph import calls_in, maker_of, stretch
@@ -143,7 +142,8 @@ class FlatJudge(StepJudge):
             self._by_chance(pair, rules)
             return None
         if not (why := opacity.why_opaque(self._graph, pair, self._runs, self._names)):
-            if _is_slight(gap):
+            # A kernel may hold a constant in float32 where its decomposition has it whole.
+            if gap.is_slight():
                 return self._stray(pair)
             self._match(pair)
             if gap.finding is not None:
@@ -262,13 +262,6 @@ class FlatJudge(StepJudge):
         inputs = {*calls_in(nodes), *(node.version for node in nodes if node.version)}
         entry = Entry(pair.entry.key, layer, pair.entry.phase)
         return Difference(entry, finding, blame, pair, inputs)
-
-
-def _is_slight(gap: Gap) -> bool:
-    """A kernel may hold a constant in float32 where its decomposition has it whole."""
-    if gap.finding is None or not arrays.is_float(own := gap.values[FOLLOWER]):
-        return False
-    return arrays.mismatch(*gap.values, 2 * FLOAT32_EPSILON * arrays.size_of(own)) is None
 
 
 def _is_placed(call: Call) -> bool:

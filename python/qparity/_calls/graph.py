@@ -15,9 +15,10 @@ from typing import Any
 from qparity._arrays import Array
 from qparity._calls import arrays
 from qparity._calls.pairs import Pair
+from qparity._keys import LOSS
 from qparity._native import Phase
 from qparity._pairing import FOLLOWER, LEADER
-from qparity._trace import Call, Origin, Ref, Run, Version
+from qparity._trace import OPTIMIZER, Call, Origin, Ref, Run, Version
 from qparity._types import Device, DType, wide_type
 
 _serial = itertools.count()
@@ -106,10 +107,14 @@ class Graph:
         self._leaves: dict[Any, list[tuple[Node, Callable[[], Array]]]] = {}
         # A version's value from each moment on: as it was made, and then as a pair has left it.
         self._values: dict[Version, list[tuple[float, Value]]] = {}
+        # The same for a weight, of which a rank's passes may have used a copy in another type.
+        self._copies: dict[Version, list[tuple[float, Value]]] = {}
         self._pairs: dict[Version, list[Pair]] = {}
         self._borders: dict[Pair, Value] = {}
         self._signatures: dict[Node, int] = {}
         self._limits: dict[Node, frozenset[float]] = {}
+        # What other ranks made cannot be replayed, so each stretch starts from the real values.
+        self._from_real = runs[LEADER].is_part
         fitting = [pair for pair in pairs if pair.fits]
         for pair in fitting:
             self.roots[pair] = []
@@ -175,6 +180,8 @@ class Graph:
             and maker.place.layer == reader.place.layer
         ):
             return values[0][1]
+        if version in self._copies and reader.place.layer not in (OPTIMIZER, LOSS):
+            values = sorted(values + self._copies[version], key=lambda each: each[0])
         return next(value for time, value in reversed(values) if time < reader.time)
 
     def _add(self, role: int, call: Call) -> None:
@@ -192,7 +199,7 @@ class Graph:
     def _leaf(self, role: int, version: Version) -> Value:
         node = Node(role, version=version)
         pairs = self._pairs.get(version, ())
-        if any(pair.point.given and pair.ref(role).covers() for pair in pairs):
+        if any(p.point.given and (self._from_real or p.ref(role).covers()) for p in pairs):
             return node, 0
         # A side cannot start afresh alone, from a rounded value that the other does not have.
         restarted = version.previous is not None and version.origin == Origin.GIVEN
@@ -213,14 +220,19 @@ class Graph:
     def _define(self, role: int, version: Version, made: Value) -> None:
         values = self._values[version] = [(-math.inf, made)]
         done: set[Any] = set()
-        for pair in sorted(self._pairs.get(version, ()), key=lambda each: each.time(role)):
+        pairs = sorted(self._pairs.get(version, ()), key=lambda each: each.time(role))
+        if self._from_real:
+            # A parameter's gradient is dated back, and was taken after the borders that it crossed.
+            pairs.sort(key=lambda each: each.is_a_parameters_gradient())
+        for pair in pairs:
             ref, value = pair.ref(role), values[-1][1]
             again = (ref.geometry, ref.dtype) in done
             self.roots[pair].insert(0, value if again else made)
             if role == LEADER:
                 if not done:
                     # Indices go on as they really were, since the shapes of later calls fit those.
-                    operands = {version: made} if version.dtype.is_float else {}
+                    real = self._from_real or not version.dtype.is_float
+                    operands = {} if real else {version: made}
                     value = Node(role, operands=operands, version=version, shared=True), 0
                 self._borders[pair] = value
             elif _same_place(pair) and (ref.covers() or self.is_identical(pair)):
@@ -228,8 +240,13 @@ class Graph:
             elif value != self._borders[pair]:
                 operands = {pair.ref(LEADER).version: self._borders[pair]}
                 if not ref.covers():
-                    operands[version] = value
-                value = Node(role, operands=operands, patch=pair, shared=ref.covers()), 0
+                    real = self._from_real and not done
+                    operands[version] = (Node(role, version=version), 0) if real else value
+                shared = ref.covers() or self._from_real
+                value = Node(role, operands=operands, patch=pair, shared=shared), 0
+            if self._from_real and role == FOLLOWER and pair.point.at_border and not version.call:
+                self._copies.setdefault(version, []).append((pair.time(role), value))
+                continue
             done.add((ref.geometry, ref.dtype))
             values.append((pair.time(role), value))
 
@@ -265,6 +282,7 @@ def _same_place(pair: Pair) -> bool:
     own, theirs = pair.ref(FOLLOWER), pair.ref(LEADER)
     return (
         not pair.transposed
+        and pair.factor == 1
         and (own.geometry, own.version.size) == (theirs.geometry, theirs.version.size)
         and _kind(own) == _kind(theirs)
     )

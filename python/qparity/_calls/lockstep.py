@@ -76,7 +76,7 @@ class CallLockstep:
         """Leaves the verdict with a finding, with a reason to be inconclusive, or with neither."""
         verdict, seen = self.verdict, self.seen
         shared = shared_modules(self._sides)
-        finished = all(map(self._step, _progress.counted(batches)))
+        finished = all(map(self._step, self._each_of(batches)))
         verdict.worth = self._tally.worth(self._examined_steps)
         if verdict.first is not None:
             verdict.steps_after = verdict.steps - verdict.first.step - 1
@@ -90,6 +90,9 @@ class CallLockstep:
 
     def lines(self) -> list[tuple[str, str]]:
         return worth.lines_on_compiling(self._tally) + worth.lines_on_meaning(self._memory)
+
+    def _each_of(self, batches: Iterable[Any]) -> Iterator[Any]:
+        return _progress.counted(batches)
 
     def _step(self, batch: Any) -> bool:
         """False once the verdict is settled."""
@@ -136,7 +139,7 @@ class CallLockstep:
         self._work = max(run.work for run in runs)
         findings.begin_step(training)
         try:
-            review = Review(self._steppers, runs, self._known_names(), self._memory, mode)
+            review = self._review(runs, mode)
             review.settle(findings, self.seen, _Retakes(self, runs, batch))
             if not findings.settled and runs[LEADER].error is None:
                 with arrays.quietly():
@@ -152,6 +155,9 @@ class CallLockstep:
         if runs[LEADER].error is not None and not findings.all:
             verdict.reason = "the candidate raised an error, after which no step can follow"
         return not (findings.settled or verdict.reason or runs[LEADER].error)
+
+    def _review(self, runs: list[Run], mode: Mode) -> Review:
+        return Review(self._steppers, runs, self._known_names(), self._memory, mode)
 
     def _prepare(self) -> list[Start]:
         """Calls before_step for each side, from one state of every generator."""

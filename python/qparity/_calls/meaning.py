@@ -40,6 +40,12 @@ class Gap:
     values: tuple[Any, Any] = (None, None)
     bound: Any = 0.0
 
+    def is_slight(self) -> bool:
+        """Whether one rounding in float32 would account for it."""
+        if self.finding is None or not arrays.is_float(own := self.values[FOLLOWER]):
+            return False
+        return arrays.mismatch(*self.values, 2 * FLOAT32_EPSILON * arrays.size_of(own)) is None
+
 
 def _rounding_of(number: float) -> float:
     """The relative error that a constant may have, by its digits."""

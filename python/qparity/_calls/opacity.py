@@ -35,7 +35,9 @@ def why_opaque(graph: Graph, pair: Pair, runs: list[Run], names: Names) -> str:
     if _at_other_rates(stretches):
         return ""
     for role, nodes in enumerate(stretches):
-        if _leaves(nodes, Origin.OUTSIDE):
+        if outside := _leaves(nodes, Origin.OUTSIDE):
+            if any(each.joint for each in outside):
+                return "the ranks make a tensor together"
             return runs[role].unseen or (
                 "a tensor comes from outside the framework's calls, as from NumPy or an extension"
             )

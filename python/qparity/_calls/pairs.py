@@ -33,6 +33,7 @@ class Pair:
         self.same = self.point.same and None not in self.refs
         self.idle = all(each is not None and each.idle for each in self.points)
         self.replayed = any(each is not None and each.replayed for each in self.points)
+        self.factor = max(each.factor for each in self.points if each is not None)
         self.fits = None not in self.refs and arrays.fits(
             self._point(LEADER).shape(), self._point(FOLLOWER).shape(), self.transposed
         )
@@ -41,6 +42,10 @@ class Pair:
         ref = self.refs[role]
         assert ref is not None
         return ref
+
+    def is_a_parameters_gradient(self) -> bool:
+        point = self.point
+        return point.phase == Phase.BACKWARD and not (point.at_border or point.given)
 
     def was_read(self) -> bool:
         return any(ref is not None and ref.version.touched for ref in self.refs)
@@ -74,6 +79,8 @@ class Pair:
     def fit(self, theirs: Array, own: Array) -> Array:
         """Each type's lowest number stands for the same infinity."""
         theirs = arrays.fitted(theirs, own, self.transposed)
+        if self.factor != 1:
+            theirs = np.asarray(theirs / self.factor)
         if self._mixes_floats() and arrays.may_hold_masks(own):
             return np.where(arrays.is_mask(own) & arrays.is_mask(theirs), own, theirs)
         return theirs

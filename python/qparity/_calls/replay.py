@@ -133,6 +133,7 @@ def _patched(node: Node, operands: dict[Version, Any]) -> Any:
     target = dataclasses.replace(own, geometry=own.geometry._replace(conjugate=False)).view(flat)
     if not arrays.repeats_elements(target):
         value = arrays.fitted(value, target, node.patch.transposed)
+        value = value if node.patch.factor == 1 else value / node.patch.factor
         target[...] = value.conj() if own.geometry.conjugate else value
     return flat
 

@@ -39,7 +39,8 @@ class Rounding:
         calls = self.calls[FOLLOWER] + self.calls[LEADER]
         made = {version.dtype for call in calls for version in call.outputs if not call.quantizes}
         made |= {pair.ref(role).dtype for role in (FOLLOWER, LEADER)}
-        made |= anchors.rounded_types({n.version for side in self.nodes for n in side if n.version})
+        leaves = {node.version for side in self.nodes for node in side if node.version}
+        made |= anchors.rounded_types(leaves) | {each.joint for each in leaves if each.joint}
         losses = (call.operand_loss for call in calls)
         self.epsilon = max(FLOAT32_EPSILON, *map(epsilon_of, made), *losses)
         self._across = len({call.dialect for call in calls}) > 1
@@ -86,15 +87,24 @@ class Rounding:
 
     def on_their_inputs(self, inputs: list[Pair]) -> _native.Finding | None:
         """Holds the candidate to what the reference's calls make of its values at these pairs."""
-        other = copy.copy(self)
-        other._plain, other._rows = {}, {}
+        rows = {}
         for pair in inputs:
             ref = pair.ref(FOLLOWER)
             assert ref.version.held is not None
-            row = other._rows[ref.version] = arrays.widened(ref.version.held.row()).copy()
+            row = rows[ref.version] = arrays.widened(ref.version.held.row()).copy()
             ref.view(row)[...] = pair.values()[LEADER]
-        values = other.exact(FOLLOWER), self._pair.values()[LEADER]
-        return arrays.mismatch(*values, other._bound(values, GENEROUS, (FOLLOWER,)))
+        return self.from_rows(rows).holds(self._pair.values()[LEADER])
+
+    def from_rows(self, rows: dict[Version, Any]) -> Rounding:
+        """The same stretches, with these contents in place of the real ones."""
+        other = copy.copy(self)
+        other._plain, other._rows = {}, rows
+        return other
+
+    def holds(self, value: Any) -> _native.Finding | None:
+        """Holds a value to what the reference's calls make."""
+        values = self.exact(FOLLOWER), value
+        return arrays.mismatch(*values, self._bound(values, GENEROUS, (FOLLOWER,)))
 
     def exact(self, role: int) -> Any:
         """What the side's stretch makes of its real inputs in float64."""

@@ -16,8 +16,16 @@ from qparity._names import Names
 from qparity._reach import reachable, roots_of
 from qparity._reduce.script import Spelling
 from qparity._snapshot import Snapshot
-from qparity._trace import Dialect, Run
+from qparity._trace import Dialect, Point, Run
 from qparity._types import DType
+
+
+class Ranks(Protocol):
+    """For a candidate that is spread over several processes."""
+
+    def whole(self, key: str, point: Point, tensor: Any) -> Any:
+        """What the ranks hold together of the reference's tensor, or None. Sets `point.same`, if
+        this rank's part is."""
 
 
 @dataclasses.dataclass
@@ -35,6 +43,7 @@ class Mode:
     entangled: bool = False
     # Whether it has turned out since that some of those borders do not correspond.
     misled: bool = False
+    ranks: Ranks | None = None
 
 
 class Stepper(Protocol):

@@ -36,6 +36,8 @@ class Saved:
 
     restore: Callable[[], object] = lambda: None
     parts: list[Any] = dataclasses.field(default_factory=list)
+    # Is called before anything is put back.
+    before: Callable[[], object] | None = None
 
 
 class Visitor(Protocol):

@@ -30,6 +30,8 @@ def save(value: Any) -> Saved | None:
         return _script(value)
     if isinstance(value, torch.fx.GraphModule):
         return _graph(value)
+    if isinstance(value, torch.nn.parallel.DistributedDataParallel):
+        return _ddp(value)
     if isinstance(value, torch.nn.Module):
         # Autocast would go on using its casts of the trained weights.
         return Saved(torch.clear_autocast_cache)
@@ -86,6 +88,17 @@ def _tensor(tensor: Any) -> Saved:
             tensor._backward_hooks = None
 
     return Saved(restore, [gradient, *hooks.values(), tensor.untyped_storage() if dense else None])
+
+
+def _ddp(module: Any) -> Saved:
+    """Its reducer cannot be taken back, so these flags have to stay in step with that."""
+    flags = ("_has_rebuilt_buckets", "_static_graph_delay_allreduce_enqueued", "_lazy_init_ran")
+    latest: dict[str, Any] = {}
+
+    def note() -> None:
+        latest.update({name: vars(module)[name] for name in flags if name in vars(module)})
+
+    return Saved(lambda: vars(module).update(latest), before=note)
 
 
 def _script(module: Any) -> Saved:

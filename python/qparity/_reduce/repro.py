@@ -32,6 +32,8 @@ def reduced(review: Review, listing: Listing | None, stale: bool) -> dict[str, A
     found = review.found[0]
     if listing is None:
         return _none("the sides start from different values, and no call is to blame")
+    if any(run.is_part for run in review.runs):
+        return _none("the candidate ran on several ranks, and a script runs on one")
     if stale:
         return _none(f"the model has changed since to_static cached its program, {_UNTRACED}")
     if why := _NO_TRACE.get(found.finding.compiler_pass):

@@ -1,0 +1,286 @@
+"""A QAT model under DDP, FSDP2 and tensor parallelism, sound and with planted faults. Each case
+gives check's arguments for the rank that calls it."""
+
+import contextlib
+import copy
+import functools
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.checkpoint import checkpoint
+
+
+def local(x):
+    return x.to_local() if isinstance(x, DTensor) else x
+
+
+class Quantizer(nn.Module):
+    """A moving average of the largest magnitude, and a straight-through gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.synchronized, self.rounding, self.gain, self.error = False, torch.round, 1.0, 1.0
+        self.register_buffer("scale", torch.tensor(0.05))
+
+    def forward(self, x):
+        if self.training:
+            largest = local(x).detach().abs().max()
+            if self.synchronized:
+                dist.all_reduce(largest, dist.ReduceOp.MAX)
+            local(self.scale).mul_(0.5).add_(largest / 62)
+        scale = local(self.scale).to(x.dtype, copy=True)
+        if isinstance(x, DTensor):
+            scale = DTensor.from_local(scale, x.device_mesh, [Replicate()] * x.device_mesh.ndim)
+        rounded = self.rounding(x / scale).clamp(-31, 31) * scale
+        if self.error != 1:
+            rounded = rounded * self.error
+        passed = x if self.gain == 1 else x * self.gain
+        return rounded.detach() + (passed - passed.detach())
+
+
+class QLinear(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.input_quant, self.weight_quant = Quantizer(), Quantizer()
+
+    def forward(self, x):
+        return F.linear(self.input_quant(x), self.weight_quant(self.weight), self.bias)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.norm = nn.Linear(12, 16), nn.LayerNorm(16)
+        self.up, self.act, self.down = QLinear(16, 32), nn.GELU(), QLinear(32, 16)
+        # Five rows make uneven shards, and an empty one on four ranks.
+        self.drop, self.head = nn.Dropout(0.25), QLinear(16, 5)
+
+    def forward(self, x):
+        x = self.stem(x)
+        x = x + self.drop(self.down(self.act(self.up(self.norm(x)))))
+        return self.head(x)
+
+
+def twins(make=Net):
+    torch.manual_seed(0)
+    reference = make()
+    candidate = copy.deepcopy(reference)
+    for module in candidate.modules():
+        if isinstance(module, Quantizer):
+            module.synchronized = True
+    return reference, candidate
+
+
+def data(seed, size=6, steps=3):
+    random = torch.Generator().manual_seed(seed)
+    return [
+        (
+            torch.randn(size, 12, generator=random),
+            torch.randint(5, (size,), generator=random),
+        )
+        for _ in range(steps)
+    ]
+
+
+def is_last():
+    return dist.get_rank() == dist.get_world_size() - 1
+
+
+@functools.cache
+def mesh(*shape):
+    names = ("data", "tensor")[: len(shape)] if shape else None
+    return init_device_mesh("cpu", shape or (dist.get_world_size(),), mesh_dim_names=names)
+
+
+def fsdp(model, on=None, **options):
+    for each in (model.up, model.down, model):
+        fully_shard(each, mesh=on or mesh(), **options)
+    return model
+
+
+class Rowwise(RowwiseParallel):
+    """PyTorch's takes every submodule for a linear layer."""
+
+    def _partition_linear_fn(self, name, module, mesh):
+        if isinstance(module, nn.Linear):
+            super()._partition_linear_fn(name, module, mesh)
+
+
+def tp(model, on=None, down=None):
+    plan = {"up": ColwiseParallel(), "down": down or Rowwise()}
+    return parallelize_module(model, on or mesh(), plan)
+
+
+WRAPPERS = {"ddp": DDP, "fsdp": fsdp, "tp": tp}
+
+
+def arguments(kind, plant=None, after=None, wrap=None, seed=None, dtype=torch.float32, **options):
+    """`plant` changes the candidate before it is wrapped, and `after` changes the wrapped one."""
+    reference, candidate = (each.to(dtype) for each in twins())
+    if plant:
+        plant(candidate)
+    candidate = (wrap or WRAPPERS[kind])(candidate)
+    if after:
+        after(candidate)
+    if seed is None:
+        seed = 0 if kind == "tp" else dist.get_rank()
+    torch.manual_seed(seed)
+    defaults = {
+        "batches": [(x.to(dtype), target) for x, target in data(seed)],
+        "optimizer": lambda params: torch.optim.AdamW(params, lr=0.01),
+        "before_step": lambda model, step: model.train(step != 1),
+    }
+    if "step" not in options:
+        defaults["loss"] = F.cross_entropy
+    return {"reference": reference, "candidate": candidate, **defaults, **options}
+
+
+def setting(path, name, value, only_last=True):
+    def plant(model):
+        if is_last() or not only_last:
+            setattr(model.get_submodule(path), name, value)
+
+    return plant
+
+
+def unsynchronized(path):
+    return setting(path, "synchronized", False, only_last=False)
+
+
+def summing(model):
+    def hook(group, bucket):
+        bucket.buffer().mul_(dist.get_world_size())
+        return allreduce_hook(group, bucket)
+
+    model.register_comm_hook(None, hook)
+
+
+def undivided(model):
+    model.down.set_force_sum_reduction_for_comms(True)
+    model.down.set_gradient_divide_factor(1)
+
+
+def accumulating(model, optimizer, batch, syncs=True):
+    """Two micro-batches, clipped."""
+    optimizer.zero_grad()
+    for number, (x, target) in enumerate(zip(*(each.chunk(2) for each in batch), strict=True)):
+        alone = isinstance(model, DDP) and not (number and syncs)
+        if hasattr(model, "set_requires_gradient_sync"):
+            model.set_requires_gradient_sync(number == 1)
+        with model.no_sync() if alone else contextlib.nullcontext():
+            loss = F.cross_entropy(model(x), target) / 2
+            loss.backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    optimizer.step()
+    return loss
+
+
+class Unreduced(Rowwise):
+    @staticmethod
+    def _prepare_output_fn(layouts, local, module, outputs, mesh):
+        return outputs.to_local()
+
+
+def raising(model):
+    def hook(module, args):
+        if is_last():
+            raise KeyError("planted")
+
+    model.act.register_forward_pre_hook(hook)
+
+
+def ignoring(name):
+    return lambda model: DDP._set_params_and_buffers_to_ignore_for_model(model, [name])
+
+
+def by_count_over_all(output, target):
+    count = torch.tensor(float(len(target)))
+    dist.all_reduce(count)
+    return F.cross_entropy(output, target, reduction="sum") / count * dist.get_world_size()
+
+
+def unequal():
+    return data(dist.get_rank(), size=3 if is_last() else 7)
+
+
+def checkpointing(model):
+    model.act.forward = functools.partial(checkpoint, F.gelu, use_reentrant=False)
+
+
+def two_ways(model):
+    return fsdp(tp(model, mesh(2, 2)["tensor"]), mesh(2, 2)["data"])
+
+
+def failing_batches():
+    yield data(0)[0]
+    if is_last():
+        raise OSError("planted")
+    yield data(0)[1]
+
+
+CASES = {}
+for each in WRAPPERS:
+    case = functools.partial(functools.partial, arguments, each)
+    CASES |= {
+        f"{each}": case(),
+        f"{each} bfloat16": case(dtype=torch.bfloat16),
+        f"{each} observer": case(unsynchronized("down.input_quant")),
+        f"{each} floor": case(setting("up.input_quant", "rounding", torch.floor)),
+        f"{each} slight": case(setting("down.input_quant", "error", 1 + 1e-4)),
+        f"{each} weight gradient": case(setting("up.weight_quant", "gain", 1.001)),
+        f"{each} raises": case(raising),
+    }
+CASES |= {
+    "ddp summed": lambda: arguments("ddp", after=summing),
+    "ddp bucket views": lambda: arguments(
+        "ddp",
+        wrap=functools.partial(DDP, gradient_as_bucket_view=True, find_unused_parameters=True),
+    ),
+    "ddp static graph": lambda: arguments("ddp", wrap=functools.partial(DDP, static_graph=True)),
+    "ddp other shapes": lambda: arguments(
+        "ddp", batches=[(torch.ones(2, 1 + is_last(), 12), None)], loss=lambda y, _: y.mean()
+    ),
+    "ddp ignored": lambda: arguments("ddp", ignoring("up.bias")),
+    "ddp accumulates": lambda: arguments("ddp", step=accumulating, before_step=None),
+    "ddp never syncs": lambda: arguments(
+        "ddp", step=functools.partial(accumulating, syncs=False), before_step=None
+    ),
+    "ddp ignored and clipped": lambda: arguments(
+        "ddp", ignoring("up.weight"), step=accumulating, before_step=None
+    ),
+    "ddp unequal": lambda: arguments("ddp", batches=unequal()),
+    "ddp unequal weighted": lambda: arguments(
+        "ddp", batches=unequal(), loss=(F.cross_entropy, by_count_over_all)
+    ),
+    "ddp lone collective": lambda: arguments(
+        "ddp", setting("up.input_quant", "synchronized", False)
+    ),
+    "ddp short": lambda: arguments("ddp", batches=data(0, steps=3 - is_last())),
+    "ddp batches fail": lambda: arguments("ddp", batches=failing_batches()),
+    "fsdp summed": lambda: arguments("fsdp", after=undivided),
+    "fsdp accumulates": lambda: arguments(
+        "fsdp", checkpointing, step=accumulating, before_step=None
+    ),
+    "fsdp mixed": lambda: arguments(
+        "fsdp",
+        wrap=functools.partial(fsdp, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32)),
+    ),
+    "fsdp on both sides": lambda: arguments("fsdp", reference=fsdp(twins()[1])),
+    "tp unreduced": lambda: arguments("tp", wrap=functools.partial(tp, down=Unreduced())),
+    "tp other masks": lambda: arguments("tp", seed=dist.get_rank(), batches=data(0)),
+    "two ways": lambda: arguments("tp", wrap=two_ways, seed=dist.get_rank() // 2),
+    "two ways floor": lambda: arguments(
+        "tp",
+        setting("down.weight_quant", "rounding", torch.floor),
+        wrap=two_ways,
+        seed=dist.get_rank() // 2,
+    ),
+}
