@@ -118,7 +118,7 @@ def check(
         steppers = [_stepper(*each) for each in zip(sides, losses, optimizers, steps, strict=True)]
         kind = ReferenceFirst if _only_the_candidate_adopts(*sides) else CallLockstep
         lockstep = (job.lockstep if job else kind)(steppers, rules, before_step, keeper, keep_going)
-        if reason := _why_not_run(sides, reference is candidate) or (job and job.reason):
+        if reason := _why_not_run(sides, reference is candidate) or (job.reason if job else ""):
             lockstep.verdict.reason, batches = reason, ()
 
         def run() -> list[tuple[str, str]]:

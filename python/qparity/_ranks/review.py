@@ -73,7 +73,7 @@ class RankReview(Review):
             findings.verdict.compared += 1
             yield self._raised()
 
-    def _probed(self, *_: Any) -> Iterator[Difference]:  # type: ignore[override]
+    def _probed(self, *_: Any) -> Iterator[Difference]:
         return iter(())
 
     def _moment(self, found: Difference) -> float:

@@ -168,8 +168,8 @@ class Shards:
             ]
             whole = _assembled(shape, windows, sums, rank)
             factor = self._factor(whole, tensor)
-            combined = sums[rank] if over_batches or over_peers else None
-            options.append(Fit(whole / factor, windows[rank], combined, factor))
+            own = sums[rank] if over_batches or over_peers else None
+            options.append(Fit(whole / factor, windows[rank], own, factor))
         return options
 
     def _factor(self, whole: Any, tensor: Any) -> int:
@@ -194,7 +194,7 @@ class Shards:
             weights += [[1 / len(terms)] * len(terms), [n / sum(self._sizes) for n in self._sizes]]
         options = []
         for each in weights:
-            value = sum(term.double() * weight for term, weight in zip(terms, each, strict=True))
+            value = _sum(term.double() * weight for term, weight in zip(terms, each, strict=True))
             value = value.to(plain.whole.dtype).reshape(tensor.shape)
             options.append(Fit(value, plain.window, value))
         if point.owner == LOSS:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from qparity import _native
+from qparity._calls.coverage import some
 
 
 @dataclasses.dataclass
@@ -19,6 +20,10 @@ def told(verdict: _native.Verdict, moments: list[tuple[int, float]]) -> Told:
     return Told(verdict.stored(), verdict.near_ties, moments)
 
 
+def _place(finding: _native.Finding) -> tuple[str, str]:
+    return finding.layer, finding.tensor
+
+
 def joined(ranks: list[Told], keep_going: bool) -> _native.Verdict:
     """A fault soon reaches every rank, so the earliest finding counts, and then the lowest rank."""
     verdicts = [_native.read_verdict(each.stored) for each in ranks]
@@ -31,7 +36,7 @@ def joined(ranks: list[Told], keep_going: bool) -> _native.Verdict:
     timed.sort(key=lambda each: each[:2])
     places: dict[tuple[str, str], _native.Finding] = {}
     for _, _, finding in timed if keep_going else timed[:1]:
-        places.setdefault((finding.layer, finding.tensor), finding)
+        places.setdefault(_place(finding), finding)
     whole = _native.read_verdict(ranks[timed[0][1] if timed else 0].stored)
     findings = list(places.values())
     whole.first, whole.later = next(iter(findings), None), findings[1:]
@@ -41,6 +46,9 @@ def joined(ranks: list[Told], keep_going: bool) -> _native.Verdict:
     rank = next((rank for rank, each in enumerate(reasons) if each), 0)
     reason = reasons[0] if len(set(reasons)) == 1 else f"on rank {rank}, {reasons[rank]}"
     whole.reason = "" if findings else reason
+    if alike := [str(r) for _, r, each in timed if _place(each) == _place(timed[0][2])][1:]:
+        others = f"rank {alike[0]} has" if len(alike) == 1 else f"ranks {some(alike)} have"
+        whole.note(f"{others} a difference in the same tensor")
     for note in (note for each in verdicts for note in each.notes):
         whole.note(note)
     return whole
