@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from qparity import _journal as journal
 from qparity import _native
@@ -54,10 +54,10 @@ class Recorder:
         restore: Whether a follower with a `start` takes its parameters, buffers and optimizer state
             from the dump. If not, it must have them, as from a checkpoint.
         layers: Whether to record each module's inputs, outputs and gradients, with which a
-            follower judges each module on its own. By default they are recorded in the first
+            follower judges each module on its own. With "auto" they are recorded in the first
             training and the first eval step, and in every step if they take at most 64 MiB. True
-            also records every step's calls. Under torch.distributed, where they differ by rank, the
-            default is False.
+            also records every step's calls. The default is "auto", but False under
+            torch.distributed, where they differ by rank.
         tolerance, accept: As for check, but a pattern cannot name a cause.
     """
 
@@ -76,7 +76,7 @@ class Recorder:
         follow: PathLike | None = None,
         start: int | None = None,
         restore: bool = True,
-        layers: bool | None = None,
+        layers: bool | Literal["auto"] | None = None,
         tolerance: Mapping[str, tuple[float, float]] | None = None,
         accept: Mapping[str, str] | None = None,
     ) -> None:
@@ -89,7 +89,11 @@ class Recorder:
         self._closed = False
         # Whether an exception has ended the latest step.
         self._interrupted = False
-        if layers is None and self._rank is not None and follow is None:
+        if layers == "auto":
+            layers = None
+        elif layers is not None:
+            layers = bool(layers)
+        elif self._rank is not None and follow is None:
             layers = False
         self._side = side_for(model, self.path.stem)
         if layers is not False and not self._side.eager:

@@ -7,7 +7,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from unittest import mock
 
 from transformers import Trainer, TrainerCallback
@@ -56,7 +56,7 @@ class RecorderCallback(TrainerCallback):  # type: ignore[misc]
         path: PathLike,
         *,
         follow: PathLike | None = None,
-        layers: bool | None = None,
+        layers: bool | Literal["auto"] = "auto",
         tolerance: Mapping[str, tuple[float, float]] | None = None,
         accept: Mapping[str, str] | None = None,
     ) -> None:
@@ -71,7 +71,7 @@ class RecorderCallback(TrainerCallback):  # type: ignore[misc]
         self.result = self.error = None
         trainer = _running_trainer()
         options = {**self._options, "start": state.global_step, "restore": False}
-        recorder = Recorder(self.path, given["model"], given["optimizer"], **options)
+        recorder = Recorder(self.path, trainer.model_wrapped, given["optimizer"], **options)
         self._recorder = self._run.enter_context(recorder)
         for name in filter(functools.partial(hasattr, trainer), _METHODS):
             guarded = self._ending_on_error(getattr(trainer, name))

@@ -74,7 +74,7 @@ def loop(model, path=None, parts=1, seed=5, **options):
     paddle.seed(seed)
     own = paddle.optimizer.AdamW(1e-3, parameters=model.parameters())
     with qparity.Recorder(path, model, own, **options) if path else contextlib.nullcontext() as rec:
-        for batch in batches(3):
+        for batch in batches(3)[options.get("start") :]:
             with rec.step() if rec else contextlib.nullcontext():
                 for x, y in zip(*(paddle.to_tensor(t).chunk(parts) for t in batch), strict=True):
                     F.cross_entropy(model(x), y).backward()
@@ -104,6 +104,13 @@ def test_a_follower_with_other_sums_and_other_dropout(tmp_path, monkeypatch, par
     loop(first, tmp_path / "a.h5", parts)
     result = loop(second, tmp_path / "b.h5", parts, seed=6, follow=tmp_path / "a.h5")
     assert "layers=True" in result.reason if large else result
+    assert_same_state(first, second)
+
+
+def test_a_follower_that_begins_late(tmp_path):
+    first, second = Net(), Net(reordered=True)
+    loop(first, tmp_path / "a.h5")
+    loop(second, tmp_path / "b.h5", start=2, follow=tmp_path / "a.h5").assert_agree()
     assert_same_state(first, second)
 
 

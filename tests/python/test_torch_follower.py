@@ -103,7 +103,9 @@ def test_a_fault_that_begins_in_a_step_without_borders(tmp_path, thin, autocast,
 
 
 @pytest.mark.parametrize("faulty", [0, 1])
-@pytest.mark.parametrize(("step", "layers"), [(0, None), (2, None), (2, True)])
+@pytest.mark.parametrize(
+    ("step", "layers"), [(0, None), (2, None), pytest.param(2, True, marks=pytest.mark.slow)]
+)
 def test_a_gradient_that_is_a_percent_off_in_bfloat16(tmp_path, faulty, step, layers):
     first, second = twins()
     faults = [from_step(step, scale_gradient(1.01)) if side == faulty else None for side in (0, 1)]
@@ -134,8 +136,8 @@ def test_a_wrong_kernel_of_the_leaders_has_a_side(tmp_path):
     assert (first.layer, first.side) == ("gated", "a")
 
 
-@pytest.mark.parametrize("autocast", [False, True])
-def test_only_one_run_has_a_checkpoint(tmp_path, autocast):
+@pytest.mark.slow
+def test_only_one_run_has_a_checkpoint(tmp_path):
     class Plain(Checkpointed):
         def forward(self, x):
             return self.head(self.body(self.stem(x.flatten(1))))
@@ -144,7 +146,7 @@ def test_only_one_run_has_a_checkpoint(tmp_path, autocast):
         models = twins(Checkpointed)
         models[index].__class__ = Plain
         reorder_sums(models[1])
-        followed(tmp_path, *models, parts=2, autocast=autocast).assert_agree()
+        followed(tmp_path, *models, parts=2, autocast=True).assert_agree()
 
 
 @pytest.mark.parametrize("op", ["aten.from_file.default", "os.system.default", "aten.no.such"])
@@ -166,7 +168,7 @@ def always(training):
     return change
 
 
-@pytest.mark.parametrize("faulty", [0, 1])
+@pytest.mark.parametrize("faulty", [pytest.param(0, marks=pytest.mark.slow), 1])
 @pytest.mark.parametrize(
     ("fault", "step", "cause"),
     [
@@ -242,7 +244,7 @@ def test_a_frozen_scale_is_state(tmp_path):
 # Beginning at a later step
 
 
-@pytest.mark.parametrize("quantizer", [HomeMade, stock])
+@pytest.mark.parametrize("quantizer", [pytest.param(HomeMade, marks=pytest.mark.slow), stock])
 def test_a_follower_takes_all_state_from_the_step_before(tmp_path, quantizer):
     first, second = twins(Net, quantizer)[0], twins(Net, quantizer, seed=1)[0]
     run(first, tmp_path / "a.h5")

@@ -66,15 +66,16 @@ def test_qparity_imports_no_transformers():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_a_run_follows_its_own_recording(tmp_path):
+@pytest.mark.parametrize("steps", [STEPS, pytest.param(20, marks=pytest.mark.slow)])
+def test_a_run_follows_its_own_recording(tmp_path, steps):
     def make(model):
-        return trainer(model, tmp_path, eval_strategy="steps", eval_steps=7)
+        return trainer(model, tmp_path, max_steps=steps, eval_strategy="steps", eval_steps=2)
 
     make(plain := llama()).train()
     recorded(make(first := llama()), tmp_path / "a.h5")
     assert all(map(torch.equal, plain.parameters(), first.parameters()))
     result = recorded(make(llama()), tmp_path / "b.h5", follow=tmp_path / "a.h5")
-    assert (result.verdict, result.steps) == ("agree", 20)
+    assert (result.verdict, result.steps) == ("agree", steps)
 
 
 def test_other_attention_kernels_agree(leader, tmp_path):
@@ -164,7 +165,7 @@ def assert_nothing_is_left(own, call):
     assert not any(each._backward_hooks for each in own.model.parameters())
 
 
-@pytest.mark.parametrize("error", [KeyboardInterrupt, None])
+@pytest.mark.parametrize("error", [KeyboardInterrupt, pytest.param(None, marks=pytest.mark.slow)])
 def test_a_run_that_ends_within_a_step(leader, tmp_path, error):
     def end(control):
         if error:
@@ -182,6 +183,13 @@ def test_a_run_that_ends_within_a_step(leader, tmp_path, error):
     assert callback.result.verdict == "inconclusive"
     assert qparity.open(tmp_path / "b.h5").steps == [0]
     assert qparity.diff(tmp_path / "b.h5", tmp_path / "b.h5").verdict == "inconclusive"
+
+
+@pytest.mark.slow
+def test_a_compiled_model_is_refused_before_it_trains(tmp_path):
+    own = trainer(llama(), tmp_path, torch_compile=True, torch_compile_backend="eager")
+    with pytest.raises(ValueError, match="layers=False"):
+        recorded(own, tmp_path / "a.h5")
 
 
 @pytest.mark.slow

@@ -165,10 +165,10 @@ class PaddleSide(Side):
     def device(self) -> str:
         return str(self._place or paddle.get_device())
 
-    def slots(self, optimizer: Any) -> dict[str, Any]:
+    def slots(self, optimizer: Any, tensors: dict[str, Any]) -> dict[str, Any]:
         return {
             f"{key}.{name}": by_parameter[tensor.name]
-            for key, tensor in self.tensors().items()
+            for key, tensor in tensors.items()
             for name, by_parameter in getattr(optimizer, "_accumulators", {}).items()
             if tensor.name in by_parameter
         }

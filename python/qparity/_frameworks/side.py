@@ -204,15 +204,15 @@ class Side(abc.ABC):
         parameters = list(self.root.parameters())
         return make(parameters) if make and parameters else None
 
-    def slots(self, optimizer: Any) -> dict[str, Any]:
-        """The optimizer's tensors, by keys such as `fc/weight.exp_avg`."""
+    def slots(self, optimizer: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+        """What the optimizer keeps for these tensors, by keys such as `fc/weight.exp_avg`."""
         return {}
 
     def optimizer_settings(self, optimizer: Any) -> dict[str, Any]:
         """What a scheduler may move, by names that are for the user."""
         return {}
 
-    def plain_slots(self, optimizer: Any) -> dict[str, Any]:
+    def plain_slots(self, optimizer: Any, tensors: dict[str, Any]) -> dict[str, Any]:
         """The numbers that the optimizer keeps beside its tensors, by the same kind of key."""
         return {}
 

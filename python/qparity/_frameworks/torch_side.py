@@ -31,6 +31,16 @@ def _quantized_like(values: Any, like: Any) -> Any:
     return torch.quantize_per_channel(values, *grid, like.dtype)
 
 
+def _slots(optimizer: Any, tensors: dict[str, Any], kinds: Any) -> dict[str, Any]:
+    state = getattr(optimizer, "state", {})
+    return {
+        f"{key}.{name}": slot
+        for key, tensor in tensors.items()
+        for name, slot in state.get(tensor, {}).items()
+        if isinstance(slot, kinds)
+    }
+
+
 class TorchSide(Side):
     framework = "torch"
     keeps_aliases = True
@@ -128,23 +138,11 @@ class TorchSide(Side):
     def device(self) -> str:
         return str(self._device)
 
-    def slots(self, optimizer: Any) -> dict[str, Any]:
-        return self._slots(optimizer, torch.Tensor)
+    def slots(self, optimizer: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+        return _slots(optimizer, tensors, torch.Tensor)
 
-    def plain_slots(self, optimizer: Any) -> dict[str, Any]:
-        return self._slots(optimizer, (int, float))
-
-    def _slots(self, optimizer: Any, kinds: Any) -> dict[str, Any]:
-        state = getattr(optimizer, "state", {})
-        held = (slot for own in state.values() if isinstance(own, dict) for slot in own.values())
-        if not any(isinstance(slot, kinds) for slot in held):
-            return {}
-        return {
-            f"{key}.{name}": slot
-            for key, tensor in self.tensors().items()
-            for name, slot in state.get(tensor, {}).items()
-            if isinstance(slot, kinds)
-        }
+    def plain_slots(self, optimizer: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+        return _slots(optimizer, tensors, (int, float))
 
     def optimizer_settings(self, optimizer: Any) -> dict[str, Any]:
         return {

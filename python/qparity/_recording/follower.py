@@ -145,14 +145,17 @@ class FollowingStep:
         stored, left = start.state_in(self._theirs, "@before"), follower.left
         self._before = (left or self._state_to_begin_with(stored)) | stored
         state = side.tensors()
+        if left is not None and follower.leader.layout != Layout.CALLS:
+            # Such a dump does not say what has moved between its steps.
+            return []
         if left is not None:
             state = {
                 key: tensor
-                for key, tensor in (state | side.slots(optimizer)).items()
+                for key, tensor in (state | side.slots(optimizer, state)).items()
                 if key in stored or (key in state and steps.is_observed(side, key, tensor))
             }
         elif follower.leader.layout == Layout.CALLS or not stored:
-            state |= side.slots(optimizer)
+            state |= side.slots(optimizer, state)
         own = [
             Taken(steps.entry_at(key, Phase.START), side.to_array(t), side.narrow_type(t))
             for key, t in state.items()

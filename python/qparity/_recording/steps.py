@@ -24,6 +24,7 @@ from qparity._recording.taps import Taken, Taps
 
 # By default, a model whose borders take more than this in a step has them recorded just twice.
 MOST_BORDER_BYTES = 64 << 20
+_FLOAT32 = np.dtype(np.float32)
 
 
 class NotCalled(ValueError):
@@ -42,7 +43,8 @@ class Recorded:
 
 
 def state_of(side: Side, optimizer: Any) -> dict[str, Any]:
-    return side.tensors() | side.slots(optimizer)
+    tensors = side.tensors()
+    return tensors | side.slots(optimizer, tensors)
 
 
 def dropouts(side: Side, modules: dict[str, Any]) -> set[str]:
@@ -81,13 +83,26 @@ def recorded(taken: list[Taken], epsilon: float, more: list[journal.Stored]) -> 
     """What follows a half type has its errors, even in float32."""
     coarse = taken if epsilon > FLOAT32_EPSILON else ()
     coarser = dict.fromkeys((each.entry.key for each in coarse if each.at_border), epsilon)
-    tensors = [
-        (each.entry.key, each.value, "bfloat16")
-        if each.narrow_type == "bfloat16"
-        else journal.stored(each.entry.key, each.value, each.narrow_type)
-        for each in taken
-    ]
-    return Recorded(tensors + more, coarser)
+    return Recorded([*map(_stored, taken), *more], coarser)
+
+
+def _stored(taken: Taken) -> journal.Stored:
+    key, value = taken.entry.key, taken.value
+    if taken.narrow_type == "bfloat16":
+        return key, value, "bfloat16"
+    # Most are, and finding a type's name takes longer than writing a small tensor.
+    if value.dtype is _FLOAT32 and taken.narrow_type is None and value.flags.c_contiguous:
+        return key, value, "float32"
+    return journal.stored(key, value, taken.narrow_type)
+
+
+@dataclasses.dataclass
+class _First:
+    """What the first step of a mode has shown."""
+
+    too_large: bool
+    statistics: list[str]
+    epsilon: float
 
 
 class Plain:
@@ -95,8 +110,8 @@ class Plain:
 
     def __init__(self, side: Side, optimizer: Any, layers: bool | None) -> None:
         self.side, self.optimizer, self.layers = side, optimizer, layers
-        # By mode, once a step in that mode has shown it: whether the borders are too large.
-        self.too_large: dict[bool, bool] = {}
+        # By mode.
+        self.first: dict[bool, _First] = {}
         self.attributes: dict[bool, settings.Attributes] = collections.defaultdict(
             lambda: settings.Attributes(side)
         )
@@ -124,7 +139,7 @@ class PlainStep:
             self._prepare(state, not run.moved.issuperset(starting))
             run.moved.update(starting)
         if run.left is None or self._calls is not None:
-            starting = list(state := state | side.slots(run.optimizer))
+            starting = list(state := state | side.slots(run.optimizer, state))
         self._start = [self._start_of(key, state[key]) for key in starting]
         if run.left is None and run.has_frozen_state:
             self._start += frozen(side, Phase.START)
@@ -134,20 +149,22 @@ class PlainStep:
         run, side = self._run, self._run.side
         modules, attributes = side.modules(), run.attributes[self._training]
         switched |= attributes.look(modules)
-        inner = run.layers or not run.too_large.get(self._training)
-        new = run.layers or switched or self._training not in run.too_large
-        if inner and new and side.framework == "torch":
+        first = run.first.get(self._training)
+        inner = run.layers or first is None or not first.too_large
+        if inner and (run.layers or switched or first is None) and side.framework == "torch":
             from qparity._recording.torch_calls import CallsToStore
 
             self._calls = CallsToStore(side)
         # Without the inner borders, dropout's are still needed for its masks.
         tapped = modules if inner else {ROOT} | dropouts(side, modules)
         self._taps = Taps(side, modules, state, tapped, Layout.CALLS, self._calls)
+        if first is not None and not inner and len(tapped) == 1:
+            self._taps.pass_over_modules(first.statistics, first.epsilon)
         self._more.append(journal.stored(GENERATOR, generator_digest(side)))
         self._settings = {
             "attributes": attributes.of_moved(),
             "other_mode": [at for at, each in modules.items() if each.training != self._training],
-            "slots": side.plain_slots(run.optimizer),
+            "slots": side.plain_slots(run.optimizer, state),
             "optimizer": [settings.of_optimizer(side, run.optimizer)],
         }
 
@@ -165,11 +182,11 @@ class PlainStep:
     def finish(self) -> Recorded:
         run, side, taps, calls = self._run, self._run.side, self._taps, self._calls
         taken = self._start + (finish(taps) if taps else [])
-        borders = (
-            each.value.size * max(each.value.itemsize, 4) for each in taken if each.at_border
-        )
-        if self._training not in run.too_large:
-            run.too_large[self._training] = sum(borders) > MOST_BORDER_BYTES
+        if taps is not None and self._training not in run.first:
+            borders = (each.value for each in taken if each.at_border)
+            size = sum(each.size * max(each.itemsize, 4) for each in borders)
+            statistics = [each.entry.key for each in taken if each.entry.phase == Phase.OBSERVE]
+            run.first[self._training] = _First(size > MOST_BORDER_BYTES, statistics, taps.epsilon)
         state = state_of(side, run.optimizer)
         for key, tensor in state.items():
             narrow_type = side.narrow_type(tensor)

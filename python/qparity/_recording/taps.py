@@ -13,7 +13,7 @@ from typing import Any
 
 from qparity._arrays import FLOAT32_EPSILON, Array, same
 from qparity._frameworks.side import Side
-from qparity._keys import LOSS, ROOT, layer_of, map_fields, map_inputs, name_of, numbered
+from qparity._keys import LOSS, ROOT, layer_of, map_fields, map_inputs, name_of, numbered, unescaped
 from qparity._native import Entry, Phase
 from qparity._outputs import leaves
 from qparity._recording.front_end import FrontEnd
@@ -23,7 +23,7 @@ from qparity._recording.paddle_totals import Totals
 from qparity._trace import Ref
 
 # From this many elements on, it pays to keep one array for a tensor that has several names.
-_LARGE = 1 << 12
+_LARGE = 1 << 16
 
 
 @functools.lru_cache(maxsize=1 << 16)
@@ -81,6 +81,7 @@ class Taps:
     ) -> None:
         """`modules` and `state` are the side's, and `tapped` has those whose borders are taken."""
         self._side, self._modules, self._state = side, modules, state
+        self._visited = modules
         self._tapped, self._layout, self._calls = tapped, layout, calls
         self._gradients = self._border_gradients()
         # By key, causes before effects. None keeps a statistic's place until the model returns.
@@ -115,6 +116,13 @@ class Taps:
     def taken(self) -> list[Taken]:
         return [each for each in self._taken.values() if each is not None]
 
+    def pass_over_modules(self, order: list[str], epsilon: float) -> None:
+        """For a step without inner borders. An earlier one has shown the statistics' order, and the
+        type that the modules work in."""
+        self._visited, self.epsilon = {ROOT: self._modules[ROOT]}, max(self.epsilon, epsilon)
+        places = {key: place for place, key in enumerate(order)}
+        self._unplaced.sort(key=lambda key: places.get(key, len(places)))
+
     def find(self, key: str) -> Taken | None:
         return self._taken.get(key)
 
@@ -123,7 +131,7 @@ class Taps:
         side = self._side
         with contextlib.ExitStack() as stack:
             stack.callback(self._gradients.close)
-            stack.enter_context(side.visiting(self._modules, self))
+            stack.enter_context(side.visiting(self._visited, self))
             for key, tensor in self._state.items():
                 if side.needs_gradient(tensor):
                     stack.callback(tensor.register_hook(self._parameter_hook(key, tensor)).remove)
@@ -232,12 +240,14 @@ class Taps:
     def _take_statistics(self, path: str) -> None:
         """Each goes before its module's output, with the value that the model leaves it with."""
         prefixes = ("",) if path == ROOT else (f"{path}.", f"{path}/")
-        for key in [key for key in self._unplaced if key.startswith(prefixes)]:
-            self._unplaced.remove(key)
-            self._taken[key] = None
-        tensors = self._side.tensors() if path == ROOT and self._statistics else {}
-        for key in filter(tensors.__contains__, self._statistics):
-            self.take(Entry(key, layer_of(key), Phase.OBSERVE), tensors[key])
+        if placed := [key for key in self._unplaced if key.startswith(prefixes)]:
+            self._taken |= dict.fromkeys(placed)
+            self._unplaced = [key for key in self._unplaced if key not in self._taken]
+        for key in self._statistics if path == ROOT else ():
+            # The module may have put another tensor in its place.
+            now = getattr(self._modules.get(layer_of(key)), unescaped(name_of(key)), None)
+            tensor = now if self._side.is_tensor(now) else self._state[key]
+            self.take(Entry(key, layer_of(key), Phase.OBSERVE), tensor)
 
     def _take_results(self, output: Any, number: int) -> None:
         """With those that cannot be adopted: numbers, arrays, and tensors inside other objects."""
