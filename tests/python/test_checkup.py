@@ -93,7 +93,7 @@ ONE = Net()
         (lambda: ONE, {}, "same object"),
         (lambda: nn.Sequential(ONE), {}, "share 0.fc1.weight"),
         (lambda: None, {}, "gave a NoneType"),
-        (lambda: torch.jit.script(nn.Linear(16, 4)), {}, "compiled model"),
+        (lambda: torch.compile(nn.Linear(16, 4), backend="eager"), {}, "compiled model"),
         (Net, {"loss": None}, "needs a loss"),
         (Net, {"loss": (F.cross_entropy,) * 2}, "one function"),
         (Net, {"loss": lambda output, target: 1.0}, "must be a tensor"),
@@ -293,6 +293,10 @@ LOST = {
     "warm-up": having(setting(n=0, limit=1000), count, lambda self: 1 + (self.n >= self.limit)),
     "computed warm-up": having(setting(n=0), count, late(sum(range(99)))),
     "warm-up in a buffer": having(unsaved(lambda: torch.zeros(())), count, late(1000)),
+    "tokens": having(setting(n=0), count, lambda self: 1 + (self.n > 10**10)),
+    "in a list": having(
+        setting(n=[0]), lambda s, _: s.n.append(s.n.pop() + 1), lambda s: 1 + (s.n[0] > 100)
+    ),
     "one late step": having(setting(n=0), count, lambda self: 1 + (self.n == 777)),
     "now and then": having(setting(n=0), count, lambda self: 1 + (self.n % 250 == 249)),
     "countdown": having(

@@ -144,7 +144,8 @@ def without_a_graph(self, x):
         (without_a_graph, DROPPED),
         (lambda self, x: through(x, without_a_graph(self, x)), None),
         (lambda self, x: self.mid(self.early(x)), None),
-        (lambda self, x: x + 0 * self.mid(x).tanh(), None),
+        (lambda self, x: x + torch.zeros(32) * self.mid(x), None),
+        (lambda self, x: x + 0 * self.mid(x), IN_FLOAT),
         (lambda self, x: self.mid.forward(x), None),
         (lambda self, x: self.mid.rounded(x), None),
         (lambda self, x: (self.mid.observe(x), x)[1], IN_FLOAT),
@@ -163,7 +164,7 @@ def test_a_residual_path_does_not_hide_a_dropped_gradient():
 
     assert found(lambda: Net(lambda: Block(32, 32))) == [("mid", DROPPED)]
     faulty = type(module_of(FAULTY["no estimator"][0])().mid)
-    for gain in (1, 0):
+    for gain in (1, torch.zeros(32)):
         middle = lambda self, x, gain=gain: x + gain * self.mid(x)  # noqa: E731
         assert found(used(middle, faulty)) == [("mid", DROPPED)]
 
@@ -187,6 +188,29 @@ def test_a_warm_up_has_to_end_within_the_batches(on, sound):
     assert found(make, before_step=switch, batches=rows(4)) == (
         [] if sound else [("mid", IN_FLOAT)]
     )
+
+
+def test_one_that_never_rounds_is_known_by_its_code():
+    class Step(nn.Module):
+        def forward(self, x):
+            return x if self.training else through(x, levels(x, 0.1) * 0.1)
+
+    assert found(lambda: Net(Step)) == [("mid", IN_FLOAT)]
+    assert found(used(lambda self, x: x, Step)) == [("mid", NOT_CALLED)]
+
+
+def test_a_layer_is_held_to_the_others_of_its_class():
+    class Layer(nn.Linear):
+        def forward(self, x):
+            weight = SOUND["function"](self.weight, 0.002) if self.on else self.weight
+            return F.linear(SOUND["function"](x, 0.01), weight)
+
+    def make():
+        model = nn.Sequential(Layer(16, 32), Layer(32, 4))
+        model[0].on, model[1].on = True, False
+        return model
+
+    assert found(make) == [("1", IN_FLOAT)]
 
 
 def test_one_that_only_clips_is_known_by_its_name():

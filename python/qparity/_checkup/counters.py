@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from qparity._keys import is_within, layer_of
 from qparity._trace import OPTIMIZER
 
 _FAR = 10**6
+_LARGEST = 10**13
 _MOST_TARGETS = 24
 
 
@@ -27,6 +29,8 @@ class Counters:
         optimizers = any(layer_of(key) == OPTIMIZER for key in differing)
         for key, slot in now.slots.items():
             before, number = getattr(earlier.slots.get(key), "number", None), slot.number
+            if before is not None and earlier.slots[key].is_boxed and not slot.is_boxed:
+                before = 1
             if before is None or number is None or not np.isfinite(number) or number == before:
                 continue
             whole = float(number).is_integer() and (optimizers or slot.kind != "optimizer")
@@ -52,26 +56,28 @@ class Counters:
         }
         around = [key for key in slots if layer_of(key) in outer - layers]
         spelt = [*numbers(own), *sorted(self._now.found.constants, reverse=True), *numbers(around)]
-        ahead = [each for each in dict.fromkeys(spelt) if least < each < 2**31][:_MOST_TARGETS]
-        return [*sorted(ahead), min(10 * max([_FAR // 10, *ahead]), 2**31 - 8)]
+        ahead = [each for each in dict.fromkeys(spelt) if least < each < _LARGEST][:_MOST_TARGETS]
+        return [*sorted(ahead), 10 * max([_FAR // 10, *ahead])]
 
     def shown(self, target: int) -> str:
         rising = set(self._rising.values())
         return " or down to ".join([str(target - 1)] * (True in rising) + ["1"] * (False in rising))
 
-    def changes(self, moment: Moment, target: int, left: list[str]) -> list[Change]:
-        """That leave each counter, but those `left`, a step short of the target, or else of 0."""
+    def changes(self, moment: Moment, target: int, moved: Callable[[str], bool]) -> list[Change]:
+        """That leave the counters a step short of the target, or else of 0."""
         side = moment.restore().side
         changes = []
         for key, rising in self._rising.items():
             slot = moment.slots.get(key)
-            if key in left or slot is None or slot.number is None:
+            if not moved(key) or slot is None or slot.number is None:
                 continue
             number = target - 1 if rising else 1
             if number <= slot.number if rising else number >= slot.number:
                 continue
             value: Any = slot.get()
-            if isinstance(value, (list, deque)):
+            if slot.is_boxed:
+                value = [value[0] * 0 + number]
+            elif isinstance(value, (list, deque)):
                 room = min(number, getattr(value, "maxlen", None) or _FAR // 100)
                 value = type(value)(itertools.islice(itertools.cycle(value), room))
             elif isinstance(value, itertools.count):

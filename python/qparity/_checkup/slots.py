@@ -55,6 +55,11 @@ def digest(array: Array) -> tuple[Any, ...]:
     return array.shape, array.dtype.name, zlib.crc32(data)
 
 
+def _is_boxed(value: Any) -> bool:
+    """As in `calls = [0]`, which a closure can change."""
+    return type(value) is list and len(value) == 1 and type(value[0]) in (int, float)
+
+
 def renewed(value: Any) -> Any:
     """A copy of an itertools.count, which can be neither read nor set; anything else as it is."""
     if type(value) is not itertools.count:
@@ -83,6 +88,8 @@ class Slot:
     mark: Any = None
     # Of a number or a tensor with one element, and the length of a list.
     number: float | None = None
+    # Whether it is a list of one number, which is then that number.
+    is_boxed: bool = False
     is_generator: bool = False
 
     def get(self) -> Any:
@@ -159,13 +166,13 @@ class Slots:
             slot.mark = self._mark_of_tensor(value)
         else:
             slot.mark = self._mark(key, value, kind)
-        slot.number = self._number(value)
+        slot.number, slot.is_boxed = self._number(value), _is_boxed(value)
         slot.is_generator = issubclass(type(value), _GENERATORS + self._framework.generator_types)
 
     def _number(self, value: Any) -> float | None:
         kind = type(value)
         if issubclass(kind, (list, deque)):
-            return len(value)
+            return cast(float, value[0]) if _is_boxed(value) else len(value)
         if kind is itertools.count:
             return cast(float, next(renewed(value)))
         if self._side.is_tensor(value) and np.prod(value.shape) == 1:

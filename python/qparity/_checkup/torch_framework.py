@@ -126,20 +126,19 @@ class Torch(Framework):
 
     @contextlib.contextmanager
     def without_checkpoints(self, met: Callable[[], object]) -> Iterator[None]:
-        """Users import `checkpoint` by name, so it is its two private halves that are replaced."""
+        """Users import `checkpoint` by name, so what its two forms rest on is replaced."""
 
         def reentrant(function: Any, _: Any, *args: Any) -> Any:
             met()
             return function(*args)
 
-        def other(_: Any, __: Any, contexts: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
+        def dropping_nothing(*_: Any, **__: Any) -> contextlib.AbstractContextManager[None]:
             met()
-            with contexts()[0]:
-                yield
+            return contextlib.nullcontext()
 
         with (
             mock.patch.object(checkpoints.CheckpointFunction, "apply", reentrant),
-            mock.patch.object(checkpoints, "_checkpoint_without_reentrant_generator", other),
+            mock.patch.object(checkpoints, "_checkpoint_hook", dropping_nothing),
         ):
             yield
 

@@ -84,10 +84,13 @@ class Trial:
             return True
         counters = Counters(earlier, reference, differing)
         for target in counters.targets():
-            own = counters.changes(reference, target, [])
-            theirs = counters.changes(candidate, target, differing)
+            own = counters.changes(reference, target, lambda _: True)
+            theirs = counters.changes(candidate, target, lambda key: key not in differing)
             expected = self._play(reference, course, own)
-            # Training may never reach such a state.
+            # Not every number that moves is a counter, so training may never reach such a state.
+            if expected.error is not None:
+                own, theirs = [each for each in own if each.key in differing], []
+                expected = self._play(reference, course, own)
             if expected.error is not None:
                 continue
             with self.around_candidate():

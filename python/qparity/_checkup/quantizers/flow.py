@@ -149,8 +149,9 @@ class _Graph:
 
     def _made_from(self, version: Version) -> list[Version]:
         """What no call has made comes from the last result of its size that no call has read."""
-        if version.call is not None:
-            return version.call.reads
+        if (call := version.call) is not None:
+            off = call.dialect.arithmetic(call) == "mul" and call.dialect.factor(call) == 0
+            return [] if off else call.reads
         if version.origin != Origin.OUTSIDE or version.size == 1:
             return [version.previous] if version.previous else []
         time = min((each.time for each in self._readers.get(version, ())), default=np.inf)

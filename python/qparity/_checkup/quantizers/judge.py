@@ -108,24 +108,27 @@ class Census:
         return [x for layer, own in self._roundings.items() if is_within(layer, path) for x in own]
 
     def _home_made(self, light: list[str]) -> list[str]:
-        """By what they do; or else by a name, or a class that is seen to quantize elsewhere."""
+        """By what they do; or else by their names, their code, or others of their class."""
 
         def effects(path: str) -> set[Effect]:
             return {each.effect for each in self._visits(path)}
 
         def acts(path: str) -> bool:
             rounds = any(each.quantizes for _, each in self._roundings.get(path, ()))
-            return Effect.RESHAPES not in effects(path) and (
-                rounds or Effect.MERGES in effects(path)
-            )
+            merges = any(each.effect == Effect.MERGES for each in self._visits(path)[-1:])
+            return Effect.RESHAPES not in effects(path) and (rounds or merges)
+
+        def is_meant(path: str) -> bool:
+            module = self._modules[path]
+            named = kinds.is_named_so(path, module)
+            return named or type(module) in classes or kinds.has_code_to_round(module)
 
         acting = _innermost(filter(acts, light))
         classes = {type(self._modules[path]) for path in acting}
         others = [
             path
             for path in light
-            if Effect.RESHAPES not in effects(path)
-            if type(self._modules[path]) in classes or kinds.is_named_so(path, self._modules[path])
+            if Effect.RESHAPES not in effects(path) and is_meant(path)
             if not any(is_within(path, each) or is_within(each, path) for each in acting)
         ]
         # The helpers of one that does not act have its name, and do nothing of their own.
@@ -149,10 +152,14 @@ class Census:
             for path in self._own
             if path != ROOT and not any(is_within(path, each) for each in self._quantizers)
             if type(modules[path]) in classes
+            or (kinds.has_code_to_round(modules[path]) and kinds.has_a_matrix(modules[path]))
             or (kinds.is_named_so("", modules[path]) and f"{path}/weight" in self._taps.richness)
             if known.isdisjoint(map(id, _subtree(modules[path])))
         ]
         return seen + meant
+
+    def _rounds_its_weight(self, path: str) -> bool:
+        return any(f"{path}/weight" in x.sources for _, x in self._roundings.get(path, ()))
 
     def faults(self) -> Iterator[Fault]:
         layers = self._layers()
@@ -292,13 +299,19 @@ class Census:
                 self.count += 1
                 yield self._in_float(path, [step for step, _ in own], None)
             return
+        if not self._rounds_its_weight(path):
+            kin = (
+                x for x, each in self._modules.items() if type(each) is type(self._modules[path])
+            )
+            if other := next(filter(self._rounds_its_weight, kin), ""):
+                said = Cause("left-in-float", f"{other}, of the same class, rounds its own")
+                yield Fault(path, "its weight is not rounded", said)
         # Roundings of one tensor are one quantizer.
         groups: dict[Any, list[tuple[int, Rounding]]] = collections.defaultdict(list)
         for step, each in own:
             groups[each.sources[0] if each.sources else each.site.source].append((step, each))
-        ungraphed = {x.step for x in self._visits(path)} - {
-            x.step for x in self._visits(path) if x.graphed
-        }
+        visits = self._visits(path)
+        ungraphed = {x.step for x in visits} - {x.step for x in visits if x.graphed}
         for group in groups.values():
             self.count += 1
             used = [(step, each) for step, each in group if each.reaches]

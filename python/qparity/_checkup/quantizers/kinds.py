@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import re
+from types import FunctionType
 from typing import Any
+
+from qparity._checkup.slots import is_users
 
 _LIBRARIES = ("torch", "torchao", "brevitas", "paddle")
 _STOCK = re.compile(
@@ -57,6 +61,34 @@ def _has_work(proxy: Any) -> bool:
 def is_named_so(path: str, module: Any) -> bool:
     names = [type(module).__name__.lower(), path.rpartition(".")[2].lower()]
     return any(map(_QUANTIZES.search, names)) and not any(map(_HELPS.search, names))
+
+
+def has_code_to_round(module: Any) -> bool:
+    """Whether its methods, or what they call, round and take a gradient round that."""
+    kind: type = type(module)
+    names = _names_in(kind)
+    if any(each.startswith("fake_quantize") for each in names):
+        return True
+    return bool(names & {"round", "round_"} and names & {"detach", "apply"})
+
+
+@functools.lru_cache(maxsize=256)
+def _names_in(kind: type) -> set[str]:
+    names: set[str] = set()
+    waiting: list[Any] = list(kind.__mro__)
+    for code in waiting:
+        if not is_users(str(code.__module__)):
+            continue
+        if isinstance(code, type):
+            used = [
+                getattr(x, "__func__", x) for name, x in vars(code).items() if name != "__init__"
+            ]
+        else:
+            names.update(code.__code__.co_names)
+            used = [code.__globals__.get(name) for name in code.__code__.co_names]
+        used = [each for each in used if type(each) is FunctionType or isinstance(each, type)]
+        waiting += [x for x in used if x not in waiting and not hasattr(x, "named_parameters")]
+    return names
 
 
 def has_a_matrix(module: Any) -> bool:

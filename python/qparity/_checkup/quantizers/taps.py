@@ -78,7 +78,7 @@ def effect_of(x: Array, y: Array, epsilon: float) -> Effect:
     if kinds[0] >= 16 and (kinds[1] == 1 or largest(y) < 1e-3 * largest(x)):
         return Effect.WIPES
     inner = _inner(y) & (x != 0)
-    x, y = (x[inner], y[inner]) if inner.sum() >= 4 else (x, y)
+    x, y = (x[inner], y[inner]) if inner.any() else (x, y)
     if np.mean(np.abs(y - x) > 4 * FLOAT32_EPSILON * largest(x)) <= 0.25:
         return Effect.NONE
     # x + (level - x) misses the level by a rounding error.
