@@ -218,7 +218,7 @@ UNREPEATABLE = {
 
 @pytest.mark.parametrize(("make", "tensor"), UNREPEATABLE.values(), ids=UNREPEATABLE)
 def test_repeat_finds(make, tensor):
-    assert found(make, "repeat") == (tensor, "not-repeatable")
+    assert found(make, "repeat", batches=rows(2)) == (tensor, "not-repeatable")
 
 
 def test_repeat_finds_one_bit_and_a_tolerance_lets_it_through():
@@ -326,7 +326,7 @@ LOST = {
 
 @pytest.mark.parametrize("make", LOST.values(), ids=LOST)
 def test_resume_names_what_is_lost(make):
-    assert found(make, "resume") == ("mid/n", "not-in-checkpoint")
+    assert found(make, "resume", batches=rows(2)) == ("mid/n", "not-in-checkpoint")
 
 
 class Tracker:
@@ -506,7 +506,7 @@ IN_EVAL = {
 
 @pytest.mark.parametrize(("make", "name"), IN_EVAL.values(), ids=IN_EVAL)
 def test_eval_finds(make, name):
-    assert found(make, "eval") == (f"mid/{name}", "observer-updated-in-eval")
+    assert found(make, "eval", batches=rows(2)) == (f"mid/{name}", "observer-updated-in-eval")
 
 
 def test_eval_finds_it_under_a_step_of_the_users_and_with_one_batch():

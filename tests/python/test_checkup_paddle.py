@@ -39,7 +39,10 @@ def imperative():
     return aware.quantize(model)
 
 
-@pytest.mark.parametrize("make", [paddle_models.stock, imperative, paddle_models.Residual])
+@pytest.mark.parametrize(
+    "make",
+    [paddle_models.stock, imperative, pytest.param(paddle_models.Residual, marks=pytest.mark.slow)],
+)
 def test_sound_models_pass(make):
     checkup(make, batches=paddle_models.batches(2)).assert_agree()
 

@@ -77,6 +77,7 @@ def test_torch_aos_quantizers_pass_but_for_observing_in_eval(make):
     assert differ(model, twin)
 
 
+@pytest.mark.slow
 def test_they_pass_if_the_models_train_freezes_them():
     class Freezing(nn.Sequential):
         def train(self, mode=True):
@@ -123,6 +124,7 @@ def test_an_exported_model():
     assert "0.5, True" in model.code
 
 
+@pytest.mark.slow
 def test_an_exported_model_whose_quantizer_is_off():
     model = exported()
     result(lambda: copy.deepcopy(model), "quantizers", batches=rows(2)).assert_agree()
@@ -200,6 +202,7 @@ def test_brevitas_stops_collecting_when_it_is_resumed():
     assert differ(model, resumed(with_brevitas, model))
 
 
+@pytest.mark.slow
 def test_a_brevitas_quantizer_that_is_off_is_found():
     def make():
         model = with_brevitas()
