@@ -45,7 +45,7 @@ def run(path: Path, attention: str, planting: Planting, **options: Any) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--step", type=int, default=0, help="in which the fault is planted")
-    parser.add_argument("--sizes", type=float, nargs="+", default=[1e-2, 1e-4, 1e-6])
+    parser.add_argument("--sizes", type=float, nargs="+", default=[1e-3, 1e-6])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         leader, own = Path(folder, "sdpa.h5"), Path(folder, "eager.h5")

@@ -69,7 +69,7 @@ def llama(sizes: dict[str, int], shape: tuple[int, int]) -> Training:
 
 WORK: dict[str, tuple[str, Callable[[], Training]]] = {
     "resnet": ("ResNet-18, 8 images of 224 by 224", resnet),
-    "small": ("Llama of 94K parameters, 4 by 32 tokens", lambda: llama(qat_llama.SMALL, (4, 32))),
+    "small": ("Llama of 95K parameters, 4 by 32 tokens", lambda: llama(qat_llama.SMALL, (4, 32))),
     "long": ("The same, 8 by 128 tokens", lambda: llama(qat_llama.SMALL, (8, 128))),
     "large": ("Llama of 35M parameters, 2 by 64 tokens", lambda: llama(qat_llama.LARGE, (2, 64))),
 }

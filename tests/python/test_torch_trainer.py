@@ -215,3 +215,18 @@ def test_two_ranks_under_torchrun(tmp_path):
             ["agree", None, None],
             ["diverge", "model.layers.0.self_attn", None],
         ]
+
+
+@pytest.mark.slow
+def test_a_model_that_is_too_large_for_borders_in_every_step(tmp_path, monkeypatch):
+    class WrongLater(Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            if self.state.global_step < 2:
+                return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+            return model(**inputs).loss / 2
+
+    monkeypatch.setattr("qparity._recording.steps.MOST_BORDER_BYTES", 1000)
+    recorded(trainer(llama(), tmp_path, max_steps=STEPS), leader := tmp_path / "a.h5")
+    follow(leader, tmp_path).assert_agree()
+    assert "layers=True" in follow(leader, tmp_path, llama("eager")).reason
+    assert follow(leader, tmp_path, kind=WrongLater).first.step == 2
