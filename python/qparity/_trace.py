@@ -89,19 +89,42 @@ class Version:
     device: str = "cpu"
     # For an optimizer's slot: in how many steps it was rounded, such as Adam's power of beta.
     age: int = 0
-    # For what several ranks have made together: the coarsest type in this rank's part of that.
-    joint: DType | None = None
+    joint: Joint | None = None
+
+    def is_exact(self) -> bool:
+        """Whether other ranks have only moved or selected what both sides start from."""
+        return self.joint is not None and self.joint.exact_from is not None
 
 
-def coarsest_type(versions: list[Version]) -> DType:
-    """Among these, and all that leads to them from the last points."""
+@dataclasses.dataclass
+class Joint:
+    """Of a version that several ranks have made together."""
+
+    # "sum", "gather", or "other" for one that leaves equal values as they are.
+    kind: str
+    ranks: int
+    layer: str
+    # Among the types in this rank's part of it.
+    coarsest: DType
+    # If nothing was rounded on the way: the points' versions that it was taken from.
+    exact_from: set[Version] | None = None
+
+
+def versions_behind(versions: list[Version]) -> set[Version]:
+    """These, and all that leads to them from the last points."""
     found, waiting = set(versions), list(versions)
     while waiting:
         call = waiting.pop().call
         new = {each for each in (call.reads if call else ()) if each not in found}
         found |= new
         waiting += [each for each in new if not each.observed]
-    return max((each.joint or each.dtype for each in found), key=epsilon_of)
+    return found
+
+
+def coarsest_type(versions: set[Version]) -> DType:
+    return max(
+        (each.joint.coarsest if each.joint else each.dtype for each in versions), key=epsilon_of
+    )
 
 
 class Geometry(NamedTuple):

@@ -9,13 +9,14 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed._composable.replicate import replicate
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
-from torch.utils.checkpoint import checkpoint
 
 
 def local(x):
@@ -180,7 +181,7 @@ def accumulating(model, optimizer, batch, syncs=True):
             loss.backward()
     nn.utils.clip_grad_norm_(model.parameters(), 0.1)
     optimizer.step()
-    return loss
+    return loss.item()
 
 
 class Unreduced(Rowwise):
@@ -212,7 +213,7 @@ def unequal():
 
 
 def checkpointing(model):
-    model.act.forward = functools.partial(checkpoint, F.gelu, use_reentrant=False)
+    model.norm = checkpoint_wrapper(model.norm)
 
 
 def two_ways(model):
@@ -220,10 +221,43 @@ def two_ways(model):
 
 
 def failing_batches():
-    yield data(0)[0]
+    """The last rank loads each batch, and sends it to the others."""
+    for number, (x, target) in enumerate(data(0)):
+        if number and is_last():
+            raise OSError("planted")
+        dist.broadcast(x, dist.get_world_size() - 1)
+        yield x, target
+
+
+def calibrated_apart():
+    """On both sides, so that each rank's two models are alike."""
+    given = arguments("fsdp")
+    for side in ("reference", "candidate"):
+        given[side].down.input_quant.scale.add_(dist.get_rank() / 100)
+    return given
+
+
+def averaging_observers():
+    """Both sides have the same code, whose mean over the ranks does the reference no harm."""
+
+    def hook(module, args, output):
+        total = output.detach().mean()
+        dist.all_reduce(total)
+        module.mean.copy_(total / dist.get_world_size())
+
+    def plant(model):
+        model.act.register_buffer("mean", torch.zeros(()))
+        model.act.register_forward_hook(hook)
+
+    given = arguments("ddp", plant)
+    plant(given["reference"])
+    return given
+
+
+def failing_loss(output, target):
     if is_last():
-        raise OSError("planted")
-    yield data(0)[1]
+        raise KeyError("planted")
+    return F.cross_entropy(output, target)
 
 
 CASES = {}
@@ -234,7 +268,6 @@ for each in WRAPPERS:
         f"{each} bfloat16": case(dtype=torch.bfloat16),
         f"{each} observer": case(unsynchronized("down.input_quant")),
         f"{each} floor": case(setting("up.input_quant", "rounding", torch.floor)),
-        f"{each} slight": case(setting("down.input_quant", "error", 1 + 1e-4)),
         f"{each} weight gradient": case(setting("up.weight_quant", "gain", 1.001)),
         f"{each} raises": case(raising),
     }
@@ -247,6 +280,20 @@ CASES |= {
     "ddp static graph": lambda: arguments("ddp", wrap=functools.partial(DDP, static_graph=True)),
     "ddp other shapes": lambda: arguments(
         "ddp", batches=[(torch.ones(2, 1 + is_last(), 12), None)], loss=lambda y, _: y.mean()
+    ),
+    "replicate": lambda: arguments("ddp", wrap=replicate),
+    "replicate observer": lambda: arguments(
+        "ddp", unsynchronized("down.input_quant"), wrap=replicate
+    ),
+    "calibrated apart": calibrated_apart,
+    "ddp rate by rank": lambda: arguments(
+        "ddp", optimizer=lambda params: torch.optim.SGD(params, 0.1 + dist.get_rank() / 100)
+    ),
+    "ddp shared sum": lambda: arguments("ddp", loss=by_count_over_all),
+    "ddp shared mean": averaging_observers,
+    "ddp loss fails": lambda: arguments("ddp", loss=(F.cross_entropy, failing_loss)),
+    "ddp bfloat16 slight": lambda: arguments(
+        "ddp", setting("down.input_quant", "error", 1 + 1e-4), dtype=torch.bfloat16
     ),
     "ddp ignored": lambda: arguments("ddp", ignoring("up.bias")),
     "ddp accumulates": lambda: arguments("ddp", step=accumulating, before_step=None),

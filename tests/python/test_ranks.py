@@ -78,6 +78,8 @@ def test_gradients_that_are_reduced_wrongly_and_their_sound_twins(tmp_path):
         "ddp bucket views": "agree",
         "ddp unequal weighted": "agree",
         "ddp bfloat16": "agree",
+        "ddp bfloat16 slight": ("down.input_quant", 1, "operand-scaled"),
+        "fsdp accumulates": "agree",
         "fsdp mixed": "agree",
         "ddp summed": ("head", 0, "gradient-scaled"),
         "fsdp summed": ("down", 0, "gradient-scaled"),
@@ -91,6 +93,21 @@ def test_gradients_that_are_reduced_wrongly_and_their_sound_twins(tmp_path):
     assert results.pop("ddp never syncs")["first"]["cause"] == "gradient-not-reduced"
     assert places(results) == expected
     assert "unequal numbers of examples" in results["ddp unequal"]["first"]["explanation"]
+
+
+def test_each_ranks_reference_has_to_stand_for_one_process(tmp_path):
+    expected = {
+        "calibrated apart": ("down.input_quant", 1, "not-synchronized"),
+        "ddp rate by rank": ("stem", 1, "not-synchronized"),
+        "ddp shared sum": "inconclusive",
+        "ddp shared mean": "agree",
+        "replicate": "agree",
+        "replicate observer": ("down.input_quant", 0, "not-synchronized"),
+        "ddp loss fails": ("(loss)", 1, None),
+    }
+    results = verdicts(tmp_path, 2, expected)
+    assert places(results) == expected
+    assert "a pair of losses" in results["ddp shared sum"]["reason"]
 
 
 def test_no_rank_is_left_waiting_and_the_models_train_on(tmp_path):

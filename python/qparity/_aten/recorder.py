@@ -36,7 +36,6 @@ from qparity._trace import (
     Ref,
     Run,
     Version,
-    coarsest_type,
 )
 from qparity._types import Device
 
@@ -132,6 +131,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if facts.is_composite and all(map(is_dense, tensors_in(args))):
             with self:
                 return ops.decompose(op, args, kwargs)
+        if op.namespace == "fsdp":
+            # Each is a few ATen calls, written in Python.
+            with self:
+                return op._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs)
         formula = IN_ATEN.get(facts.name)
         if self._draws and args and (formula := formula or self._draws.from_uniform(op, args[0])):
             with self:
@@ -182,7 +185,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             run()
             return
         if facts.is_collective and collectives.is_collective(op):
-            self._communicate(op, args, kwargs, run)
+            self._communicate(op, args, kwargs, place, run)
             return
         named = facts.named(args, kwargs)
         targets = [each for name in facts.written(named) for each in tensors_in(named[name])]
@@ -245,12 +248,12 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                         self._storages.hold(tensor, ref.version)
 
     def _communicate(
-        self, op: Any, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]
+        self, op: Any, args: Any, kwargs: dict[str, Any], place: Place, run: Callable[[], Any]
     ) -> None:
         """What other ranks have had a hand in stands as it came."""
         storages, targets = self._storages, collectives.written(op, args, kwargs)
         with unseen():
-            sent = [storages.ref(each, read=False).version for each in tensors_in(args)]
+            sent = [storages.ref(t, read=False).version for t in collectives.sent(op, args)]
             for version in sent:
                 version.touched = True
             for tensor in targets:
@@ -258,8 +261,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         result = run()
         with unseen():
             collectives.wait(op, result)
+            named = ops.facts_of(op).named(args, kwargs)
             for tensor in targets or tensors_in(result):
-                storages.receive(tensor, coarsest_type(sent))
+                storages.receive(tensor, collectives.joint_of(op, named, sent, place.layer))
 
     def _begin(
         self,

@@ -18,8 +18,7 @@ from qparity._aten.tensors import (
     torch_type,
     type_of,
 )
-from qparity._trace import Call, Held, Origin, Outside, Ref, Run, Version
-from qparity._types import DType
+from qparity._trace import Call, Held, Joint, Origin, Outside, Ref, Run, Version
 
 
 class Storages:
@@ -106,7 +105,7 @@ class Storages:
             self._outside[self.address(tensor)] = Outside(tensor.untyped_storage(), ref.version)
         return ref
 
-    def receive(self, tensor: Any, joint: DType) -> None:
+    def receive(self, tensor: Any, joint: Joint) -> None:
         """After a collective has filled it."""
         self.restart(tensor, Origin.OUTSIDE).version.joint = joint
         self._outside.pop(self.address(tensor), None)

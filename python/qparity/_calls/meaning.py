@@ -88,6 +88,8 @@ def _slack_of_tensors(nodes: list[Node]) -> dict[Node, float]:
     for node, version in leaves.items():
         epsilon, layer = epsilon_of(version.dtype), readers[node]
         own, theirs = ops[layer]
+        if version.is_exact():
+            continue
         # Both sides may have drawn the same noise, in other units.
         if version.origin == Origin.FROZEN or (version.origin == Origin.DRAWN and len(draws) < 2):
             continue

@@ -35,7 +35,7 @@ def why_opaque(graph: Graph, pair: Pair, runs: list[Run], names: Names) -> str:
     if _at_other_rates(stretches):
         return ""
     for role, nodes in enumerate(stretches):
-        if outside := _leaves(nodes, Origin.OUTSIDE):
+        if outside := [each for each in _leaves(nodes, Origin.OUTSIDE) if not each.is_exact()]:
             if any(each.joint for each in outside):
                 return "the ranks make a tensor together"
             return runs[role].unseen or (

@@ -40,7 +40,7 @@ class Rounding:
         made = {version.dtype for call in calls for version in call.outputs if not call.quantizes}
         made |= {pair.ref(role).dtype for role in (FOLLOWER, LEADER)}
         leaves = {node.version for side in self.nodes for node in side if node.version}
-        made |= anchors.rounded_types(leaves) | {each.joint for each in leaves if each.joint}
+        made |= anchors.rounded_types(leaves) | {v.joint.coarsest for v in leaves if v.joint}
         losses = (call.operand_loss for call in calls)
         self.epsilon = max(FLOAT32_EPSILON, *map(epsilon_of, made), *losses)
         self._across = len({call.dialect for call in calls}) > 1

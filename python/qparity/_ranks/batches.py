@@ -56,6 +56,9 @@ def joined(batch: Any, parts: list[list[Any]], pieces: list[list[int]]) -> Any:
         return batch
     if len({*map(len, parts)}) > 1:
         raise Unjoinable("the ranks' batches hold different numbers of tensors; give them one form")
+    if not any(torch.is_tensor(each) and each.ndim for each in parts[0]):
+        raise Unjoinable("the batches hold no tensor to join; pass the examples themselves")
+    distinct = not all(are_equal(parts[0], each) for each in parts[1:])
     sizes = {examples_in(parts[0]), *pieces[0]}
     columns = enumerate(zip(*parts, strict=True))
 
@@ -66,7 +69,8 @@ def joined(batch: Any, parts: list[list[Any]], pieces: list[list[int]]) -> Any:
         first, equal = column[0], all(_same(column[0], each) for each in column[1:])
         has_rows = all(torch.is_tensor(each) and each.ndim for each in column)
         # What the ranks agree on may serve all examples, as positions or a mask do.
-        if equal and not (has_rows and len(first) in sizes):
+        square = has_rows and first.shape == (len(first),) * 2
+        if equal and (not (has_rows and len(first) in sizes) or (square and distinct)):
             return own
         if not has_rows:
             raise Unjoinable(

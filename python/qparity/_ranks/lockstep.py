@@ -14,7 +14,7 @@ from qparity._calls.stepper import Mode, Start, Stepper
 from qparity._keys import ROOT, numbered
 from qparity._native import Phase
 from qparity._pairing import FOLLOWER, LEADER
-from qparity._ranks import batches, verdicts, wrappers
+from qparity._ranks import batches, references, verdicts, wrappers
 from qparity._ranks.gate import Gate
 from qparity._ranks.meetings import Abandoned, Lost, Meetings, OutOfStep
 from qparity._ranks.review import RankReview
@@ -46,6 +46,7 @@ class RankLockstep(CallLockstep):
             except _Stop as stop:
                 self.verdict.reason = str(stop)
             told = self._meetings.finish("the verdict", verdicts.told(self.verdict, self._moments))
+            self._join_memories()
             self.verdict.assign(verdicts.joined(told, self._findings.keep_going))
         except Lost as lost:
             self.verdict.reason = str(lost)
@@ -55,6 +56,13 @@ class RankLockstep(CallLockstep):
                 wrappers.abandon_step(self._sides[LEADER].model)
             wrappers.reshard(self._sides[LEADER].model)
 
+    def _join_memories(self) -> None:
+        """So that the verdict has the same words on every rank."""
+        memory = self._memory
+        told = self._meetings.finish("the summary", (memory.replayed, memory.opaque))
+        memory.replayed = set().union(*(replayed for replayed, _ in told))
+        memory.opaque = {layer: why for _, opaque in told for layer, why in opaque.items()}
+
     def lines(self) -> list[tuple[str, str]]:
         said = f"{self._meetings.size}, each compared with its part of the reference"
         return [("ranks", said), *super().lines()]
@@ -62,7 +70,9 @@ class RankLockstep(CallLockstep):
     def _each_of(self, batches: Iterable[Any]) -> Iterator[Any]:
         waiting = super()._each_of(batches)
         while True:
-            batch = next(waiting, _END)
+            # One rank may load a batch and send it to the others.
+            with Gate(self._meetings):
+                batch = next(waiting, _END)
             ended = self._meetings.finish("a batch", batch is _END)
             if all(ended):
                 return
@@ -120,12 +130,14 @@ class RankLockstep(CallLockstep):
                 raise _Stop(str(error)) from error
             second = run(FOLLOWER, first, whole)
             meetings.finish("the reference", raised=_has_raised(second))
+            shards.apart = references.apart(meetings, second, names)
             shards.narrow([second, first], names)
         self._generators.end_step(second)
         if isinstance(second.error, (Abandoned, OutOfStep)):
             second.error, second.failure = None, f"the reference cannot go on: {second.error}"
         if not (first.error or second.error):
             second.failure = second.failure or _why_cut_otherwise(second, first, shards)
+            second.failure = second.failure or references.why_not_alone(second)
         return [second, first]
 
     def _review(self, runs: list[Run], mode: Mode) -> Review:

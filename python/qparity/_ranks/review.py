@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import itertools
 import math
 from collections.abc import Iterator
@@ -25,8 +26,8 @@ from qparity._ranks.meetings import Abandoned
 from qparity._ranks.shards import Shards
 
 _UNEQUAL = (
-    "where the ranks have unequal numbers of examples or tokens, divide the loss by the count over "
-    "all of them"
+    "where the ranks have unequal numbers of examples or tokens, divide each one's sum by the mean "
+    "count over the ranks"
 )
 
 
@@ -38,7 +39,8 @@ class RankJudge(StepJudge):
     def _blamed(self, pair: Pair, finding: _native.Finding, blame: Blame) -> Difference:
         found = super()._blamed(pair, finding, blame)
         # Its last calls are those of DDP or FSDP, in whatever layer was then at work.
-        if pair.is_a_parameters_gradient():
+        # And DDP copies the buffers before the model is called.
+        if pair.is_a_parameters_gradient() or found.entry.layer == LOSS != pair.entry.layer:
             return Difference(pair.entry, finding, Blame(), pair, found.inputs)
         return found
 
@@ -51,6 +53,8 @@ class RankReview(Review):
         self._moments, self._shards = moments, shards
         # The findings that come from another rank's term of a sum.
         self._innocent: set[Pair] = set()
+        # By the id of a finding that both sides share: its moment.
+        self._shared: dict[int, float] = {}
         super().__init__(*options)
 
     def _judge_for(self, memory: Memory) -> StepJudge:
@@ -64,9 +68,25 @@ class RankReview(Review):
     def _all_differences(
         self, findings: Findings, seen: Seen, retakes: Retakes
     ) -> Iterator[Difference]:
-        for found in itertools.chain(self._differences(findings), self._own_error(findings)):
+        own = itertools.chain(self._differences(findings), self._own_error(findings))
+        for found in heapq.merge(own, self._apart(), key=self._moment):
             found.finding.rank = self._shards.rank
             yield found
+
+    def _apart(self) -> Iterator[Difference]:
+        for pair in self.pairs:
+            key = pair.key + "@after" * (pair.entry.phase == Phase.OBSERVE)
+            if (finding := self._shards.apart.get(key)) is not None:
+                self._shared[id(finding)] = pair.moment
+                finding.cause = "not-synchronized"
+                finding.side_reason = "the reference differs between the ranks as well"
+                finding.explanation = (
+                    "the ranks do not train one model: its start values, or the step or a setting, "
+                    "depend on the rank"
+                )
+                blame = Blame.of(FOLLOWER, maker_of(pair.refs[FOLLOWER]))
+                inputs = {pair.point.owner} if not pair.point.at_border else set()
+                yield Difference(pair.entry, finding, blame, inputs=inputs)
 
     def _own_error(self, findings: Findings) -> Iterator[Difference]:
         if (error := self.runs[LEADER].error) is not None and not isinstance(error, Abandoned):
@@ -80,6 +100,8 @@ class RankReview(Review):
         """By the reference's calls, which all ranks have alike."""
         if found.pair is not None:
             return found.pair.moment + 0.01 * (found.pair in self._innocent)
+        if id(found.finding) in self._shared:
+            return self._shared[id(found.finding)] + 0.02
         made = math.inf if found.wrong is None else found.wrong.time
         role = FOLLOWER if found.finding.side == SIDES[FOLLOWER] else LEADER
         later = (p.moment for p in self.pairs if (point := p.points[role]) and point.time > made)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from qparity import _native
 from qparity._aten import tensors
 from qparity._aten.tensors import HeldTensor
 from qparity._calls import arrays
@@ -21,7 +22,18 @@ from qparity._native import Phase
 from qparity._pairing import FOLLOWER, LEADER
 from qparity._ranks.meetings import Meetings
 from qparity._ranks.windows import Layout, Part, Tiling, Window, tilings
-from qparity._trace import ITEM, RANDOM, Origin, Point, Ref, Run, Version, coarsest_type
+from qparity._trace import (
+    ITEM,
+    RANDOM,
+    Joint,
+    Origin,
+    Point,
+    Ref,
+    Run,
+    Version,
+    coarsest_type,
+    versions_behind,
+)
 
 _REDUCTIONS = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "min": torch.amin}
 
@@ -55,6 +67,8 @@ class Shards:
     def __init__(self, meetings: Meetings) -> None:
         self._meetings, self.rank = meetings, meetings.rank
         self._theirs: dict[str, Point] = {}
+        # As references.apart gives them.
+        self.apart: dict[str, _native.Finding] = {}
         self._latest: tuple[str, Fit | None] = ("", None)
         # By key, for the points that correspond. The tensors are not kept.
         self.fits: dict[str, Fit] = {}
@@ -91,6 +105,9 @@ class Shards:
         parts, shape = [each[key] for each in self._parts], tuple(tensor.shape)
         own = tensors.real_value(self._theirs[key])
         if tensors.is_float(own.dtype) != tensors.is_float(tensor.dtype):
+            return None
+        # Such as a loss that is logged.
+        if point.owner == LOSS and point.name.startswith(ITEM) and len(parts) > 1:
             return None
         backward = point.phase == Phase.BACKWARD
         in_a_pass = point.at_border and not point.name.startswith((ITEM, "mask"))
@@ -212,9 +229,10 @@ class Shards:
             fit, theirs = self.fits.get(key.removesuffix("@given")), self._theirs.get(key)
             if fit is None or point.ref is None or theirs is None or key in self.other_draws:
                 # A tensor that must be there is a finding, in whatever shape it has.
-                if not (point.required or point.phase in (Phase.START, Phase.END)) or (
-                    key.endswith("@given")
-                ):
+                # One that another rank lacks is that rank's finding.
+                elsewhere = key in self._parts[self.rank] and not all(key in p for p in self._parts)
+                is_state = point.phase in (Phase.START, Phase.END) and not key.endswith("@given")
+                if not is_state and (elsewhere or not point.required):
                     unpaired.add(key)
             elif fit.combined is not None and key.endswith("@given"):
                 unpaired.add(key)
@@ -225,8 +243,19 @@ class Shards:
                 if fit.combined is not None and key not in self.terms:
                     self.terms[key] = dataclasses.replace(theirs)
                     theirs.ref = _leaf(fit.combined, theirs, runs[LEADER])
+                    theirs.own = theirs.own_type = None
         for role, run in enumerate(runs):
             run.points = [each for each in run.points if names.key(role, each) not in unpaired]
+        _doubt_exact(runs)
+
+
+def _doubt_exact(runs: list[Run]) -> None:
+    """A replay computes anew what has turned out to be no pair, with digits that were not sent."""
+    for run in runs:
+        paired = {each.ref.version for each in run.points if each.ref}
+        for joint in (v.joint for call in run.calls for v in call.reads if v.joint):
+            if any(each.call and each not in paired for each in joint.exact_from or ()):
+                joint.exact_from = None
 
 
 def _narrow(point: Point, window: Window) -> None:
@@ -247,7 +276,9 @@ def _leaf(value: Any, term: Point, run: Run) -> Ref:
     value = value.clone(memory_format=torch.contiguous_format)
     run.held.append(held := HeldTensor(value.reshape(-1)))
     version = Version(tensors.type_of(value.dtype), value.numel(), None, Origin.OUTSIDE, held)
-    version.joint = coarsest_type([term.ref.version])
+    version.joint = Joint(
+        "other", 1, term.owner, coarsest_type(versions_behind([term.ref.version]))
+    )
     return tensors.ref_to(value, version)
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed._composable.replicate import DDP as Replicated
+from torch.distributed._composable.replicate import replicate
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
@@ -37,6 +39,8 @@ def spread_of(model: Any) -> Spread | None:
     for module in model.modules():
         if isinstance(module, (DistributedDataParallel, FullyShardedDataParallel)):
             averaged.update(dist.get_process_group_ranks(module.process_group))
+        if _is_replicated(module):
+            averaged.update(_replicas(module))
         for group in _parameter_groups(module):
             averaged.update(group.mesh_info.mesh.mesh.flatten().tolist())
             tensors += [each.sharded_param for each in group.fsdp_params]
@@ -49,6 +53,21 @@ def spread_of(model: Any) -> Spread | None:
         found.peers.update(mesh.mesh[line].flatten().tolist())
     found.ranks |= averaged
     return found if found.sharded or len(found.ranks) > 1 else None
+
+
+def _is_replicated(module: Any) -> bool:
+    return isinstance(module, Replicated)
+
+
+def _replicas(module: Any) -> list[int]:
+    """`replicate` makes its DDP in the first forward pass."""
+    state = replicate.state(module)
+    group = state._init_kwargs.get("process_group")
+    if state.has_initialized:
+        group = state._ddp.process_group
+    elif (mesh := state._init_kwargs.get("device_mesh")) is not None:
+        group = mesh.get_group(0)
+    return list(dist.get_process_group_ranks(group or dist.group.WORLD))
 
 
 def _parameter_groups(module: Any) -> list[Any]:
@@ -65,6 +84,8 @@ def why_unsupported(reference: Spread | None, candidate: Spread, sides: list[Sid
         return "the reference is distributed; give a plain model, and that one as the candidate"
     if any(isinstance(each, FullyShardedDataParallel) for each in sides[1].model.modules()):
         return "the candidate uses FullyShardedDataParallel; shard it with fully_shard"
+    if candidate.sharded and any(map(_is_replicated, sides[1].model.modules())):
+        return "replicate() takes the place of the candidate's DTensors; use fully_shard for it"
     if not all(each.eager and each.framework == "torch" for each in sides):
         return (
             "a distributed candidate and its reference must be eager PyTorch models; check what is "
@@ -85,9 +106,10 @@ def reshard(model: Any) -> None:
 def abandon_step(model: Any) -> None:
     """After an error the wrappers still wait for the rest of the step, and refuse any other."""
     for module in model.modules():
-        if isinstance(module, DistributedDataParallel):
-            module.reducer._reset_state()
-            module._has_rebuilt_buckets = module._static_graph_delay_allreduce_enqueued = False
+        ddp = getattr(replicate.state(module), "_ddp", None) if _is_replicated(module) else module
+        # With a static graph, the ranks' reducers cannot be brought into step again.
+        if isinstance(ddp, DistributedDataParallel) and not ddp.static_graph:
+            ddp.reducer._reset_state()
         if not isinstance(module, FSDPModule):
             continue
         state = module._get_fsdp_state()
@@ -105,8 +127,8 @@ def abandon_step(model: Any) -> None:
 
 
 class RankSide(TorchSide):
-    """One rank's part of the candidate. Its parameters are the shards, even while FSDP has put the
-    gathered weights in their place."""
+    """A side on one rank. Its parameters are the shards, even while FSDP has put the gathered
+    weights in their place."""
 
     def __init__(self, model: Any, name: str) -> None:
         self._shards: dict[str, Any] = {}
@@ -119,6 +141,10 @@ class RankSide(TorchSide):
             for each in group.fsdp_params
         }
         self._shards = {key: each for key, each in self.tensors().items() if id(each) in managed}
+
+    def plain_path(self, dotted: str) -> str:
+        parts = super().plain_path(dotted).split(".")
+        return ".".join(each for each in parts if each != "_checkpoint_wrapped_module")
 
     def tensors(self) -> dict[str, Any]:
         return super().tensors() | self._shards
