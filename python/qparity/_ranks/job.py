@@ -19,7 +19,7 @@ class Job:
     def __init__(self, sides: list[Side], spread: Spread, reason: str) -> None:
         """`reason` says why the check cannot be made. No rank then waits for another."""
         self.reason, self._spread = reason, spread
-        self.sides = sides if reason else [RankSide(each.model, each.name) for each in sides]
+        self.sides: list[Side] = sides if reason else [RankSide(s.model, s.name) for s in sides]
         self._meetings: Meetings | None = None
 
     @staticmethod
