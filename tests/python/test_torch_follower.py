@@ -186,6 +186,7 @@ def test_an_observers_fault_has_its_cause(tmp_path, faulty, fault, step, cause):
     assert result.first.side == (None if cause == "moving-rate" else "ab"[faulty])
 
 
+@pytest.mark.slow
 def test_state_that_moves_between_two_steps(tmp_path):
     def evaluate(model, step):
         model.eval()(DATA[5][0] * 9)
@@ -253,6 +254,7 @@ def test_a_follower_takes_all_state_from_the_step_before(tmp_path, quantizer):
     torch.testing.assert_close(second.state_dict(), first.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_late_follower_finds_a_fault_and_has_to_go_on_to_the_end(tmp_path):
     run(twins()[0], tmp_path / "a.h5")
     options = {"start": 2, "follow": tmp_path / "a.h5"}
@@ -302,6 +304,7 @@ class Counting(torch.optim.Optimizer):
             parameter.data -= 0.01 * state["total"].add_(parameter.grad) / state["count"]
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_keeps_a_number_beside_its_tensors(tmp_path):
     def make(model):
         return Counting(model.parameters(), {}), lambda: None

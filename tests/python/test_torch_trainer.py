@@ -134,6 +134,7 @@ def test_a_mean_of_the_micro_batches_means(leader, tmp_path, kind):
     assert (first.step, first.tensor) == (0, "(model)/output.loss")
 
 
+@pytest.mark.slow
 def test_such_a_mean_in_a_loss_function(tmp_path):
     right = {"compute_loss_func": summed_loss}
     recorded(trainer(llama(), tmp_path, given=right, max_steps=1), tmp_path / "a.h5")
@@ -141,6 +142,7 @@ def test_such_a_mean_in_a_loss_function(tmp_path):
     assert found(result) == (0, "(loss)", "gradient-scaled")
 
 
+@pytest.mark.slow
 def test_a_resumed_run(leader, tmp_path):
     checkpoint = leader.with_name("checkpoint-2")
     result = follow(leader, tmp_path, resume=checkpoint)
