@@ -27,6 +27,13 @@ def is_collective(op: Any) -> bool:
     return any(each.name in ("process_group", "group_name") for each in op._schema.arguments)
 
 
+def python_kernel(op: Any) -> Any:
+    """The key under which one of FSDP's ops is a few ATen calls, the same on every device."""
+    names = "CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
+    keys = (getattr(torch._C.DispatchKey, name) for name in names)
+    return next(filter(op.has_kernel_for_dispatch_key, keys), None)
+
+
 def written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
     in_place = op._opname.endswith("_") and "barrier" not in op._opname
     return tensors_in(args[0] if in_place else kwargs.get("out"))

@@ -131,10 +131,9 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         if facts.is_composite and all(map(is_dense, tensors_in(args))):
             with self:
                 return ops.decompose(op, args, kwargs)
-        if op.namespace == "fsdp":
-            # Each is a few ATen calls, written in Python.
+        if op.namespace == "fsdp" and (kernel := collectives.python_kernel(op)) is not None:
             with self:
-                return op._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs)
+                return op._op_dk(kernel, *args, **kwargs)
         formula = IN_ATEN.get(facts.name)
         if self._draws and args and (formula := formula or self._draws.from_uniform(op, args[0])):
             with self:

@@ -110,20 +110,28 @@ def abandon_step(model: Any) -> None:
         # With a static graph, the ranks' reducers cannot be brought into step again.
         if isinstance(ddp, DistributedDataParallel) and not ddp.static_graph:
             ddp.reducer._reset_state()
-        if not isinstance(module, FSDPModule):
-            continue
-        state = module._get_fsdp_state()
-        state._training_state = idle = type(state._training_state).IDLE
-        state._state_ctx.iter_forward_root = None
-        state._state_ctx.post_backward_final_callback_queued = False
-        getattr(state._comm_ctx, "post_forward_order", []).clear()
-        for group in _parameter_groups(module):
-            group._training_state, group._all_gather_result = idle, None
-            group._post_forward_indices.clear()
-            for each in group.fsdp_params:
-                each.unsharded_accumulated_grad = None
-                if hasattr(each, "_unsharded_param"):
-                    each._unsharded_param.grad = None
+        if isinstance(module, FSDPModule):
+            _abandon_fsdp(module)
+
+
+def _abandon_fsdp(module: Any) -> None:
+    state = module._get_fsdp_state()
+    if hasattr(module, "reset_iter_state"):
+        if state._is_root:
+            module.reset_iter_state()
+        return
+    # What that does, for the releases without it.
+    state._training_state = idle = type(state._training_state).IDLE
+    state._state_ctx.iter_forward_root = None
+    state._state_ctx.post_backward_final_callback_queued = False
+    getattr(state._comm_ctx, "post_forward_order", []).clear()
+    for group in _parameter_groups(module):
+        group._training_state, group._all_gather_result = idle, None
+        group._post_forward_indices.clear()
+        for each in group.fsdp_params:
+            each.unsharded_accumulated_grad = None
+            if hasattr(each, "_unsharded_param"):
+                each._unsharded_param.grad = None
 
 
 class RankSide(TorchSide):
