@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from qparity import _native
+from qparity import _heap, _native
 from qparity._journal import Stored, stored, stored_bound
 from qparity._keys import DIGEST, is_within
 from qparity._native import Phase
@@ -60,6 +60,7 @@ def thinned(
     for row in rows:
         item = items[row.entry.key] = _item(row, wanted)
         added += item.size
+        _heap.made(sum(each.size for each in row.values))
         # Meanwhile too, or all of a step's tensors would be held at once.
         if budget is not None and 4 * added > budget:
             _fit(items.values(), budget, digests)

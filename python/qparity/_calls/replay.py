@@ -22,7 +22,7 @@ Compute = Callable[[Node, dict[Version, T]], list[T]]
 # A prime, and so no axis's length. Drawing numbers costs more than the calls that they shake.
 _PERIOD = 65521
 # In numbers: a value that is worth making twice, and how many of those are kept all the same.
-_LARGE, _MOST_KEPT = 1 << 14, 1 << 24
+_LARGE, _MOST_KEPT = 1 << 14, 1 << 26
 # In calls: enough for a quantizer.
 _FEW = 64
 
@@ -98,11 +98,12 @@ def _cheaper_made_again(nodes: list[Node]) -> set[Value]:
         if None not in operands and (node.call is None or _in_forward(node)):
             if len(found := {node}.union(*filter(None, operands))) <= _FEW:
                 origins[node] = found
-    return {
+    weights = {
         value
         for value in kept
         if any(not n.operands and _size((n, 0)) == _size(value) for n in origins.get(value[0], ()))
     }
+    return weights if sum(map(_size, weights)) > _MOST_KEPT else set()
 
 
 def in_float64(node: Node, operands: dict[Version, Any]) -> list[Any]:

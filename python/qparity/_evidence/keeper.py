@@ -70,6 +70,7 @@ class Keeper:
                 with _trying(verdict, "a script for `reduce`"):
                     _progress.at("a script for `reduce`")
                     listed[FOLLOWER].append(stored_json("repro", reduced(review, listing, stale)))
+        _progress.stage("storing")
         if journal is not None:
             listed[FOLLOWER] += self._order_of_modules(review)
         with _trying(verdict, "the computed scales"), arrays.quietly():
