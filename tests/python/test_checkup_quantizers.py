@@ -1,5 +1,7 @@
 """The check "quantizers", on home-made ones in PyTorch."""
 
+from collections import OrderedDict
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -279,3 +281,198 @@ def test_a_model_with_no_quantizer_never_agrees():
     assert found(lambda: nn.Linear(16, 4)) == [("", IN_FLOAT)]
     assert result(lambda: Buckets(16, 4), "quantizers").verdict == "inconclusive"
     assert result(Net, "quantizers", loss=None, optimizer=None).verdict == "inconclusive"
+
+
+# Each is from its input, and from the function that is given its levels to pass a gradient or not.
+BY_A_STATISTIC = {
+    "mean": lambda x, f: f(x / x.abs().mean(), lambda y: y.round().clamp(-1, 1)) * x.abs().mean(),
+    "rows' deviation": lambda x, f: f(x / x.std(1)[:, None], torch.round) * x.std(1)[:, None],
+    "sign": lambda x, f: f(x, torch.sign) * x.abs().mean(),
+    "centred sign": lambda x, f: f(x - x.mean(), torch.sign) * x.abs().mean(),
+    "comparison": lambda x, f: f(x, lambda y: torch.where(y > 0, 1.0, -1.0)) * x.abs().mean(),
+}
+UNSCALED = {
+    "clipped sign": lambda w: w.clamp(-1, 1).sign() * 0.1,
+    "float8": lambda w: w.detach().to(torch.float8_e4m3fn).float(),
+    "codebook": nearest,
+    "ternary": lambda w: ((w > 0.05).float() - (w < -0.05).float()) * 0.1,
+}
+
+
+def weighing(formula):
+    """With a module for the weight, and with the formula in the layer's own code."""
+
+    class Held(nn.Module):
+        def forward(self, x):
+            return formula(x)
+
+    def with_a_module():
+        layer = QLinear(32, 32)
+        layer.levels = Held()
+        return layer
+
+    return lambda: Net(with_a_module), layer_of(lambda w, _: formula(w), "weight")
+
+
+def has_four(make):
+    given = result(make, "quantizers", batches=rows(1))
+    return given and "4 quantizers" in str(given)
+
+
+@pytest.mark.parametrize("formula", BY_A_STATISTIC.values(), ids=BY_A_STATISTIC)
+def test_a_scales_gradient_does_not_stand_in_for_the_estimator(formula):
+    assert all(map(has_four, weighing(lambda w: formula(w, lambda x, f: through(x, f(x))))))
+    faulty = weighing(lambda w: formula(w, lambda x, f: f(x).detach()))
+    assert [found(make) for make in faulty] == [[("mid.levels", DROPPED)], [("mid", DROPPED)]]
+
+
+def test_pooling_after_a_quantizer_is_no_scale():
+    class Pooling(nn.Linear):
+        def forward(self, x):
+            x = SOUND["straight through"](x, 0.01).relu()
+            return super().forward(x.mean(1, keepdim=True).expand(-1, 32))
+
+    assert has_four(lambda: Net(lambda: Pooling(32, 32)))
+
+
+@pytest.mark.parametrize("formula", UNSCALED.values(), ids=UNSCALED)
+def test_a_weight_that_is_made_discrete_in_any_way_counts(formula):
+    assert has_four(layer_of(lambda w, _: through(w, formula(w)), "weight"))
+    assert found(layer_of(lambda w, _: formula(w), "weight")) == [("mid", DROPPED)]
+
+
+def test_pruning_is_no_quantizer():
+    make = layer_of(lambda w, _: w * (w.abs() > 0.1), "weight")
+    assert "3 quantizers" in str(result(make, "quantizers", batches=rows(1)))
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda x, y: y.detach() + (x - y.detach()),
+        lambda x, y: torch.lerp(x, y, 0.0),
+        lambda x, y: torch.where(torch.tensor(False), y, x),
+    ],
+)
+def test_a_result_that_cancels_is_not_used(mix):
+    inline = layer_of(lambda w, s: mix(w, SOUND["straight through"](w, s)), "weight")
+    for make in (inline, used(lambda self, x: mix(x, self.mid(x)))):
+        assert found(make) == [("mid", IN_FLOAT)]
+
+
+def test_a_result_that_only_a_metric_takes_is_not_used():
+    class Measured(Net):
+        def forward(self, x):
+            x = self.early(self.fc1(self.first(x)))
+            return self.last(self.fc3(x)), (self.mid(x) - x).square().mean()
+
+    assert found(Measured, loss=lambda out, y: F.cross_entropy(out[0], y)) == [("mid", IN_FLOAT)]
+
+
+def test_rounding_only_a_zero_point_is_not_enough():
+    def formula(w):
+        low, high = w.detach().aminmax(dim=1, keepdim=True)
+        scale = (high - low) / 15
+        zero = (-low / scale).round()
+        return ((w / scale + zero).clamp(0, 15) - zero) * scale
+
+    class FakeQuant(nn.Module):
+        def forward(self, x):
+            return formula(x)
+
+    class QuantLinear(nn.Linear):
+        def forward(self, x):
+            return F.linear(x, formula(self.weight))
+
+    assert found(lambda: Net(FakeQuant)) == [("mid", IN_FLOAT)]
+    assert not result(lambda: Net(lambda: QuantLinear(32, 32)), "quantizers", batches=rows(1))
+
+
+def test_a_mask_that_is_the_wrong_way_round():
+    def formula(w, keep):
+        passed = w * ((w.abs() < 0.12) == keep)
+        return through(passed, (w / 0.02).round().clamp(-6, 6) * 0.02)
+
+    assert has_four(layer_of(lambda w, _: formula(w, True), "weight"))
+    assert found(layer_of(lambda w, _: formula(w, False), "weight")) == [("mid", DROPPED)]
+
+
+def test_a_tied_weights_other_use_proves_nothing():
+    def tied(formula):
+        return used(lambda self, x: F.linear(x, formula(self.fc2.weight, 0.002)), nn.Identity)
+
+    assert has_four(tied(SOUND["straight through"])) and has_four(tied(SOUND["function"]))
+    given = result(tied(lambda w, s: levels(w.detach(), s) * s), "quantizers", batches=rows(1))
+    assert given.verdict == "inconclusive" and "fc2/weight is tied" in given.reason
+
+
+def test_what_holds_only_in_the_first_step_does_not_pass():
+    def count(model, step):
+        model.mid.step = step
+
+    class Once(QLinear):
+        def forward(self, x):
+            return F.linear(x, self.weight if self.step else self.levels(self.weight))
+
+    class Tiring(Sound):
+        def rounded(self, x):
+            return FAULTY["no estimator"][0](x, 0.01) if self.step else super().rounded(x)
+
+    class Inline(nn.Linear):
+        def forward(self, x):
+            weight = SOUND["straight through"](self.weight, 0.002)
+            return F.linear(x, weight.detach() if self.step else weight)
+
+    for make, expected in (
+        (lambda: Once(32, 32), ("mid.levels", NOT_CALLED)),
+        (Tiring, ("mid", DROPPED)),
+        (lambda: Inline(32, 32), ("mid", DROPPED)),
+    ):
+        assert found(lambda make=make: Net(make), before_step=count, batches=rows(2)) == [expected]
+
+
+def test_a_child_quantizer_does_not_cover_for_the_weight():
+    class Layer(QLinear):
+        def forward(self, x):
+            weight = SOUND["function"](self.weight, 0.002) if self.on else self.weight
+            return F.linear(self.levels(x), weight)
+
+    def make():
+        model = nn.Sequential(Layer(16, 32), Layer(32, 4))
+        model[0].on, model[1].on = True, False
+        return model
+
+    assert found(make) == [("1", IN_FLOAT)]
+
+
+def test_a_stock_observer_that_never_ran_is_the_cause():
+    def blind(scale, kind=torch.ao.quantization.FakeQuantize):
+        quantizer = kind()
+        quantizer.disable_observer()
+        quantizer.scale.fill_(scale)
+        return quantizer
+
+    fused = torch.ao.quantization.FusedMovingAvgObsFakeQuantize
+    for make in (lambda: Net(lambda: blind(1)), lambda: Net(lambda: blind(0.01, fused))):
+        first = result(make, "quantizers", batches=rows(1)).first
+        assert first.layer == "mid" and "observer has never run" in first.explanation
+    assert has_four(lambda: Net(lambda: blind(0.01)))
+
+
+def test_what_only_looks_unrounded_passes():
+    class Norm(nn.Module):
+        def forward(self, x):
+            return x * x.square().mean(-1, keepdim=True).rsqrt()
+
+    def with_a_norm():
+        return nn.Sequential(OrderedDict(pre_quant_norm=Norm(), levels=Sound()))
+
+    class FakeQuant(nn.Module):
+        def forward(self, x):
+            return SOUND["own scale"](x, None)
+
+    def noise(x, scale):
+        return through(x, torch.where(torch.rand_like(x) < 0.15, levels(x, scale) * scale, x))
+
+    assert has_four(lambda: Net(with_a_norm)) and has_four(module_of(noise))
+    assert has_four(used(lambda self, x: x + self.mid(self.fc2.bias[:1]), FakeQuant))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -13,21 +14,23 @@ from qparity import _native
 from qparity._calls import arrays
 from qparity._calls.stepper import Mode
 from qparity._calls.tally import Tally
+from qparity._checkup.quantizers import traces
+from qparity._checkup.quantizers.taps import Effect
 from qparity._checkup.trainee import Trainee
 from qparity._evidence.quantizers import Quantizer, quantizers_in
 from qparity._evidence.values import Values
-from qparity._keys import LOSS, ROOT
+from qparity._keys import LOSS, ROOT, is_within
 from qparity._names import Names
 from qparity._native import Error, Phase
 from qparity._pairing import Pairing
-from qparity._trace import Call, Grid, Origin, Run, Version
+from qparity._trace import Call, Grid, Origin, Point, Run, Version
 
 # From here on every float32 is a whole number or half of one.
 _WHOLE = 2.0**22
 _CASTS = ("_to_copy", "cast")
 # A quantizer may take its levels from these, but so do other things.
 _CHOICES = ("sign", "argmin", "bucketize", "searchsorted")
-_MOST_CALLS_BETWEEN = 24
+_COMPARISONS = ("gt", "ge", "lt", "le", "greater_than", "greater_equal", "less_than", "less_equal")
 
 
 @dataclasses.dataclass
@@ -35,7 +38,7 @@ class Rounding:
     layer: str
     size: int
     site: _native.CallSite
-    # Whether its result leads to the model's output or the loss.
+    # Whether its result leads to the loss, or to the model's output if there is none.
     reaches: bool
     # Whether it is scaled as a quantizer is, and is no part of another's scale or zero point.
     quantizes: bool = False
@@ -46,6 +49,12 @@ class Rounding:
     bridges: set[str] = dataclasses.field(default_factory=set)
     # Whether the backward pass took its own derivative, which is 0.
     derived: bool = False
+    # Whether its operand has a gradient only through its scale, or only where it is clipped.
+    starves: bool = False
+    # Whether it shows no way back, and other layers give its weight a gradient in any case.
+    masked: bool = False
+    # Whether its result is lost again, as in rounded + (x - rounded).
+    cancelled: bool = False
     too_fine: bool = False
     # How many scales it has, if they are tensors.
     scales: int = 0
@@ -114,6 +123,10 @@ def _rounds(call: Call) -> bool:
     return call.dialect.rounds(call) or to_float8 or chooses or _is_a_cut(call)
 
 
+def _compares(call: Call) -> bool:
+    return bool(call.reads) and traces.name_of(call) in _COMPARISONS
+
+
 def _size(call: Call) -> int:
     return max(each.size for each in call.outputs)
 
@@ -136,6 +149,8 @@ class _Graph:
         ends = [
             x.point.ref.version for x in run.leaks if x.point.ref and x.point.ref.version.size > 1
         ]
+        self._gradients: dict[str, Point] = {}
+        outputs: dict[str, list[Version]] = {ROOT: [], LOSS: []}
         for point in run.points:
             if point.ref is None:
                 continue
@@ -144,8 +159,21 @@ class _Graph:
                 self._names[point.ref.version].append(point.owner)
             elif point.at_border and point.phase == Phase.FORWARD and name in ("input", "output"):
                 self._names[point.ref.version].append(f"{point.owner}/{name}")
-                ends += [point.ref.version] * (name == "output" and point.owner in (ROOT, LOSS))
-        self._leading = _closure(ends, self._made_from)
+                if name == "output" and point.owner in outputs:
+                    outputs[point.owner].append(point.ref.version)
+            elif point.name.endswith(".grad"):
+                key = f"{point.owner}/{name}" if point.at_border else point.owner
+                self._gradients.setdefault(key, point)
+        self._named = {name: x for x, names in self._names.items() for name in names}
+        self._ends = {*ends, *(outputs[LOSS] or outputs[ROOT])}
+        self._leading = _closure(self._ends, self._made_from)
+        self._values = Values(run, self._calls)
+        self._tails: dict[Call, traces.Tail] = {}
+
+    def _tail(self, call: Call) -> traces.Tail:
+        if call not in self._tails:
+            self._tails[call] = traces.tail_of(call, self._readers, self._values, self._ends)
+        return self._tails[call]
 
     def _made_from(self, version: Version) -> list[Version]:
         """What no call has made comes from the last result of its size that no call has read."""
@@ -160,35 +188,37 @@ class _Graph:
 
     def flow(self) -> Flow:
         calls = [each for each in self._calls if each.place.layer != LOSS]
-        found = {
-            call: Rounding(call.place.layer, _size(call), call.site(), self._reaches(call))
-            for call in filter(_rounds, calls)
-        }
+        found = {call: self._rounding(call) for call in filter(_rounds, calls)}
         quantizers = [
             each
             for each in quantizers_in(calls, _is_a_cut)
             if each.rounding in found and not self._serves_another(each.rounding)
         ]
         known = {each.rounding for each in quantizers}
-        quantizers += [
-            Quantizer(call, Grid(call.args[0], None, 1.0))
-            for call in found
-            if call not in known and self._is_binary(call)
-        ]
-        values = Values(self._run, self._calls)
+        for call in calls:
+            if call not in known and (call in found or _compares(call)):
+                if self._discretizes_a_weight(call):
+                    found.setdefault(call, self._rounding(call))
+                    quantizers.append(Quantizer(call, Grid(call.args[0], None, 1.0)))
         derived = {
             (each.place.layer, each.place.line, _size(each))
             for each in self._run.calls
-            if each.place.phase == Phase.BACKWARD and each.outputs and _is_zero_derivative(each)
+            if each.place.phase == Phase.BACKWARD
+            and each.outputs
+            and traces.is_zero_derivative(each)
         }
         for each in quantizers:
             call, rounding = each.rounding, found[each.rounding]
             rounding.quantizes, rounding.sources = True, self._sources(call)
             rounding.derived = (call.place.layer, call.place.line, rounding.size) in derived
-            rounding.too_fine = _is_too_fine(each, values)
+            rounding.too_fine = _is_too_fine(each, self._values)
+            rounding.starves = self._starves(call, rounding.sources)
             rounding.scales = max((ref.version.size for ref in each.scale_refs()), default=0)
+        backward = (each.place for each in self._run.calls if each.place.phase == Phase.BACKWARD)
+        lines = {(each.layer, each.line) for each in backward}
         for call, rounding in found.items():
             rounding.bridges = self._bridges(call)
+            rounding.masked = rounding.quantizes and self._is_masked(call, rounding, lines)
         reaching: dict[str, bool] = collections.defaultdict(bool)
         for version, names in self._names.items():
             for layer in (
@@ -198,13 +228,51 @@ class _Graph:
         read = {name for each in self._readers for name in self._names.get(each, ())}
         return Flow(list(found.values()), dict(reaching), read)
 
+    def _rounding(self, call: Call) -> Rounding:
+        rounding = Rounding(call.place.layer, _size(call), call.site(), self._reaches(call))
+        if rounding.reaches and (tail := self._tail(call)).cancels:
+            rounding.cancelled = self._leading.isdisjoint(tail.exits)
+            rounding.reaches = not rounding.cancelled
+        return rounding
+
     def _reaches(self, call: Call) -> bool:
         return not self._leading.isdisjoint(ref.version for ref in call.results()[:1])
 
-    def _is_binary(self, call: Call) -> bool:
-        """The sign of anything but a weight is mostly part of some other formula."""
-        names = self._names.get(call.reads[0], ())
-        return call.dialect.short_name(call) == "sign" and any(x.endswith("/weight") for x in names)
+    def _discretizes_a_weight(self, call: Call) -> bool:
+        """With or without a scale. A sign or a comparison is mostly part of some other formula."""
+        weights = (self._named[x] for x in self._sources(call) if x.endswith("/weight"))
+        if (weight := next(weights, None)) is None or weight.size != _size(call):
+            return False
+        tail = self._tail(call)
+        effects = traces.effects_on(weight, tail, self._values)
+        if _compares(call) or traces.name_of(call) == "sign":
+            return Effect.MERGES in effects
+        return bool(effects - {Effect.NONE})
+
+    def _starves(self, call: Call, sources: list[str]) -> bool:
+        source = next((each for each in sources if each in self._gradients), "")
+        if not source or (ref := (point := self._gradients[source]).ref) is None:
+            return False
+        size, layer = _size(call), call.place.layer
+        if source.endswith("/weight") and ref.version.held and math.prod(point.shape()) == size:
+            if traces.is_only_at_the_ends(point.value(), self._tail(call), self._values):
+                return True
+
+        def onward(each: Call) -> list[Call]:
+            readers = (r for version in each.outputs for r in self._readers.get(version, ()))
+            near = (r for r in readers if is_within(r.place.layer, layer))
+            return [r for r in near if not traces.is_a_product(r)]
+
+        # If its result is pooled, its own gradient is spread from a small one too.
+        pooled = any(_size(each) < size for each in _closure([call], onward))
+        return not pooled and traces.is_only_spread(ref.version, size, layer)
+
+    def _is_masked(self, call: Call, rounding: Rounding, lines: set[Any]) -> bool:
+        """`lines` are those of the backward pass."""
+        weights = (self._named[each] for each in rounding.sources if each.endswith("/weight"))
+        layers = {x.place.layer for each in weights for x in self._readers.get(each, ())}
+        own = {(each.place.layer, each.place.line) for each in (call, *self._tail(call).calls)}
+        return len(layers) > 1 and not rounding.bridges and own.isdisjoint(lines)
 
     def _serves_another(self, call: Call) -> bool:
         def onward(each: Call) -> list[Call]:
@@ -233,12 +301,12 @@ class _Graph:
             maker = version.call
             if maker is None or maker is call or not _is_elementwise(maker):
                 return []
-            near = abs(maker.time - call.time) <= _MOST_CALLS_BETWEEN * 4
+            near = abs(maker.time - call.time) <= traces.MOST_CALLS_BETWEEN * 4
             return [each for each in maker.reads if each.size >= size and near]
 
         def onward(version: Version) -> list[Version]:
             readers = filter(_is_elementwise, self._readers.get(version, ()))
-            near = (each for each in readers if each.time - call.time <= _MOST_CALLS_BETWEEN)
+            near = (each for each in readers if each.time - call.time <= traces.MOST_CALLS_BETWEEN)
             return [made for each in near for made in each.outputs if made.size == size]
 
         before = _closure([each for each in call.reads if each.size >= size], back)
@@ -254,18 +322,6 @@ class _Graph:
 
         readers = {each for version in after for each in self._readers.get(version, ())}
         return {each.place.layer for each in filter(_is_elementwise, readers) if joins(each)}
-
-
-def _is_zero_derivative(call: Call) -> bool:
-    name = call.dialect.short_name(call)
-    return name in (
-        "zeros_like",
-        "round_grad",
-        "floor_grad",
-        "ceil_grad",
-        "trunc_grad",
-        "sign_grad",
-    )
 
 
 def _is_too_fine(quantizer: Quantizer, values: Values) -> bool:

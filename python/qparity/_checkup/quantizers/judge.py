@@ -58,7 +58,10 @@ def run(subject: Subject, outcome: Outcome) -> None:
             outcome.doubt(reason)
     if subject.recipe.loss is None and subject.recipe.step is None and not outcome.findings:
         outcome.doubt("without a loss no gradient can be followed; pass loss= or step=")
-    outcome.verdict.steps, outcome.verdict.compared = len(subject.recipe.batches), census.count or 1
+    if not census.count and not outcome.findings:
+        outcome.doubt("no quantizer could be tested; make each a module of its own")
+    outcome.verdict.steps = len(subject.recipe.batches)
+    outcome.verdict.compared = max(census.count, len(faults))
     outcome.summary = (
         f"{counted(census.count, 'quantizer')}: each is called, rounds and passes a gradient"
     )
@@ -155,11 +158,21 @@ class Census:
             or (kinds.has_code_to_round(modules[path]) and kinds.has_a_matrix(modules[path]))
             or (kinds.is_named_so("", modules[path]) and f"{path}/weight" in self._taps.richness)
             if known.isdisjoint(map(id, _subtree(modules[path])))
+            or (path not in seen and self._kin_that_rounds(path))
         ]
         return seen + meant
 
-    def _rounds_its_weight(self, path: str) -> bool:
-        return any(f"{path}/weight" in x.sources for _, x in self._roundings.get(path, ()))
+    def _kin_that_rounds(self, path: str) -> str:
+        """One of its class that rounds its weight in its own code, where this one does not."""
+        if any(f"{path}/weight" in each.sources for _, each in self._within(path)):
+            return ""
+        kin = (
+            layer
+            for layer, own in self._roundings.items()
+            if type(self._modules.get(layer)) is type(self._modules[path])
+            if any(f"{layer}/weight" in each.sources for _, each in own)
+        )
+        return next(kin, "")
 
     def faults(self) -> Iterator[Fault]:
         layers = self._layers()
@@ -218,18 +231,29 @@ class Census:
         reached = reached or [each.reaches for _, each in main]
         if reached and not any(reached) and not any(each.arrived for each in visits):
             return _discarded(path, rounding)
+        if (last := [x for step, x in main if step in late]) and all(x.cancelled for x in last):
+            return _discarded(path, rounding)
+        if kinds.has_no_range(self._modules[path]):
+            said = "its observer has never run, so its scale fits nothing; let it observe first"
+            return Fault(path, "it has no range", Cause("", said), 0, rounding)
+        if fault := self._no_longer_called(path):
+            return fault
         if all(each.effect == Effect.WIPES for each in visits if each.step in late):
             said = "its scale is far from its input's range; let its observer run, or set the scale"
             return Fault(path, "it wipes its input out", Cause("", said), 0, rounding)
 
-        with_op = {step for step, each in main if each.reaches and not each.too_fine}
+        # A zero point is rounded too, and has few elements.
+        covered: collections.Counter[int] = collections.Counter()
+        for step, each in main:
+            covered[step] += each.size * (each.reaches and not each.too_fine)
+        with_op = {each.step for each in visits if 2 * covered[each.step] >= max(each.size, 1)}
         # Paddle 2's own make no call that can be seen.
         unseen = not main and kinds.only_rounds(self._modules[path])
 
         def rounds(effect: Effect, step: int) -> bool:
-            return effect == Effect.MERGES or (
-                effect != Effect.NONE and (unseen or step in with_op)
-            )
+            # So few values may each be a level of the scale that they set.
+            moves = effect != Effect.NONE or 0 < visits[-1].size < 4
+            return effect == Effect.MERGES or (moves and (unseen or step in with_op))
 
         rounded = [each for each in visits if rounds(each.effect, each.step)]
         if not any(each.step in late for each in rounded):
@@ -240,6 +264,23 @@ class Census:
                 return self._in_float(path, [each.step for each in rounded], rounding)
             rounded = [each for each in visits if each.step in late]
         return self._gradient_of_module(path, rounded, main)
+
+    def _no_longer_called(self, path: str) -> Fault | None:
+        """Though its layer is. An expert that gets no more tokens is left out with its layer."""
+        late, parent = _late(self._steps), parent_of(path)
+        last = max((each.step for each in self._visits(path)), default=late[0])
+        if last >= late[0] or not any(each.step in late for each in self._visits(parent)):
+            return None
+        said = f"{path} is called up to step {last}, and no longer"
+        weight = f"{parent}/weight"
+        trained = late[-1] in self._taps.richness.get(weight, ())
+        if trained and any(weight in each.sources for _, each in self._within(path)):
+            cause = Cause("quantizer-not-called", f"{said}, though its weight is still trained")
+            return Fault(path, "it stops running", cause, last + 1)
+        self.doubts.append(
+            (path, f"{said}; give later batches that reach it, or name it in `accept`")
+        )
+        return None
 
     def _in_float(self, path: str, rounded: list[int], rounding: Rounding | None) -> Fault:
         if rounded:
@@ -267,11 +308,17 @@ class Census:
             return self._starved(
                 path, [(step, each) for step, each in main if step in graphed], True
             )
+        # As with rounding, it is the second half that counts.
+        telling = [each for each in needing if each.arrived or not each.output_needs]
+        late = _late(each.step for each in telling)
+        if any(each.passed for each in needing):
+            needing = [each for each in telling if each.step in late] or needing
         step = needing[0].step
         # A 0 tests nothing, as behind a weight that starts at 0.
         if any(each.asked for each in needing) and not any(each.arrived for each in needing):
             needing = self._taps.visits_alone(path) or needing
-        if any(each.passed for each in needing):
+        starving = _starve([x for x in main if x[0] in late])
+        if any(each.passed for each in needing) and not starving:
             return None
         if any(each.arrived or not each.output_needs for each in needing):
             said = Cause("gradient-dropped", f"its input gets no gradient through it; {_STRAIGHT}")
@@ -290,22 +337,21 @@ class Census:
     def _of_layer(self, path: str) -> Iterator[Fault]:
         own = [(step, each) for step, each in self._roundings.get(path, ()) if each.quantizes]
         called = [each.step for each in self._visits(path)] or [step for step, _ in own]
-        if not any(step in _late(called) for step, _ in own):
-            if not any(
-                each.reaches and each.size > 1
-                for step, each in self._within(path)
-                if step in _late(called)
-            ):
+        late = _late(called)
+        if other := self._kin_that_rounds(path):
+            said = Cause("left-in-float", f"{other}, of the same class, rounds its own")
+            yield Fault(path, "its weight is not rounded", said)
+        if not any(step in late for step, _ in own):
+            others = [
+                x for step, x in self._within(path) if step in late and x.reaches and x.size > 1
+            ]
+            if others:
+                what = f"{others[0].site.op} in {path} rounds, but not as a quantizer is known to"
+                self.doubts.append((path, f"{what}; make it a module, or name it in `accept`"))
+            elif not other:
                 self.count += 1
                 yield self._in_float(path, [step for step, _ in own], None)
             return
-        if not self._rounds_its_weight(path):
-            kin = (
-                x for x, each in self._modules.items() if type(each) is type(self._modules[path])
-            )
-            if other := next(filter(self._rounds_its_weight, kin), ""):
-                said = Cause("left-in-float", f"{other}, of the same class, rounds its own")
-                yield Fault(path, "its weight is not rounded", said)
         # Roundings of one tensor are one quantizer.
         groups: dict[Any, list[tuple[int, Rounding]]] = collections.defaultdict(list)
         for step, each in own:
@@ -339,11 +385,17 @@ class Census:
         if not needy:
             self.without_gradient += [] if path in self.without_gradient else [path]
             return None
+        visits = self._visits(path)
+        late = _late(each.step for each in visits if each.arrived or not each.output_needs)
+        needy = [each for each in needy if each[0] in late] or needy
         step, rounding, source = needy[0]
         fed = any(richness[key][number] > 2 * each.scales for number, each, key in needy)
-        if fed and not all(each.derived and not each.bridges for _, each, _ in needy):
+        zeroed = all(each.derived and not each.bridges for _, each, _ in needy)
+        if fed and not zeroed and not _starve([each[:2] for each in needy]):
+            if all(each.masked for _, each, _ in needy):
+                what = f"{source} is tied, so whether {path} passes it a gradient was not tested"
+                self.doubts.append((path, f"{what}; make the quantizer a module of its own"))
             return None
-        visits = self._visits(path)
         cut = whole or not any(each.output_needs for each in visits)
         if not (fed or cut or any(each.arrived for each in visits)):
             self.doubts.append((path, _only_zeros(path)))
@@ -358,9 +410,16 @@ class Census:
         )
 
 
+def _starve(roundings: list[tuple[int, Rounding]]) -> bool:
+    known = [each.starves for _, each in roundings if each.quantizes]
+    return bool(known) and all(known)
+
+
 def _discarded(path: str, rounding: Rounding | None) -> Fault:
-    said = Cause("left-in-float", "its result reaches neither the output nor the loss")
-    return Fault(path, "its result is not used", said, 0, rounding)
+    said = "its result does not reach the loss"
+    if rounding is not None and rounding.cancelled:
+        said = "its result cancels or is passed over, so that the float value goes on"
+    return Fault(path, "its result is not used", Cause("left-in-float", said), 0, rounding)
 
 
 def _only_zeros(path: str) -> str:

@@ -17,6 +17,8 @@ _OBSERVERS = re.compile(r"ObserverBase|BaseObserver")
 # These stand where there is to be no quantizer.
 _PLACEHOLDERS = re.compile(r"(Placeholder|Noop|Recording|ReuseInput)Observer|DerivedObserver\w*")
 _QUANTIZES = re.compile(r"quant(?!il|um|it)|lsq|(?<![a-z])pact|dorefa|binariz|(^|_)fq($|_)")
+# As pre_quant_norm: the last word says what it is.
+_STANDS_BESIDE = re.compile(r"(norm|_ln|drop(out)?|pool|scaler?|rotation|transform)_?\d*$")
 _HELPS = re.compile(r"observer|stub|dequant|identity|wrapper|loss|config")
 
 
@@ -50,6 +52,16 @@ def only_observes(module: Any) -> bool:
     return _derives(module, _OBSERVERS)
 
 
+def has_no_range(module: Any) -> bool:
+    """Whether its observer has seen nothing, and nobody has set its scale in that one's place."""
+    lowest = getattr(getattr(module, "activation_post_process", None), "min_val", None)
+    if lowest is None or not _derives(module, "FakeQuantize") or switch_of(module):
+        return False
+    # The fused kind takes its scale from its range at every call.
+    unset = _derives(module, r"Fused\w+") or bool((module.scale == 1).all())
+    return unset and bool(lowest.isinf().all())
+
+
 def _has_work(proxy: Any) -> bool:
     """Brevitas gives every layer a proxy for each of its tensors, most of them empty."""
     if _derives(proxy, r"BiasQuantProxy\w*"):
@@ -60,7 +72,8 @@ def _has_work(proxy: Any) -> bool:
 
 def is_named_so(path: str, module: Any) -> bool:
     names = [type(module).__name__.lower(), path.rpartition(".")[2].lower()]
-    return any(map(_QUANTIZES.search, names)) and not any(map(_HELPS.search, names))
+    said = [each for each in names if not _STANDS_BESIDE.search(each)]
+    return any(map(_QUANTIZES.search, said)) and not any(map(_HELPS.search, names))
 
 
 def has_code_to_round(module: Any) -> bool:

@@ -38,6 +38,8 @@ class Effect(enum.Enum):
 class Visit:
     step: int
     effect: Effect = Effect.NONE
+    # Of its input, if it is watched closely.
+    size: int = 0
     # Whether its caller was making a graph, and whether its input and its output are in one.
     graphed: bool = False
     input_needs: bool = False
@@ -61,9 +63,11 @@ class _Open(NamedTuple):
     given: tuple[Array, float] | None = None
 
 
-def _inner(y: Array) -> Array:
+def inner_of(y: Array) -> Array:
     """What is neither clipped nor cut off by a ReLU."""
-    return np.asarray((y > y.min()) & (y < y.max()) & (y != 0))
+    # x + (level - x) misses the outermost levels by a rounding error.
+    margin = 64 * FLOAT32_EPSILON * largest(y)
+    return np.asarray((y > y.min() + margin) & (y < y.max() - margin) & (y != 0))
 
 
 def effect_of(x: Array, y: Array, epsilon: float) -> Effect:
@@ -77,9 +81,9 @@ def effect_of(x: Array, y: Array, epsilon: float) -> Effect:
     kinds = len(np.unique(x)), len(np.unique(y))
     if kinds[0] >= 16 and (kinds[1] == 1 or largest(y) < 1e-3 * largest(x)):
         return Effect.WIPES
-    inner = _inner(y) & (x != 0)
+    inner = inner_of(y) & (x != 0)
     x, y = (x[inner], y[inner]) if inner.any() else (x, y)
-    if np.mean(np.abs(y - x) > 4 * FLOAT32_EPSILON * largest(x)) <= 0.25:
+    if np.mean(np.abs(y - x) > 4 * FLOAT32_EPSILON * largest(x)) <= 0.05:
         return Effect.NONE
     # x + (level - x) misses the level by a rounding error.
     levels = 1 + np.count_nonzero(np.diff(np.sort(y)) > 8 * FLOAT32_EPSILON * largest(x))
@@ -208,10 +212,10 @@ class Taps:
         if y is None:
             return
         if given is not None:
-            made = self._array(y)
+            made, visit.size = self._array(y), given[0].size
             visit.effect = effect_of(given[0], made, given[1])
             if visit.input_needs and visit.effect != Effect.RESHAPES:
-                visit.open = _inner(made.ravel())
+                visit.open = inner_of(made.ravel())
         visit.output_needs = self._side.needs_gradient(y)
         if visit.output_needs:
             self._watch(f"{path}/output", y)
