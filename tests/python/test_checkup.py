@@ -2,18 +2,25 @@
 
 import collections
 import copy
+import datetime
+import functools
 import itertools
 import json
+import os
 import random
+import subprocess
 import time
 import types
+from time import time as now
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from checkup_models import Net, Sound, checkup, found, momentum, result, rows
 from torch import nn
+from torch.distributed._composable import checkpoint as composable
 from torch.utils.checkpoint import checkpoint
 
 import qparity
@@ -150,6 +157,65 @@ def test_generators_batches_and_shared_state_end_as_they_began():
     assert Greedy.calls == 0
 
 
+def test_what_the_users_functions_hold_ends_as_it_began():
+    teacher = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    generator, numpys = torch.Generator().manual_seed(0), np.random.default_rng(0)
+    before = copy.deepcopy([teacher.state_dict(), generator.get_state()])
+
+    def make():
+        nn.init.normal_((model := Net()).fc1.weight, generator=generator)
+        return model
+
+    def loss(output, target):
+        noise = torch.rand((), generator=generator) + numpys.random()
+        return F.cross_entropy(teacher(output) * noise, target)
+
+    checkup(make, "repeat", "resume", "eval", loss=loss, batches=rows(2)).assert_agree()
+    assert teacher[0].weight.grad is None
+    torch.testing.assert_close([teacher.state_dict(), generator.get_state()], before)
+    assert numpys.random() == np.random.default_rng(0).random()
+
+
+def replace(path):
+    path.with_suffix(".new").write_text("new")
+    os.replace(path.with_suffix(".new"), path)
+
+
+def read_back(path):
+    path.write_text("new")
+    assert path.read_text() == "new"
+
+
+WRITERS = {
+    "text": (lambda path: path.write_text("new"), "agree"),
+    "torch": (lambda path: torch.save(torch.ones(1), path), "agree"),
+    "safetensors": (lambda path: safetensors.torch.save_file({"a": torch.ones(1)}, path), "agree"),
+    "replace": (replace, "agree"),
+    "delete": (lambda path: path.unlink(), "agree"),
+    "descriptor": (lambda path: os.close(os.open(path, os.O_WRONLY | os.O_TRUNC)), "inconclusive"),
+    "process": (lambda path: subprocess.run(["rm", path], check=True), "inconclusive"),
+    "read back": (read_back, "inconclusive"),
+}
+
+
+@pytest.mark.parametrize(("write", "verdict"), WRITERS.values(), ids=WRITERS)
+def test_a_model_with_moved_counters_leaves_the_users_files_alone(write, verdict, tmp_path):
+    (path := tmp_path / "last.pt").write_text("old")
+
+    def save(self, x):
+        count(self, x)
+        if self.n % 1000 == 0:
+            write(path)
+
+    assert result(having(setting(n=0), save), "resume", batches=rows(1)).verdict == verdict
+    lossy = having(setting(n=0), save, lambda self: 1 + (self.n == 1000))
+    expected = "diverge" if verdict == "agree" else verdict
+    assert result(lossy, "resume", batches=rows(1)).verdict == expected
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
+    path.write_text("ours again")
+    assert path.read_text() == "ours again"
+
+
 def test_a_known_loss_can_be_accepted_and_hides_no_other():
     def both(self, _):
         self.n, self.m = self.n + 1, self.m + 1
@@ -189,7 +255,14 @@ def own_generator(make):
     return having(lambda self: setattr(self, "rng", make()), None, lambda s: 1 + s.rng.random())
 
 
+def seeded_by(seed):
+    return own_generator(lambda: random.Random(int(seed()))), "mid/rng"
+
+
 UNREPEATABLE = {
+    "imported clock": seeded_by(lambda: now()),
+    "datetime": seeded_by(lambda: datetime.datetime.now().timestamp()),
+    "pid": seeded_by(os.getpid),
     "own generator": (own_generator(np.random.default_rng), "mid/rng"),
     "new generator": (
         having(setting(), None, lambda _: 1 + random.Random().random()),
@@ -250,6 +323,17 @@ def test_repeat_passes(make):
     result(make, "repeat").assert_agree()
 
 
+def test_a_clock_and_a_pid_for_a_log_pass_and_are_put_back():
+    def log(self, _):
+        os.kill(os.getpid(), 0)
+        self.log = now(), datetime.datetime.now()
+        assert isinstance(self.log[1], datetime.datetime)
+
+    before = now, datetime, os.getpid
+    result(having(setting(), log), "repeat", batches=rows(2)).assert_agree()
+    assert (now, datetime, os.getpid) == before
+
+
 def test_no_loss_is_laid_to_a_checkpoint_if_the_step_is_not_repeatable():
     given = result(UNREPEATABLE["new generator"][0], "resume")
     assert given.verdict == "inconclusive" and "not repeatable" in given.reason
@@ -276,7 +360,20 @@ def counted_in_a_buffer(self):
     self.n = torch.ones(())
 
 
+def cool(self, _):
+    self.n *= 0.999
+
+
 LOST = {
+    "temperature": having(setting(n=1.0), cool, lambda self: 1 + (self.n < 0.5)),
+    "period of two factors": having(
+        setting(n=1, epoch=391, every=3), count, lambda s: 1 + (s.n % (s.epoch * s.every) == 0)
+    ),
+    "histogram": having(
+        setting(n=torch.zeros(8)),
+        lambda self, x: self.n.add_(x.histc(8)),
+        lambda self: 1 + (self.n.sum() > 50000),
+    ),
     "tensor": having(setting(n=torch.ones(())), follow, lambda self: self.n),
     "one bit": having(
         setting(n=1.0), lambda self, _: setattr(self, "n", self.n + 2**-23), lambda self: self.n
@@ -352,6 +449,25 @@ def test_resume_looks_beyond_a_modules_own_attributes(make, tensor):
     assert found(make, "resume") == (tensor, "not-in-checkpoint")
 
 
+def test_resume_finds_state_in_a_functions_cache():
+    table = functools.cache(lambda name: {})
+    make = having(setting(), lambda s, x: s.peak.copy_(table("mid").setdefault("n", x.max())))
+    assert found(make, "resume")[1] == "not-in-checkpoint" and not table("mid")
+    pure = functools.cache(lambda size: size / 32)
+    result(having(setting(), None, lambda _: pure(32)), "resume").assert_agree()
+
+
+def test_resume_finds_what_before_step_reads_much_later():
+    def freeze(model, step):
+        if step == 100:
+            model.mid.peak.fill_(model.mid.n)
+
+    make = having(setting(n=1.0), follow)
+    assert found(make, "resume", before_step=freeze) == ("mid/n", "not-in-checkpoint")
+    saved = having(lambda self: self.register_buffer("n", torch.ones(())), follow)
+    result(saved, "resume", before_step=freeze).assert_agree()
+
+
 def test_resume_finds_a_switch_that_was_thrown_once():
     make = having(setting(n=1), None, lambda self: self.n)
     once = lambda model, step: step == 1 and setattr(model.mid, "n", 2)  # noqa: E731
@@ -408,7 +524,7 @@ class Harmless(Guarded):
 
     def forward(self, x):
         self.calls, self.last = self.calls + 1, x
-        self.seen += torch._C._current_graph_task_id() == -1
+        self.seen += self.training and torch._C._current_graph_task_id() == -1
         self.latest.copy_(x.detach().max())
         if self.calls % 100 == 1:
             self.log.append((time.time(), float(self.latest)))
@@ -466,6 +582,20 @@ def test_a_step_of_the_users_with_a_scheduler_passes():
     checkup(Net, **options).assert_agree()
 
 
+def test_a_schedule_may_end_with_the_batches():
+    def cycle(optimizer):
+        return torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=4)
+
+    class Ending(torch.optim.lr_scheduler.StepLR):
+        def step(self):
+            assert self.last_epoch < 4
+            super().step()
+
+    for options in (scheduled(cycle), scheduled(Ending, step_size=1)):
+        checkup(Net, "repeat", "resume", "eval", **options).assert_agree()
+        assert found(LOST["warm-up"], "resume", **options) == ("mid/n", "not-in-checkpoint")
+
+
 @pytest.mark.parametrize(
     ("options", "name"),
     [
@@ -491,7 +621,20 @@ def unguarded(self, peak):
     self.peak.lerp_(peak, 0.1)
 
 
+def start_once(self, peak):
+    if not self.n:
+        self.peak.copy_(peak)
+        self.n = True
+
+
+def maximum(self, peak):
+    self.peak.copy_(self.peak.maximum(peak))
+
+
 IN_EVAL = {
+    "first batch": (observing(start_once, setting(n=False)), "n"),
+    "saved counter": (observing(count, lambda s: s.register_buffer("n", torch.tensor(0))), "n"),
+    "temperature": (observing(cool, setting(n=1.0), lambda self: 1 + (self.n < 0.5)), "n"),
     "average": (observing(unguarded), "peak"),
     "maximum": (observing(lambda self, peak: self.peak.copy_(self.peak.maximum(4 * peak))), "peak"),
     "no_grad is its guard": (
@@ -507,6 +650,36 @@ IN_EVAL = {
 @pytest.mark.parametrize(("make", "name"), IN_EVAL.values(), ids=IN_EVAL)
 def test_eval_finds(make, name):
     assert found(make, "eval", batches=rows(2)) == (f"mid/{name}", "observer-updated-in-eval")
+
+
+class Maximum(Sound):
+    def observe(self, x):
+        maximum(self, x.detach().abs().max() + 0 * self.peak.clamp_(min=6))
+
+
+def test_eval_finds_a_maximum_behind_tokens_and_a_norm_but_not_one_of_a_fixed_weight():
+    def make():
+        layers = nn.Embedding(9, 8), nn.LayerNorm(8), Maximum(), nn.Linear(8, 4)
+        return nn.Sequential(*layers)
+
+    tokens = [(torch.arange(8).roll(n), target) for n, (_, target) in enumerate(rows(2))]
+    assert found(make, "eval", batches=tokens) == ("2/peak", "observer-updated-in-eval")
+
+    class Layer(nn.Linear):
+        def forward(self, x):
+            return F.linear(x, self.quantizer(self.weight * 2))
+
+    def with_a_weight():
+        (layer := Layer(16, 4)).quantizer = Maximum()
+        return layer
+
+    result(with_a_weight, "eval").assert_agree()
+
+
+def test_a_model_need_not_be_fit_for_evaluation_before_it_has_trained():
+    make = having(setting(), lambda s, x: setattr(s, "n", 1), lambda self: self.n)
+    given = result(make, "eval")
+    assert given and "before step 0" in str(given)
 
 
 def test_eval_finds_it_under_a_step_of_the_users_and_with_one_batch():
@@ -550,6 +723,97 @@ def test_recompute_takes_a_models_own_checkpoints(reentrant):
 
     assert found(Lean, "recompute", batches=rows(1)) == ("mid/peak", "observer-updated-twice")
     result(lambda: Lean(Guarded), "recompute", batches=rows(2)).assert_agree()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recompute_takes_a_checkpoint_in_the_step(reentrant):
+    def step(model, optimizer, batch):
+        optimizer.zero_grad()
+        output = checkpoint(model, batch[0].clone().requires_grad_(), use_reentrant=reentrant)
+        (loss := F.cross_entropy(output, batch[1])).backward()
+        optimizer.step()
+        return loss
+
+    options = {"step": step, "batches": rows(1)}
+    given = found(lambda: guarded(Sound), "recompute", **options)
+    assert given == ("mid/peak", "observer-updated-twice")
+    result(guarded, "recompute", **options).assert_agree()
+
+
+def test_recompute_takes_a_checkpoint_that_is_a_hook_of_the_model():
+    given = found(lambda: composable(guarded(Sound)), "recompute", batches=rows(1))
+    assert given == ("mid/peak", "observer-updated-twice")
+    result(lambda: composable(guarded()), "recompute", batches=rows(1)).assert_agree()
+
+
+class Again(torch.autograd.Function):
+    @staticmethod
+    def forward(context, layer, x):
+        context.layer, context.x = layer, x
+        return layer(x)
+
+    @staticmethod
+    def backward(context, gradient):
+        with torch.enable_grad():
+            context.layer(x := context.x.detach().requires_grad_()).backward(gradient)
+        return None, x.grad
+
+
+def test_a_home_made_checkpoint_is_found_or_leaves_it_open():
+    class Lean(Net):
+        def middle(self, x):
+            return Again.apply(self.mid, x)
+
+    assert found(Lean, "recompute") == ("mid/peak", "observer-updated-twice")
+    assert found(lambda: Lean(nn.Dropout), "recompute")[0] == "mid/output"
+    assert "cannot be switched off" in result(lambda: Lean(Guarded), "recompute").reason
+
+
+def test_recompute_lets_the_model_write_into_its_input():
+    make = lambda: nn.Sequential(nn.ReLU(inplace=True), guarded())  # noqa: E731
+    result(make, "recompute", batches=rows(1)).assert_agree()
+
+
+@pytest.mark.parametrize(
+    ("draw", "tensor"),
+    [
+        (lambda self: self.rng.random(), "mid/rng"),
+        (lambda _: np.random.rand(), "mid/output"),
+        (lambda _: random.random(), "mid/output"),
+    ],
+)
+def test_recompute_names_the_layer_that_draws_anew(draw, tensor):
+    class Noisy(Guarded):
+        def __init__(self):
+            super().__init__()
+            self.rng = random.Random(0)
+
+        def scale(self):
+            return super().scale() * (1 + draw(self))
+
+    assert found(lambda: guarded(Noisy), "recompute", batches=rows(1)) == (tensor, "mask-redrawn")
+
+
+def test_recompute_names_the_layer_that_starts_itself():
+    class Calibrating(Guarded):
+        n, total = 0, 1.0
+
+        def forward(self, x):
+            if self.n < 2:
+                self.n, self.total = self.n + 1, self.total + float(x.detach().max())
+            return super().forward(x) * torch.tensor(self.total)
+
+    class Starting(Guarded):
+        n = 0
+
+        def forward(self, x):
+            if not self.n:
+                self.n = float(x.square().mean())
+            return super().forward(x)
+
+    for kind in (Calibrating, Starting):
+        given = result(functools.partial(guarded, kind), "recompute")
+        assert given.first.layer == "mid", given
 
 
 def test_recompute_needs_a_backward_pass():

@@ -78,6 +78,15 @@ class Unguarded(Quantizer):
         self.update(x, 0.9)
 
 
+class Starting(Quantizer):
+    started = False
+
+    def observe(self, x):
+        if not self.started:
+            self.update(x, 0.0)
+            self.started = True
+
+
 class Noisy(Quantizer):
     def rounded(self, position):
         return (position + np.random.default_rng().random()).floor()
@@ -118,6 +127,7 @@ def layer(finish):
         (WarmingUp, "resume", "mid/steps", "not-in-checkpoint"),
         (Resized, "resume", "mid/peak", "not-in-checkpoint"),
         (Unguarded, "eval", "mid/peak", "observer-updated-in-eval"),
+        (Starting, "eval", "mid/started", "observer-updated-in-eval"),
         (NoEstimator, "quantizers", "mid/input.grad", "gradient-dropped"),
         (Off, "quantizers", "mid/output", "left-in-float"),
         (Bypassing, "quantizers", "mid.inner.input_quant/output", "quantizer-not-called"),

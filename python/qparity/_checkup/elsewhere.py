@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import datetime
+import functools
+import os
 import sys
+import threading
 import time
-from collections.abc import Iterator
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 from qparity._checkup.slots import is_users
+from qparity._checkup.surroundings import Surroundings
 
 # In seconds: more than a day, and no whole number of any unit.
 _LATER = 90_127.3
+_CLOCKS = "time", "monotonic", "perf_counter"
 
 
 def _is_salted(value: Any) -> bool:
@@ -28,16 +35,67 @@ def _user_asks() -> bool:
     return frame.f_code.co_name != "__hash__" and is_users(str(frame.f_globals.get("__name__")))
 
 
-@contextlib.contextmanager
-def as_in_another_process() -> Iterator[None]:
-    """To the user's own code, a text has another hash and time.time() is later."""
-    real_hash, real_time = builtins.hash, time.time
+def _shifted(real: Callable[[], Any], by: float) -> Callable[[], Any]:
+    @functools.wraps(real)
+    def other() -> Any:
+        return real() + (by if _user_asks() else 0)
 
-    def other_hash(value: Any, /) -> int:
-        return real_hash((value, 1) if _is_salted(value) and _user_asks() else value)
+    return other
 
-    def other_time() -> float:
-        return real_time() + (_LATER if _user_asks() else 0)
 
-    with mock.patch("builtins.hash", other_hash), mock.patch("time.time", other_time):
-        yield
+class _AnyDatetime(type):
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, datetime.datetime)
+
+
+class _Later(datetime.datetime, metaclass=_AnyDatetime):
+    __module__ = "datetime"
+
+    @classmethod
+    def now(cls, tz: Any = None) -> Any:
+        return datetime.datetime.now(tz) + datetime.timedelta(seconds=_LATER)
+
+    @classmethod
+    def utcnow(cls) -> Any:
+        return cls.now(datetime.timezone.utc).replace(tzinfo=None)
+
+
+class Elsewhere:
+    """To the user's own code, a text has another hash, it is later, and the pid is another."""
+
+    def __init__(self, code: Surroundings, stack: contextlib.ExitStack) -> None:
+        real_hash = builtins.hash
+
+        def other_hash(value: Any, /) -> int:
+            return real_hash((value, 1) if _is_salted(value) and _user_asks() else value)
+
+        self._others: dict[tuple[Any, str], Any] = {(builtins, "hash"): other_hash}
+        for clock in _CLOCKS:
+            for name, by in ((clock, _LATER), (f"{clock}_ns", int(_LATER * 1e9) + 1)):
+                self._others[time, name] = _shifted(getattr(time, name), by)
+        if "getpid" in code.names or any(each is os.getpid for each in code.values):
+            # To a signal and to /proc, the id of a thread of ours still means this process.
+            done = threading.Event()
+            (thread := threading.Thread(target=done.wait, daemon=True)).start()
+            stack.callback(thread.join)
+            stack.callback(done.set)
+            assert thread.native_id is not None
+            self._others[os, "getpid"] = _shifted(os.getpid, thread.native_id - os.getpid())
+        module = types.ModuleType("datetime")
+        vars(module).update(vars(datetime), datetime=_Later)
+        # What the user has imported by name.
+        by_id = {
+            id(getattr(*at)): each for at, each in self._others.items() if at[0] is not builtins
+        }
+        by_id |= {id(datetime): module, id(datetime.datetime): _Later}
+        self._places = [(at, by_id[id(at.get())]) for at in code.places if id(at.get()) in by_id]
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for (owner, name), other in self._others.items():
+                stack.enter_context(mock.patch.object(owner, name, other))
+            for place, other in self._places:
+                stack.callback(place.put, place.get())
+                place.put(other)
+            yield

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import functools
 from typing import Any
+
+import numpy as np
 
 from qparity._causes.case import Cause
 from qparity._checkup.moments import Moment
 from qparity._checkup.outcome import Outcome
 from qparity._checkup.records import Step, worded
-from qparity._checkup.slots import Slot
+from qparity._checkup.slots import Slot, digest
 from qparity._checkup.subject import Subject
 from qparity._checkup.trainee import Inputs, Trainee
 from qparity._checkup.trial import Trial
 from qparity._errors import first_line
-from qparity._keys import ROOT, layer_of, map_outputs, parent_of
+from qparity._frameworks.side import Side
+from qparity._keys import ROOT, layer_of, parent_of
 from qparity._native import Entry, Phase
 from qparity._pairing import class_name
 
 SIDES = "not evaluated", "evaluated"
-# A running maximum moves only for data beyond what it has seen.
-_GAIN = 4
+# A running maximum moves only for data beyond what it has seen. Each layer gets such data of its
+# own, since tokens or a norm would keep it from those behind them.
+_GAIN = 64
 _NEVER_CALLED = (
     "the step never calls the model itself, so how to evaluate it is not known; call model(...) in "
     "the step, and not one of its methods"
@@ -35,46 +41,102 @@ _FREEZING = (
 
 
 def run(subject: Subject, outcome: Outcome) -> None:
-    calls = [each for step in subject.calls for each in step]
-    if not calls:
+    if not any(subject.calls):
         outcome.doubt(_NEVER_CALLED)
         return
-    for steps in subject.stops():
+    stops = subject.stops()
+    # A calibration or a warm-up may be over after a step or two.
+    early = [each for each in (1, 0) if each not in stops]
+    for steps in stops + early:
         trainee = subject.trained(steps)
         with trainee.naming.applied():
             trainee.prepare(steps)
         reference = Moment(trainee)
+        # The batch that training takes next comes last, or what it starts would look the same.
+        after = steps % len(subject.calls) + 1
+        calls = [each for step in subject.calls[after:] + subject.calls[:after] for each in step]
         for gradients in (False, True):
-            candidate = _evaluated(reference, outcome, steps, calls, gradients)
-            if gradients and not reference.differing(candidate):
+            try:
+                candidate = _evaluated(reference, outcome, steps, calls, gradients)
+            except Exception as error:
+                if steps not in early:
+                    raise
+                early.remove(steps)
+                outcome.gaps.append(f"an evaluation before step {steps} ({first_line(error)})")
+                break
+            if (gradients or steps in early) and not reference.differing(candidate):
                 continue
             blame = functools.partial(_blame, trainee, gradients, outcome)
-            if not Trial(subject, outcome, blame, _UNEXPLAINED).hold(reference, candidate, steps):
+            trial = Trial(subject, outcome, blame, _UNEXPLAINED, saved_counters=True)
+            if not trial.hold(reference, candidate, steps):
                 return
     if lost := subject.framework.lost_with_the_mode:
         entry = Entry(f"{ROOT}/graph", ROOT, Phase.START)
         finding = worded(entry, "it is another after an evaluation", Step(subject.stops()[0]))
         outcome.add(finding, Cause("attribute-changed", f"{lost}; evaluate a copy of the model"))
-    stops = " and ".join(str(each - 1) for each in subject.stops())
-    outcome.summary = f"evaluated after step {stops}, with and without no_grad"
+    before = ", ".join(map(str, sorted(stops + early)))
+    outcome.summary = f"evaluated after {before} steps, with and without no_grad"
 
 
 def _evaluated(
     reference: Moment, outcome: Outcome, number: int, calls: list[Inputs], gradients: bool
 ) -> Moment:
-    side = reference.trainee.side
+    trainee = reference.restore()
+    modules = trainee.side.modules()
 
-    def larger(_: str, value: Any) -> Any:
-        return value * _GAIN if side.is_tensor(value) and side.epsilon(value) else value
+    def call_larger(path: str, inputs: Inputs) -> None:
+        module, (args, kwargs) = modules[path], _larger(trainee.side, inputs)
+        try:
+            trainee.call((args, kwargs)) if path == ROOT else module(*args, **kwargs)
+        except Exception as error:
+            gap = f"inputs {_GAIN} times as large ({first_line(error)})"
+            # One that only holds others may well need its caller.
+            if path == ROOT or module._buffers or not list(module.children()):
+                outcome.gaps += [] if gap in outcome.gaps else [gap]
 
-    try:
-        louder = map_outputs(larger, side.take(calls[0], side, False))
-        reference.restore().evaluate(number, [*calls, louder], gradients)
-    except Exception as error:
-        reference.restore().evaluate(number, calls, gradients)
-        gap = f"inputs {_GAIN} times as large ({first_line(error)})"
-        outcome.gaps += [] if gap in outcome.gaps else [gap]
-    return Moment(reference.trainee, reference.randomness)
+    with trainee.evaluating(number, gradients):
+        call_larger(ROOT, calls[0])
+        for path, inputs in _handed(trainee, calls).items():
+            call_larger(path, inputs)
+        # What the model tidies up in each call, it does here too.
+        trainee.call(calls[-1])
+    return Moment(trainee, reference.randomness)
+
+
+def _handed(trainee: Trainee, calls: list[Inputs]) -> dict[str, Inputs]:
+    """Makes the calls. Gives what each layer was handed, unless that does not come from the data:
+    no other data would make a weight larger."""
+    side, framework = trainee.side, trainee.framework
+    own = {id(each) for each in side.tensors().values()}
+    handed: dict[str, Inputs] = {}
+    marks: dict[str, set[Any]] = collections.defaultdict(set)
+
+    def note(path: str, _: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        tensors = [each for each in (*args, *kwargs.values()) if side.is_tensor(each)]
+        if not tensors or not all(id(each) in own for each in tensors):
+            handed[path] = args, dict(kwargs)
+            arrays = (array for each in tensors for _, array in framework.arrays(side, each))
+            marks[path].add(tuple(map(digest, arrays)))
+
+    with contextlib.ExitStack() as stack:
+        for path, module in side.modules().items():
+            tap = framework.tapped(module, functools.partial(note, path), lambda *_: None)
+            stack.enter_context(tap)
+        for inputs in calls:
+            trainee.call(inputs)
+    fixed = {path for path, seen in marks.items() if len(seen) == 1 and () not in seen}
+    left_out = {ROOT, *(fixed if len(marks[ROOT]) > 1 else ())}
+    return {path: each for path, each in handed.items() if path not in left_out}
+
+
+def _larger(side: Side, value: Any) -> Any:
+    """Containers are copied, since they may be the model's own."""
+    if type(value) in (tuple, list):
+        return type(value)(_larger(side, each) for each in value)
+    if type(value) is dict:
+        return {name: _larger(side, each) for name, each in value.items()}
+    floats = value.dtype.kind == "f" if isinstance(value, np.ndarray) else False
+    return value * _GAIN if floats or (side.is_tensor(value) and side.epsilon(value)) else value
 
 
 def _blame(

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -92,6 +92,12 @@ class Framework(abc.ABC):
     ) -> contextlib.AbstractContextManager[Any]:
         """Within it a checkpoint is a plain call, of which `met` is told."""
 
+    def around_backward(
+        self, side: Side, around: Callable[..., Any]
+    ) -> contextlib.AbstractContextManager[Any]:
+        """around(backward, args, kwargs) runs in the place of each backward pass."""
+        return around_method(side, "backward", around)
+
     @abc.abstractmethod
     def compiled(self, model: Any) -> Any: ...
 
@@ -133,10 +139,14 @@ class Naming:
 
 
 class Randomness:
-    """The state of the process's own generators."""
+    """The state of the process's own generators, and of some of the user's."""
 
-    def __init__(self) -> None:
+    def __init__(self, users: Iterable[Any] = ()) -> None:
         self._states = [(put, get()) for get, put in self._generators()]
+        self._users = [(each, _saved(each)) for each in users]
+
+    def keep_only(self, users: list[Any]) -> None:
+        self._users = [pair for pair in self._users if any(pair[0] is each for each in users)]
 
     @staticmethod
     def _generators() -> Iterator[tuple[Callable[[], Any], Callable[[Any], object]]]:
@@ -152,3 +162,14 @@ class Randomness:
     def restore(self) -> None:
         for put, state in self._states:
             put(state)
+        for _, put_back in self._users:
+            put_back()
+
+
+def _saved(generator: Any) -> Callable[[], object]:
+    if isinstance(generator, random.Random):
+        return functools.partial(generator.setstate, generator.getstate())
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        return functools.partial(setattr, bits, "state", bits.state)
+    return functools.partial(generator.set_state, generator.get_state())

@@ -15,7 +15,7 @@ from qparity._checkup.trainee import Trainee
 class Moment:
     def __init__(self, trainee: Trainee, randomness: Randomness | None = None) -> None:
         self.trainee = trainee
-        self.randomness = randomness or Randomness()
+        self.randomness = randomness or Randomness(trainee.recipe.generators)
         self.found = Slots(trainee)
         self.slots = self.found.slots
         self._values = [(slot, renewed(slot.get())) for slot in self.slots.values()]

@@ -46,9 +46,9 @@ class Parting:
 
 
 class Record:
-    def __init__(self, trainee: Trainee, whole: bool) -> None:
-        """With `whole` there is no budget."""
-        self._trainee = trainee
+    def __init__(self, trainee: Trainee, whole: bool, counters: bool = False) -> None:
+        """With `whole` there is no budget. With `counters` those in state_dict() are results."""
+        self._trainee, self._counters = trainee, counters
         self._room = np.inf if whole else _BUDGET
         self.steps: list[Step] = []
         self.error: Exception | None = None
@@ -69,8 +69,9 @@ class Record:
             self._take(f"{key}@after", Phase.END, tensor)
 
     def evaluate(self, number: int, calls: list[Inputs]) -> None:
-        with self._tapping(Step(number, training=False)):
-            self._trainee.evaluate(number, calls)
+        with self._tapping(Step(number, training=False)), self._trainee.evaluating(number):
+            for inputs in calls:
+                self._trainee.call(inputs)
 
     @contextlib.contextmanager
     def _tapping(self, step: Step) -> Iterator[None]:
@@ -123,6 +124,8 @@ class Record:
                 assert value is not None
                 if first is not None and not value.counts:
                     continue
+                if not self._counters and _is_counter(a) and _is_counter(b):
+                    continue
                 finding = _judged(Entry(key, layer_of(key), value.phase), a, b, rules, verdict, own)
                 first = first or finding
                 if finding is not None and value.counts:
@@ -141,6 +144,13 @@ def worded(entry: Entry, detail: str, step: Step) -> _native.Finding:
     return finding
 
 
+def _is_counter(value: Value | None) -> bool:
+    """Whether anything reads it is asked apart."""
+    if value is None or value.phase != Phase.END or not isinstance(value.content, np.ndarray):
+        return False
+    return value.content.size == 1 and is_whole(value.content)
+
+
 def _judged(
     entry: Entry,
     own: Value | None,
@@ -151,9 +161,7 @@ def _judged(
 ) -> _native.Finding | None:
     a, b = (None if each is None else each.content for each in (own, theirs))
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
-        # A counter is no result. Whether anything reads it is asked apart.
-        counter = entry.phase == Phase.END and a.size == b.size == 1 and is_whole(a) and is_whole(b)
-        if counter or same(a, b):
+        if same(a, b):
             return None
         return verdict.judge(rules, step.number, step.training, entry, native(a), native(b), None)
     marks = [digest(each) if isinstance(each, np.ndarray) else each for each in (a, b)]

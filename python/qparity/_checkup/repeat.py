@@ -7,7 +7,6 @@ import contextlib
 from qparity import _native
 from qparity._calls.coverage import counted
 from qparity._causes.case import Cause
-from qparity._checkup.elsewhere import as_in_another_process
 from qparity._checkup.moments import Moment
 from qparity._checkup.outcome import Outcome
 from qparity._checkup.records import Record
@@ -42,10 +41,12 @@ def run(subject: Subject, outcome: Outcome) -> None:
     # The second model finds the process as the first one's training has left it.
     for number in range(count):
         first.trainee.step(number)
-    with as_in_another_process():
+    with subject.elsewhere.applied():
         second = _built(subject)
     causes = Cause("not-repeatable", _UNEXPLAINED), Cause("not-repeatable", _UNSTEADY)
-    Trial(subject, outcome, _blame, *causes, as_in_another_process).hold(first, Moment(second), 0)
+    Trial(subject, outcome, _blame, *causes, subject.elsewhere.applied).hold(
+        first, Moment(second), 0
+    )
     if any(each.explanation == _UNSTEADY for each in outcome.findings):
         _try_new_models(subject, outcome, count)
 
@@ -60,7 +61,7 @@ def _try_new_models(subject: Subject, outcome: Outcome, count: int) -> None:
     """One that cannot be taken back, as with an iterator, may be repeatable all the same."""
     subject.restore()
     records = []
-    for around in (contextlib.nullcontext, as_in_another_process):
+    for around in (contextlib.nullcontext, subject.elsewhere.applied):
         with around():
             records.append(Record(trainee := _built(subject), outcome.rules.has_tolerances()))
             for number in range(count):

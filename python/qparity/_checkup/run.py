@@ -13,7 +13,6 @@ from qparity import _folder, _interrupts, _progress
 from qparity._calls.coverage import counted
 from qparity._check import Loss, Optimizer, Step, check, make_rules, require_recipe
 from qparity._checkup import evaluation, recompute, repeat, resume
-from qparity._checkup.framework import Randomness
 from qparity._checkup.outcome import Outcome
 from qparity._checkup.quantizers import judge
 from qparity._checkup.report import Report
@@ -69,9 +68,9 @@ def checkup(
         _folder.require_replaceable(folder)
 
     with _interrupts.guarded(), _progress.shown("checkup"), contextlib.ExitStack() as stack:
-        stack.callback(Randomness().restore)
-        subject = Subject(make_model, Recipe([], loss, optimizer, step, before_step), batches)
-        stack.callback(subject.restore)
+        subject = Subject(
+            make_model, Recipe([], loss, optimizer, step, before_step), batches, stack
+        )
         subject.rehearse()
         runner = _Checks(subject, tolerance, accept)
         done = {name: runner.run(name, folder) for name, folder in folders.items()}
@@ -143,11 +142,16 @@ class _Checks:
         """None if the outcome has the answer. The lockstep names an op and a line, but sees no
         plain attribute."""
         way = recompute.Recomputation(self._subject)
+        if way.home_made:
+            way.hold_home_made(outcome)
+            return None
         plain, other = self._pair()
         with way.plain(plain), way.checkpointed(other):
-            result = self._check(plain.side.model, other.side.model, out=folder)
-        if result.first is None or result.first.cause is None:
-            way.hold_state(outcome)
+            step = way.step_for(plain)
+            result = self._check(plain.side.model, other.side.model, step=step, out=folder)
+        # What a second run does shows first in the gradient of a later layer.
+        if result.first is None or result.first.cause != "observer-updated-twice":
+            way.explain(outcome, None if result.first is None else result.first.step)
             if result and not way.ran_again():
                 outcome.doubt(recompute.NOTHING_RAN_AGAIN)
             if outcome.findings or (result and outcome.verdict.reason):

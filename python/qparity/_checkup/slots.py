@@ -9,6 +9,7 @@ import dataclasses
 import dis
 import enum
 import functools
+import gc
 import itertools
 import numbers
 import operator
@@ -31,13 +32,14 @@ from qparity._trace import OPTIMIZER
 ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "nothing"})()
 _SCALARS = (numbers.Number, str, bytes, type(None), np.generic, enum.Enum)
 _SEQUENCES = (list, tuple, deque)
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _TABLES = ("_parameters", "_buffers")
 # A GraphModule's program.
 _GRAPH = ("meta", "_graph", "_code", "_lineno_map", "_in_spec", "_out_spec")
 _FRAMEWORKS = ("torch", "paddle", "numpy", "qparity")
 # A larger dict of plain values, such as a vocabulary, is one value.
-_MOST_ITEMS = 256
+MOST_ITEMS = 256
+_CACHE = type(functools.cache(int))
 
 
 @functools.cache
@@ -58,6 +60,14 @@ def digest(array: Array) -> tuple[Any, ...]:
 def _is_boxed(value: Any) -> bool:
     """As in `calls = [0]`, which a closure can change."""
     return type(value) is list and len(value) == 1 and type(value[0]) in (int, float)
+
+
+def _is_clock(value: Any) -> bool:
+    """It holds no state, and `repeat` puts another in its place."""
+    if type(value) is types.ModuleType:
+        return value.__name__ == "datetime"
+    code = issubclass(type(value), (types.FunctionType, types.BuiltinFunctionType, type))
+    return code and value.__module__ in ("time", "datetime", "posix")
 
 
 def renewed(value: Any) -> Any:
@@ -91,6 +101,8 @@ class Slot:
     # Whether it is a list of one number, which is then that number.
     is_boxed: bool = False
     is_generator: bool = False
+    # Of a larger tensor or array that is not trained, such as a histogram.
+    total: float | None = None
 
     def get(self) -> Any:
         if isinstance(self.holder, dict):
@@ -157,7 +169,7 @@ class Slots:
     def _add(self, key: str, parent: str, holder: Any, name: Any, kind: str) -> None:
         slot = Slot(holder, name, parent, kind)
         value = slot.get()
-        if value is ABSENT:
+        if value is ABSENT or _is_clock(value):
             return
         while key in self.slots:
             key += "'"
@@ -167,7 +179,9 @@ class Slots:
         else:
             slot.mark = self._mark(key, value, kind)
         slot.number, slot.is_boxed = self._number(value), _is_boxed(value)
-        slot.is_generator = issubclass(type(value), _GENERATORS + self._framework.generator_types)
+        if slot.number is None and kind not in ("parameter", "optimizer"):
+            slot.total = self._total(value)
+        slot.is_generator = issubclass(type(value), GENERATORS + self._framework.generator_types)
 
     def _number(self, value: Any) -> float | None:
         kind = type(value)
@@ -180,6 +194,14 @@ class Slots:
         if issubclass(type(value), (np.ndarray, np.generic)) and value.size == 1:
             value = value.item()
         return cast(float, value) if type(value) in (int, float) else None
+
+    def _total(self, value: Any) -> float | None:
+        if self._side.is_tensor(value):
+            value = dict(self._framework.arrays(self._side, value)).get("")
+        if type(value) is not np.ndarray or value.dtype.kind not in "iuf":
+            return None
+        with np.errstate(all="ignore"):
+            return float(value.sum(dtype=np.float64))
 
     def _mark_of_tensor(self, tensor: Any) -> Any:
         return [digest(each) for _, each in self._framework.arrays(self._side, tensor)]
@@ -198,7 +220,7 @@ class Slots:
             return digest(value)
         if issubclass(own, self._framework.generator_types):
             return self._mark_of_tensor(value.get_state())
-        if issubclass(own, _GENERATORS) and not issubclass(own, random.SystemRandom):
+        if issubclass(own, GENERATORS) and not issubclass(own, random.SystemRandom):
             return zlib.crc32(pickle.dumps(value))
         if issubclass(own, (set, frozenset)):
             return sorted(map(self._label, value))
@@ -217,6 +239,8 @@ class Slots:
             return self._mark(key, (value.__self__, value.__func__), kind)
         if issubclass(own, functools.partial):
             return self._mark(key, (value.func, value.args, value.keywords), kind)
+        if own is _CACHE and is_users(str(value.__module__)):
+            return self._mark(key, (value.__wrapped__, *_cached(value)), kind)
         if issubclass(own, dict):
             return self._add_items(key, value, kind)
         if self.is_open(value):
@@ -245,7 +269,7 @@ class Slots:
         return escaped(name if plain else type(name).__name__).replace("/", ".")
 
     def _add_items(self, key: str, items: dict[Any, Any], kind: str) -> Any:
-        if len(items) > _MOST_ITEMS and all(issubclass(type(x), _SCALARS) for x in items.values()):
+        if len(items) > MOST_ITEMS and all(issubclass(type(x), _SCALARS) for x in items.values()):
             return zlib.crc32(repr(items).encode())
         self.holders[key] = items
         self.constants.update(each for each in items if type(each) is int)
@@ -279,7 +303,9 @@ class Slots:
                 # What building a model has read, it has put into attributes.
                 if name != "__init__" and self._is_new(value):
                     self._add_function(prefix, value)
-            elif not name.startswith(("__", "_abc_")) and not hasattr(type(value), "__get__"):
+            elif type(value) is _CACHE or not (
+                name.startswith(("__", "_abc_")) or hasattr(type(value), "__get__")
+            ):
                 key = f"{prefix}{kind.__name__}.{escaped(name)}"
                 self._add(key, f"class {id(kind)}", kind, name, "class attribute")
 
@@ -288,7 +314,7 @@ class Slots:
             self._mark(prefix, wrapped, "closure")
         if not is_users(str(function.__globals__.get("__name__"))):
             return
-        codes = list(_nested(function.__code__))
+        codes = list(nested(function.__code__))
         self.constants.update(
             int(each)
             for code in codes
@@ -330,7 +356,7 @@ class Slots:
                 return made[id(value)]
             if self._side.is_tensor(value):
                 return value.detach().clone()
-            if issubclass(kind, (np.ndarray, *_GENERATORS, *self._framework.generator_types)):
+            if issubclass(kind, (np.ndarray, *GENERATORS, *self._framework.generator_types)):
                 return copy.deepcopy(value)
             if issubclass(kind, tuple):
                 items = list(map(copied, value))
@@ -353,6 +379,14 @@ class Slots:
         return copied(value)
 
 
+def _cached(function: Any) -> list[dict[Any, Any]]:
+    """Only a cache without a limit is a plain dict, which may be refilled."""
+    if function.cache_info().maxsize is not None:
+        return []
+    held = gc.get_referents(function)
+    return [each for each in held if type(each) is dict and each is not vars(function)]
+
+
 def _within(key: str, part: object) -> str:
     return f"{key}{'' if key.endswith('/') else '.'}{part}"
 
@@ -366,8 +400,8 @@ def _globals_of(code: types.CodeType) -> list[str]:
     return [each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")]
 
 
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+def nested(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for each in code.co_consts:
         if isinstance(each, types.CodeType):
-            yield from _nested(each)
+            yield from nested(each)

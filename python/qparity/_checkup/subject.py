@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from qparity import _interrupts, _progress
+from qparity import _interrupts, _progress, _restore
 from qparity._arrays import Array
 from qparity._batch import split_batch
 from qparity._calls.doubts import no_gradients
-from qparity._checkup.elsewhere import as_in_another_process
+from qparity._checkup.elsewhere import Elsewhere
 from qparity._checkup.framework import Framework, Naming, Randomness
 from qparity._checkup.moments import Moment
 from qparity._checkup.records import Record
 from qparity._checkup.slots import digest
+from qparity._checkup.surroundings import Surroundings
 from qparity._checkup.trainee import Inputs, Recipe, Trainee
 from qparity._frameworks import side_for
 from qparity._frameworks.side import Side
@@ -24,6 +25,9 @@ from qparity._keys import LOSS_KEY, ROOT, layer_of
 from qparity._native import Phase
 
 _ANEW = "let make_model build all of it anew, or return a copy.deepcopy"
+# How many steps beyond the batches a trial may take.
+_BEYOND = 4
+_MOST_EVENTS = 12
 
 
 def _framework(name: str) -> Framework:
@@ -38,11 +42,20 @@ def _framework(name: str) -> Framework:
 
 class Subject:
     def __init__(
-        self, make_model: Callable[[], Any], recipe: Recipe, batches: Iterable[Any]
+        self,
+        make_model: Callable[[], Any],
+        recipe: Recipe,
+        batches: Iterable[Any],
+        stack: contextlib.ExitStack,
     ) -> None:
-        """Fills the recipe with copies of the batches, since a loader may use its memory again."""
+        """Fills the recipe with copies of the batches, since a loader may use its memory again.
+        As `stack` ends, all that the user holds is put back."""
         self._make_model, self.recipe = make_model, recipe
-        self._seeds = Randomness()
+        training = [recipe.loss, recipe.optimizer, recipe.step, recipe.before_step]
+        code = Surroundings([make_model, *training])
+        stack.callback(Randomness(code.generators()).restore)
+        self.elsewhere = Elsewhere(code, stack)
+        self._seeds = Randomness(code.generators())
         self._start: dict[str, Array] = {}
         self._frameworks: dict[str, Framework] = {}
         first = self.build(self._seeds)
@@ -51,12 +64,23 @@ class Subject:
             raise ValueError("step= needs a PyTorch model; for any other pass loss=")
         # It holds what all of the models share: globals, class attributes and frozen parts.
         self._origin = Moment(first)
-        with as_in_another_process():
+        stack.callback(self.restore)
+        held = {id(each.get()) for each in self._origin.slots.values() if each.is_generator}
+        recipe.generators = [each for each in code.generators() if id(each) not in held]
+        self._seeds.keep_only(recipe.generators)
+        for step in _restore.save([first.side], _trained_along(first, Surroundings(training))):
+            stack.callback(step)
+        with self.elsewhere.applied():
             second = self.build(self._seeds)
         _require_apart(first.side, second.side)
         self._start = _drawn_apart(first, second)
         recipe.batches = [self.framework.copy_of_batch(first.side, each) for each in batches]
-        self._draws = Randomness()
+        self._draws = Randomness(recipe.generators)
+        spelt = {each for each in Surroundings([recipe.before_step]).values if type(each) is int}
+        # The later steps at which before_step may do something new.
+        self.events = sorted(each for each in spelt if each >= len(recipe.batches))[-_MOST_EVENTS:]
+        # After how many steps training refuses to go on, as at the end of a schedule.
+        self.most_steps: int | None = None
         # For each batch, how the model is called.
         self.calls: list[list[Inputs]] = []
         # Why steps that show no difference still show nothing.
@@ -155,6 +179,23 @@ class Subject:
         moved = any(_bits(trainee, each) != start.get(key) for key, each in trained.items())
         if recipe.optimizer is not None and not moved:
             self.doubt = self.doubt or no_gradients(training)
+        for number in range(len(recipe.batches), len(recipe.batches) + _BEYOND):
+            try:
+                trainee.step(number)
+            except Exception:
+                _interrupts.catch_up()
+                self.most_steps = number
+                break
+
+
+def _trained_along(trainee: Trainee, code: Surroundings) -> list[Any]:
+    """Such as a teacher, or a loss's own parameters."""
+    side, kind = trainee.side, trainee.framework.module_type
+    return [
+        each
+        for each in code.values
+        if issubclass(type(each), kind) or (side.is_tensor(each) and side.needs_gradient(each))
+    ]
 
 
 def _noting(side: Side, calls: list[Inputs]) -> Callable[..., None]:

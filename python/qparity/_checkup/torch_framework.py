@@ -18,7 +18,7 @@ from qparity._arrays import Array
 from qparity._aten import batches, tensors
 from qparity._aten.stepper import TorchStepper, needs_closure
 from qparity._calls.stepper import Stepper
-from qparity._checkup.framework import Framework, Randomness
+from qparity._checkup.framework import Framework, Randomness, around_method
 from qparity._frameworks.side import Side
 from qparity._frameworks.torch_compiled import ExportedSide
 from qparity._trace import Run
@@ -141,6 +141,11 @@ class Torch(Framework):
             mock.patch.object(checkpoints, "_checkpoint_hook", dropping_nothing),
         ):
             yield
+
+    def around_backward(
+        self, side: Side, around: Callable[..., Any]
+    ) -> contextlib.AbstractContextManager[Any]:
+        return around_method(torch.autograd, "backward", around)
 
     def compiled(self, model: Any) -> Any:
         return torch.compile(model)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from qparity._batch import split_batch
@@ -25,6 +25,8 @@ class Recipe:
     optimizer: Callable[[list[Any]], Any] | None
     step: Callable[[Any, Any, Any], Any] | None
     before_step: Callable[[Any, int], object] | None
+    # The user's generators that no model holds. They count as the process's own.
+    generators: list[Any] = dataclasses.field(default_factory=list)
 
     def batch(self, number: int) -> Any:
         return self.batches[number % len(self.batches)]
@@ -34,6 +36,8 @@ class Trainee:
     def __init__(self, side: Side, framework: Framework, naming: Naming, recipe: Recipe) -> None:
         self.side, self.framework, self.naming, self.recipe = side, framework, naming, recipe
         self.optimizer: Any = None
+        # How much later than it is before_step is told that it is.
+        self.leap = 0
 
     def make_optimizer(self) -> None:
         with self.naming.applied():
@@ -51,7 +55,8 @@ class Trainee:
     def prepare(self, number: int) -> None:
         """A schedule may be a list, so a step beyond the batches counts as the last."""
         if self.recipe.before_step is not None:
-            self.side.prepare(self.recipe.before_step, min(number, len(self.recipe.batches) - 1))
+            told = number + self.leap if self.leap else min(number, len(self.recipe.batches) - 1)
+            self.side.prepare(self.recipe.before_step, told)
 
     def step(self, number: int, after_backward: Callable[[], object] = lambda: None) -> Any:
         """Gives the loss."""
@@ -96,11 +101,13 @@ class Trainee:
         for parameter in self.side.root.parameters():
             self.framework.clear_gradient(parameter)
 
-    def evaluate(self, number: int, calls: Iterable[Inputs], gradients: bool = False) -> None:
-        side = self.side
-        with self.naming.applied(), self._in_eval_mode(number), side.running(gradients):
-            for inputs in calls:
-                side.call(*side.take(inputs, side, False))
+    def call(self, inputs: Inputs) -> None:
+        self.side.call(*self.side.take(inputs, self.side, False))
+
+    @contextlib.contextmanager
+    def evaluating(self, number: int, gradients: bool = False) -> Iterator[None]:
+        with self.naming.applied(), self._in_eval_mode(number), self.side.running(gradients):
+            yield
 
     @contextlib.contextmanager
     def _in_eval_mode(self, number: int) -> Iterator[None]:

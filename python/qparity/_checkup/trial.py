@@ -15,6 +15,7 @@ from typing import Any
 from qparity import _native
 from qparity._causes.case import Cause
 from qparity._checkup.counters import Counters
+from qparity._checkup.files import Writes, without_writes
 from qparity._checkup.moments import Change, Moment
 from qparity._checkup.outcome import Outcome
 from qparity._checkup.records import Parting, Record, Step, worded
@@ -29,6 +30,11 @@ _UNSTEADY = (
     "two runs from the same state differ in {key}: the step is not repeatable, or it keeps state "
     "that cannot be put back, as in an iterator or in a variable of your step"
 )
+_WRITES = (
+    "{when} the step needs what a trial must not do ({what}); switch off the model's saving for "
+    "the checkup"
+)
+_NO_ROOM = "training raises if it goes on after the only batch; give more batches"
 
 
 @dataclasses.dataclass
@@ -37,6 +43,8 @@ class Course:
 
     start: int
     steps: int
+    # As a Trainee's.
+    leap: int = 0
 
     @property
     def end(self) -> int:
@@ -53,10 +61,14 @@ class Trial:
     unexplained: Cause
     unsteady: Cause | None = None
     around_candidate: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    # Whether a counter in state_dict() has to agree even if nothing reads it.
+    saved_counters: bool = False
 
     def hold(self, reference: Moment, candidate: Moment, start: int) -> bool:
         """Whether they go on alike from `start`: in training, in evaluation, and much later."""
-        course = Course(start, max(len(self.subject.recipe.batches) - start, 2))
+        course = self._course(start, max(len(self.subject.recipe.batches) - start, 2))
+        if self.subject.most_steps == 1:
+            self.outcome.doubt(_NO_ROOM)
         accepted = [
             key
             for key in reference.differing(candidate)
@@ -69,37 +81,82 @@ class Trial:
         if not self._agree(reference, candidate, course, "", ends):
             return False
         self.outcome.verdict.steps = max(self.outcome.verdict.steps, course.end)
-        # The next step may overwrite what an evaluation would have read.
-        if reference.differing(candidate) and not self._agree(
-            reference, candidate, Course(start, 0)
+        # The next step may overwrite what an evaluation would have read. Before the first, a model
+        # need not be fit for one.
+        if (
+            start
+            and reference.differing(candidate)
+            and not self._agree(reference, candidate, Course(start, 0))
         ):
             return False
-        return self._agree_later(reference, ends[0], ends[1], Course(course.end, 2))
+        span = reference, ends[0]
+        if (later := self._course(course.end, 2)).steps == 2:
+            return self._agree_later(ends[0], ends[1], later, span)
+        return self._agree_later(reference, candidate, self._course(start, 2), span)
+
+    def _course(self, start: int, steps: int) -> Course:
+        most = self.subject.most_steps
+        return Course(start, steps if most is None else max(min(steps, most - start), 0))
 
     def _agree_later(
-        self, earlier: Moment, reference: Moment, candidate: Moment, course: Course
+        self, reference: Moment, candidate: Moment, course: Course, span: tuple[Moment, Moment]
     ) -> bool:
+        """`span` shows which numbers move."""
         differing = reference.differing(candidate)
-        if not differing:
+        if not differing or not course.steps:
             return True
-        counters = Counters(earlier, reference, differing)
-        for target in counters.targets():
-            own = counters.changes(reference, target, lambda _: True)
-            theirs = counters.changes(candidate, target, lambda key: key not in differing)
+        counters = Counters(*span, differing)
+        leaps: list[tuple[str, Course, int | None]] = [
+            (f"with the counters moved on to {counters.shown(each)},", course, each)
+            for each in counters.targets()
+        ]
+        for each in self.subject.events:
+            told = dataclasses.replace(course, leap=each - 1 - course.start or 1)
+            leaps.append((f"with before_step at step {each},", told, None))
+        findings = self.outcome.findings
+        for when, later, target in leaps:
+            own, theirs = [], []
+            if target is not None:
+                own = counters.changes(reference, target, lambda _: True)
+                theirs = counters.changes(candidate, target, lambda key: key not in differing)
+            count = len(findings)
+            with without_writes() as writes:
+                agree = self._agree_moved(reference, candidate, later, when, (own, theirs), writes)
+            if writes.refused:
+                del findings[count:]
+                self.outcome.doubt(_WRITES.format(when=when, what=writes.refused))
+            elif not agree:
+                return False
+        return True
+
+    def _agree_moved(
+        self,
+        reference: Moment,
+        candidate: Moment,
+        course: Course,
+        when: str,
+        changes: tuple[list[Change], list[Change]],
+        writes: Writes,
+    ) -> bool:
+        own, theirs = changes
+        expected = self._play(reference, course, own)
+        # Not every number that moves is a counter, so training may never reach such a state.
+        if expected.error is not None and not writes.dropped:
+            differing = reference.differing(candidate)
+            own, theirs = [each for each in own if each.key in differing], []
             expected = self._play(reference, course, own)
-            # Not every number that moves is a counter, so training may never reach such a state.
-            if expected.error is not None:
-                own, theirs = [each for each in own if each.key in differing], []
-                expected = self._play(reference, course, own)
-            if expected.error is not None:
-                continue
+        found = expected
+        if expected.error is None:
             with self.around_candidate():
                 found = self._play(candidate, course, theirs)
-            if expected.parting(found, self.outcome.rules, _native.Verdict()) is not None:
-                later = Moment(reference.restore(own)), Moment(candidate.restore(theirs))
-                when = f"with the counters moved on to {counters.shown(target)},"
-                return self._agree(*later, course, when, shown=(reference, candidate))
-        return True
+        if found.error is not None and writes.dropped:
+            writes.refused = writes.refused or f"writing of {writes.dropped[-1]}"
+        if writes.refused or expected.error is not None:
+            return True
+        if expected.parting(found, self.outcome.rules, _native.Verdict()) is None:
+            return True
+        later = Moment(reference.restore(own)), Moment(candidate.restore(theirs))
+        return self._agree(*later, course, when, shown=(reference, candidate))
 
     def _play(
         self,
@@ -109,8 +166,8 @@ class Trial:
         ends: list[Moment] | None = None,
     ) -> Record:
         trainee = moment.restore(changes)
-        record = Record(trainee, whole=self.outcome.rules.has_tolerances())
-        calls = self.subject.calls
+        record = Record(trainee, self.outcome.rules.has_tolerances(), self.saved_counters)
+        calls, trainee.leap = self.subject.calls, course.leap
         try:
             for number in range(course.start, course.end):
                 record.train(number)
@@ -118,6 +175,7 @@ class Trial:
                 record.evaluate(course.end, inputs)
         except Exception as error:
             record.error = error
+        trainee.leap = 0
         if ends is not None and record.error is None:
             ends.append(Moment(trainee, ends[0].randomness if ends else None))
         return record
