@@ -97,6 +97,11 @@ class NoEstimator(Quantizer):
         return self.clipped(self.rounded(x / self.peak * self.top)) * self.peak / self.top
 
 
+class OnlyItsScale(Quantizer):
+    def quantized(self, x):
+        return x.sign() * x.abs().mean()
+
+
 class Off(Quantizer):
     def quantized(self, x):
         return (super().quantized(x), x)[1]
@@ -129,6 +134,7 @@ def layer(finish):
         (Unguarded, "eval", "mid/peak", "observer-updated-in-eval"),
         (Starting, "eval", "mid/started", "observer-updated-in-eval"),
         (NoEstimator, "quantizers", "mid/input.grad", "gradient-dropped"),
+        (OnlyItsScale, "quantizers", "mid/input.grad", "gradient-dropped"),
         (Off, "quantizers", "mid/output", "left-in-float"),
         (Bypassing, "quantizers", "mid.inner.input_quant/output", "quantizer-not-called"),
         (layer(lambda w, rounded: rounded), "quantizers", "mid/input.grad", "gradient-dropped"),

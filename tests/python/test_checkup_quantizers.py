@@ -326,6 +326,20 @@ def test_a_scales_gradient_does_not_stand_in_for_the_estimator(formula):
     assert [found(make) for make in faulty] == [[("mid.levels", DROPPED)], [("mid", DROPPED)]]
 
 
+@pytest.mark.parametrize("formula", BY_A_STATISTIC.values(), ids=BY_A_STATISTIC)
+def test_nor_does_it_for_an_activation(formula):
+    assert has_four(module_of(lambda x, _: formula(x, lambda x, f: through(x, f(x)))))
+    assert found(module_of(lambda x, _: formula(x, lambda x, f: f(x)))) == [("mid", DROPPED)]
+
+
+def test_nor_for_an_activation_in_a_layers_own_code():
+    def layer(finish):
+        return layer_of(lambda x, _: BY_A_STATISTIC["mean"](x, finish), "input")
+
+    assert has_four(layer(lambda x, f: through(x, f(x))))
+    assert found(layer(lambda x, f: f(x).detach())) == [("mid", DROPPED)]
+
+
 def test_pooling_after_a_quantizer_is_no_scale():
     class Pooling(nn.Linear):
         def forward(self, x):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -19,7 +18,7 @@ from qparity._checkup.quantizers.taps import Effect
 from qparity._checkup.trainee import Trainee
 from qparity._evidence.quantizers import Quantizer, quantizers_in
 from qparity._evidence.values import Values
-from qparity._keys import LOSS, ROOT, is_within
+from qparity._keys import LOSS, ROOT, is_within, layer_of
 from qparity._names import Names
 from qparity._native import Error, Phase
 from qparity._pairing import Pairing
@@ -67,6 +66,8 @@ class Flow:
     reaching: dict[str, bool]
     # The keys of the state that some call reads.
     read: set[str]
+    # The layers whose first input has a gradient only through something smaller, such as a scale.
+    spreading: set[str]
 
 
 def flows(trainee: Trainee) -> Iterator[Flow | None]:
@@ -165,6 +166,16 @@ class _Graph:
                 key = f"{point.owner}/{name}" if point.at_border else point.owner
                 self._gradients.setdefault(key, point)
         self._named = {name: x for x, names in self._names.items() for name in names}
+        backward = [x for x in run.calls if x.place.phase == Phase.BACKWARD and x.outputs]
+        # A checkpoint's second pass is among them, and its sums are no gradients.
+        again = run.recomputed | {
+            each.place.layer for each in backward if each.dialect.rounds(each)
+        }
+        self._sums = {
+            (f"{each.place.layer}/input", _size(each)): each.outputs[0]
+            for each in backward
+            if each.dialect.adds(each) and each.place.layer not in again
+        }
         self._ends = {*ends, *(outputs[LOSS] or outputs[ROOT])}
         self._leading = _closure(self._ends, self._made_from)
         self._values = Values(run, self._calls)
@@ -226,7 +237,22 @@ class _Graph:
             ):
                 reaching[layer] |= version in self._leading
         read = {name for each in self._readers for name in self._names.get(each, ())}
-        return Flow(list(found.values()), dict(reaching), read)
+        return Flow(list(found.values()), dict(reaching), read, self._spreading())
+
+    def _spreading(self) -> set[str]:
+        inputs = {key: x for key, x in self._named.items() if key.endswith("/input")}
+        return {
+            layer_of(key)
+            for key, version in inputs.items()
+            if (gradient := self._gradient(key)) is not None
+            if traces.is_only_spread(gradient, min(version.size, gradient.size), layer_of(key))
+        }
+
+    def _gradient(self, key: str) -> Version | None:
+        """An input with several uses has no point for it: it is the layer's last sum."""
+        if (point := self._gradients.get(key)) is not None:
+            return point.ref.version if point.ref else None
+        return self._sums.get((key, self._named[key].size))
 
     def _rounding(self, call: Call) -> Rounding:
         rounding = Rounding(call.place.layer, _size(call), call.site(), self._reaches(call))
@@ -250,12 +276,13 @@ class _Graph:
         return bool(effects - {Effect.NONE})
 
     def _starves(self, call: Call, sources: list[str]) -> bool:
-        source = next((each for each in sources if each in self._gradients), "")
-        if not source or (ref := (point := self._gradients[source]).ref) is None:
+        source = next(filter(self._gradient, sources), "")
+        if not source or (gradient := self._gradient(source)) is None:
             return False
         size, layer = _size(call), call.place.layer
-        if source.endswith("/weight") and ref.version.held and math.prod(point.shape()) == size:
-            if traces.is_only_at_the_ends(point.value(), self._tail(call), self._values):
+        if source.endswith("/weight") and gradient.held and gradient.size == size:
+            given = self._gradients[source].value()
+            if traces.is_only_at_the_ends(given, self._tail(call), self._values):
                 return True
 
         def onward(each: Call) -> list[Call]:
@@ -265,7 +292,7 @@ class _Graph:
 
         # If its result is pooled, its own gradient is spread from a small one too.
         pooled = any(_size(each) < size for each in _closure([call], onward))
-        return not pooled and traces.is_only_spread(ref.version, size, layer)
+        return not pooled and traces.is_only_spread(gradient, size, layer)
 
     def _is_masked(self, call: Call, rounding: Rounding, lines: set[Any]) -> bool:
         """`lines` are those of the backward pass."""

@@ -318,6 +318,7 @@ class Census:
         if any(each.asked for each in needing) and not any(each.arrived for each in needing):
             needing = self._taps.visits_alone(path) or needing
         starving = _starve([x for x in main if x[0] in late])
+        starving |= bool(late) and all(path in self._steps[each].spreading for each in late)
         if any(each.passed for each in needing) and not starving:
             return None
         if any(each.arrived or not each.output_needs for each in needing):

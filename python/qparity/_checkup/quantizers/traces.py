@@ -139,7 +139,7 @@ def is_only_spread(gradient: Version, size: int, layer: str) -> bool:
         if is_zero_derivative(call) or (call.reads and not given):
             continue
         whole = [each for each in given if each.size >= size]
-        spreads = _is_arithmetic(call) or name_of(call) in _SPREADS
+        spreads = _is_arithmetic(call) or call.dialect.adds(call) or name_of(call) in _SPREADS
         if is_a_product(call):
             return False
         if len(whole) < len(given):
