@@ -1,5 +1,6 @@
 """What a follower may conclude from what a dump holds, and from which step on."""
 
+import contextlib
 import copy
 
 import pytest
@@ -319,3 +320,69 @@ def test_a_resumed_run_is_recorded_under_its_steps(tmp_path):
     run(first, tmp_path / "a.h5", [4, 5], start=4)
     assert qparity.open(tmp_path / "a.h5").steps == [4, 5]
     run(second, tmp_path / "b.h5", [4, 5], follow=tmp_path / "a.h5").assert_agree()
+
+
+def warming_up(decay, undecayed=()):
+    def make(model):
+        named = dict(model.named_parameters())
+        groups = [
+            {"params": [each for name, each in named.items() if name not in undecayed]},
+            {"params": [named[name] for name in undecayed], "weight_decay": 0.0},
+        ]
+        optimizer = torch.optim.AdamW(groups, lr=5e-5, weight_decay=decay)
+        return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: n / 2).step
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("make", "layer"), [(warming_up(0.0), "conv"), (warming_up(0.01, ["bn.weight"]), "bn")]
+)
+def test_a_small_weight_decay_behind_a_warm_up(tmp_path, make, layer):
+    first, second = twins()
+    run(first, tmp_path / "a.h5", make=warming_up(0.01))
+    result = run(second, tmp_path / "b.h5", make=make, follow=tmp_path / "a.h5")
+    assert found(result)[1:] == (layer, "optimizer-setting")
+    assert "weight_decay 0.0 here" in result.first.explanation
+
+
+@pytest.mark.parametrize("seed", [5, 6])
+@pytest.mark.parametrize(
+    "hook", [lambda x, y: x, lambda x, y: y * 0.75, lambda x, y: y + (y.round() - y).detach()]
+)
+def test_the_leaders_mask_does_not_erase_a_fault_in_a_dropout(tmp_path, hook, seed):
+    first, second = twins()
+    second.drop.register_forward_hook(lambda module, args, y: hook(args[0], y))
+    result = followed(tmp_path, first, second, seed=seed)
+    assert found(result)[1] == "drop" if seed == 5 else result.verdict != "agree"
+
+
+def test_a_stretch_whose_gradients_were_0_has_shown_nothing(tmp_path):
+    def make():
+        down, up = nn.Linear(64, 16, bias=False), nn.Linear(16, 10)
+        nn.init.zeros_(up.weight)
+        return nn.Sequential(nn.Flatten(), down, Lambda(torch.clone), up)
+
+    first, second = twins(make)
+    second[2].function = lambda x: x.detach() + (x - x.detach()) * 1.004
+    run(first, tmp_path / "a.h5", autocast=True)
+    assert not run(second, tmp_path / "b.h5", autocast=True, follow=tmp_path / "a.h5")
+
+
+def test_a_batch_that_both_runs_skip_after_an_error_is_no_finding(tmp_path):
+    for model, name, first in zip(twins(), "ab", (None, tmp_path / "a"), strict=True):
+        with qparity.Recorder(tmp_path / name, model, follow=first) as recorder:
+            for number, (x, _) in enumerate(DATA[:4]):
+                with contextlib.suppress(MemoryError), recorder.step():
+                    model(x)
+                    if number == 1:
+                        raise MemoryError
+    assert recorder.result.verdict != "diverge"
+
+
+def test_a_follower_that_began_late_cannot_be_followed(tmp_path):
+    first, second = twins()
+    run(first, tmp_path / "a.h5")
+    run(second, tmp_path / "b.h5", range(2, 4), follow=tmp_path / "a.h5", start=2)
+    with pytest.raises(ValueError, match="follow its leader's dump"):
+        qparity.Recorder(tmp_path / "c.h5", second, follow=tmp_path / "b.h5")

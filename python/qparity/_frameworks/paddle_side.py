@@ -176,6 +176,13 @@ class PaddleSide(Side):
     def optimizer_settings(self, optimizer: Any) -> dict[str, Any]:
         return {"lr": optimizer.get_lr()} if hasattr(optimizer, "get_lr") else {}
 
+    def update_settings(self, optimizer: Any) -> list[tuple[dict[str, Any], list[Any]]]:
+        names = ("momentum", "beta1", "beta2", "epsilon", "weight_decay")
+        own = {name: getattr(optimizer, f"_{name}", None) for name in names}
+        numbers = {name: x for name, x in own.items() if isinstance(x, (int, float))}
+        settings = self.optimizer_settings(optimizer) | numbers
+        return [(settings, list(self.root.parameters()))] if settings else []
+
     def add_slot(
         self, optimizer: Any, parameter: Any, name: str, value: Any, dtype: str | None = None
     ) -> None:

@@ -212,6 +212,10 @@ class Side(abc.ABC):
         """What a scheduler may move, by names that are for the user."""
         return {}
 
+    def update_settings(self, optimizer: Any) -> list[tuple[dict[str, Any], list[Any]]]:
+        """The numbers in an update's formula, each time with the parameters that they hold for."""
+        return []
+
     def plain_slots(self, optimizer: Any, tensors: dict[str, Any]) -> dict[str, Any]:
         """The numbers that the optimizer keeps beside its tensors, by the same kind of key."""
         return {}

@@ -152,6 +152,13 @@ class TorchSide(Side):
             if name in ("lr", "momentum", "betas", "weight_decay")
         }
 
+    def update_settings(self, optimizer: Any) -> list[tuple[dict[str, Any], list[Any]]]:
+        names = ("lr", "momentum", "dampening", "betas", "alpha", "eps", "weight_decay")
+        return [
+            ({name: group[name] for name in names if name in group}, group["params"])
+            for group in getattr(optimizer, "param_groups", ())
+        ]
+
     def add_slot(
         self, optimizer: Any, parameter: Any, name: str, value: Any, dtype: str | None = None
     ) -> None:

@@ -100,10 +100,12 @@ class Stretch(Rounding):
     def usual_distance(self) -> float:
         """How far apart two runs are whose every operand is rounded in another way."""
         plain, shaken = self.exact(LIVE), self._shaken(LIVE, 0.5, 0)
-        few = self.pair.value(LIVE).size < _FEWEST_TO_AVERAGE
         usual = 0.0 if plain is None or shaken is None else self._distance(plain, shaken)
         # The result's own rounding, which does not average out over a quantizer's few values.
-        return max(1.5 * usual, self.epsilon / (1 if few else 2))
+        return max(1.5 * usual, self.epsilon / (1 if self.is_small() else 2))
+
+    def is_small(self) -> bool:
+        return bool(self.pair.value(LIVE).size < _FEWEST_TO_AVERAGE)
 
     def is_long(self) -> bool:
         """For a step without inner borders: whether it runs through the model."""

@@ -66,6 +66,8 @@ class Follower:
         # The leader's state after the last step that was followed.
         self.left: dict[str, Array] | None = None
         self.had_output = self.had_gradient = False
+        # The last step that was begun. An exception may have ended it, and the loop gone on.
+        self.begun = -1
 
     def verdict(self, steps: range) -> _native.Verdict:
         """What it knows, and the numbers in its dump do not show."""
@@ -101,6 +103,8 @@ class FollowingStep:
         side, leader = follower.side, follower.leader
         self._side, self._theirs = side, leader.step(number)
         self._training = bool(side.root.training)
+        self._is_retried, follower.begun = follower.begun == number, number
+        self._at_the_start: list[Difference] = []
         follower.findings.verdict.steps = number
         follower.findings.begin_step(self._training)
         with arrays.quietly():
@@ -110,6 +114,8 @@ class FollowingStep:
         if follower.restores:
             (attributes := follower.attributes[self._training]).look(modules)
             self._unrestored = start.Unrestored(self._theirs, attributes)
+        # The optimizer's settings as the step begins, and as it ends.
+        self._updates: list[list[Any]] = []
         self._note_settings()
         self._generator = steps.generator_digest(side)
         theirs = self._theirs.generator
@@ -135,6 +141,8 @@ class FollowingStep:
         )
 
     def _note_settings(self) -> None:
+        side, optimizer = self._side, self._follower.optimizer
+        self._updates.append(settings.of_updates(side, optimizer, side.tensors()))
         if self._unrestored is not None:
             own = settings.of_optimizer(self._side, self._follower.optimizer)
             self._unrestored.optimizer.append(own)
@@ -165,8 +173,7 @@ class FollowingStep:
             differences = start.at_first(own, self._before)
         else:
             differences = start.between_steps(own, self._before, left, follower.findings)
-        if not follower.findings.settled:
-            any(map(follower.add, differences))
+        self._at_the_start = [] if follower.findings.settled else list(differences)
         start.adopt(
             side, optimizer, {key: self._before[key] for key in state.keys() & self._before}
         )
@@ -202,6 +209,7 @@ class FollowingStep:
             taken.append(taps.take(steps.entry_at(key, Phase.END), tensor))
         taken += self._frozen(Phase.END)
         self._note_settings()
+        self._judge_start()
         required, spare = pairs.lone_keys(self._start + taken, theirs)
         bounds: dict[str, Any] = {}
         # A replay may make a call that draws.
@@ -226,6 +234,17 @@ class FollowingStep:
         self._calls.close()
 
     # The verdict
+
+    def _judge_start(self) -> None:
+        """Not before the step has ended, since the leader may have skipped this batch too."""
+        if not self._is_retried:
+            any(map(self._follower.add, self._at_the_start))
+        for each in self._at_the_start if self._is_retried else ():
+            self._follower.findings.cannot_compare(
+                each.entry,
+                f"an exception ended a first try of step {self._number}, which has moved "
+                f"{each.entry.key}; leave that batch out of both runs",
+            )
 
     def _judge(self, taken: list[Taken], required: set[str], spare: set[str]) -> dict[str, Any]:
         """Gives the bounds by key. A finding goes to the follower."""
@@ -262,17 +281,25 @@ class FollowingStep:
             [dump, live],
             Starts(anchors, epsilon, follower.product_errors),
             self._taps.masks,
-            self._dropouts,
+            self._dropouts - self._taps.altered,
             self._before,
             {each.entry.key: each.level for each in taken},
             self._thin,
             any(name_of(key).startswith("output") and ".grad" not in key for key in spare),
             self._reseeded,
             self._examined,
+            self._other_updates(),
         )
         judge = FollowerJudge(follower.case, step, found)
         any(map(follower.add, self._explained(judge.differences(follower.findings), taken)))
         return {each.key: judge.bound(each) for each in found if each.fits and not each.same}
+
+    def _other_updates(self) -> dict[str, tuple[str, Any, Any]]:
+        """A scheduler may move before the update or after it, so a setting counts only if the runs
+        share no value of it at either end of the step."""
+        theirs = self._theirs.texts.get(SETTINGS, {}).get("updates", [[], []])
+        first, *rest = (settings.other_updates(a, b) for a in theirs for b in self._updates)
+        return {key: each for key, each in first.items() if all(key in more for more in rest)}
 
     def _leaders_run(self) -> tuple[Run, dict[str, tuple[Ref, float]]]:
         if PROGRAM in self._theirs.texts and self._side.framework == "torch":

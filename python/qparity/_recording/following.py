@@ -45,23 +45,24 @@ class Following(Taps):
         self.masks: set[Version] = set()
         # By a module's own name for it, such as `fc/input`.
         self.borders: dict[str, Taken] = {}
-        # The input of the dropout that is at work, as it came and as it was.
-        self._dropping: tuple[Any, Any] | None = None
+        # By its path: the input of a dropout that is at work, as it came and as it was.
+        self._dropping: dict[str, tuple[Any, Any]] = {}
+        # The dropouts that do something else, as with a hook, and so keep their own output.
+        self.altered: set[str] = set()
 
     def _enter(self, path: str, module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         args, kwargs = super()._enter(path, module, args, kwargs)
         if self._side.dropout_rate(module) and args and self._side.is_tensor(x := args[0]):
-            self._dropping = x, x.clone() if getattr(module, "inplace", False) else x
+            self._dropping[path] = x, x.clone() if getattr(module, "inplace", False) else x
         return args, kwargs
 
     def _leave(self, path: str, module: Any, output: Any) -> Any:
-        dropping, self._dropping = self._dropping, None
-        if dropping is not None:
+        if (dropping := self._dropping.pop(path, None)) is not None:
             output = self._with_leaders_mask(output, self._side.dropout_rate(module), *dropping)
         return super()._leave(path, module, output)
 
     def unwind(self) -> None:
-        self._dropping = None
+        self._dropping.clear()
         super().unwind()
 
     def _parameter_hook(self, key: str, parameter: Any) -> Callable[[Any], Any]:
@@ -203,10 +204,15 @@ class Following(Taps):
             return own
         telling, kept = given != 0, made != 0
         with self._calls.unseen():
-            if not self._reseeded and np.array_equal(self._side.peek(own) != 0, kept):
-                return own
-        dropped, count = int((telling & ~kept).sum()), int(telling.sum())
-        if abs(dropped - rate * count) > 6 * math.sqrt(count * rate * (1 - rate)) + 1:
+            result, epsilon = self._side.to_array(own), self._side.epsilon(own)
+            scaled = self._side.to_array(undropped) / (1 - rate)
+        if not self._reseeded and np.array_equal(result != 0, kept):
+            return own
+        plain = np.where(result != 0, scaled, 0)
+        if not np.allclose(result, plain, 4 * epsilon, 2.0**-24 * (epsilon > 1e-6), equal_nan=True):
+            self.altered.add(visit.path)
+            return own
+        if not all(_drops_at(rate, telling, each) for each in (kept, result != 0)):
             return own
         if (gradient := self._theirs.get(f"{name}.grad")) is not None:
             kept |= gradient.reshape(kept.shape) != 0
@@ -214,3 +220,8 @@ class Following(Taps):
         if (ref := self._calls.ref(masked)) is not None and ref.version.call is not None:
             self.masks.update(ref.version.call.reads[1:])
         return own.copy_(masked) if own is x else masked
+
+
+def _drops_at(rate: float, telling: Array, kept: Array) -> bool:
+    dropped, count = int((telling & ~kept).sum()), int(telling.sum())
+    return abs(dropped - rate * count) <= 6 * math.sqrt(count * rate * (1 - rate)) + 1

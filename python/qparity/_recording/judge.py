@@ -16,7 +16,7 @@ import numpy as np
 from qparity import _native
 from qparity._arrays import FLOAT32_EPSILON, Array
 from qparity._calls import arrays, budget
-from qparity._calls.difference import Blame, Difference
+from qparity._calls.difference import SIDES, Blame, Difference
 from qparity._calls.graph import stretch as nodes_of
 from qparity._calls.judge import Memory, Rules, StepJudge
 from qparity._calls.meaning import Gap
@@ -83,6 +83,8 @@ class Step:
     reseeded: bool
     # Whether the follower's calls have met their oracles.
     examined: bool
+    # As settings.other_updates gives them.
+    other_updates: Mapping[str, tuple[str, Any, Any]]
 
 
 class FollowerJudge(StepJudge):
@@ -145,8 +147,15 @@ class FollowerJudge(StepJudge):
         return self._updated if updated and not self._has_calls else None
 
     def _updated(self, pair: Pair, rules: Rules) -> Difference | None:
-        before = self._step.before.get(pair.key.removesuffix("@after"))
-        found = self._beyond(pair, self._real(pair).update_bound(before))
+        key = pair.key.removesuffix("@after")
+        # A small weight decay moves a weight by less than the bound allows in one step.
+        if (setting := self._step.other_updates.get(key)) and (found := self._beyond(pair, 0.0)):
+            name, theirs, own = setting
+            found.blame.cause = "optimizer-setting"
+            found.blame.explanation = f"{SIDES[LIVE]} has {name} {own} here, where "
+            found.blame.explanation += f"{SIDES[DUMP]} has {theirs}"
+            return found
+        found = self._beyond(pair, self._real(pair).update_bound(self._step.before.get(key)))
         if found is None and pair.ref(LIVE).dtype.itemsize < 4:
             self._doubt_if_loose(pair, None, rules)
         return found
@@ -231,7 +240,8 @@ class FollowerJudge(StepJudge):
                 f"the same calls gave the same bits in the steps whose calls {case.sides[DUMP]} has"
             )
         elif (distance := stretch.distance()) > 2 * shown.distance and (
-            distance > stretch.usual_distance()
+            # Where the bits were equal, only a few elements can round otherwise.
+            distance > stretch.usual_distance() / (1 if shown.distance or stretch.is_small() else 4)
         ):
             why = f"it is further off than in the steps whose calls {case.sides[DUMP]} has"
         else:
@@ -244,7 +254,8 @@ class FollowerJudge(StepJudge):
 
     def _learn(self, pair: Pair) -> None:
         identical = self._graph.is_identical(pair)
-        if not identical and self._has_other_limits(pair):
+        # Any backward pass makes 0 of 0, as that of a fresh adapter does.
+        if not identical and (self._has_other_limits(pair) or not pair.value(LIVE).any()):
             return
         stretch = self._real(pair)
         identical &= stretch.is_in_one_type()

@@ -64,6 +64,10 @@ class Leader:
             raise ValueError(f"{path} has rounded large integers; record it again")
         self.side, self.run_id = reader.side(), reader.run_id()
         self._properties = properties = reader.properties()
+        if "begins_late" in properties or json.loads(properties.get("verdict", "{}")).get("first"):
+            raise ValueError(
+                f"{path} is of a follower that began late or diverged; follow its leader's dump"
+            )
         self.layout = next(each for each in Layout if properties.items() >= each.value.items())
         self.product_errors: dict[str, float] = json.loads(properties.get("product_errors", "{}"))
 

@@ -33,6 +33,38 @@ def of_optimizer(side: Side, optimizer: Any) -> dict[str, Any]:
     return {name: _as_json(side, x) for name, x in side.optimizer_settings(optimizer).items()}
 
 
+def of_updates(side: Side, optimizer: Any, state: dict[str, Any]) -> list[Any]:
+    """For each group of parameters: the numbers that update it, and its keys."""
+    keys = {id(tensor): key for key, tensor in state.items()}
+    return [
+        [
+            {name: _as_json(side, value) for name, value in numbers.items()},
+            [keys[id(each)] for each in parameters if id(each) in keys],
+        ]
+        for numbers, parameters in side.update_settings(optimizer)
+    ]
+
+
+def other_updates(theirs: list[Any], own: list[Any]) -> dict[str, tuple[str, Any, Any]]:
+    """By a parameter's key: a setting in which two runs differ, and its value in each."""
+    known = {key: numbers for numbers, keys in theirs for key in keys}
+    return {
+        key: (name, known[key][name], value)
+        for numbers, keys in own
+        for key in keys
+        for name, value in numbers.items()
+        if name in known.get(key, ()) and _differ(known[key][name], value)
+    }
+
+
+def _differ(a: Any, b: Any) -> bool:
+    """One run may keep a learning rate in float32."""
+    if isinstance(a, list) and isinstance(b, list):
+        return any(map(_differ, a, b))
+    numbers = all(isinstance(each, (int, float)) for each in (a, b))
+    return numbers and not math.isclose(a, b, rel_tol=2.0**-22)
+
+
 class Attributes:
     """Watches the modules' plain attributes from one step of a mode to the next."""
 

@@ -166,6 +166,7 @@ class PlainStep:
             "other_mode": [at for at, each in modules.items() if each.training != self._training],
             "slots": side.plain_slots(run.optimizer, state),
             "optimizer": [settings.of_optimizer(side, run.optimizer)],
+            "updates": [settings.of_updates(side, run.optimizer, state)],
         }
 
     def _start_of(self, key: str, tensor: Any) -> Taken:
@@ -199,6 +200,7 @@ class PlainStep:
         if taps is None:
             return recorded(taken, 0, [])
         self._settings["optimizer"].append(settings.of_optimizer(side, run.optimizer))
+        self._settings["updates"].append(settings.of_updates(side, run.optimizer, state))
         self._more.append(journal.stored_json(SETTINGS, self._settings))
         if calls is not None:
             from qparity._recording import program
