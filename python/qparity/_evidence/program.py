@@ -29,6 +29,7 @@ _LONGEST_TEXT = 200
 class Program:
     def __init__(self, role: int, run: Run, names: Names) -> None:
         self._role, self._run, self._names = role, run, names
+        self.is_part = run.is_part
         self._values = Values(run, run.calls)
         self.calls = [call for call in run.calls if call.outputs and not call.dialect.is_move(call)]
         self.numbers = {call.time: number for number, call in enumerate(self.calls)}

@@ -43,6 +43,8 @@ class Stop:
 class Stops:
     def __init__(self, sides: list[Program], graph: Graph, found: list[Difference]) -> None:
         self.sides, self._graph = sides, graph
+        # A rank's tensors have other sizes than the reference's, so only the ops can tell twins.
+        self._by_op_alone = sides[LEADER].is_part
         self.quantizers = [quantizers_in(each.forward_calls()) for each in sides]
         # By call: the quantizer that it is a part of, or all of.
         self.parts: dict[Call, Quantizer] = {
@@ -150,7 +152,11 @@ class Stops:
             for a, b in zip(
                 own[first : first + count], theirs[second : second + count], strict=True
             ):
-                if self._stage(a) or self._are_near(result_of(a), result_of(b)):
+                if (
+                    self._by_op_alone
+                    or self._stage(a)
+                    or self._are_near(result_of(a), result_of(b))
+                ):
                     self._join(a, b)
 
     def _are_near(self, own: Ref | None, theirs: Ref | None) -> bool:
@@ -168,7 +174,8 @@ class Stops:
         return "" if quantizer is None else quantizer.stages.get(call, "dequantize")
 
     def _token(self, call: Call) -> tuple[str, int]:
-        return self._stage(call) or call.dialect.short_name(call).rstrip("_"), call.outputs[0].size
+        size = 0 if self._by_op_alone else call.outputs[0].size
+        return self._stage(call) or call.dialect.short_name(call).rstrip("_"), size
 
     # Their order and names
 
