@@ -47,10 +47,13 @@ def restore(
 
 
 def at_first(own: list[Taken], theirs: Mapping[str, Array]) -> Iterator[Difference]:
-    """Both runs must begin alike, to the bit."""
+    """Both runs must begin alike, to the bit. A float64 may have come by way of float32."""
     values = {each.entry.key.removesuffix("@before"): each.value for each in own}
     for key in values | dict(theirs):
-        if (found := _difference(key, theirs.get(key), values.get(key), 0.0)) is not None:
+        value = values.get(key)
+        wide = value is not None and is_float(value) and value.itemsize > 4
+        bound = FLOAT32_EPSILON * abs(value) if value is not None and wide else 0.0
+        if (found := _difference(key, theirs.get(key), value, bound)) is not None:
             found.finding.cause = "start-values"
             found.finding.explanation = "the runs start from different state"
             yield found
