@@ -37,6 +37,11 @@ def parent_of(path: str) -> str:
     return path.rpartition(".")[0] or ROOT
 
 
+def ancestors_of(path: str) -> list[str]:
+    """With itself, from the inside out."""
+    return [path] if path == ROOT else [path, *ancestors_of(parent_of(path))]
+
+
 def is_within(path: str, outer: str) -> bool:
     return outer in (ROOT, path) or path.startswith(outer + ".")
 

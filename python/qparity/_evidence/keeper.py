@@ -19,7 +19,7 @@ from qparity._evidence.scales import computed_scales
 from qparity._evidence.what_if import WhatIf
 from qparity._frameworks.side import Side
 from qparity._journal import Journal, Stored, origin_of, stored, stored_json
-from qparity._keys import ROOT, layer_of, name_of, parent_of
+from qparity._keys import ROOT, ancestors_of, layer_of, name_of
 from qparity._native import Phase
 from qparity._pairing import FOLLOWER, LEADER
 from qparity._reduce.repro import reduced
@@ -105,7 +105,9 @@ class Keeper:
         ran = [*run.counts] if not run.flat else [each.place.layer for each in run.calls]
         known = self._sides[FOLLOWER].modules()
         for path in (review.names.layer(role, each) for each in dict.fromkeys(ran)):
-            self._modules |= dict.fromkeys(each for each in _from_the_root(path) if each in known)
+            self._modules |= dict.fromkeys(
+                each for each in reversed(ancestors_of(path)) if each in known
+            )
         if count and count == len(self._modules):
             return []
         self._modules.setdefault(ROOT)
@@ -115,10 +117,6 @@ class Keeper:
             if path in known
         ]
         return [stored_json("modules", kinds)]
-
-
-def _from_the_root(path: str) -> list[str]:
-    return [ROOT] if path == ROOT else [*_from_the_root(parent_of(path)), path]
 
 
 def _scales(review: Review) -> list[list[Stored]]:

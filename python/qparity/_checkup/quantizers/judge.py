@@ -15,7 +15,7 @@ from qparity._checkup.quantizers.flow import Flow, Rounding, flows
 from qparity._checkup.quantizers.taps import Effect, Taps, Visit
 from qparity._checkup.records import Step, worded
 from qparity._checkup.subject import Subject
-from qparity._keys import ROOT, is_within, layer_of, name_of, parent_of
+from qparity._keys import ROOT, ancestors_of, is_within, layer_of, name_of, parent_of
 from qparity._native import Entry, Phase
 
 SIDES = "the model", "its quantizers"
@@ -199,8 +199,8 @@ class Census:
 
     def _never_called(self, path: str) -> Iterator[Fault]:
         self.count += 1
-        ran = {each for layer in self._taps.visits for each in _ancestors(layer)}
-        idle = next((each for each in reversed(_ancestors(path)) if each not in ran), path)
+        ran = {each for layer in self._taps.visits for each in ancestors_of(layer)}
+        idle = next((each for each in reversed(ancestors_of(path)) if each not in ran), path)
         read = {key for flow in self._steps.values() for key in flow.read}
         said = "no step calls it; call it, or remove it"
         if bypassed := [
@@ -430,21 +430,16 @@ def _only_zeros(path: str) -> str:
     )
 
 
-def _ancestors(path: str) -> list[str]:
-    """With itself, from the inside out."""
-    return [path] if path == ROOT else [path, *_ancestors(parent_of(path))]
-
-
 def _subtree(module: Any) -> list[Any]:
     return [module, *(each for child in module.children() for each in _subtree(child))]
 
 
 def _outermost(paths: Iterable[str]) -> list[str]:
     listed = dict.fromkeys(paths)
-    return [each for each in listed if listed.keys().isdisjoint(_ancestors(each)[1:])]
+    return [each for each in listed if listed.keys().isdisjoint(ancestors_of(each)[1:])]
 
 
 def _innermost(paths: Iterable[str]) -> list[str]:
     listed = list(paths)
-    outer = {each for path in listed for each in _ancestors(path)[1:]}
+    outer = {each for path in listed for each in ancestors_of(path)[1:]}
     return [each for each in listed if each not in outer]
