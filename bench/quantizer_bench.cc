@@ -66,14 +66,35 @@ QuantizerSpec PerChannel() {
           {{"per_channel", true}, {"signed", true}, {"scheme", std::string("symmetric")}}};
 }
 QuantizerSpec PerGroup() { return {"torchao.per_group"}; }
+QuantizerSpec LowBit(const char* kind, const char* setting, const char* keyword) {
+  return {kind, {{setting, std::string(keyword)}}};
+}
+QuantizerSpec Int4WithZeroPoint() {
+  return {"int4",
+          {{"zero_point", std::string("float")},
+           {"arithmetic", std::string("divide")},
+           {"min_amax", 1e-6},
+           {"min_scale", 0.0}}};
+}
 
 BENCHMARK_CAPTURE(Quantize, paddle_forward, Paddle(), Pass::kForward)->Apply(AlsoInMemory);
 BENCHMARK_CAPTURE(Quantize, fused_forward, Fused(), Pass::kForward)->Apply(AlsoInMemory);
 BENCHMARK_CAPTURE(Quantize, fused_backward, Fused(), Pass::kBackward)->Apply(InCache);
 BENCHMARK_CAPTURE(Quantize, per_channel_forward, PerChannel(), Pass::kForward)->Apply(InCache);
 BENCHMARK_CAPTURE(Quantize, per_channel_backward, PerChannel(), Pass::kBackward)->Apply(InCache);
-BENCHMARK_CAPTURE(Quantize, per_group_forward, PerGroup(), Pass::kForward)->Apply(InCache);
+BENCHMARK_CAPTURE(Quantize, per_group_forward, PerGroup(), Pass::kForward)->Apply(AlsoInMemory);
 BENCHMARK_CAPTURE(Quantize, per_group_backward, PerGroup(), Pass::kBackward)->Apply(InCache);
+
+void Forward(benchmark::State& state, const QuantizerSpec& spec) {
+  Quantize(state, spec, Pass::kForward);
+}
+
+BENCHMARK_CAPTURE(Forward, float8_tensor, LowBit("float8", "per", "tensor"))->Apply(AlsoInMemory);
+BENCHMARK_CAPTURE(Forward, float8_row, LowBit("float8", "per", "row"))->Apply(AlsoInMemory);
+BENCHMARK_CAPTURE(Forward, mxfp8, LowBit("mx", "element", "e4m3"))->Apply(AlsoInMemory);
+BENCHMARK_CAPTURE(Forward, mxfp4, LowBit("mx", "element", "e2m1"))->Apply(AlsoInMemory);
+BENCHMARK_CAPTURE(Forward, nvfp4, {"nvfp4"})->Apply(AlsoInMemory);
+BENCHMARK_CAPTURE(Forward, int4_zero_point, Int4WithZeroPoint())->Apply(AlsoInMemory);
 
 }  // namespace
 }  // namespace qparity

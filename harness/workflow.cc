@@ -51,6 +51,7 @@ void Absorb(const std::string& stage, const Verdict& part, Verdict& whole) {
     sum.audited_steps += part.coverage->audited_steps;
     sum.ties += part.coverage->ties;
     sum.clipped += part.coverage->clipped;
+    for (const QuantizerUse& each : part.quantizers) whole.Count(each);
     sum.probed_quantizers = std::max(sum.probed_quantizers, part.coverage->probed_quantizers);
   }
   if (!part.reason.empty()) whole.reason = absl::StrCat(stage, ": ", part.reason);

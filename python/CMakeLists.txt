@@ -4,7 +4,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NB_DOMAIN qparity NB_SUPPRESS_WARNINGS
-  native/arrays.cc native/calls.cc native/debugger.cc native/module.cc native/quantizer_audit.cc)
+  native/arrays.cc native/calls.cc native/debugger.cc native/formats.cc native/module.cc
+  native/quantizer_audit.cc)
 target_link_libraries(_native PRIVATE qparity_compare)
 # The frameworks bring their own Abseil, oneDNN and HDF5, so none of our symbols may be seen.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL LINKER:--as-needed)

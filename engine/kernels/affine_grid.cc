@@ -80,15 +80,11 @@ using Half = hn::Vec<HalfTag>;
 
 HWY_INLINE hn::Vec<DoubleTag> Widened(Half x) { return hn::PromoteTo(DoubleTag(), x); }
 
-void SnapOnTarget(absl::Span<const AffineGrid> grids, const float* x, float* y, int64_t size) {
-  for (const AffineGrid& grid : grids) {
-    const Lanes<FullTag> g(grid);
-    Map<FullTag>(x, x, y, size, [&](Full value, Full) HWY_ATTR {
-      return hn::Mul(hn::Sub(g.Clipped(g.Level(value)), g.zero_point), g.scale);
-    });
-    x += size;
-    y += size;
-  }
+void SnapOnTarget(const AffineGrid& grid, const float* x, float* y, int64_t count) {
+  const Lanes<FullTag> g(grid);
+  Map<FullTag>(x, x, y, count, [&](Full value, Full) HWY_ATTR {
+    return hn::Mul(hn::Sub(g.Clipped(g.Level(value)), g.zero_point), g.scale);
+  });
 }
 
 void MaskOnTarget(const AffineGrid& grid, const float* x, const float* dy, float* dx,
@@ -213,12 +209,8 @@ void MinMaxOfBlocks(const float* x, int64_t size, absl::Span<Range> ranges) {
   QP_DISPATCH(MinMaxOnTarget)(x, size, ranges);
 }
 
-void SnapBlocks(absl::Span<const AffineGrid> grids, const float* x, float* y, int64_t size) {
-  QP_DISPATCH(SnapOnTarget)(grids, x, y, size);
-}
-
 void SnapToGrid(const AffineGrid& grid, const float* x, float* y, int64_t count) {
-  SnapBlocks({&grid, 1}, x, y, count);
+  QP_DISPATCH(SnapOnTarget)(grid, x, y, count);
 }
 
 void MaskOffGrid(const AffineGrid& grid, const float* x, const float* dy, float* dx,

@@ -33,7 +33,6 @@ void MaskOffGrid(const AffineGrid& grid, const float* x, const float* dy, float*
 // For neighbouring blocks of `size` elements, with a range or a grid each. Short blocks are slow
 // one at a time, as each would wait for its own divisions.
 void MinMaxOfBlocks(const float* x, int64_t size, absl::Span<Range> ranges);
-void SnapBlocks(absl::Span<const AffineGrid> grids, const float* x, float* y, int64_t size);
 // As autograd takes it through each operation: (dy * scale, or 0 where clipped) * (1 / scale).
 void ChainThroughBlocks(absl::Span<const AffineGrid> grids, const float* x, const float* dy,
                         float* dx, int64_t size);

@@ -15,6 +15,16 @@
 HWY_BEFORE_NAMESPACE();
 namespace qparity::kernels::HWY_NAMESPACE {
 
+// Whether an output is so long that it would leave the cache before it is read. It is then written
+// past the cache.
+template <typename Tag>
+HWY_INLINE bool Streams(const float* out, int64_t count) {
+  constexpr int64_t kStreamFrom = int64_t{1} << 22;
+  constexpr int64_t kStreamBytes = 64;
+  return count >= kStreamFrom && reinterpret_cast<uintptr_t>(out) % kStreamBytes == 0 &&
+         hwy::HWY_NAMESPACE::MaxLanes(Tag()) >= 4;
+}
+
 // out = body(a, b). Fewer elements than a vector holds go through the same body, by way of copies
 // padded with zeros.
 template <typename Tag, typename Body>
@@ -22,12 +32,8 @@ HWY_INLINE void Map(const float* a, const float* b, float* out, int64_t count, B
   namespace hn = hwy::HWY_NAMESPACE;
   constexpr Tag kTag;
   constexpr int64_t kLanes = hn::MaxLanes(kTag);
-  // An output of this many floats would leave the cache before it is read, so it is written past
-  // it.
-  constexpr int64_t kStreamFrom = int64_t{1} << 22;
-  constexpr int64_t kStreamBytes = 64;
   int64_t i = 0;
-  if (count >= kStreamFrom && reinterpret_cast<uintptr_t>(out) % kStreamBytes == 0 && kLanes >= 4) {
+  if (Streams<Tag>(out, count)) {
     for (; i + kLanes <= count; i += kLanes) {
       hn::Stream(body(hn::LoadU(kTag, a + i), hn::LoadU(kTag, b + i)), kTag, out + i);
     }

@@ -1,5 +1,6 @@
 #include "engine/quant/builtin.h"
 
+#include "engine/quant/low_bit.h"
 #include "engine/quant/mxnet.h"
 #include "engine/quant/nni.h"
 #include "engine/quant/onnx.h"
@@ -17,6 +18,7 @@ QuantizerTable BuiltinQuantizers() {
   table.merge(TorchObservedQuantizers());
   table.merge(TorchLearnableQuantizers());
   table.merge(TorchaoQuantizers());
+  table.merge(LowBitQuantizers());
   return table;
 }
 

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "engine/core/text.h"
+#include "engine/quant/low_bit.h"
 #include "engine/quant/paddle_arithmetic.h"
 #include "engine/quant/torch_qparams.h"
 #include "engine/quant/torch_settings.h"
@@ -46,6 +47,9 @@ class GridReader {
     if (kind == "mxnet.int8") return Mxnet(-128, 127);
     if (kind == "mxnet.uint8") return Mxnet(0, 255);
     if (kind == "torchao.per_token") return BadInput(kind, " takes new scales from each input");
+    if (LowBitQuantizers().contains(kind)) {
+      return BadInput(kind, " is a low-bit format, which only the two training engines run");
+    }
     return BadInput(kind, " has no known scale and zero point");
   }
 

@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "engine/kernels/affine_grid.h"
+#include "engine/kernels/blocks.h"
 #include "engine/quant/from_options.h"
 #include "engine/quant/torch.h"
 #include "engine/quant/torch_qparams.h"
@@ -40,13 +41,13 @@ class BlockQuantizer : public Quantizer {
   void Observe(const QuantizerCall&, absl::Span<const View>) const final {}
 
   void Apply(const QuantizerCall& call, const View& y) const final {
-    ForEachBatch(call.x, [&](Grids grids, int64_t start, int64_t size) {
-      kernels::SnapBlocks(grids, call.x.data + start, y.data + start, size);
-      for (const AffineGrid& grid : grids) {
-        if (!std::isfinite(grid.scale)) std::fill_n(y.data + start, size, std::nanf(""));
-        start += size;
-      }
-    });
+    const kernels::BlockRule rule = {
+        .element = kernels::ElementType::Integers(ends_.lowest, ends_.highest),
+        .target = (ends_.highest - ends_.lowest) / 2,
+        .min_scale = kEps,
+        .arithmetic = kernels::BlockRule::Arithmetic::kReciprocal,
+        .zero_point = ZeroPoint()};
+    kernels::QuantizeBlocks(rule, {call.x.data, y.size(), BlockSize(call.x.shape)}, y.data);
   }
 
   void InputGradient(const QuantizerCall& call, const ConstView& dy,
@@ -64,6 +65,7 @@ class BlockQuantizer : public Quantizer {
 
  private:
   virtual int64_t BlockSize(const Shape& input) const = 0;
+  virtual kernels::BlockRule::ZeroPoint ZeroPoint() const = 0;
   virtual AffineGrid Qparams(Range range, Ends ends) const = 0;
 
   // Calls body(grids, first element, block size) for as many blocks at a time as stay in the cache.
@@ -118,6 +120,9 @@ class PerGroup final : public BlockQuantizer {
 
  private:
   int64_t BlockSize(const Shape&) const override { return options_.group_size; }
+  kernels::BlockRule::ZeroPoint ZeroPoint() const override {
+    return kernels::BlockRule::ZeroPoint::kNone;
+  }
   AffineGrid Qparams(Range range, Ends ends) const override {
     return SymmetricQparams(range, ends, kEps, 0);
   }
@@ -147,6 +152,9 @@ class PerToken final : public BlockQuantizer {
  private:
   int64_t BlockSize(const Shape& input) const override {
     return std::max<int64_t>(input.back(), 1);
+  }
+  kernels::BlockRule::ZeroPoint ZeroPoint() const override {
+    return kernels::BlockRule::ZeroPoint::kInteger;
   }
   AffineGrid Qparams(Range range, Ends ends) const override {
     AffineGrid grid = AffineQparams(range, ends, kEps);

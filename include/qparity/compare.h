@@ -111,6 +111,18 @@ struct Coverage {
   int64_t probed_quantizers = 0;
 };
 
+// What one quantizer made of the values that were counted.
+struct QuantizerUse {
+  std::string layer;
+  // Empty unless it is a low-bit format.
+  std::string format;
+  int64_t values = 0;
+  // Beyond its range.
+  int64_t overflowed = 0;
+  // Other than 0, and made 0.
+  int64_t flushed = 0;
+};
+
 // How far two free-running sides have come apart, as ||a - b|| / ||a||.
 struct Drift {
   int64_t step = 0;
@@ -185,6 +197,8 @@ struct Verdict {
   // For a deployed model. The layers are in running order.
   std::vector<LayerGap> layers;
   std::optional<OutputGap> outputs;
+  // In running order.
+  std::vector<QuantizerUse> quantizers;
 
   // Adds a note unless it is there already.
   void Note(const std::string& note);
@@ -192,6 +206,8 @@ struct Verdict {
   RuleUse& UseOf(const std::string& rule);
   // Takes over what the rules did in a part of the same check.
   void AddRuleUses(const Verdict& part);
+  // Adds the counts to those of the quantizer's earlier steps.
+  void Count(const QuantizerUse& use);
   // Sets `outcome` from `first`, `reason` and `compared`.
   void Conclude();
 };
@@ -297,6 +313,8 @@ struct Convention {
   std::vector<std::string> layers;
   std::string kind;
 
+  // Only for a low-bit kind: "e2m1 in blocks of 32, scale floor"
+  std::string format;
   // "away from zero"
   std::string ties;
   // "-127 to 127", or only their number if a zero point moves them: "256"

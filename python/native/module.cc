@@ -25,6 +25,7 @@
 #include "python/native/calls.h"
 #include "python/native/debugger.h"
 #include "python/native/errors.h"
+#include "python/native/formats.h"
 #include "python/native/quantizer_audit.h"
 #include "qparity/compare.h"
 
@@ -32,19 +33,6 @@ namespace qparity::python {
 namespace {
 
 namespace nb = nanobind;
-using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
-
-ConstView ViewOf(const Floats& array) {
-  return {array.data(), Shape(array.shape_ptr(), array.shape_ptr() + array.ndim())};
-}
-
-template <typename T, typename Owner>
-nb::ndarray<nb::numpy, T> ToNumpy(Owner values, const Shape& shape) {
-  auto* kept = new Owner(std::move(values));
-  const nb::capsule owner(kept, [](void* each) noexcept { delete static_cast<Owner*>(each); });
-  const std::vector<size_t> sizes(shape.begin(), shape.end());
-  return {kept->data(), sizes.size(), sizes.data(), owner};
-}
 
 StepContext ContextOf(int64_t step, bool training) {
   return {.step = step, .mode = training ? Mode::kTrain : Mode::kEval};
@@ -181,6 +169,11 @@ void BindVerdicts(nb::module_& m) {
       .def("accept", [](Verdict& verdict, const Rules& rules, const Entry& entry,
                         const Finding& finding) { return Accept(entry, finding, rules, verdict); })
       .def("assign", [](Verdict& verdict, const Verdict& other) { verdict = other; })
+      .def("count",
+           [](Verdict& verdict, const std::string& layer, const std::string& format, int64_t values,
+              int64_t overflowed, int64_t flushed) {
+             verdict.Count({layer, format, values, overflowed, flushed});
+           })
       .def("conclude", &Verdict::Conclude)
       .def("judge", &Judge, nb::arg("rules"), nb::arg("step"), nb::arg("training"),
            nb::arg("entry"), nb::arg("first").none(), nb::arg("second").none(),
@@ -323,6 +316,7 @@ NB_MODULE(_native, m) {
   nanobind::set_leak_warnings(false);
   const nanobind::exception<qparity::python::Error> error(m, "Error", PyExc_ValueError);
   qparity::python::BindCalls(m);
+  qparity::python::BindFormats(m);
   qparity::python::BindVerdicts(m);
   qparity::python::BindDumps(m);
   qparity::python::BindDebugger(m);

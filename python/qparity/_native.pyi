@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
-from typing import TypeAlias, overload
+from typing import Any, TypeAlias, overload
 
 from qparity._arrays import Array
 
@@ -124,6 +124,10 @@ class Verdict:
     def list_rules(self, rules: Rules, /) -> None: ...
     def accept(self, rules: Rules, entry: Entry, finding: Finding, /) -> bool: ...
     def assign(self, other: Verdict, /) -> None: ...
+    def count(
+        self, layer: str, format: str, values: int, overflowed: int, flushed: int, /
+    ) -> None:
+        """Adds to what the verdict says of a quantizer."""
     def conclude(self) -> None: ...
     def judge(
         self,
@@ -199,6 +203,44 @@ class Debugger:
     def printed(self) -> Sequence[str]:
         """Its output and its errors, since it was last asked."""
     def ended(self) -> bool: ...
+
+KINDS_OF_BLOCK: int
+
+class FormatTally:
+    elements: int
+    misfits: int
+    overflowed: int
+    flushed: int
+    lost_zeros: int
+    # For a format with a history: what the scale was taken from.
+    amax: float
+
+class Contrast:
+    cause: str
+    explanation: str
+    wrong: int | None
+
+class Answers:
+    """A quantizer's finite inputs and its outputs, in float32 and all in one shape."""
+
+    def __init__(
+        self, calls: Sequence[tuple[Array, Array]], epsilon: float, draws: bool, /
+    ) -> None: ...
+    def format(self, likely: Sequence[_Settings], /) -> dict[str, Any] | None:
+        """The plainest that explains every element."""
+    def with_tie_rule(self, format: _Settings, /) -> dict[str, Any]: ...
+    def tally(self, format: _Settings, /) -> FormatTally: ...
+    def bias(self, format: _Settings, /) -> str | None:
+        """How stochastic rounding leans, if that is beyond chance."""
+    def contrast(
+        self, other: Answers, names: Sequence[str], likely: Sequence[_Settings], /
+    ) -> Contrast | None:
+        """How two that had the same inputs differ, unless by rounding errors or chance."""
+
+def format_text(format: _Settings, /) -> str: ...
+def telling_input(format: _Settings, shape: Sequence[int], seed: int, amax: float, /) -> Array: ...
+def inside_format(format: _Settings, x: Array, amax: float, /) -> list[Array]:
+    """For each element: its block's scale, the scaled value, the code and the output."""
 
 def judge_call(
     actual: Array, expected: Array, bound: Array, type: FloatType

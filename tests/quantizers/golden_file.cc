@@ -12,20 +12,6 @@
 namespace qparity::testing {
 namespace {
 
-std::string Gunzip(const std::filesystem::path& path) {
-  const std::unique_ptr<gzFile_s, int (*)(gzFile)> file(gzopen(path.c_str(), "rb"), gzclose);
-  if (!file) throw std::runtime_error("cannot open " + path.string());
-  std::string text;
-  std::vector<char> block(1 << 16);
-  for (int got; (got = gzread(file.get(), block.data(), block.size())) > 0;) {
-    text.append(block.data(), got);
-  }
-  int error = Z_OK;
-  gzerror(file.get(), &error);
-  if (error != Z_OK) throw std::runtime_error(path.string() + " is damaged");
-  return text;
-}
-
 template <typename T>
 T Next(std::istream& words) {
   T value{};
@@ -114,6 +100,20 @@ std::vector<GoldenCase> ReadAll() {
 }
 
 }  // namespace
+
+std::string Gunzip(const std::filesystem::path& path) {
+  const std::unique_ptr<gzFile_s, int (*)(gzFile)> file(gzopen(path.c_str(), "rb"), gzclose);
+  if (!file) throw std::runtime_error("cannot open " + path.string());
+  std::string text;
+  std::vector<char> block(1 << 16);
+  for (int got; (got = gzread(file.get(), block.data(), block.size())) > 0;) {
+    text.append(block.data(), got);
+  }
+  int error = Z_OK;
+  gzerror(file.get(), &error);
+  if (error != Z_OK) throw std::runtime_error(path.string() + " is damaged");
+  return text;
+}
 
 const std::vector<GoldenCase>& GoldenCases() {
   static const std::vector<GoldenCase> cases = ReadAll();

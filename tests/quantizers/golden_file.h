@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,9 @@ struct GoldenCase {
   std::string inexact;
   std::vector<GoldenStep> steps;
 };
+
+// Throws if the file is damaged.
+std::string Gunzip(const std::filesystem::path& path);
 
 // The cases of every file in fixtures/golden/. Throws if a file is damaged.
 const std::vector<GoldenCase>& GoldenCases();

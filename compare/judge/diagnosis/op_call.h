@@ -54,5 +54,7 @@ void TryOpHypotheses(const OpCall& call, Trial& trial);
 
 // The part of that which is about quantizers alone.
 void TryQuantizerHypotheses(const OpCall& call, Trial& trial);
+// For the state or the output of a low-bit format. False for any other quantizer.
+bool TryLowBitHypotheses(const OpCall& call, Trial& trial);
 
 }  // namespace qparity

@@ -219,6 +219,7 @@ void TryOutput(const OpCall& call, Trial& trial) {
   stale.observed = call.operands.buffers;
   trial.Test(cause::kStaleScale, stale.Replay(),
              "rounds with the range from before this step's update");
+  if (TryLowBitHypotheses(call, trial)) return;
   const absl::StatusOr<Rounding> r = referee::Inside(call.node, call.AsObserved());
   if (!r.ok() || !r->active || r->level.size() == 0) return;
   TryOtherRounding(call, *r, trial);
@@ -279,6 +280,7 @@ void TryQuantizerHypotheses(const OpCall& call, Trial& trial) {
     return;
   }
   TryEvalUpdate(call, trial);
+  if (TryLowBitHypotheses(call, trial)) return;
   TrySwitches(call, trial);
   // The affine scheme is a range stretched to 0, and so no rival to that.
   if (!TryRangeWithZero(call, trial)) TryOtherScaleFormula(call, trial);

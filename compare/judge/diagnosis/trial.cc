@@ -129,12 +129,6 @@ bool Matches(const Tensor& actual, const Expected& expected) {
   return true;
 }
 
-Expected Exactly(referee::Array value) {
-  Expected expected(value.shape);
-  expected.value = std::move(value);
-  return expected;
-}
-
 Prediction Only(absl::StatusOr<Expected> expected) {
   Prediction prediction;
   if (expected.ok()) prediction.push_back(*std::move(expected));

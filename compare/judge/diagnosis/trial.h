@@ -62,8 +62,7 @@ class Trial {
 // Whether every element of `actual` is a correct float32 result for `expected`.
 bool Matches(const Tensor& actual, const referee::Expected& expected);
 
-// Predictions of one tensor.
-referee::Expected Exactly(referee::Array value);
+// A prediction of one tensor.
 Prediction Only(absl::StatusOr<referee::Expected> expected);
 
 // "behaves as if rate were 0.99, not 0.9"

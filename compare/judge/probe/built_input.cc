@@ -4,7 +4,9 @@
 #include <cmath>
 
 #include "compare/judge/diagnosis/levels.h"
+#include "compare/judge/formats/telling_input.h"
 #include "compare/judge/probe/probe_graph.h"
+#include "compare/oracles/quantizers/low_bit.h"
 #include "compare/oracles/quantizers/quantizer_formula.h"
 #include "qparity/core.h"
 
@@ -120,6 +122,29 @@ void AddInfinities(const QuantizerFormula& formula, QuantizerOperands& operands)
   }
 }
 
+// Each older maximum in a history is larger, so that the scale shows how many of them count.
+void BuildLowBit(const Node& node, const referee::LowBitFormat& format, const StepContext& context,
+                 TensorMap& state) {
+  double amax = 0;
+  if (format.history() > 0) {
+    Tensor history({format.history()});
+    amax = format.target() / std::exp2(std::logb(format.target()));
+    for (int64_t i = 0; i < history.size(); ++i) {
+      history[i] = static_cast<float>(amax * static_cast<double>(i + 1) /
+                                      static_cast<double>(history.size()));
+    }
+    state[node.buffers[0]] = std::move(history);
+    state[node.buffers[1]] = Tensor::Scalar(static_cast<float>(amax));
+  }
+  Tensor& input = state.at(ProbeInputKey(node));
+  // Without state an eval step would show nothing new, so a scale for the tensor meets zeros there.
+  const bool zeros =
+      amax == 0 && !context.training() && (format.has_one_block() || format.has_tensor_scale());
+  const int seed = format.has_tensor_scale() && context.step % 2 == 0 ? 1 : 0;
+  input = zeros ? Tensor(input.shape(), 0)
+                : AsTensor(formats::TellingInput(format, input.shape(), seed, amax));
+}
+
 void Build(const Node& node, const QuantizerFormula& formula, const StepContext& context,
            TensorMap& state) {
   QuantizerOperands operands{.x = Array(state.at(ProbeInputKey(node)))};
@@ -146,6 +171,10 @@ TensorMap BuildProbeState(const Graph& probe, const StepContext& context) {
   for (const Node& node : probe.nodes) {
     const auto* quantize = std::get_if<ops::Quantize>(&node.op);
     if (quantize == nullptr) continue;
+    if (const auto format = referee::LowBitFormatOf(quantize->quantizer->spec())) {
+      BuildLowBit(node, *format, context, state);
+      continue;
+    }
     Tensor& input = state.at(ProbeInputKey(node));
     input = AsTensor(Spread(input.shape()));
     const auto formula = referee::FormulaFor(quantize->quantizer->spec());

@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "compare/judge/diagnosis/levels.h"
 #include "compare/judge/diagnosis/op_call.h"
+#include "compare/judge/formats/traits.h"
 #include "compare/judge/probe/probe_graph.h"
 #include "compare/oracles/referee/choices.h"
 #include "engine/core/text.h"
@@ -57,7 +58,10 @@ void MeasureRounding(const OpCall& call, Convention& convention) {
 
   if (const RoundingRule* rule = TieRuleOf(*r, *call.output)) convention.ties = rule->name;
   const bool as_declared = Explains(call, call);
-  if (as_declared) {
+  if (as_declared && r->has_blocks()) {
+    convention.format =
+        formats::FormatText(std::get<ops::Quantize>(call.node.op).quantizer->spec().settings);
+  } else if (as_declared) {
     const double top = r->highest[0];
     const bool centred = r->lowest[0] == -top;
     convention.levels =
@@ -101,7 +105,7 @@ std::string StartText(const Node& node, const TensorMap& start) {
 }
 
 auto Traits(const Convention& c) {
-  return std::tie(c.kind, c.ties, c.levels, c.rate, c.start, c.scale, c.gradient, c.eval);
+  return std::tie(c.kind, c.format, c.ties, c.levels, c.rate, c.start, c.scale, c.gradient, c.eval);
 }
 
 void AddToGroup(Convention one, std::vector<Convention>& groups) {
@@ -148,6 +152,7 @@ std::string ConventionText(const Convention& convention) {
   const auto add = [&](const char* before, const std::string& trait, const char* after = "") {
     if (!trait.empty()) traits.push_back(absl::StrCat(before, trait, after));
   };
+  add("", convention.format);
   add("ties ", convention.ties);
   const bool range = convention.levels.find(' ') != std::string::npos;
   add(range ? "levels " : "", convention.levels, range ? "" : " levels");

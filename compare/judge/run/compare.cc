@@ -1,11 +1,13 @@
 #include <bit>
 #include <map>
 
+#include "compare/judge/formats/traits.h"
 #include "compare/judge/probe/prober.h"
 #include "compare/judge/run/drift.h"
 #include "compare/judge/run/leader_ahead.h"
 #include "compare/judge/run/out_folder.h"
 #include "compare/judge/run/run_dumps.h"
+#include "compare/oracles/quantizers/low_bit.h"
 #include "engine/core/thread_pool.h"
 #include "qparity/compare.h"
 #include "qparity/core.h"
@@ -22,6 +24,12 @@ bool IsSampled(int64_t step, int64_t every) {
   constexpr int64_t kFirstGap = 16;
   return step % every == 0 ||
          (step >= kFirstGap && step < every && std::has_single_bit(static_cast<uint64_t>(step)));
+}
+
+QuantizerUse UseOf(const Node& quantizer, const referee::Choices& choices) {
+  const QuantizerSpec spec = std::get<ops::Quantize>(quantizer.op).quantizer->spec();
+  return {quantizer.name, referee::LowBitFormatOf(spec) ? formats::FormatText(spec.settings) : "",
+          choices.rounded, choices.clipped, choices.flushed};
 }
 
 // One pass over the steps. This thread runs the follower and judges; the leader, the probes and the
@@ -141,7 +149,9 @@ class Run {
     ThreadPool::ForEach(&pool_, by_node.size(), [&](size_t node) {
       by_node[node] = leader().referee().CountChoices(record, static_cast<int>(node));
     });
-    for (const referee::Choices& choices : by_node) {
+    for (size_t node = 0; node < by_node.size(); ++node) {
+      const referee::Choices& choices = by_node[node];
+      if (choices.rounded > 0) verdict_.Count(UseOf(leader().graph().nodes[node], choices));
       coverage().ties += choices.ties;
       coverage().clipped += choices.clipped;
     }

@@ -124,6 +124,11 @@ Verdict VerdictOf(const Json& json, const Both<std::string>& sides) {
   for (const Json& each : json.value("layers", Json::array()))
     verdict.layers.push_back(LayerGapOf(each));
   if (json.contains("outputs")) verdict.outputs = OutputGapOf(json.at("outputs"));
+  for (const Json& each : json.value("quantizers", Json::array())) {
+    verdict.quantizers.push_back(
+        {Text(each.at("layer")), Text(each.at("format")), WholeFromJson(each.at("values")),
+         WholeFromJson(each.at("overflowed")), WholeFromJson(each.at("flushed"))});
+  }
   for (const Json& use : json.value("rules", Json::array()))
     verdict.rules.push_back(RuleUseOf(use));
   json.at("notes").get_to(verdict.notes);

@@ -79,6 +79,7 @@ OrderedJson RuleJson(const RuleUse& use) {
 OrderedJson ConventionJson(const Convention& convention) {
   return {{"layers", convention.layers},
           {"kind", convention.kind},
+          {"format", TextOrNull(convention.format)},
           {"ties", TextOrNull(convention.ties)},
           {"levels", TextOrNull(convention.levels)},
           {"rate", TextOrNull(convention.rate)},
@@ -142,6 +143,13 @@ std::string VerdictJson(const Verdict& verdict, const JsonFigures& figures,
                         {"ties", coverage->ties},
                         {"clipped", coverage->clipped},
                         {"probed_quantizers", coverage->probed_quantizers}};
+  }
+  for (const QuantizerUse& each : verdict.quantizers) {
+    json["quantizers"].push_back({{"layer", each.layer},
+                                  {"format", TextOrNull(each.format)},
+                                  {"values", each.values},
+                                  {"overflowed", each.overflowed},
+                                  {"flushed", each.flushed}});
   }
   for (const Convention& each : conventions) json["conventions"].push_back(ConventionJson(each));
   if (const std::optional<Drift>& drift = verdict.drift) {

@@ -170,6 +170,31 @@ void AddCoverage(const Coverage& coverage, LabelledLines& lines) {
   }
 }
 
+// Of each low-bit format's quantizers, those that lose the most.
+void AddFormats(const std::vector<QuantizerUse>& quantizers, LabelledLines& lines) {
+  constexpr size_t kMostShown = 4;
+  std::map<std::string, std::vector<QuantizerUse>> by_format;
+  for (const QuantizerUse& each : quantizers) {
+    if (!each.format.empty() && each.values > 0) by_format[each.format].push_back(each);
+  }
+  const auto percent = [](const QuantizerUse& use, int64_t count) {
+    return 100 * static_cast<double>(count) / static_cast<double>(use.values);
+  };
+  for (auto& [format, uses] : by_format) {
+    lines.emplace_back("format",
+                       absl::StrCat(format, ": ", Counted(std::ssize(uses), "quantizer")));
+    std::ranges::stable_sort(uses, std::greater(), [&](const QuantizerUse& use) {
+      return percent(use, use.overflowed + use.flushed);
+    });
+    for (const QuantizerUse& use : absl::MakeConstSpan(uses).subspan(0, kMostShown)) {
+      lines.emplace_back("",
+                         absl::StrFormat("%s: %.3g%% overflow, %.3g%% flush to zero", use.layer,
+                                         percent(use, use.overflowed), percent(use, use.flushed)));
+    }
+    if (uses.size() > kMostShown) lines.emplace_back("", "the others lose less; the JSON has each");
+  }
+}
+
 std::string DriftText(const Drift& drift) {
   return absl::StrFormat(
       "at step %d the weights are %.2g%% apart, the gradients %.2g%% and the loss %.2g%%; drift "
@@ -309,6 +334,7 @@ LabelledLines VerdictLines(const Verdict& verdict) {
     lines.emplace_back("compared", CountsText(verdict, verdict.compared));
     if (verdict.coverage) AddCoverage(*verdict.coverage, lines);
     if (verdict.worth) absl::c_move(WorthLines(*verdict.worth), std::back_inserter(lines));
+    AddFormats(verdict.quantizers, lines);
     if (verdict.drift) lines.emplace_back("drift", DriftText(*verdict.drift));
   }
   if (verdict.outputs) lines.emplace_back("outputs", OutputGapText(*verdict.outputs));

@@ -30,6 +30,18 @@ inline constexpr char kClampMissing[] = "clamp-missing";
 inline constexpr char kInfinity[] = "infinity-not-clamped";
 inline constexpr char kUndeclaredArithmetic[] = "undeclared-arithmetic";
 
+// Low-bit formats
+inline constexpr char kElementType[] = "element-type";
+inline constexpr char kScaleRounding[] = "scale-rounding";
+inline constexpr char kScaleType[] = "scale-type";
+inline constexpr char kScalingOrder[] = "scaling-order";
+inline constexpr char kOverflowRule[] = "overflow-rule";
+inline constexpr char kSubnormals[] = "subnormals";
+inline constexpr char kZeroBlock[] = "zero-block";
+inline constexpr char kAmaxHistory[] = "amax-history";
+inline constexpr char kRoundingBias[] = "rounding-bias";
+inline constexpr char kOtherFormat[] = "other-format";
+
 // Gradients
 inline constexpr char kGradientDropped[] = "gradient-dropped";
 inline constexpr char kGradientClipped[] = "gradient-clipped";
@@ -102,6 +114,16 @@ inline constexpr std::array kAll = {kStartValues,
                                     kClampMissing,
                                     kInfinity,
                                     kUndeclaredArithmetic,
+                                    kElementType,
+                                    kScaleRounding,
+                                    kScaleType,
+                                    kScalingOrder,
+                                    kOverflowRule,
+                                    kSubnormals,
+                                    kZeroBlock,
+                                    kAmaxHistory,
+                                    kRoundingBias,
+                                    kOtherFormat,
                                     kGradientDropped,
                                     kGradientClipped,
                                     kGradientNotClipped,

@@ -33,6 +33,15 @@ void Verdict::AddRuleUses(const Verdict& part) {
   }
 }
 
+void Verdict::Count(const QuantizerUse& use) {
+  const auto known = std::ranges::find(quantizers, use.layer, &QuantizerUse::layer);
+  if (known == quantizers.end()) return quantizers.push_back(use);
+  known->format = use.format;
+  known->values += use.values;
+  known->overflowed += use.overflowed;
+  known->flushed += use.flushed;
+}
+
 void Verdict::Conclude() {
   if (first) {
     outcome = Outcome::kDiverge;

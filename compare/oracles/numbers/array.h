@@ -1,5 +1,6 @@
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "qparity/core.h"
@@ -35,5 +36,11 @@ struct Expected {
   // correct result. 0 means that it must be float(value) exactly.
   Array bound;
 };
+
+inline Expected Exactly(Array value) {
+  Expected expected(value.shape);
+  expected.value = std::move(value);
+  return expected;
+}
 
 }  // namespace qparity::referee

@@ -31,12 +31,6 @@ inline double F32(double value) {
   return rounded;
 }
 
-inline Expected Exactly(Array value) {
-  Expected expected(value.shape);
-  expected.value = std::move(value);
-  return expected;
-}
-
 inline std::vector<Expected> Unchanged(const std::vector<Array>& buffers) {
   std::vector<Expected> expected;
   for (const Array& buffer : buffers) expected.push_back(Exactly(buffer));

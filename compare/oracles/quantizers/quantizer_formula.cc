@@ -1,6 +1,7 @@
 #include "compare/oracles/quantizers/quantizer_formula.h"
 
 #include "absl/strings/str_cat.h"
+#include "compare/oracles/quantizers/low_bit.h"
 #include "compare/oracles/quantizers/mxnet.h"
 #include "compare/oracles/quantizers/nni.h"
 #include "compare/oracles/quantizers/onnx.h"
@@ -19,6 +20,7 @@ FormulaTable AllFormulas() {
   table.merge(TorchObservedFormulas());
   table.merge(TorchLearnableFormulas());
   table.merge(TorchaoFormulas());
+  table.merge(LowBitFormulas());
   return table;
 }
 

@@ -18,6 +18,8 @@ struct QuantizerOperands {
 
 // The inside of a quantizer, for each element. Where `active` is false only `output` is set.
 struct Rounding {
+  bool has_blocks() const { return code.size() > 0; }
+
   // False where the quantizer lets its input through: an observer, or one not yet switched on.
   bool active = true;
   // x on the axis of levels, as the formula hands it to its rounding but without any clip. Ties
@@ -31,6 +33,12 @@ struct Rounding {
   // How much the output grows from one level to the next.
   Array spacing;
   Expected output;
+
+  // Only for a low-bit format, whose levels need not be evenly spaced: the scale of each element's
+  // block, x divided by it, and the element type's value that it is rounded to.
+  Array block_scale;
+  Array scaled;
+  Array code;
 };
 
 // A quantizer's declared formula, written out a second time. It computes in float64 and rounds to

@@ -14,10 +14,12 @@ int64_t CountWhere(int64_t size, Predicate holds) {
   return count;
 }
 
-Choices QuantizerChoices(const Rounding& rounding) {
+Choices QuantizerChoices(const Array& x, const Rounding& rounding) {
   Choices choices;
   if (!rounding.active) return choices;
+  choices.rounded = rounding.position.size();
   for (int64_t i = 0; i < rounding.position.size(); ++i) {
+    if (x[i] != 0 && rounding.output.value[i] == 0) ++choices.flushed;
     const double position = rounding.position[i];
     // The value that sets a range can land a few roundings past its end, and is not clipped.
     const double slack = 4 * kEpsilon * (rounding.highest[i] - rounding.lowest[i]);
@@ -38,7 +40,7 @@ Choices ChoicesOf(const Node& node, const Operands& operands) {
     return {.ties = output.ok() ? FindWinners(*pool, operands.inputs[0], *output).ties : 0};
   }
   const absl::StatusOr<Rounding> rounding = Inside(node, operands);
-  return rounding.ok() ? QuantizerChoices(*rounding) : Choices{};
+  return rounding.ok() ? QuantizerChoices(operands.inputs[0], *rounding) : Choices{};
 }
 
 int64_t MaskFlips(const Op& rectifier, const Tensor& a, const Tensor& b) {

@@ -17,6 +17,9 @@ struct Choices {
   int64_t ties = 0;
   // Values beyond a quantizer's range.
   int64_t clipped = 0;
+  // All that a quantizer rounded, and those of them that were not 0 until then.
+  int64_t rounded = 0;
+  int64_t flushed = 0;
 };
 
 // Replays single ops of a recorded step. Each op is computed from the inputs that the side really

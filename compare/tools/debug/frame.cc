@@ -7,14 +7,15 @@
 #include "compare/judge/diff/by_name.h"
 #include "compare/judge/diff/run_verdict.h"
 #include "compare/judge/probe/probe_graph.h"
+#include "compare/oracles/quantizers/low_bit.h"
 #include "engine/core/text.h"
 
 namespace qparity::debug {
 namespace {
 
-constexpr std::array kStageNames = {"observe", "update",     "scale",   "clip",
-                                    "round",   "dequantize", "forward", "backward",
-                                    "sum",     "optimizer",  "start",   "end"};
+constexpr std::array kStageNames = {"observe",   "update",     "block_scale", "scale",    "clip",
+                                    "round",     "dequantize", "forward",     "backward", "sum",
+                                    "optimizer", "start",      "end"};
 
 Stage StageOf(Phase phase) {
   switch (phase) {
@@ -59,6 +60,11 @@ absl::string_view OwnerOf(absl::string_view layer) {
   return absl::EndsWith(layer, "_quant") ? layer.substr(0, layer.rfind('.')) : layer;
 }
 
+bool HasBlocks(const Node& quantizer) {
+  return referee::LowBitFormatOf(std::get<ops::Quantize>(quantizer.op).quantizer->spec())
+      .has_value();
+}
+
 Frame::Frame(Parts parts) : parts_(std::move(parts)) {
   if (listing() != nullptr) {
     for (const auto& [name, as] : listing()->names) stored()->Name(name, as);
@@ -100,9 +106,10 @@ void Frame::AddStops(const Entry& entry) {
       add_inner(Stage::kObserve, kInputName);
     }
     if (quantizes && entry.phase == Phase::kForward) {
+      if (HasBlocks(node)) add_inner(Stage::kBlockScale, kBlockScaleName);
       add_inner(Stage::kScale, kScaledName);
       add_inner(Stage::kClip, kClippedName);
-      add_inner(Stage::kRound, kLevelName);
+      add_inner(Stage::kRound, HasBlocks(node) ? kCodeName : kLevelName);
       stop.stage = Stage::kDequantize;
     }
     if (!node.inputs.empty() && elided().contains(node.inputs[0])) {

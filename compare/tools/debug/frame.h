@@ -12,10 +12,11 @@
 
 namespace qparity::debug {
 
-// What happens at a stop. The first six are the inside of a quantizer, in order.
+// What happens at a stop. The first seven are the inside of a quantizer, in order.
 enum class Stage {
   kObserve,
   kUpdate,
+  kBlockScale,
   kScale,
   kClip,
   kRound,
@@ -61,9 +62,14 @@ absl::string_view OwnerOf(absl::string_view layer);
 
 // Names, within a quantizer's layer, of the values that no engine reports.
 inline constexpr char kInputName[] = "input";
+inline constexpr char kBlockScaleName[] = "block_scale";
 inline constexpr char kScaledName[] = "scaled";
 inline constexpr char kClippedName[] = "clipped";
 inline constexpr char kLevelName[] = "level";
+inline constexpr char kCodeName[] = "code";
+
+// A low-bit format has a scale for each block, and codes in place of levels.
+bool HasBlocks(const Node& quantizer);
 
 // One step of both sides, with its stops. Each tensor is judged when it is first asked about.
 class Frame {

@@ -172,7 +172,7 @@ absl::StatusOr<std::string> HistogramText(Frame& frame, const Values& values,
     return Chart(frame, values, selection, ListedGrid(frame, values.key), terminal);
   }
   const absl::StatusOr<referee::Rounding> inside = InsideOf(frame, *quantizer, kLeader);
-  if (!inside.ok() || inside->level.shape != values.shape) {
+  if (!inside.ok() || inside->has_blocks() || inside->level.shape != values.shape) {
     return Chart(frame, values, selection, std::nullopt, terminal);
   }
   const bool own = LayerOf(values.key) == quantizer->name;

@@ -92,22 +92,31 @@ absl::StatusOr<Values> LookAtCall(Frame& frame, int at) {
       "the finding");
 }
 
+const Array& Scaled(const referee::Rounding& inside) {
+  return inside.has_blocks() ? inside.scaled : inside.position;
+}
+
 Array Clipped(const referee::Rounding& inside) {
-  Array clipped = inside.position;
+  Array clipped = Scaled(inside);
   for (int64_t i = 0; i < clipped.size(); ++i) {
-    if (clipped[i] < inside.lowest[i]) clipped[i] = inside.lowest[i];
-    if (clipped[i] > inside.highest[i]) clipped[i] = inside.highest[i];
+    const double position = inside.position[i];
+    if (position < inside.lowest[i])
+      clipped[i] = inside.has_blocks() ? inside.code[i] : inside.lowest[i];
+    if (position > inside.highest[i])
+      clipped[i] = inside.has_blocks() ? inside.code[i] : inside.highest[i];
   }
   return clipped;
 }
 
 // The levels that `output` lies on. One that is between two levels keeps its fraction.
 Array LevelsOf(const Tensor& output, const referee::Rounding& inside) {
-  Array levels = inside.level;
+  Array levels = inside.has_blocks() ? inside.code : inside.level;
+  const Array& units = inside.has_blocks() ? inside.block_scale : inside.spacing;
   for (int64_t i = 0; i < levels.size(); ++i) {
     if (Meets(output[i], inside.output, i)) continue;
-    const double away = (output[i] - inside.output.value[i]) / inside.spacing[i];
-    levels[i] += std::abs(away - std::round(away)) < 1e-3 ? std::round(away) : away;
+    const double away = (output[i] - inside.output.value[i]) / units[i];
+    const bool whole = std::abs(away - std::round(away)) < 1e-3 && !inside.has_blocks();
+    levels[i] += whole ? std::round(away) : away;
     levels[i] = static_cast<float>(levels[i]);
   }
   return levels;
@@ -123,19 +132,21 @@ absl::StatusOr<Values> LookInside(const Frame& frame, const Stop& stop) {
     return values;
   }
   Values values{stop.key};
-  values.note = stop.stage == Stage::kRound
-                    ? "each side's level is worked out from its output"
-                    : "no engine reports this; the referee works it out from each side's inputs";
+  values.note =
+      stop.stage == Stage::kRound
+          ? absl::StrCat("each side's ", NameOf(stop.key), " is worked out from its output")
+          : "no engine reports this; the referee works it out from each side's inputs";
   for (const int side : {kLeader, kFollower}) {
     QP_ASSIGN_OR_RETURN(const referee::Rounding inside, InsideOf(frame, node, side));
     values.shape = inside.level.shape;
     Array& expected = values.expected[side].emplace(values.shape).value;
     if (stop.stage != Stage::kRound) {
-      values.sides[side] = expected =
-          stop.stage == Stage::kScale ? inside.position : Clipped(inside);
+      expected = stop.stage == Stage::kBlockScale ? inside.block_scale : Scaled(inside);
+      if (stop.stage == Stage::kClip) expected = Clipped(inside);
+      values.sides[side] = expected;
       continue;
     }
-    expected = inside.level;
+    expected = inside.has_blocks() ? inside.code : inside.level;
     const Tensor* output = frame.records()[side].Find(node.output());
     if (output != nullptr && output->shape() == values.shape) {
       values.sides[side] = LevelsOf(*output, inside);

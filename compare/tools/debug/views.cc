@@ -1,4 +1,5 @@
 #include "compare/tools/debug/views.h"
+#include "compare/judge/formats/traits.h"
 
 #include <algorithm>
 #include <array>
@@ -166,14 +167,22 @@ std::string FactsOf(const Frame& frame, const Stop& stop) {
       InsideOf(frame, *frame.Quantizer(stop.entry.layer), kLeader);
   if (!inside.ok()) return "";
   const std::vector<double>& positions = inside->position.values;
+  if (stop.stage == Stage::kBlockScale) {
+    const Op& op = frame.Quantizer(stop.entry.layer)->op;
+    return "the scale of each element's block: " +
+           formats::FormatText(std::get<ops::Quantize>(op).quantizer->spec().settings);
+  }
+  if (stop.stage == Stage::kScale && inside->has_blocks())
+    return "the input over its block's scale";
   if (stop.stage == Stage::kScale) {
     return absl::StrCat("the input in units of one level, which is ", RangeOf(inside->spacing));
   }
   if (stop.stage == Stage::kClip) {
     const int64_t clipped = CountClipped(*inside);
+    const std::string ends = absl::StrCat("the lowest level is ", RangeOf(inside->lowest),
+                                          " and the highest ", RangeOf(inside->highest), "; ");
     return absl::StrFormat(
-        "the lowest level is %s and the highest %s; %d of %s clipped (%.3g%%)",
-        RangeOf(inside->lowest), RangeOf(inside->highest), clipped,
+        "%s%d of %s clipped (%.3g%%)", inside->has_blocks() ? "" : ends, clipped,
         Counted(std::ssize(positions), "element"),
         100 * static_cast<double>(clipped) / static_cast<double>(positions.size()));
   }

@@ -214,16 +214,20 @@ class Trail {
   void SayRounding(const Entry& entry, int side, int64_t index) {
     const absl::StatusOr<referee::Rounding> inside =
         InsideOf(*frame_, *frame_->Quantizer(entry.layer), side);
-    const absl::StatusOr<Values> levels = Look(*frame_, Key(entry.layer, kLevelName));
-    if (!inside.ok() || !levels.ok()) return;
+    if (!inside.ok()) return;
+    const char* name = inside->has_blocks() ? kCodeName : kLevelName;
+    const absl::StatusOr<Values> levels = Look(*frame_, Key(entry.layer, name));
+    if (!levels.ok()) return;
     const double position = inside->position[index];
     const char* remark =
         position - std::floor(position) == 0.5 ? ", exactly between two levels" : "";
     if (position < inside->lowest[index] || position > inside->highest[index]) {
       remark = ", beyond the levels' range";
     }
-    Say("scaled", ValueText(position) + remark);
-    Say("level", ElementLine(*frame_, *levels, index));
+    if (inside->has_blocks())
+      Say("scale", ValueText(inside->block_scale[index]) + " for its block");
+    Say("scaled", ValueText(inside->has_blocks() ? inside->scaled[index] : position) + remark);
+    Say(name, ElementLine(*frame_, *levels, index));
   }
 
   // In lockstep a difference does not spread, so no trail leads from one to an earlier one.

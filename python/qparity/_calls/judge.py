@@ -20,6 +20,7 @@ from qparity._calls.replay import Noise
 from qparity._calls.rounding import Rounding
 from qparity._calls.stepper import Mode
 from qparity._calls.wrong_calls import WrongCalls
+from qparity._formats.survey import Survey
 from qparity._keys import LOSS, ROOT
 from qparity._names import Names
 from qparity._native import Entry, Phase
@@ -42,6 +43,7 @@ class Memory:
     """What the steps so far have shown."""
 
     noise: Noise = dataclasses.field(default_factory=Noise)
+    survey: Survey = dataclasses.field(default_factory=Survey)
     # The signatures of the stretches that were shown to be the same function, and how far apart
     # their real values were then. A part that was switched off has not been tried.
     equal: dict[int, float] = dataclasses.field(default_factory=dict)

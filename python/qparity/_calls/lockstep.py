@@ -107,6 +107,8 @@ class CallLockstep:
             or (self._keeper is not None and self._keeper.everything)
         )
         mode = Mode(training, examined, self._lockstep)
+        # A delayed scale has no history until the second step.
+        mode.surveyed = verdict.steps % INTERVAL == 0 or verdict.steps == 1
         compiled, eager = self._tally.compiled_ops, self._tally.eager_ops.total()
         runs = self._run_both(starts, batch, mode)
         if any(run.flat and run.compiler for run in runs):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
@@ -22,6 +23,7 @@ from qparity._calls.remarks import add_remarks
 from qparity._calls.stepper import Mode, Stepper
 from qparity._causes import explain
 from qparity._causes.case import Case
+from qparity._formats.step import StepFormats
 from qparity._keys import LOSS_KEY, ROOT, is_within
 from qparity._names import Names
 from qparity._native import Entry, Phase
@@ -57,6 +59,16 @@ def uncompiled(runs: list[Run]) -> Iterator[None]:
         yield
 
 
+def _quietly(found: Iterator[Difference]) -> Iterator[Difference]:
+    """The user's modules may run between two of them, and keep NumPy's warnings."""
+    while True:
+        with arrays.quietly():
+            difference = next(found, None)
+        if difference is None:
+            return
+        yield difference
+
+
 class Review:
     def __init__(
         self, steppers: list[Stepper], runs: list[Run], names: Names, memory: Memory, mode: Mode
@@ -68,6 +80,7 @@ class Review:
         # What this step has added to the findings.
         self.found: list[Difference] = []
         self._probe_rows: list[Row] = []
+        self.formats = StepFormats(memory.survey, runs, names, weakref.proxy(self), self._probe_rows)
         self._replay_rows: dict[Pair, list[Row]] = {}
         with arrays.quietly():
             # A program's layers are taken from the other side, and cannot fail to correspond.
@@ -144,14 +157,7 @@ class Review:
         }
 
     def _differences(self, findings: Findings) -> Iterator[Difference]:
-        """The user's modules may run between two of them, and keep NumPy's warnings."""
-        found = self._judge.differences(findings)
-        while True:
-            with arrays.quietly():
-                difference = next(found, None)
-            if difference is None:
-                return
-            yield difference
+        return _quietly(self._judge.differences(findings))
 
     def differs_at(self, key: str) -> bool:
         found = self._differences(Findings(_native.Rules(), True))
@@ -172,6 +178,8 @@ class Review:
             elif not findings.follows(found):
                 if found.pair is not None:
                     self._explain(found, found.pair, findings, retakes.vanishes)
+                    with arrays.quietly():
+                        self.formats.explain(found)
                     self._attribute(found, retakes)
                 add_remarks(found, self.runs, self.names)
                 if findings.add(found):
@@ -207,6 +215,8 @@ class Review:
                 entry = Entry(finding.tensor, finding.layer, finding.phase)
                 yield Difference(entry, finding, self._last_calls(finding.layer, lambda _: True))
             yield from self._probed(seen.prober, findings, doubt)
+        if self._memory.survey.is_due(self.runs) or self._mode.surveyed:
+            yield from _quietly(self.formats.differences(findings, seen.prober.probed))
 
     def _raised(self) -> Difference:
         run = self.runs[LEADER]

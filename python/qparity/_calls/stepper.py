@@ -37,6 +37,8 @@ class Mode:
     examined: bool
     # Whether the reference adopts the candidate's values at the modules' borders.
     lockstep: bool
+    # Whether the low-bit formats are looked at, even if the calls are as before.
+    surveyed: bool = False
     # Whether the batch's floats get the type of the parameters.
     cast: bool = False
     # Whether the sides share modules or tensors, which are then put back between their runs.

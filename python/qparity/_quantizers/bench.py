@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -95,18 +98,17 @@ class Bench:
         return np.concatenate(answers)[: len(values)]
 
     def _call(self, x: Array, state: float, frozen: bool) -> Array:
-        side = self.side
-
-        def scaled(_: str, value: Any) -> Any:
-            """A scale may come as an argument."""
-            if isinstance(value, float) or (side.is_tensor(value) and side.epsilon(value)):
-                return value * state
-            return value
-
         turned = self._transposed and x.ndim == 2
         if self._stand_in is not None:
             y = self._stand_in(x.T if turned else x, state)
             return (y.T if turned else y).reshape(x.shape)
+        with self.in_turn(state, frozen) as answer:
+            return answer(x).reshape(x.shape)
+
+    @contextlib.contextmanager
+    def in_turn(self, state: float = 1, frozen: bool = False) -> Iterator[Callable[[Array], Array]]:
+        """Gives a way to call it in which each call finds the state that the last one left."""
+        side = self.side
         try:
             for key, tensor in self._state.items() if frozen or state != 1 else ():
                 array = side.to_array(tensor)
@@ -116,15 +118,27 @@ class Bench:
                     side.assign(tensor, array.astype(np.float64) * state)
             for part in self._parts if frozen else []:
                 part.training = False
-            with side.running(False):
-                args, kwargs = map_outputs(scaled, side.take(self._arguments, self._source, False))
-                given = side.from_array(np.ascontiguousarray(x.T if turned else x))
-                if self._keyword:
-                    made = self._module(**{**kwargs, self._keyword: given})
-                else:
-                    made = self._module(given, *args, **kwargs)
-                # A scale may come with it.
-                y = side.to_array(made[0] if isinstance(made, (tuple, list)) else made)
+            yield functools.partial(self._answer, state=state)
         finally:
             self._snapshot.restore()
-        return (y.T if turned else y).reshape(x.shape)
+
+    def _answer(self, x: Array, state: float) -> Array:
+        side = self.side
+
+        def scaled(_: str, value: Any) -> Any:
+            """A scale may come as an argument."""
+            if isinstance(value, float) or (side.is_tensor(value) and side.epsilon(value)):
+                return value * state
+            return value
+
+        turned = self._transposed and x.ndim == 2
+        with side.running(False):
+            args, kwargs = map_outputs(scaled, side.take(self._arguments, self._source, False))
+            given = side.from_array(np.ascontiguousarray(x.T if turned else x))
+            if self._keyword:
+                made = self._module(**{**kwargs, self._keyword: given})
+            else:
+                made = self._module(given, *args, **kwargs)
+            # A scale may come with it.
+            y = side.to_array(made[0] if isinstance(made, (tuple, list)) else made)
+        return y.T if turned else y

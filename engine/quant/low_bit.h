@@ -1,0 +1,10 @@
+#pragma once
+
+#include "engine/quant/builtin.h"
+
+namespace qparity {
+
+// float8, MX, NVFP4 and int4. docs/low-bit.md gives their formulas.
+QuantizerTable LowBitQuantizers();
+
+}  // namespace qparity

@@ -1,0 +1,281 @@
+"""Finds where a side quantizes coarsely: by the values, whether in a module or amid other code."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from qparity._arrays import FLOAT32_EPSILON, Array
+from qparity._evidence.values import Values, made_again
+from qparity._native import Phase
+from qparity._trace import Call, Origin, Point, Ref, Run, Version
+from qparity._types import epsilon_of
+
+_PRODUCT = re.compile(r"mm$|mm_|matmul|conv(?!ert)|linear$|attention|embedding|einsum")
+_LEAST_ELEMENTS = 16
+_MOST_CALLS = 400
+# A constant of up to this many numbers, such as a table of codes, is a part of the formula.
+_SMALL = 512
+# Of the largest magnitude: a low-bit format moves some element by more, and 8 bits move none so far.
+_COARSE = 1 / 128
+
+
+@dataclasses.dataclass(eq=False)
+class Site:
+    """One call of a quantizer. Arrays are in float32, and in the shape of its input."""
+
+    layer: str
+    # Empty if the layer is a module that does nothing else.
+    name: str
+    x: Array
+    y: Array
+    input: Ref
+    output: Ref
+    # How to turn the output so that it lines up with the input.
+    transposed: bool
+    # Those from the input to the output, and the rows of all else that they read.
+    calls: list[Call]
+    rows: dict[Version, Any]
+    # Whether Python saw numbers on the way, so that other inputs might lead to other calls.
+    leaks: bool
+
+    @functools.cached_property
+    def epsilon(self) -> float:
+        made = [self.input, self.output, *(each for call in self.calls for each in call.results())]
+        # A scale's type is a convention, and no working type.
+        large = (each.dtype for each in made if each.version.size >= self.x.size)
+        return max([FLOAT32_EPSILON, *map(epsilon_of, large)])
+
+    @property
+    def draws(self) -> bool:
+        """Whether each element may have a random number of its own."""
+        drawn = (each for each in self.rows if each.origin == Origin.DRAWN)
+        return self.leaks or any(each.size >= self.x.size for each in drawn)
+
+    @functools.cached_property
+    def formula(self) -> int:
+        """The same for sites that make the same calls."""
+        numbers = {version: at for at, version in enumerate(self.rows)}
+        numbers |= {v: (at, i) for at, c in enumerate(self.calls) for i, v in enumerate(c.outputs)}  # type: ignore[misc]
+
+        def plain(leaf: Any) -> Any:
+            if isinstance(leaf, Ref):
+                return numbers.get(leaf.version), leaf.dtype.name, leaf.geometry
+            return repr(leaf)
+
+        return hash((self.x.shape, *((c.op, *map(plain, c.leaves())) for c in self.calls)))
+
+    @functools.cached_property
+    def constants(self) -> tuple[bytes, ...]:
+        small = (r for v, r in self.rows.items() if v.size <= _SMALL and v is not self.input.version)
+        return tuple(each.tobytes() for each in small)
+
+    def answer(self, x: Array) -> Array | None:
+        """What the same calls make of another input, from the same state."""
+        row = np.array(self.rows[self.input.version])
+        self.input.view(row)[...] = x
+        rows = _replayed(self.calls, self.rows | {self.input.version: row}, self.output.version)
+        return None if rows is None else _lined_up(self.output.view(rows), x.shape, self.transposed)
+
+
+def _replayed(calls: list[Call], rows: dict[Version, Any], wanted: Version) -> Any:
+    rows = dict(rows)
+    uses = collections.Counter(each for call in calls for each in set(call.reads))
+    for call in calls:
+        made = made_again(call, {each: rows[each] for each in call.reads})
+        rows.update(zip(call.outputs, made, strict=True))
+        uses.subtract(set(call.reads))
+        for each in set(call.reads) - {wanted}:
+            if not uses[each]:
+                del rows[each]
+    return rows.get(wanted)
+
+
+def _lined_up(y: Array, shape: tuple[int, ...], transposed: bool) -> Array:
+    turned = y.swapaxes(-1, -2) if transposed else y
+    return np.array(turned, np.float32, order="C").reshape(shape)
+
+
+def _elements(ref: Ref) -> int:
+    return math.prod(ref.geometry.shape) if ref.geometry else 0
+
+
+def _holds_values(ref: Ref) -> bool:
+    dtype = ref.dtype
+    real = dtype.is_floating_point and dtype.itemsize > 1 and dtype == ref.version.dtype
+    return real and _LEAST_ELEMENTS <= _elements(ref) <= ref.version.size
+
+
+def _refs(call: Call) -> Iterator[Ref]:
+    return (each for each in call.leaves() if isinstance(each, Ref))
+
+
+def _chooses(call: Call, size: int) -> bool:
+    """Whether it may put that many elements on levels."""
+    made = [each.dtype for each in call.outputs if 2 * each.size >= size]
+    narrow = any(each.itemsize == 1 or not each.is_float for each in made)
+    custom = not call.name.startswith(("aten.", "pd_op."))
+    rounds = call.quantizes or call.dialect.rounds(call) or "sign" in call.name
+    return bool(made) and (narrow or custom or rounds)
+
+
+def _distance(x: Array, y: Array) -> float:
+    """Relative to the input, in the elements that stay finite."""
+    kept = np.isfinite(y)
+    a, b = (each[kept].astype(np.float64) for each in (x, y))
+    return float(np.linalg.norm(a - b) / (np.linalg.norm(a) or 1))
+
+
+def is_open(run: Run) -> bool:
+    """Whether its calls are the user's own, on whole tensors."""
+    return run.has_calls and not (run.compiled or run.flat or run.is_part)
+
+
+class Finder:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._calls = run.forward_calls()
+        self._values = Values(run, self._calls)
+        self._points: dict[Version, list[Point]] = collections.defaultdict(list)
+        for point in run.points:
+            if point.ref is not None and point.phase in (Phase.START, Phase.FORWARD):
+                self._points[point.ref.version].append(point)
+
+    def sites(self, wanted: Callable[[str], bool]) -> Iterator[Site]:
+        """In the layers that are wanted. One at a time, since each holds its tensors."""
+        ends = [
+            (point.time, ref)
+            for points in self._points.values()
+            for point in points
+            if point.at_border and (ref := point.ref) and not point.given
+        ]
+        products = (call for call in self._calls if _PRODUCT.search(call.name))
+        ends += [(call.time, ref) for call in products for ref in _refs(call)]
+        done: set[Version] = set()
+        for _, ref in sorted(ends, key=lambda each: each[0]):
+            # One quantizer may hand on to another.
+            while ref.version not in done and _holds_values(ref):
+                done.add(ref.version)
+                if ref.version.call is not None and not wanted(ref.version.call.place.layer):
+                    break
+                if (site := self._ending_in(ref) or self._unseen_module(ref)) is None:
+                    break
+                yield site
+                ref = site.input
+
+    def _cone(self, end: Ref) -> list[Call]:
+        """The calls that lead to it from products, and from other modules' tensors as large."""
+        size, calls, waiting = _elements(end), set[Call](), [end.version]
+        while waiting and len(calls) <= _MOST_CALLS:
+            call = (version := waiting.pop()).call
+            if call is None or call in calls or call.place.phase != Phase.FORWARD:
+                continue
+            handed = any(each.name == "input" for each in self._points.get(version, ()))
+            if handed and version.size >= size and version is not end.version:
+                if not self._is_handed_down(version, end):
+                    continue
+            if not _PRODUCT.search(call.name):
+                calls.add(call)
+                waiting += call.reads
+        return sorted(calls, key=lambda each: each.time) if len(calls) <= _MOST_CALLS else []
+
+    def _is_handed_down(self, version: Version, end: Ref) -> bool:
+        """Whether the layer that makes `end` has made it, for a module of its own."""
+        assert version.call is not None and end.version.call is not None
+        return version.call.place.layer == end.version.call.place.layer
+
+    def _cuts(self, end: Ref, cone: list[Call]) -> Iterator[tuple[Ref, list[Call]]]:
+        """Each tensor as large through which all data flows to it, and the calls from there."""
+        size = _elements(end)
+        made = {each for call in cone for each in call.outputs}
+        sources = (each for call in cone for each in call.reads if each not in made)
+        data = {each for each in sources if each.size >= size and each.origin != Origin.DRAWN}
+        for call in cone:
+            if not data.isdisjoint(call.reads):
+                data.update(call.outputs)
+        wanted, chain = {end.version}, list[Call]()
+        for call in reversed(cone):
+            if wanted.isdisjoint(call.outputs) or data.isdisjoint(call.outputs):
+                continue
+            chain.insert(0, call)
+            wanted = wanted.difference(call.outputs) | data.intersection(call.reads)
+            if len(wanted) != 1 or not any(_chooses(each, size) for each in chain):
+                continue
+            (version,) = wanted
+            refs = [each.ref for each in self._points.get(version, ()) if each.ref]
+            refs += version.call.results() if version.call else []
+            refs += [ref for each in chain for ref in _refs(each)]
+            for ref in refs:
+                if ref.version is version and _elements(ref) == size and _holds_values(ref):
+                    yield ref, list(chain)
+                    break
+
+    def _ending_in(self, end: Ref) -> Site | None:
+        cone = self._cone(end)
+        if not any(_chooses(call, _elements(end)) for call in cone):
+            return None
+        y = None
+        for given, chain in self._cuts(end, cone):
+            made = {each for call in chain for each in call.outputs}
+            read = [*dict.fromkeys(v for call in chain for v in call.reads if v not in made)]
+            rows = dict(zip(read, self._values.rows(read), strict=True))
+            if any(each is None for each in rows.values()):
+                return None
+            # The reference's own, where it has gone on from the candidate's.
+            if y is None and (y := _replayed(chain, rows, end.version)) is None:
+                return None
+            x = given.view(rows[given.version])
+            if (site := self._site(given, x, end, end.view(y), chain, rows)) is not None:
+                return site
+        return None
+
+    def _unseen_module(self, end: Ref) -> Site | None:
+        """One that quantizes in NumPy, or in an extension."""
+        for output in (each for each in self._points.get(end.version, ()) if each.name == "output"):
+            if not any(each.place.layer == output.owner for each in self._run.leaks):
+                continue
+            for given in self._run.points:
+                if (given.owner, given.name) == (output.owner, "input") and given.ref is not None:
+                    if _holds_values(given.ref) and _elements(given.ref) == _elements(end):
+                        held = given.ref.version.held
+                        assert held is not None
+                        return self._site(given.ref, held.read(given.ref), end, output.value(), [], {})
+        return None
+
+    def _site(
+        self, given: Ref, x: Array, end: Ref, y: Array, calls: list[Call], rows: dict[Version, Any]
+    ) -> Site | None:
+        x = np.array(x, np.float32, order="C")
+        if not np.isfinite(x).all():
+            return None
+        ways = {t: _lined_up(y, x.shape, t) for t in (False, True)[: min(y.ndim, 2)]}
+        distances = {turned: _distance(x, each) for turned, each in ways.items()}
+        transposed = min(distances, key=distances.__getitem__)
+        y = ways[transposed]
+        moved = not np.abs(x - y).max() <= _COARSE * np.abs(x).max()
+        if distances[transposed] > 0.6 or not moved:
+            return None
+        layer, name = self._place(given, end, calls)
+        start = calls[0].time if calls else math.inf
+        leaks = any(
+            each.place.layer == layer or (calls and start <= each.time <= calls[-1].time)
+            for each in self._run.leaks
+        )
+        return Site(layer, name, x, y, given, end, transposed, calls, rows, leaks)
+
+    def _place(self, given: Ref, end: Ref, calls: list[Call]) -> tuple[str, str]:
+        sources = self._points.get(given.version, [])
+        takers = {each.owner for each in sources if each.name.partition("#")[0] == "input"}
+        for point in self._points.get(end.version, ()):
+            if point.name.partition("#")[0] == "output" and point.owner in takers:
+                return point.owner, ""
+        layer = calls[-1].place.layer
+        state = (each.owner.rpartition("/")[2] for each in sources if not each.at_border)
+        return layer, "input" if layer in takers else next(state, "value")

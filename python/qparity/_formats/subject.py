@@ -1,0 +1,151 @@
+"""One side's quantizer, to be asked what it makes of other inputs."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from qparity import _native
+from qparity._arrays import FLOAT32_EPSILON, Array
+from qparity._causes.modules import settings_of
+from qparity._formats.history import History, history_of
+from qparity._formats.sites import Site
+from qparity._keys import is_within
+from qparity._quantizers.audit import SideRun
+from qparity._quantizers.bench import Bench, Layout
+from qparity._restore import restoring_closures
+
+Format = dict[str, Any]
+# Enough for each kind of block to come up several times.
+_BLOCKS = 64
+_DRAWS = 1 << 16
+_MOST_ROUNDS = 64
+
+
+def as_held(x: Array, epsilon: float) -> Array:
+    """Rounded to the half type with this epsilon, if it is one's."""
+    if epsilon <= FLOAT32_EPSILON:
+        return x
+    if epsilon == np.finfo(np.float16).eps:
+        return x.astype(np.float16).astype(np.float32)
+    return np.asarray((x.view(np.uint32) + 0x8000) & 0xFFFF0000).view(np.float32)
+
+
+class Subject:
+    def __init__(self, site: Site, side_run: SideRun, follower: SideRun, layer: str) -> None:
+        """`layer` is the reference's name for the site's."""
+        self.site, self.layer, self._side_run, self._follower = site, layer, side_run, follower
+        self.name = side_run.side.name
+        # A convolution's weight may be cut into blocks as a matrix, or as one long row.
+        own = site.x.shape
+        self.shapes = [*dict.fromkeys([own, (own[0], site.x.size // own[0]), (site.x.size,)])]
+        self._module = side_run.module(layer) if side_run.side.runs_modules else None
+        if side_run.own_path(layer) != site.layer or site.name not in ("", "input"):
+            self._module = None
+
+    def answers(self, calls: list[tuple[Array, Array]], shape: tuple[int, ...]) -> _native.Answers:
+        shaped = [(x.reshape(shape), y.reshape(shape)) for x, y in calls]
+        return _native.Answers(shaped, self.site.epsilon, self.site.draws)
+
+    @property
+    def real(self) -> list[tuple[Array, Array]]:
+        return [(self.site.x, self.site.y)]
+
+    @property
+    def is_module(self) -> bool:
+        return self._module is not None and not self.site.name
+
+    @property
+    def can_be_asked(self) -> bool:
+        return self.is_module or not self.site.leaks
+
+    def ask(self, inputs: list[Array], primer: Array | None = None) -> list[tuple[Array, Array]]:
+        """Each from the state that it had, or that `primer` leaves. Empty if one is refused."""
+        calls = []
+        for each in inputs:
+            x = each.reshape(self.site.x.shape)
+            if self.site.leaks or primer is not None:
+                y = self._ask_module([x] if primer is None else [primer.reshape(x.shape), x])[-1:]
+            else:
+                y = [made] if (made := self.site.answer(x)) is not None else []
+            if not y or y[0].size != x.size:
+                return []
+            calls.append((x, y[0]))
+        return calls
+
+    def more_draws(self) -> list[tuple[Array, Array]]:
+        """Its real input again and again, if each call draws anew."""
+        x = self.site.x
+        outputs = self._ask_module([x] * min(_DRAWS // x.size, _MOST_ROUNDS))
+        distinct = {each.tobytes(): each for each in outputs if each.size == x.size}
+        distinct.pop(self.site.y.tobytes(), None)
+        return [(x, each) for each in distinct.values()]
+
+    @functools.cached_property
+    def likeness(self) -> Any:
+        """The same for modules that are sure to keep the same history."""
+        parts = [m for path, m in self._side_run.modules.items() if self._is_part(path)]
+
+        def marks(module: Any) -> Iterator[Any]:
+            yield type(module), *settings_of(module).items()
+            yield tuple(tuple(each.shape) for each in module.buffers())
+            for value in vars(module).values():
+                if isinstance(value, collections.deque):
+                    yield value.maxlen
+                elif isinstance(value, list) or self._side_run.side.is_tensor(value):
+                    yield len(value) if isinstance(value, list) else tuple(value.shape)
+                elif not isinstance(value, (bool, int, float, str, dict, set, type(None))):
+                    yield id(value)
+
+        return self._module and tuple(mark for each in parts for mark in marks(each))
+
+    def history(self) -> History | None:
+        if self._module is None:
+            return None
+        x = self.site.x
+        # Far above all that it has seen.
+        large = np.float32(37 * (1 + np.abs(x).max())) * np.sin(np.arange(x.size, dtype=np.float32))
+        for shape in dict.fromkeys([(1,) * (x.ndim - 1) + x.shape[-1:], x.shape]):
+            with self._in_turn(shape) as answer:
+                return history_of(answer, large[: math.prod(shape)].reshape(shape))
+        return None
+
+    def _is_part(self, path: str) -> bool:
+        return is_within(path, self.site.layer)
+
+    def _ask_module(self, inputs: list[Array]) -> list[Array]:
+        if self.is_module:
+            with self._in_turn(self.site.x.shape) as answer:
+                return [np.array(answer(each), np.float32, order="C") for each in inputs]
+        return []
+
+    @contextlib.contextmanager
+    def _in_turn(self, shape: tuple[int, ...]) -> Iterator[Callable[[Array], Array]]:
+        """The module ends as it began. If it raises, the block is left: it was built for the
+        model's own inputs, and need not take ours."""
+        side_run, side = self._side_run, self._side_run.side
+        parts = (module for path, module in side_run.modules.items() if self._is_part(path))
+        random = side.random_state()
+        with contextlib.ExitStack() as stack:
+            stack.callback(side.set_random_state, random)
+            stack.enter_context(restoring_closures(side, parts))
+            if side_run.has_half_state(self.layer):
+                stack.enter_context(side.in_float32(self._module))
+            bench = Bench(side_run, self._follower, self.layer, self.site.x, Layout(shape))
+            stack.enter_context(contextlib.suppress(Exception))
+            yield stack.enter_context(bench.in_turn())
+
+
+def telling_inputs(format: Format, shape: tuple[int, ...], amax: float, epsilon: float) -> list[Array]:
+    size = math.prod(shape)
+    per_block = {"block": format["block_size"], "tile": format["block_size"] ** 2, "tensor": size}
+    blocks = size // per_block.get(format["per"], shape[format["axis"]])
+    seeds = min(max(_BLOCKS // max(blocks, 1), 2), _native.KINDS_OF_BLOCK)
+    inputs = [_native.telling_input(format, shape, seed, amax) for seed in range(seeds)]
+    return [as_held(each, epsilon) for each in inputs] + [np.zeros(shape, np.float32)]

@@ -1,0 +1,172 @@
+"""Names the format of each coarse quantizer, and the convention in which two of them differ."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from qparity import _native
+from qparity._arrays import Array
+from qparity._formats.history import History
+from qparity._formats.sites import is_open
+from qparity._formats.subject import Format, Subject, telling_inputs
+from qparity._trace import Run
+
+_Calls = list[tuple[Array, Array]]
+
+
+@dataclasses.dataclass
+class Reading:
+    format: Format
+    # In which its blocks are seen.
+    shape: tuple[int, ...]
+
+
+@dataclasses.dataclass
+class Fault:
+    cause: str
+    explanation: str
+    # The sides that are wrong by any convention.
+    wrong: list[int] = dataclasses.field(default_factory=list)
+    # An input, and each side's answers to it.
+    shown: tuple[Array, Array, Array] | None = None
+
+
+def apart(own: Array, theirs: Array, epsilon: float) -> Array:
+    """The elements that differ by more than the rounding of a result."""
+    near = np.isclose(own.ravel(), theirs.ravel(), rtol=8 * epsilon, atol=0, equal_nan=True)
+    return np.asarray(~near)
+
+
+class Survey:
+    """It remembers what it has found out, for the sites that make the same calls."""
+
+    def __init__(self) -> None:
+        self._readings: dict[Any, Reading | None] = {}
+        self._histories: dict[Any, History | None] = {}
+        self._harmless: set[Any] = set()
+        self._likely: list[Format] = []
+        self._passes: set[int] = set()
+
+    def is_due(self, runs: list[Run]) -> bool:
+        """Whether their forward passes make calls as none has before."""
+        ops = hash(tuple(call.op for run in filter(is_open, runs) for call in run.forward_calls()))
+        is_new = ops not in self._passes
+        self._passes.add(ops)
+        return is_new
+
+    def reading(self, subject: Subject) -> Reading | None:
+        """None if its outputs follow no low-bit format."""
+        site = subject.site
+        key = subject.layer if site.leaks else None, site.formula
+        if key in self._readings:
+            known = self._readings[key]
+            if known is None or not self.tally(subject, known).misfits:
+                return known
+        found = self._read(subject)
+        # Zeros say little, and the next input may say more.
+        if found is not None or (site.x.any() and key not in self._readings):
+            self._readings[key] = found
+        return found
+
+    def tally(self, subject: Subject, reading: Reading) -> _native.FormatTally:
+        return subject.answers(subject.real, reading.shape).tally(reading.format)
+
+    def _read(self, subject: Subject) -> Reading | None:
+        for shape in subject.shapes:
+            if (format := subject.answers(subject.real, shape).format(self._likely)) is not None:
+                break
+        else:
+            return None
+        reading, calls = Reading(format, shape), subject.real
+        # Real data leaves much open, and inputs that are built for a wrong guess still narrow it.
+        for _ in range(2):
+            calls = calls + subject.ask(*self._inputs([subject], reading))
+            answers = subject.answers(calls, shape)
+            if (better := answers.format([reading.format])) is None:
+                # Its real outputs may have fitted by chance, if they were few or all zeros.
+                return reading if np.count_nonzero(subject.site.x) >= 128 else None
+            settled, reading = better == reading.format, Reading(better, shape)
+            if settled:
+                break
+        reading.format = answers.with_tie_rule(reading.format)
+        if reading.format not in self._likely:
+            self._likely.insert(0, reading.format)
+        return reading
+
+    def _history(self, subject: Subject) -> History | None:
+        if subject.likeness not in self._histories:
+            self._histories[subject.likeness] = subject.history()
+        return self._histories[subject.likeness]
+
+    def _inputs(self, subjects: list[Subject], reading: Reading) -> tuple[list[Array], Array | None]:
+        """With what a module is to see before each, if that sets its scale."""
+        format, shape = reading.format, reading.shape
+        epsilon = max(each.site.epsilon for each in subjects)
+        if not all(each.can_be_asked for each in subjects):
+            return [], None
+        if format["per"] == "tensor" and all(map(self._remembers, subjects)):
+            # It makes the scale a power of two, under which ties are exact.
+            primer = _native.telling_input(format | {"history": 0}, shape, 0, 0)
+            primer *= 2.0 ** math.ceil(math.log2(1 + float(np.abs(subjects[0].site.x).max())))
+            return telling_inputs(format, shape, float(np.abs(primer).max()), epsilon)[:2], primer
+        amax = self.tally(subjects[0], reading).amax if format["history"] else 0
+        return telling_inputs(format, shape, amax, epsilon), None
+
+    def _remembers(self, subject: Subject) -> bool:
+        history = self._history(subject) if subject.is_module else None
+        return history is not None and history.length > 0
+
+    def faults_of(self, subject: Subject, reading: Reading) -> Iterator[tuple[str, str]]:
+        """Causes and their words, for what is wrong by any convention."""
+        if self.tally(subject, reading).lost_zeros and reading.format["zeros"] == "nan":
+            yield "zero-block", "turns a block of zeros into NaN"
+        if reading.format["rounding"] == "stochastic" and subject.site.draws:
+            answers = subject.answers(subject.real + subject.more_draws(), reading.shape)
+            if (bias := answers.bias(reading.format)) is not None:
+                yield "rounding-bias", bias
+
+    def contrast(self, subjects: list[Subject], reading: Reading) -> Fault | None:
+        """`reading` is of either one. The real inputs must be alike."""
+        if (fault := self._other_history(subjects, reading)) is not None:
+            return fault
+        own, theirs = (each.site for each in subjects)
+        marks = [(each.formula, each.constants) for each in (own, theirs)]
+        key = subjects[0].layer if own.leaks or theirs.leaks else None, *marks
+        real_alike = not apart(own.y, theirs.y, max(own.epsilon, theirs.epsilon)).any()
+        if real_alike and (key in self._harmless or (key[0] is None and marks[0] == marks[1])):
+            return None
+        inputs, primer = self._inputs(subjects, reading)
+        asked = [each.ask(inputs, primer) for each in subjects]
+        asked = asked if all(asked) else [[], []]
+        fault = self._contrast(subjects, [s.real + a for s, a in zip(subjects, asked, strict=True)], reading)
+        if fault is None:
+            self._harmless.add(key)
+        return fault
+
+    def _contrast(self, subjects: list[Subject], calls: list[_Calls], reading: Reading) -> Fault | None:
+        own, theirs = (s.answers(c, reading.shape) for s, c in zip(subjects, calls, strict=True))
+        found = own.contrast(theirs, [each.name for each in subjects], [reading.format])
+        if found is None:
+            return None
+        epsilon = max(each.site.epsilon for each in subjects)
+        triples = [(x, a, b.reshape(a.shape)) for (x, a), (_, b) in zip(*calls, strict=True)]
+        shown = max(triples, key=lambda each: int(apart(*each[1:], epsilon).sum()))
+        wrong = [] if found.wrong is None else [found.wrong]
+        return Fault(found.cause, found.explanation, wrong, shown)
+
+    def _other_history(self, subjects: list[Subject], reading: Reading) -> Fault | None:
+        if reading.format["per"] != "tensor" or reading.format["element"].endswith(("int4", "narrow")):
+            return None
+        if subjects[0].likeness == subjects[1].likeness:
+            return None
+        own, theirs = map(self._history, subjects)
+        if own is None or theirs is None or own == theirs:
+            return None
+        late = own.delayed != theirs.delayed and own.length == theirs.length
+        text = f"{subjects[1].name} {theirs}, and {subjects[0].name} {own}"
+        return Fault("stale-scale" if late else "amax-history", text)
