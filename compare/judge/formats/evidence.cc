@@ -86,9 +86,10 @@ struct Evidence::Element {
     double noise = std::max(1.5 * epsilon, 0x1p-20);
     if (format.has_power_of_two_scale()) {
       // The error of a logarithm grows with its size.
-      const double amax = referee::AmaxOf(*range);
-      const double log = std::max(std::abs(std::log2(amax)), std::abs(std::log2(scale.whole())));
-      if (std::isfinite(log)) noise += std::min(epsilon * log / 2, 0.1);
+      const double log =
+          std::log2(format.scales_by_ratio() ? scale.whole() : referee::AmaxOf(*range));
+      const double rounding = std::isfinite(log) ? epsilon * (1 + std::abs(log)) / 2 : 0;
+      noise = std::clamp(rounding, 0x1p-20, 0.1);
     }
     const auto moved = [&](double by) {
       const double least = range->least * (format.has_zero_point() ? 1 - by : 1 + by);

@@ -6,11 +6,11 @@
 namespace qparity::formats {
 namespace {
 
-enum class BlockKind { kExactScale, kAnyScale, kZeros, kJustAbove };
+enum class BlockKind { kExactScale, kAnyScale, kZeros, kJustAbove, kWellAbove, kNearTop };
 
 constexpr std::array<BlockKind, kKindsOfBlock> kBlockKinds = {
     BlockKind::kExactScale, BlockKind::kAnyScale, BlockKind::kExactScale, BlockKind::kZeros,
-    BlockKind::kJustAbove,  BlockKind::kAnyScale, BlockKind::kAnyScale,   BlockKind::kAnyScale};
+    BlockKind::kJustAbove,  BlockKind::kAnyScale, BlockKind::kNearTop,    BlockKind::kWellAbove};
 static_assert(kBlockKinds[kSeedOfZeros] == BlockKind::kZeros);
 
 // Magnitudes stay from 1/4 to 64, where no epsilon in a scale matters.
@@ -28,7 +28,7 @@ class InputBuilder {
         x_(shape) {
     // It is 448 times the target times a power of two, so that the tensor's scale is exact. Or it
     // is not, but the products of the two scales have so few digits that bfloat16 holds their ties.
-    const double top = seed % 2 == 0 ? 448 * format.target() : 3 * (9 + seed % 6 / 2 * 2);
+    const double top = seed % 2 == 0 ? 448 * format.target() : 3 * (10 + seed);
     tensor_amax_ = std::ldexp(top, kTopBinade - std::ilogb(top));
   }
 
@@ -67,6 +67,13 @@ class InputBuilder {
       span =
           std::nextafter(static_cast<float>(std::ldexp(format_.target(), -8 - Below(4))), INFINITY);
     }
+    // No rounding explains a scale that misses this. Under a tensor's scale, it is another of few
+    // digits.
+    if (kind == BlockKind::kWellAbove)
+      span *= format_.has_tensor_scale() ? (8 + Below(6)) / 14.0 : 1.04;
+    // Where rounding amax carries into its exponent.
+    if (kind == BlockKind::kNearTop && format_.has_power_of_two_scale())
+      span = 1.96 / (1 + Below(2));
     if (!format_.has_zero_point()) return {-span, span};
     const double below = 3 + Below(10) + (kind == BlockKind::kAnyScale ? Uniform() : 0);
     const double least = -span / format_.target() * below;

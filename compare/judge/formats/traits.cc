@@ -158,10 +158,18 @@ std::string ElementBehaviour(const Settings& format) {
   return absl::StrCat("has the levels ", grid.lowest, " to ", grid.highest);
 }
 
+std::string BlocksBehaviour(const Settings& format, const Shape& shape) {
+  std::string blocks = BlocksText(format);
+  if (Word(format, "per") == "row") {
+    const int64_t axis = Whole(format, "axis");
+    absl::StrAppend(&blocks, " (", shape[axis < 0 ? axis + std::ssize(shape) : axis], " elements)");
+  }
+  return "has one scale for " + blocks;
+}
+
 std::string TargetBehaviour(const Settings& format) {
   const LowBitFormat parsed = Parsed(format);
-  const std::string& rule = Word(format, "scale");
-  if (rule == "floor" || rule == "ceil" || rule == "even") {
+  if (parsed.has_power_of_two_scale() && !parsed.scales_by_ratio()) {
     return absl::StrCat("takes ", std::logb(parsed.target()), " from the exponent of amax");
   }
   return absl::StrCat("scales amax to ", parsed.target());
@@ -204,8 +212,8 @@ Settings Trait::In(const Settings& format) const {
 
 Traits::Traits(const Shape& shape)
     : element{KeywordsOf("element"), ElementBehaviour, CauseOfElement},
-      blocks{BlockOptions(shape),
-             [](const Settings& f) { return "has one scale for " + BlocksText(f); }, CauseOfBlocks},
+      blocks{BlockOptions(shape), [shape](const Settings& f) { return BlocksBehaviour(f, shape); },
+             CauseOfBlocks},
       scale{KeywordsOf("scale"), [](const Settings& f) { return Phrase(f, "scale"); },
             CauseOfScale},
       tensor_scale{KeywordsOf("tensor_scale"),

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -21,7 +22,7 @@ struct Trait {
   // The usual ones first.
   std::vector<Settings> options;
   // It follows a subject: "rounds to e2m1".
-  std::string (*behaviour)(const Settings& format);
+  std::function<std::string(const Settings& format)> behaviour;
   const char* (*cause)(const Settings& one, const Settings& other);
   // It can mimic other traits, so it is suspected only if none of those explains a difference.
   bool last_resort = false;

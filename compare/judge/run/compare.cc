@@ -32,6 +32,11 @@ QuantizerUse UseOf(const Node& quantizer, const referee::Choices& choices) {
           choices.rounded, choices.clipped, choices.flushed};
 }
 
+bool Settles(const Finding& probe, const Finding& open) {
+  return probe.layer == open.layer && probe.side == open.side &&
+         std::ranges::count(open.fitting_causes, probe.cause) > 0;
+}
+
 // One pass over the steps. This thread runs the follower and judges; the leader, the probes and the
 // dumps are jobs of the pool.
 class Run {
@@ -196,8 +201,15 @@ class Run {
 
   // A finding on the step's own data comes first.
   void TakeProbe(ProbeResult pending) {
-    if (!pending.valid() || verdict_.first) return;
+    if (!pending.valid() || (verdict_.first && verdict_.first->fitting_causes.size() < 2)) return;
     absl::StatusOr<Verdict> probed = pool_.Await(pending);
+    if (verdict_.first) {
+      // Built inputs tell apart the hypotheses that the data cannot.
+      if (probed.ok() && probed->first && Settles(*probed->first, *verdict_.first)) {
+        verdict_.first = std::move(probed->first);
+      }
+      return;
+    }
     if (!probed.ok()) return GiveUpProbes(probed.status());
     for (const std::string& note : probed->notes) verdict_.Note(note);
     verdict_.AddRuleUses(*probed);

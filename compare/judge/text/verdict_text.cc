@@ -170,12 +170,13 @@ void AddCoverage(const Coverage& coverage, LabelledLines& lines) {
   }
 }
 
-// Of each low-bit format's quantizers, those that lose the most.
+// Of each format's quantizers, those that lose the most.
 void AddFormats(const std::vector<QuantizerUse>& quantizers, LabelledLines& lines) {
-  constexpr size_t kMostShown = 4;
+  constexpr size_t kMostShown = 3;
   std::map<std::string, std::vector<QuantizerUse>> by_format;
   for (const QuantizerUse& each : quantizers) {
-    if (!each.format.empty() && each.values > 0) by_format[each.format].push_back(each);
+    if (each.values > 0)
+      by_format[each.format.empty() ? "integer levels" : each.format].push_back(each);
   }
   const auto percent = [](const QuantizerUse& use, int64_t count) {
     return 100 * static_cast<double>(count) / static_cast<double>(use.values);

@@ -184,9 +184,7 @@ void LowBitFormat::SetPowerOfTwo(double amax, BlockScale& scale) const {
   scale.scale = scale.divisor = amax == 0 && !keeps_zeros_ ? NAN : std::exp2(exponent);
   if (exponent != -kLargestExponent) return;
   // As torchao has it.
-  const bool from_bits =
-      scale_ == Scale::kFloor || scale_ == Scale::kCeil || scale_ == Scale::kEven;
-  scale.divisor = from_bits ? 0x1p-126 : 1;
+  scale.divisor = scales_by_ratio() ? 1 : 0x1p-126;
 }
 
 void LowBitFormat::SetInverse(double amax, BlockScale& scale) const {

@@ -89,6 +89,10 @@ class LowBitFormat {
   bool has_one_block() const { return per_ == "tensor"; }
   bool has_zero_point() const { return zero_point_ != ZeroPoint::kNone; }
   bool has_power_of_two_scale() const { return scale_ >= Scale::kFloor; }
+  // Whether a power of two is taken from amax / target, and not from the exponent of amax.
+  bool scales_by_ratio() const {
+    return scale_ == Scale::kRceil || scale_ == Scale::kRceilLog2 || scale_ == Scale::kNearest;
+  }
   bool has_tensor_scale() const { return order_ != Order::kNone; }
   bool is_stochastic() const { return rounding_ == Rounding::kStochastic; }
   // What a block's largest magnitude, or with a zero point its range, is scaled to.

@@ -31,6 +31,13 @@ from qparity._trace import Call, Ref
 
 _MOST_FOLLOWED = 8
 _MOST_OPERANDS = 32
+# By stage: the name and the note.
+_FORMAT_STOPS = {
+    "block_scale": ("block_scale", "the scale of each element's block: {}"),
+    "scale": ("scaled", "the input over its block's scale, worked out from each side's format"),
+    "round": ("code", "each side's code is worked out from its output"),
+    "dequantize": ("dequantized", "the code times its block's scale"),
+}
 Timed = tuple[tuple[float, float], dict[str, Any]]
 
 
@@ -48,7 +55,7 @@ class Listing:
         self._names = collections.Counter(
             each.key.partition("#")[0]
             for each in self._stops.all
-            if each.stage not in ("", "dequantize")
+            if each.stage
         )
 
     def stored(self) -> list[list[Stored]]:
@@ -56,7 +63,7 @@ class Listing:
         verdict.sides, findings = SIDES, [each.finding for each in self._found]
         verdict.first, verdict.later = next(iter(findings), None), findings[1:]
         partings = [*self.partings, *[None] * len(self._found)]
-        timed = [*self._call_stops(), *self._tensor_stops()]
+        timed = [*self._format_stops(), *self._call_stops(), *self._tensor_stops()]
         joint = {
             "verdict": verdict.stored(),
             "trails": [
@@ -175,6 +182,33 @@ class Listing:
                 "expected": ["", ""],
             }
 
+    def _format_stops(self) -> Iterator[Timed]:
+        """Inside the low-bit quantizers of the finding's layer, where no call need show these."""
+        layer = self._found[0].finding.layer if self._found else None
+        related = lambda at: layer and (is_within(at, layer) or is_within(layer, at))  # noqa: E731
+        for twins in self._review.formats.twins(related):
+            subject, reading = twins.known
+            key = self._stops.key_of(twins.role, subject.site.calls[-1]) if subject.site.calls else ""
+            last = next((each for each in self._stops.all if each.key == key), None)
+            if last is None:
+                continue
+            insides = self._review.formats.insides(twins)
+            for stage, (own, note) in _FORMAT_STOPS.items():
+                self._names[name := f"{subject.layer}/{own}"] += 1
+                values = [s.add(x.get(own)) for s, x in zip(self.sides, insides, strict=True)]
+                yield (last.time[0], last.time[1] - 0.5), {
+                    "key": numbered(name, self._names[name]),
+                    "layer": subject.layer,
+                    "phase": "forward",
+                    "stage": stage,
+                    "calls": self._numbers(last.calls),
+                    "inside": True,
+                    "values": values,
+                    "expected": ["", ""],
+                    "operands": {},
+                    "notes": [note.format(_native.format_text(reading.format))],
+                }
+
     # Tensors
 
     def _tensor_stops(self) -> Iterator[Timed]:
@@ -252,9 +286,7 @@ def _operands(call: Call) -> Iterator[tuple[str, Ref]]:
 
 
 def _share_beyond(position: Array, quantizer: Quantizer) -> float:
-    grid = quantizer.grid
-    beyond = (position < grid.lowest - 0.5) | (position > grid.highest + 0.5)
-    return float(beyond.mean()) if beyond.size else 0.0
+    return quantizer.beyond(position) / position.size if position.size else 0.0
 
 
 def _facts(
@@ -291,12 +323,7 @@ def _errors(quantizer: Quantizer, side: Program) -> dict[str, float]:
             "error": np.sqrt(np.square(y - x).mean()),
             "signal": np.sqrt(np.square(x).mean()),
         }
-    position = None if quantizer.stages else quantizer.inside(side.read).get("scale")
-    clamps = sorted(
-        (c for c, stage in quantizer.stages.items() if stage == "clip"), key=lambda c: c.time
-    )
-    if clamps and isinstance(clamps[0].args[0], Ref):
-        position = side.read(clamps[0].args[0])
+    position = quantizer.position(side.read)
     if position is not None and math.isfinite(grid.highest - grid.lowest):
         figures["saturation"] = _share_beyond(position, quantizer)
     return {name: float(each) for name, each in figures.items() if math.isfinite(each)}

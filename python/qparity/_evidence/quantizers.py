@@ -46,6 +46,21 @@ class Quantizer:
             scale = scale / x if divides else scale * x
         return np.asarray(np.squeeze(scale), np.float32, order="C")
 
+    def unclipped(self) -> Ref | None:
+        """For one that is written out: what its first clamp is given."""
+        clamps = (call for call, stage in self.stages.items() if stage == "clip")
+        first = min(clamps, key=lambda each: each.time, default=None)
+        return first.args[0] if first and isinstance(first.args[0], Ref) else None
+
+    def position(self, read: Read) -> Array | None:
+        """The input in units of levels, before it is clipped."""
+        return _array(self.unclipped(), read) if self.stages else self.inside(read).get("scale")
+
+    def beyond(self, position: Array) -> int:
+        """How many of these round to no level."""
+        grid = self.grid
+        return int(np.count_nonzero((position < grid.lowest - 0.5) | (position > grid.highest + 0.5)))
+
     def inside(self, read: Read) -> dict[str, Array]:
         """For one that is a single call: what its kernel keeps to itself, by stage."""
         grid, scale = self.grid, self.scale(read)

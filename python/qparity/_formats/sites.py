@@ -77,6 +77,16 @@ class Site:
         small = (r for v, r in self.rows.items() if v.size <= _SMALL and v is not self.input.version)
         return tuple(each.tobytes() for each in small)
 
+    def choice(self) -> Call | None:
+        """The call that rounds, as far as that can be told."""
+        choosing = [each for each in self.calls if _chooses(each, self.x.size)]
+        rounding = [
+            each
+            for each in choosing
+            if each.dialect.rounds(each) or each.outputs[0].dtype.name.startswith("float8")
+        ]
+        return next(iter(rounding[-1:] or choosing[:1]), None)
+
     def answer(self, x: Array) -> Array | None:
         """What the same calls make of another input, from the same state."""
         row = np.array(self.rows[self.input.version])
@@ -124,6 +134,11 @@ def _chooses(call: Call, size: int) -> bool:
     custom = not call.name.startswith(("aten.", "pd_op."))
     rounds = call.quantizes or call.dialect.rounds(call) or "sign" in call.name
     return bool(made) and (narrow or custom or rounds)
+
+
+def _only_moves(call: Call) -> bool:
+    widens = all(each.dtype.itemsize <= call.outputs[0].dtype.itemsize for each in call.reads)
+    return widens and call.dialect.short_name(call) in ("_to_copy", "clone", "cast", "assign")
 
 
 def _distance(x: Array, y: Array) -> float:
@@ -221,20 +236,22 @@ class Finder:
         cone = self._cone(end)
         if not any(_chooses(call, _elements(end)) for call in cone):
             return None
-        y = None
+        y, found = None, None
         for given, chain in self._cuts(end, cone):
+            # It may begin with casts and copies.
+            if found is not None and not all(map(_only_moves, set(chain) - set(found.calls))):
+                break
             made = {each for call in chain for each in call.outputs}
             read = [*dict.fromkeys(v for call in chain for v in call.reads if v not in made)]
             rows = dict(zip(read, self._values.rows(read), strict=True))
             if any(each is None for each in rows.values()):
-                return None
+                break
             # The reference's own, where it has gone on from the candidate's.
             if y is None and (y := _replayed(chain, rows, end.version)) is None:
-                return None
+                break
             x = given.view(rows[given.version])
-            if (site := self._site(given, x, end, end.view(y), chain, rows)) is not None:
-                return site
-        return None
+            found = self._site(given, x, end, end.view(y), chain, rows) or found
+        return found
 
     def _unseen_module(self, end: Ref) -> Site | None:
         """One that quantizes in NumPy, or in an extension."""

@@ -14,7 +14,8 @@ from qparity._arrays import Array
 from qparity._calls import arrays
 from qparity._calls.difference import SIDES, Blame, Difference
 from qparity._calls.findings import Findings
-from qparity._formats.sites import Finder, Site, is_open
+from qparity._formats.integers import integer_shares
+from qparity._formats.sites import Finder, is_open
 from qparity._formats.subject import Subject
 from qparity._formats.survey import Fault, Reading, Survey, apart
 from qparity._keys import is_within, numbered
@@ -55,14 +56,7 @@ class Twins:
         return [each for each in self.subjects if each is not None] if all(self.subjects) else []
 
     def blame(self) -> Blame:
-        return Blame([each and _choice_of(each.site) for each in self.subjects])
-
-
-def _choice_of(site: Site) -> Call | None:
-    """The call that rounds, or else the last."""
-    large = [each for each in site.calls if each.outputs[0].size >= site.x.size]
-    rounding = (c for c in large if c.dialect.rounds(c) or c.outputs[0].dtype.name[:6] == "float8")
-    return next(iter([*rounding][-1:] or site.calls[-1:]), None)
+        return Blame([each and each.site.choice() for each in self.subjects])
 
 
 def _are_twins(own: Subject, theirs: Subject) -> bool:
@@ -114,6 +108,20 @@ class StepFormats:
         if any(readings):
             yield Twins(subjects, readings)
 
+    def insides(self, twins: Twins) -> list[dict[str, Array]]:
+        """For each side whose format is known, by name: what lies between input and output."""
+        found: list[dict[str, Array]] = [{}, {}]
+        for role, subject, reading in zip(_ROLES, twins.subjects, twins.readings, strict=True):
+            if subject is not None and reading is not None:
+                x, y = (each.reshape(reading.shape) for each in (subject.site.x, subject.site.y))
+                amax = self._survey.tally(subject, reading).amax
+                scale, scaled, code, due = _native.inside_format(reading.format, x, amax)
+                # At a near-tie, or by chance, it may have taken the neighbouring code.
+                other = apart(y, due, subject.site.epsilon).reshape(y.shape)
+                code = np.where(other, code + (y - due) / scale, code)
+                found[role] = {"block_scale": scale, "scaled": scaled, "code": code, "dequantized": y}
+        return found
+
     def explain(self, found: Difference) -> None:
         """Names the convention that makes a difference, if there is one."""
         finding, layer = found.finding, found.entry.layer
@@ -132,6 +140,8 @@ class StepFormats:
             if not leads or not (differs or in_state or found.replayed):
                 continue
             fault = self._survey.contrast(subjects, twins.known[1])
+            if fault is None and differs and (own_fault := self._own_fault(twins)):
+                fault = own_fault if len(own_fault.wrong) == 1 else None
             if fault is None or (in_state and not differs and fault.shown is not None):
                 continue
             # The ordinary hypotheses know the integer grids of a tensor or a channel as well.
@@ -156,7 +166,9 @@ class StepFormats:
     def differences(self, findings: Findings, probed: set[str]) -> Iterator[Difference]:
         """Those that real data has not shown as such. Counts the values too."""
         counts: collections.Counter[str] = collections.Counter()
+        known: set[Call] = set()
         for twins in self.twins():
+            known.update(call for each in twins.subjects if each for call in each.site.calls)
             subject, reading = twins.known
             name, layer = subject.site.name, subject.layer
             counts[label := f"{layer}/{name}" if name else layer] += 1
@@ -171,6 +183,9 @@ class StepFormats:
                     fault = self._survey.contrast(subjects, reading)
             if fault is not None:
                 yield self._difference(twins, fault)
+        for role in [each for each in _ROLES if is_open(self._runs[each])][:1]:
+            for path, *figures in integer_shares(self._runs[role], known):
+                findings.verdict.count(self._names.layer(role, path), "", *figures)
 
     def _own_fault(self, twins: Twins) -> Fault | None:
         faults = {

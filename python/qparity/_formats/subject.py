@@ -142,10 +142,23 @@ class Subject:
             yield stack.enter_context(bench.in_turn())
 
 
+def _uneven(shape: tuple[int, ...]) -> Array:
+    """Its sizes vary along every axis and over every distance, so that any blocks show."""
+    random = np.random.RandomState(0)
+    x = random.standard_normal(shape)
+    for axis, length in enumerate(shape):
+        exponents = sum(random.uniform(-1, 1, length)[np.arange(length) // n] for n in (4, 16, 64))
+        x *= np.exp2(exponents / len(shape) ** 0.5).reshape(-1, *[1] * (len(shape) - axis - 1))
+    return np.asarray(4 * x, np.float32)
+
+
 def telling_inputs(format: Format, shape: tuple[int, ...], amax: float, epsilon: float) -> list[Array]:
     size = math.prod(shape)
     per_block = {"block": format["block_size"], "tile": format["block_size"] ** 2, "tensor": size}
     blocks = size // per_block.get(format["per"], shape[format["axis"]])
     seeds = min(max(_BLOCKS // max(blocks, 1), 2), _native.KINDS_OF_BLOCK)
+    # Each has one scale for the tensor, and only some of those show the order of the two.
+    seeds = _native.KINDS_OF_BLOCK if format["tensor_scale"] != "none" else seeds
     inputs = [_native.telling_input(format, shape, seed, amax) for seed in range(seeds)]
+    inputs += [] if amax else [_uneven(shape)]
     return [as_held(each, epsilon) for each in inputs] + [np.zeros(shape, np.float32)]
