@@ -1,6 +1,7 @@
 """Our low-bit kernels beside torchao's code, eager and under torch.compile, on one thread."""
 
 from collections.abc import Callable, Iterator
+from unittest import mock
 
 import torch
 import torchao
@@ -62,7 +63,8 @@ def main() -> None:
     torch.set_num_threads(1)
     print(f"PyTorch {torch.__version__}, torchao {torchao.__version__}\n")
     header = ["Format", "Floats", "Ours, ns", "Faster than eager", "Than compiled", "Times `memcpy`"]
-    with torch.no_grad():
+    # Inductor's CPU code lacks the type of MX scales, whose bits torchao only passes on.
+    with torch.no_grad(), mock.patch.object(torch, "float8_e8m0fnu", torch.uint8):
         print_table(header, rows())
 
 

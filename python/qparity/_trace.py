@@ -537,6 +537,8 @@ class Run:
     calls: list[Call] = dataclasses.field(default_factory=list)
     points: list[Point] = dataclasses.field(default_factory=list)
     leaks: list[Leak] = dataclasses.field(default_factory=list)
+    # The flags and counts that Python has read, and so may have branched on.
+    flags: list[Version] = dataclasses.field(default_factory=list)
     # The calls whose results are not what their oracle allows.
     wrong: list[tuple[Call, _native.Finding]] = dataclasses.field(default_factory=list)
     # Whether the reference goes on from the candidate's value at each of its points.

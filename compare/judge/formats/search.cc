@@ -154,10 +154,12 @@ class Search {
 std::optional<Settings> FindFormat(Evidence& evidence, const std::vector<Settings>& likely,
                                    bool draws) {
   const Traits traits(evidence.shape());
+  Settings plain = PlainFormat();
+  if (evidence.Count(plain).lost_zeros > 0) plain = Changed(plain, Keyword("zeros", "nan"));
   for (const int64_t history : {0, 1}) {
     for (const char* rounding : {"nearest", "stochastic"}) {
       const Settings start =
-          Changed(PlainFormat(), {{"history", history}, {"rounding", std::string(rounding)}});
+          Changed(plain, {{"history", history}, {"rounding", std::string(rounding)}});
       const bool stochastic = Parsed(start).is_stochastic();
       if (stochastic && !draws) continue;
       std::vector<Settings> starts;

@@ -145,6 +145,7 @@ class Points:
         ref.version.touched = True
         # A flag or a count is the same in a replay, and so is an optimizer's setting.
         if tensor.numel() == 1 and not tensor.is_floating_point():
+            self._run.flags.append(ref.version)
             return
         if place.layer == OPTIMIZER and _is_of_scalars(ref.version):
             return

@@ -222,6 +222,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             elif drawn is not None or facts.is_collective:
                 self._take_as_it_came(call, made, drawn)
         if not made:
+            # These answer in Python, so whatever they read is as good as a flag.
+            self._run.flags += call.reads if facts.short in ("equal", "allclose") else ()
             return
         first = made[0][0]
         call.operand_loss = declared_loss(facts.short, first.dtype, first.device)

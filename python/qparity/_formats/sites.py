@@ -15,7 +15,7 @@ import numpy as np
 from qparity._arrays import FLOAT32_EPSILON, Array
 from qparity._evidence.values import Values, made_again
 from qparity._native import Phase
-from qparity._trace import Call, Origin, Point, Ref, Run, Version
+from qparity._trace import Call, Origin, Point, Ref, Run, Version, versions_behind
 from qparity._types import epsilon_of
 
 _PRODUCT = re.compile(r"mm$|mm_|matmul|conv(?!ert)|linear$|attention|embedding|einsum")
@@ -45,6 +45,9 @@ class Site:
     rows: dict[Version, Any]
     # Whether Python saw numbers on the way, so that other inputs might lead to other calls.
     leaks: bool
+    # The flags that Python read of it, and the further calls that lead to those.
+    flags: list[Version] = dataclasses.field(default_factory=list)
+    tests: list[Call] = dataclasses.field(default_factory=list)
 
     @functools.cached_property
     def epsilon(self) -> float:
@@ -56,26 +59,28 @@ class Site:
     @property
     def draws(self) -> bool:
         """Whether each element may have a random number of its own."""
-        drawn = (each for each in self.rows if each.origin == Origin.DRAWN)
+        others = [each for each in self.rows if each is not self.input.version]
+        drawn = (each for each in versions_behind(others) if each.origin == Origin.DRAWN)
         return self.leaks or any(each.size >= self.x.size for each in drawn)
 
     @functools.cached_property
     def formula(self) -> int:
         """The same for sites that make the same calls."""
-        numbers = {version: at for at, version in enumerate(self.rows)}
-        numbers |= {v: (at, i) for at, c in enumerate(self.calls) for i, v in enumerate(c.outputs)}  # type: ignore[misc]
+        calls = self.calls + self.tests
+        versions = [*self.rows, *(each for call in calls for each in call.outputs)]
+        numbers = {version: at for at, version in enumerate(versions)}
 
         def plain(leaf: Any) -> Any:
             if isinstance(leaf, Ref):
                 return numbers.get(leaf.version), leaf.dtype.name, leaf.geometry
             return repr(leaf)
 
-        return hash((self.x.shape, *((c.op, *map(plain, c.leaves())) for c in self.calls)))
+        return hash((self.x.shape, *((c.op, *map(plain, c.leaves())) for c in calls)))
 
     @functools.cached_property
     def constants(self) -> tuple[bytes, ...]:
         small = (r for v, r in self.rows.items() if v.size <= _SMALL and v is not self.input.version)
-        return tuple(each.tobytes() for each in small)
+        return tuple(each.tobytes() for each in small if each is not None)
 
     def choice(self) -> Call | None:
         """The call that rounds, as far as that can be told."""
@@ -88,24 +93,35 @@ class Site:
         return next(iter(rounding[-1:] or choosing[:1]), None)
 
     def answer(self, x: Array) -> Array | None:
-        """What the same calls make of another input, from the same state."""
+        """What the same calls make of another input, from the same state. None if they fail, or if
+        Python might have made others."""
         row = np.array(self.rows[self.input.version])
         self.input.view(row)[...] = x
-        rows = _replayed(self.calls, self.rows | {self.input.version: row}, self.output.version)
-        return None if rows is None else _lined_up(self.output.view(rows), x.shape, self.transposed)
+        y, *flags = self._outcome(self.rows | {self.input.version: row})
+        if y is None or not all(map(np.array_equal, flags, self._real_flags)):
+            return None
+        return _lined_up(self.output.view(y), x.shape, self.transposed)
+
+    @functools.cached_property
+    def _real_flags(self) -> list[Any]:
+        return self._outcome(self.rows)[1:] if self.flags else []
+
+    def _outcome(self, rows: dict[Version, Any]) -> list[Any]:
+        calls = sorted(self.calls + self.tests, key=lambda each: each.time)
+        return _replayed(calls, rows, [self.output.version, *self.flags])
 
 
-def _replayed(calls: list[Call], rows: dict[Version, Any], wanted: Version) -> Any:
+def _replayed(calls: list[Call], rows: dict[Version, Any], wanted: list[Version]) -> list[Any]:
     rows = dict(rows)
-    uses = collections.Counter(each for call in calls for each in set(call.reads))
+    uses = collections.Counter([*wanted, *(each for call in calls for each in set(call.reads))])
     for call in calls:
         made = made_again(call, {each: rows[each] for each in call.reads})
         rows.update(zip(call.outputs, made, strict=True))
-        uses.subtract(set(call.reads))
-        for each in set(call.reads) - {wanted}:
+        for each in set(call.reads):
+            uses[each] -= 1
             if not uses[each]:
                 del rows[each]
-    return rows.get(wanted)
+    return [rows[each] for each in wanted]
 
 
 def _lined_up(y: Array, shape: tuple[int, ...], transposed: bool) -> Array:
@@ -241,17 +257,39 @@ class Finder:
             # It may begin with casts and copies.
             if found is not None and not all(map(_only_moves, set(chain) - set(found.calls))):
                 break
-            made = {each for call in chain for each in call.outputs}
-            read = [*dict.fromkeys(v for call in chain for v in call.reads if v not in made)]
-            rows = dict(zip(read, self._values.rows(read), strict=True))
+            rows = self._rows_for(chain)
             if any(each is None for each in rows.values()):
                 break
             # The reference's own, where it has gone on from the candidate's.
-            if y is None and (y := _replayed(chain, rows, end.version)) is None:
+            if y is None and (y := _replayed(chain, rows, [end.version])[0]) is None:
                 break
             x = given.view(rows[given.version])
             found = self._site(given, x, end, end.view(y), chain, rows) or found
+        if found is not None:
+            self._add_flags(found)
         return found
+
+    def _rows_for(self, calls: list[Call]) -> dict[Version, Any]:
+        made = {each for call in calls for each in call.outputs}
+        read = [*dict.fromkeys(v for call in calls for v in call.reads if v not in made)]
+        return dict(zip(read, self._values.rows(read), strict=True))
+
+    def _add_flags(self, site: Site) -> None:
+        """Those that depend on its input, and are made in its layer or before it is done."""
+        last, derived, following = site.calls[-1].time, {site.input.version}, []
+        for call in self._calls if self._run.flags else ():
+            near = call.time <= last or call.place.layer == site.layer
+            if near and not derived.isdisjoint(call.reads) and not _PRODUCT.search(call.name):
+                derived.update(call.outputs)
+                following.append(call)
+        site.flags = [each for each in self._run.flags if each in derived]
+        wanted = set(site.flags)
+        for call in reversed(following):
+            if not wanted.isdisjoint(call.outputs) and call not in site.calls:
+                wanted.update(call.reads)
+                site.tests.insert(0, call)
+        if site.tests:
+            site.rows = self._rows_for(site.calls + site.tests)
 
     def _unseen_module(self, end: Ref) -> Site | None:
         """One that quantizes in NumPy, or in an extension."""

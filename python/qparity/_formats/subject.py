@@ -22,6 +22,8 @@ from qparity._quantizers.bench import Bench, Layout
 from qparity._restore import restoring_closures
 
 Format = dict[str, Any]
+# Inputs, each with its output.
+Calls = list[tuple[Array, Array]]
 # Enough for each kind of block to come up several times.
 _BLOCKS = 64
 _DRAWS = 1 << 16
@@ -49,12 +51,12 @@ class Subject:
         if side_run.own_path(layer) != site.layer or site.name not in ("", "input"):
             self._module = None
 
-    def answers(self, calls: list[tuple[Array, Array]], shape: tuple[int, ...]) -> _native.Answers:
+    def answers(self, calls: Calls, shape: tuple[int, ...]) -> _native.Answers:
         shaped = [(x.reshape(shape), y.reshape(shape)) for x, y in calls]
         return _native.Answers(shaped, self.site.epsilon, self.site.draws)
 
     @property
-    def real(self) -> list[tuple[Array, Array]]:
+    def real(self) -> Calls:
         return [(self.site.x, self.site.y)]
 
     @property
@@ -65,21 +67,16 @@ class Subject:
     def can_be_asked(self) -> bool:
         return self.is_module or not self.site.leaks
 
-    def ask(self, inputs: list[Array], primer: Array | None = None) -> list[tuple[Array, Array]]:
-        """Each from the state that it had, or that `primer` leaves. Empty if one is refused."""
-        calls = []
-        for each in inputs:
-            x = each.reshape(self.site.x.shape)
-            if self.site.leaks or primer is not None:
-                y = self._ask_module([x] if primer is None else [primer.reshape(x.shape), x])[-1:]
-            else:
-                y = [made] if (made := self.site.answer(x)) is not None else []
-            if not y or y[0].size != x.size:
-                return []
-            calls.append((x, y[0]))
-        return calls
+    def ask(self, x: Array, primer: Array | None = None) -> Array | None:
+        """From the state that it had, or that `primer` leaves. None if it cannot be had."""
+        shape = self.site.x.shape
+        if not self.site.leaks and primer is None:
+            if (y := self.site.answer(x.reshape(shape))) is not None:
+                return y
+        made = self._ask_module([each.reshape(shape) for each in (primer, x) if each is not None])
+        return made[-1] if made and made[-1].size == x.size else None
 
-    def more_draws(self) -> list[tuple[Array, Array]]:
+    def more_draws(self) -> Calls:
         """Its real input again and again, if each call draws anew."""
         x = self.site.x
         outputs = self._ask_module([x] * min(_DRAWS // x.size, _MOST_ROUNDS))
@@ -140,6 +137,14 @@ class Subject:
             bench = Bench(side_run, self._follower, self.layer, self.site.x, Layout(shape))
             stack.enter_context(contextlib.suppress(Exception))
             yield stack.enter_context(bench.in_turn())
+
+
+def calls_of(subjects: list[Subject], inputs: list[Array], primer: Array | None) -> list[Calls]:
+    """For each, its answers to those inputs that all of them have one for."""
+    asked = [(x, [each.ask(x, primer) for each in subjects]) for x in inputs]
+    answered = [(x, [y for y in ys if y is not None]) for x, ys in asked]
+    complete = [(x, ys) for x, ys in answered if len(ys) == len(subjects)]
+    return [[(x, ys[at]) for x, ys in complete] for at in range(len(subjects))]
 
 
 def _uneven(shape: tuple[int, ...]) -> Array:

@@ -13,10 +13,8 @@ from qparity import _native
 from qparity._arrays import Array
 from qparity._formats.history import History
 from qparity._formats.sites import is_open
-from qparity._formats.subject import Format, Subject, telling_inputs
+from qparity._formats.subject import Calls, Format, Subject, calls_of, telling_inputs
 from qparity._trace import Run
-
-_Calls = list[tuple[Array, Array]]
 
 
 @dataclasses.dataclass
@@ -85,7 +83,7 @@ class Survey:
         reading, calls = Reading(format, shape), subject.real
         # Real data leaves much open, and inputs that are built for a wrong guess still narrow it.
         for _ in range(2):
-            calls = calls + subject.ask(*self._inputs([subject], reading))
+            calls = calls + calls_of([subject], *self._inputs([subject], reading))[0]
             answers = subject.answers(calls, shape)
             if (better := answers.format([reading.format])) is None:
                 # Its real outputs may have fitted by chance, if they were few or all zeros.
@@ -140,22 +138,21 @@ class Survey:
         real_alike = not apart(own.y, theirs.y, max(own.epsilon, theirs.epsilon)).any()
         if real_alike and (key in self._harmless or (key[0] is None and marks[0] == marks[1])):
             return None
-        inputs, primer = self._inputs(subjects, reading)
-        asked = [each.ask(inputs, primer) for each in subjects]
-        asked = asked if all(asked) else [[], []]
+        asked = calls_of(subjects, *self._inputs(subjects, reading))
         fault = self._contrast(subjects, [s.real + a for s, a in zip(subjects, asked, strict=True)], reading)
         if fault is None:
             self._harmless.add(key)
         return fault
 
-    def _contrast(self, subjects: list[Subject], calls: list[_Calls], reading: Reading) -> Fault | None:
+    def _contrast(self, subjects: list[Subject], calls: list[Calls], reading: Reading) -> Fault | None:
         own, theirs = (s.answers(c, reading.shape) for s, c in zip(subjects, calls, strict=True))
         found = own.contrast(theirs, [each.name for each in subjects], [reading.format])
         if found is None:
             return None
         epsilon = max(each.site.epsilon for each in subjects)
-        triples = [(x, a, b.reshape(a.shape)) for (x, a), (_, b) in zip(*calls, strict=True)]
-        shown = max(triples, key=lambda each: int(apart(*each[1:], epsilon).sum()))
+        triples = [(x, a, b) for (x, a), (_, b) in zip(*calls, strict=True)]
+        x, a, b = max(triples, key=lambda each: int(apart(*each[1:], epsilon).sum()))
+        shown = x if x.shape == a.shape else x.reshape(a.shape), a, b.reshape(a.shape)
         wrong = [] if found.wrong is None else [found.wrong]
         return Fault(found.cause, found.explanation, wrong, shown)
 

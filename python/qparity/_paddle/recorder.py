@@ -221,4 +221,6 @@ class Recorder:
                     point = Point(self.visit.path, ITEM, True, self.phase, ref, 0)
                     self.run.leaks.append(Leak(self.place(), 0, point))
                     self.events.append(self.run.leaks[-1])
+                elif isinstance(ref, Ref):
+                    self.run.flags.append(ref.version)
         return function(*args, **kwargs)
