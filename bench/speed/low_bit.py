@@ -1,5 +1,6 @@
 """Our low-bit kernels beside torchao's code, eager and under torch.compile, on one thread."""
 
+import ctypes
 from collections.abc import Callable, Iterator
 from unittest import mock
 
@@ -12,6 +13,7 @@ from torchao.quantization import PerRow, PerTensor, qat
 from torchao.quantization.qat.fake_quantize_config import Int4WeightFakeQuantizeConfig
 
 Quantize = Callable[[torch.Tensor], torch.Tensor]
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def mx(dtype: torch.dtype) -> Quantize:
@@ -61,6 +63,9 @@ def rows() -> Iterator[list[str]]:
 
 def main() -> None:
     torch.set_num_threads(1)
+    # Our kernels write into memory that is there, so the peer should not pay for page faults.
+    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
+    ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
     print(f"PyTorch {torch.__version__}, torchao {torchao.__version__}\n")
     header = ["Format", "Floats", "Ours, ns", "Faster than eager", "Than compiled", "Times `memcpy`"]
     # Inductor's CPU code lacks the type of MX scales, whose bits torchao only passes on.

@@ -131,7 +131,8 @@ Evidence::Evidence(const std::vector<Sample>& samples, double epsilon) : epsilon
     }
     calls_.push_back(std::move(call));
   }
-  const auto telling = std::ranges::find_if(calls_, [](const Call& each) { return each.tensor_amax > 0; });
+  const auto telling =
+      std::ranges::find_if(calls_, [](const Call& each) { return each.tensor_amax > 0; });
   Call& first = telling == calls_.end() ? calls_[0] : *telling;
   const int64_t count = std::min(std::ssize(first.all), kQuickElements);
   for (int64_t n = 0; n < count; ++n) {
