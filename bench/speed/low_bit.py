@@ -67,7 +67,14 @@ def main() -> None:
     ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1)
     ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
     print(f"PyTorch {torch.__version__}, torchao {torchao.__version__}\n")
-    header = ["Format", "Floats", "Ours, ns", "Faster than eager", "Than compiled", "Times `memcpy`"]
+    header = [
+        "Format",
+        "Floats",
+        "Ours, ns",
+        "Faster than eager",
+        "Than compiled",
+        "Times `memcpy`",
+    ]
     # Inductor's CPU code lacks the type of MX scales, whose bits torchao only passes on.
     with torch.no_grad(), mock.patch.object(torch, "float8_e8m0fnu", torch.uint8):
         print_table(header, rows())

@@ -7,7 +7,16 @@ from pathlib import Path
 
 from timing import BUILD, ROOT
 
-PARTS = ["quantizers", "low_bit", "training", "dumps", "python_package", "calls", "compiled", "scale"]
+PARTS = [
+    "quantizers",
+    "low_bit",
+    "training",
+    "dumps",
+    "python_package",
+    "calls",
+    "compiled",
+    "scale",
+]
 PROGRAMS = ["qparity", "quantizer_bench", "training_bench", "dump_speed"]
 
 

@@ -170,7 +170,9 @@ def int4_cases() -> Iterator[Case]:
         )
         settings = {"element": "uint4", "block_size": 16, "arithmetic": "divide", "min_scale": 1e-6}
         module = qat.IntxFakeQuantizer(config)
-        yield case(f"tinygemm_{scale}", "int4", module, zero_point="tinygemm", scale=scale, **settings)
+        yield case(
+            f"tinygemm_{scale}", "int4", module, zero_point="tinygemm", scale=scale, **settings
+        )
     yield case("narrow", "int4", partial(affine, "SYMMETRIC", -7, 7), element="int4_narrow")
     unsigned = partial(affine, "ASYMMETRIC", 0, 15)
     yield case("integer_zero", "int4", unsigned, element="uint4", zero_point="integer")

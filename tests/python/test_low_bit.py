@@ -46,7 +46,9 @@ def formats(result):
 
 def test_each_fault_of_our_engines_has_a_home_made_twin():
     words = [sys.executable, "-m", "qparity", "faults", "--json"]
-    rows = [row for row in json.loads(subprocess.check_output(words)) if "low_bit" in row["scenario"]]
+    rows = [
+        row for row in json.loads(subprocess.check_output(words)) if "low_bit" in row["scenario"]
+    ]
     twins = {name: row[-2] for name, row in (made.FAULTS | made.DELAYED_FAULTS).items()}
     assert {row["name"]: row["cause"] for row in rows} == twins
 
@@ -62,7 +64,13 @@ def test_a_fault_gets_its_cause(layer, fault):
 
 @pytest.mark.parametrize(
     "fault",
-    ["fnuz-for-fn", "scale-even", "float4-ties-away", "tensor-scale-first", "int4-float-zero-point"],
+    [
+        "fnuz-for-fn",
+        "scale-even",
+        "float4-ties-away",
+        "tensor-scale-first",
+        "int4-float-zero-point",
+    ],
 )
 def test_a_fault_gets_its_cause_in_bfloat16(fault):
     sound, faulty, cause, words = made.FAULTS[fault]
@@ -211,7 +219,10 @@ def test_the_verdict_gives_the_shares_that_overflow_and_flush():
             return self.coarse(x), self.fine(x)
 
     result = qparity.check(Both(), Both(), [(ROW.repeat(2, 1), None)])
-    uses = [[each[k] for k in ("layer", "values", "overflowed", "flushed")] for each in result.to_dict()["quantizers"]]
+    uses = [
+        [each[k] for k in ("layer", "values", "overflowed", "flushed")]
+        for each in result.to_dict()["quantizers"]
+    ]
     assert uses == [["coarse", 64, 8, 8], ["fine", 64, 8, 0]]
     assert "coarse: 12.5% overflow, 12.5% flush to zero" in str(result)
 

@@ -79,14 +79,18 @@ def test_two_configurations_of_mx(options, cause, words):
 
 def test_float6():
     result = between(Inline, mx("fp6_e2m3"), mx("fp6_e3m2"))
-    assert_named(result, "element-type", "candidate rounds to e3m2, and reference rounds to e2m3", "2")
+    assert_named(
+        result, "element-type", "candidate rounds to e3m2, and reference rounds to e2m3", "2"
+    )
 
 
 def test_the_int4_configuration_ignores_its_group_size():
     asked = prepared(Int4WeightOnlyConfig(group_size=32))
     assert asked[2].weight_fake_quantizer.config.group_size == 128
     meant = prepared(weight_config=Int4WeightFakeQuantizeConfig(32, torch.bfloat16))
-    words = "candidate has one scale for blocks of 128, and reference has one scale for blocks of 32"
+    words = (
+        "candidate has one scale for blocks of 128, and reference has one scale for blocks of 32"
+    )
     assert_named(check(meant, asked), "group-size", words, "2.weight_fake_quantizer")
 
 
@@ -105,4 +109,6 @@ def test_rceil_goes_through_a_rounded_log2():
     block[0, 0] = torch.tensor(448 * 2.0**-10).nextafter(torch.tensor(1.0))
     assert MXTensor.to_mx(block, E4M3, 32, Mode.RCEIL).scale.float() == 2.0**-10
     result = between(WithModules, made.mx(8, "rceil"), mx(E4M3, Mode.RCEIL))
-    assert_named(result, "scale-rounding", "candidate rounds its scale up through a rounded log2", "2.quant")
+    assert_named(
+        result, "scale-rounding", "candidate rounds its scale up through a rounded log2", "2.quant"
+    )

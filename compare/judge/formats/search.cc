@@ -21,7 +21,9 @@ std::vector<Settings> ScaleFamilies(const Traits& traits, bool integers) {
     if (rule == "rceil_log2") continue;
     families.push_back(own);
     if (rule.starts_with("e4m3")) {
-      families.push_back(Changed(own, {{"min_scale", 0x1p-6}}));
+      const Settings limited = Changed(own, {{"min_scale", 0x1p-6}});
+      families.push_back(limited);
+      families.push_back(Changed(limited, Keyword("tensor_scale", "joint")));
       families.push_back(Changed(own, Keyword("tensor_scale", "joint")));
     } else if (integers && rule.find("float") != std::string::npos) {
       families.push_back(Changed(own, Keyword("zero_point", "integer")));

@@ -80,7 +80,9 @@ class Review:
         # What this step has added to the findings.
         self.found: list[Difference] = []
         self._probe_rows: list[Row] = []
-        self.formats = StepFormats(memory.survey, runs, names, weakref.proxy(self), self._probe_rows)
+        self.formats = StepFormats(
+            memory.survey, runs, names, weakref.proxy(self), self._probe_rows
+        )
         self._replay_rows: dict[Pair, list[Row]] = {}
         with arrays.quietly():
             # A program's layers are taken from the other side, and cannot fail to correspond.

@@ -53,9 +53,7 @@ class Listing:
         self._stops = Stops(self.sides, review.graph, self._found)
         # How often each name of a stop inside a quantizer is taken.
         self._names = collections.Counter(
-            each.key.partition("#")[0]
-            for each in self._stops.all
-            if each.stage
+            each.key.partition("#")[0] for each in self._stops.all if each.stage
         )
 
     def stored(self) -> list[list[Stored]]:
@@ -188,7 +186,9 @@ class Listing:
         related = lambda at: layer and (is_within(at, layer) or is_within(layer, at))  # noqa: E731
         for twins in self._review.formats.twins(related):
             subject, reading = twins.known
-            key = self._stops.key_of(twins.role, subject.site.calls[-1]) if subject.site.calls else ""
+            key = (
+                self._stops.key_of(twins.role, subject.site.calls[-1]) if subject.site.calls else ""
+            )
             last = next((each for each in self._stops.all if each.key == key), None)
             if last is None:
                 continue
@@ -196,18 +196,21 @@ class Listing:
             for stage, (own, note) in _FORMAT_STOPS.items():
                 self._names[name := f"{subject.layer}/{own}"] += 1
                 values = [s.add(x.get(own)) for s, x in zip(self.sides, insides, strict=True)]
-                yield (last.time[0], last.time[1] - 0.5), {
-                    "key": numbered(name, self._names[name]),
-                    "layer": subject.layer,
-                    "phase": "forward",
-                    "stage": stage,
-                    "calls": self._numbers(last.calls),
-                    "inside": True,
-                    "values": values,
-                    "expected": ["", ""],
-                    "operands": {},
-                    "notes": [note.format(_native.format_text(reading.format))],
-                }
+                yield (
+                    (last.time[0], last.time[1] - 0.5),
+                    {
+                        "key": numbered(name, self._names[name]),
+                        "layer": subject.layer,
+                        "phase": "forward",
+                        "stage": stage,
+                        "calls": self._numbers(last.calls),
+                        "inside": True,
+                        "values": values,
+                        "expected": ["", ""],
+                        "operands": {},
+                        "notes": [note.format(_native.format_text(reading.format))],
+                    },
+                )
 
     # Tensors
 

@@ -59,7 +59,9 @@ class Quantizer:
     def beyond(self, position: Array) -> int:
         """How many of these round to no level."""
         grid = self.grid
-        return int(np.count_nonzero((position < grid.lowest - 0.5) | (position > grid.highest + 0.5)))
+        return int(
+            np.count_nonzero((position < grid.lowest - 0.5) | (position > grid.highest + 0.5))
+        )
 
     def inside(self, read: Read) -> dict[str, Array]:
         """For one that is a single call: what its kernel keeps to itself, by stage."""

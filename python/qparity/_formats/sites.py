@@ -79,7 +79,9 @@ class Site:
 
     @functools.cached_property
     def constants(self) -> tuple[bytes, ...]:
-        small = (r for v, r in self.rows.items() if v.size <= _SMALL and v is not self.input.version)
+        small = (
+            r for v, r in self.rows.items() if v.size <= _SMALL and v is not self.input.version
+        )
         return tuple(each.tobytes() for each in small if each is not None)
 
     def choice(self) -> Call | None:
@@ -131,6 +133,11 @@ def _lined_up(y: Array, shape: tuple[int, ...], transposed: bool) -> Array:
 
 def _elements(ref: Ref) -> int:
     return math.prod(ref.geometry.shape) if ref.geometry else 0
+
+
+def _is_by_columns(ref: Ref) -> bool:
+    stride = ref.geometry.stride if ref.geometry else ()
+    return len(stride) > 1 and stride[-2] < stride[-1]
 
 
 def _holds_values(ref: Ref) -> bool:
@@ -301,7 +308,9 @@ class Finder:
                     if _holds_values(given.ref) and _elements(given.ref) == _elements(end):
                         held = given.ref.version.held
                         assert held is not None
-                        return self._site(given.ref, held.read(given.ref), end, output.value(), [], {})
+                        return self._site(
+                            given.ref, held.read(given.ref), end, output.value(), [], {}
+                        )
         return None
 
     def _site(
@@ -310,7 +319,9 @@ class Finder:
         x = np.array(x, np.float32, order="C")
         if not np.isfinite(x).all():
             return None
-        ways = {t: _lined_up(y, x.shape, t) for t in (False, True)[: min(y.ndim, 2)]}
+        # Where the values cannot tell, as with zeros, the layouts do.
+        likely = _is_by_columns(given) != _is_by_columns(end) and y.ndim > 1
+        ways = {t: _lined_up(y, x.shape, t) for t in (likely, not likely)[: min(y.ndim, 2)]}
         distances = {turned: _distance(x, each) for turned, each in ways.items()}
         transposed = min(distances, key=distances.__getitem__)
         y = ways[transposed]

@@ -64,7 +64,9 @@ def _are_twins(own: Subject, theirs: Subject) -> bool:
     related = is_within(own.layer, theirs.layer) or is_within(theirs.layer, own.layer)
     if not related or a.size != b.size:
         return False
-    return bool(np.abs(a - b).max() <= 4 * max(own.site.epsilon, theirs.site.epsilon) * np.abs(a).max())
+    return bool(
+        np.abs(a - b).max() <= 4 * max(own.site.epsilon, theirs.site.epsilon) * np.abs(a).max()
+    )
 
 
 class StepFormats:
@@ -119,7 +121,12 @@ class StepFormats:
                 # At a near-tie, or by chance, it may have taken the neighbouring code.
                 other = apart(y, due, subject.site.epsilon).reshape(y.shape)
                 code = np.where(other, code + (y - due) / scale, code)
-                found[role] = {"block_scale": scale, "scaled": scaled, "code": code, "dequantized": y}
+                found[role] = {
+                    "block_scale": scale,
+                    "scaled": scaled,
+                    "code": code,
+                    "dequantized": y,
+                }
         return found
 
     def explain(self, found: Difference) -> None:
@@ -146,10 +153,14 @@ class StepFormats:
                 continue
             # The ordinary hypotheses know the integer grids of a tensor or a channel as well.
             format = twins.known[1].format
-            if finding.cause and (not fault.cause or "int4" in format["element"] and format["per"] != "block"):
+            if finding.cause and (
+                not fault.cause or "int4" in format["element"] and format["per"] != "block"
+            ):
                 continue
             self._explained.add((subjects[0].layer, own.name))
-            if not finding.cause and not any(each and each.place.line for each in found.blame.calls):
+            if not finding.cause and not any(
+                each and each.place.line for each in found.blame.calls
+            ):
                 found.blame = twins.blame()
             if not fault.cause and found.blame.explanation:
                 return
@@ -190,8 +201,12 @@ class StepFormats:
     def _own_fault(self, twins: Twins) -> Fault | None:
         faults = {
             role: fault
-            for role, (subject, reading) in enumerate(zip(twins.subjects, twins.readings, strict=True))
-            if subject and reading and (fault := next(self._survey.faults_of(subject, reading), None))
+            for role, (subject, reading) in enumerate(
+                zip(twins.subjects, twins.readings, strict=True)
+            )
+            if subject
+            and reading
+            and (fault := next(self._survey.faults_of(subject, reading), None))
         }
         if not faults:
             return None
@@ -204,7 +219,9 @@ class StepFormats:
         self._keys[layer := subject.layer] += 1
 
         def entry(name: str) -> Entry:
-            return Entry(numbered(f"{layer}/format.{name}", self._keys[layer]), layer, Phase.FORWARD)
+            return Entry(
+                numbered(f"{layer}/format.{name}", self._keys[layer]), layer, Phase.FORWARD
+            )
 
         finding = None
         if fault.shown is not None:

@@ -157,7 +157,9 @@ def _uneven(shape: tuple[int, ...]) -> Array:
     return np.asarray(4 * x, np.float32)
 
 
-def telling_inputs(format: Format, shape: tuple[int, ...], amax: float, epsilon: float) -> list[Array]:
+def telling_inputs(
+    format: Format, shape: tuple[int, ...], amax: float, epsilon: float
+) -> list[Array]:
     size = math.prod(shape)
     per_block = {"block": format["block_size"], "tile": format["block_size"] ** 2, "tensor": size}
     blocks = size // per_block.get(format["per"], shape[format["axis"]])

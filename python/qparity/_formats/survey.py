@@ -75,12 +75,13 @@ class Survey:
         return subject.answers(subject.real, reading.shape).tally(reading.format)
 
     def _read(self, subject: Subject) -> Reading | None:
+        calls = subject.real
         for shape in subject.shapes:
-            if (format := subject.answers(subject.real, shape).format(self._likely)) is not None:
+            if (format := subject.answers(calls, shape).format(self._likely)) is not None:
                 break
         else:
             return None
-        reading, calls = Reading(format, shape), subject.real
+        reading = Reading(format, shape)
         # Real data leaves much open, and inputs that are built for a wrong guess still narrow it.
         for _ in range(2):
             calls = calls + calls_of([subject], *self._inputs([subject], reading))[0]
@@ -101,7 +102,9 @@ class Survey:
             self._histories[subject.likeness] = subject.history()
         return self._histories[subject.likeness]
 
-    def _inputs(self, subjects: list[Subject], reading: Reading) -> tuple[list[Array], Array | None]:
+    def _inputs(
+        self, subjects: list[Subject], reading: Reading
+    ) -> tuple[list[Array], Array | None]:
         """With what a module is to see before each, if that sets its scale."""
         format, shape = reading.format, reading.shape
         epsilon = max(each.site.epsilon for each in subjects)
@@ -139,12 +142,16 @@ class Survey:
         if real_alike and (key in self._harmless or (key[0] is None and marks[0] == marks[1])):
             return None
         asked = calls_of(subjects, *self._inputs(subjects, reading))
-        fault = self._contrast(subjects, [s.real + a for s, a in zip(subjects, asked, strict=True)], reading)
+        fault = self._contrast(
+            subjects, [s.real + a for s, a in zip(subjects, asked, strict=True)], reading
+        )
         if fault is None:
             self._harmless.add(key)
         return fault
 
-    def _contrast(self, subjects: list[Subject], calls: list[Calls], reading: Reading) -> Fault | None:
+    def _contrast(
+        self, subjects: list[Subject], calls: list[Calls], reading: Reading
+    ) -> Fault | None:
         own, theirs = (s.answers(c, reading.shape) for s, c in zip(subjects, calls, strict=True))
         found = own.contrast(theirs, [each.name for each in subjects], [reading.format])
         if found is None:
@@ -157,7 +164,9 @@ class Survey:
         return Fault(found.cause, found.explanation, wrong, shown)
 
     def _other_history(self, subjects: list[Subject], reading: Reading) -> Fault | None:
-        if reading.format["per"] != "tensor" or reading.format["element"].endswith(("int4", "narrow")):
+        if reading.format["per"] != "tensor" or reading.format["element"].endswith(
+            ("int4", "narrow")
+        ):
             return None
         if subjects[0].likeness == subjects[1].likeness:
             return None
