@@ -182,9 +182,12 @@ class Listing:
 
     def _format_stops(self) -> Iterator[Timed]:
         """Inside the low-bit quantizers of the finding's layer, where no call need show these."""
-        layer = self._found[0].finding.layer if self._found else None
-        related = lambda at: layer and (is_within(at, layer) or is_within(layer, at))  # noqa: E731
-        for twins in self._review.formats.twins(related):
+        layers = [each.finding.layer for each in self._found[:1]]
+
+        def is_related(at: str) -> bool:
+            return any(is_within(at, layer) or is_within(layer, at) for layer in layers)
+
+        for twins in self._review.formats.twins(is_related) if layers else ():
             subject, reading = twins.known
             key = (
                 self._stops.key_of(twins.role, subject.site.calls[-1]) if subject.site.calls else ""

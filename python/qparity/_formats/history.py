@@ -30,7 +30,7 @@ class History:
 
 
 def _alike(a: Array, b: Array) -> bool:
-    return np.array_equal(a, b, equal_nan=True)
+    return bool(np.array_equal(a, b, equal_nan=True))
 
 
 def history_of(answer: Callable[[Array], Array], x: Array) -> History | None:

@@ -23,7 +23,7 @@ _LEAST_ELEMENTS = 16
 _MOST_CALLS = 400
 # A constant of up to this many numbers, such as a table of codes, is a part of the formula.
 _SMALL = 512
-# Of the largest magnitude: a low-bit format moves some element by more, and 8 bits move none so far.
+# Of the largest magnitude: a low-bit format moves some element by more, and int8 none.
 _COARSE = 1 / 128
 
 

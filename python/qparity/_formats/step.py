@@ -56,7 +56,7 @@ class Twins:
         return [each for each in self.subjects if each is not None] if all(self.subjects) else []
 
     def blame(self) -> Blame:
-        return Blame([each and each.site.choice() for each in self.subjects])
+        return Blame([each.site.choice() if each else None for each in self.subjects])
 
 
 def _are_twins(own: Subject, theirs: Subject) -> bool:
@@ -106,7 +106,7 @@ class StepFormats:
             yield Subject(site, side_runs[role], side_runs[FOLLOWER], layer)
 
     def _read(self, subjects: list[Subject | None]) -> Iterator[Twins]:
-        readings = [each and self._survey.reading(each) for each in subjects]
+        readings = [self._survey.reading(each) if each else None for each in subjects]
         if any(readings):
             yield Twins(subjects, readings)
 

@@ -158,7 +158,7 @@ class Survey:
             return None
         epsilon = max(each.site.epsilon for each in subjects)
         triples = [(x, a, b) for (x, a), (_, b) in zip(*calls, strict=True)]
-        x, a, b = max(triples, key=lambda each: int(apart(*each[1:], epsilon).sum()))
+        x, a, b = max(triples, key=lambda each: int(apart(each[1], each[2], epsilon).sum()))
         shown = x if x.shape == a.shape else x.reshape(a.shape), a, b.reshape(a.shape)
         wrong = [] if found.wrong is None else [found.wrong]
         return Fault(found.cause, found.explanation, wrong, shown)
