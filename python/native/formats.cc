@@ -38,11 +38,10 @@ struct Recorded {
   }
 
   Recorded(Answers given, double epsilon, bool draws)
-      : answers(std::move(given)), evidence(SamplesOf(answers), epsilon), draws(draws) {}
+      : answers(std::move(given)), evidence(SamplesOf(answers), epsilon, draws) {}
 
   Answers answers;
   Evidence evidence;
-  bool draws;
 };
 
 std::optional<formats::Contrast> Contrast(Recorded& first, Recorded& second,
@@ -54,9 +53,9 @@ std::optional<formats::Contrast> Contrast(Recorded& first, Recorded& second,
   }
   if (!first.evidence.LookWhereOthersDiffer(second.evidence)) return std::nullopt;
   second.evidence.LookWhereOthersDiffer(first.evidence);
-  const std::optional<Settings> own = FindFormat(first.evidence, likely, first.draws);
+  const std::optional<Settings> own = FindFormat(first.evidence, likely);
   if (own) likely.insert(likely.begin(), *own);
-  const std::optional<Settings> other = FindFormat(second.evidence, likely, second.draws);
+  const std::optional<Settings> other = FindFormat(second.evidence, likely);
   return formats::ContrastOf({formats::Subject{names[0], first.evidence, own},
                               formats::Subject{names[1], second.evidence, other}});
 }
@@ -82,7 +81,7 @@ void BindFormats(nb::module_& m) {
       .def(nb::init<Answers, double, bool>())
       .def("format",
            [](Recorded& self, const std::vector<Settings>& likely) {
-             return FindFormat(self.evidence, likely, self.draws);
+             return FindFormat(self.evidence, likely);
            })
       .def("tally",
            [](const Recorded& self, const Settings& format) { return self.evidence.Count(format); })

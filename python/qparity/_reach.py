@@ -76,13 +76,23 @@ def roots_of(modules: Iterable[Any]) -> list[Any]:
     return [each for owner in (*modules, *kinds) for each in vars(owner).values()]
 
 
-def closures_of(modules: Iterable[Any]) -> list[tuple[types.CellType, Any]]:
-    """The variables of the functions around their methods and hooks, each with its value."""
+def _functions_of(modules: Iterable[Any]) -> list[types.FunctionType]:
+    """The user's own methods and hooks."""
     hooks = (each.values() if isinstance(each, dict) else [each] for each in roots_of(modules))
     functions = (
         each.__func__ if isinstance(each, types.MethodType) else each
         for group in hooks
         for each in group
     )
-    own = (f for f in functions if isinstance(f, types.FunctionType) and _is_the_users(f))
-    return [each for function in own for each in _cells(function)]
+    return [f for f in functions if isinstance(f, types.FunctionType) and _is_the_users(f)]
+
+
+def closures_of(modules: Iterable[Any]) -> list[tuple[types.CellType, Any]]:
+    """The variables of the functions around their methods and hooks, each with its value."""
+    return [each for function in _functions_of(modules) for each in _cells(function)]
+
+
+def containers_used_by(modules: list[Any]) -> list[Any]:
+    """Those that their classes hold, and that their code names."""
+    roots = [*_functions_of(modules), *{type(each) for each in modules}]
+    return reachable(roots, (list, dict, set, deque), through_code=True)

@@ -17,6 +17,7 @@ ROUNDINGS = {
     "truncate": torch.trunc,
     "stochastic": lambda u: torch.floor(u + torch.rand_like(u)),
     "biased": lambda u: torch.floor(u + 0.5 * torch.rand_like(u)),
+    "half a step up": lambda u: torch.round(u + torch.rand_like(u)),
 }
 
 

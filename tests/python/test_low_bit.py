@@ -97,7 +97,7 @@ def test_the_probes_leave_a_history_as_it_was(kind):
 
     reference, candidate = net(WithModules, kind(4)), net(WithModules, Twin(4))
     result = check(reference, candidate, data=batches(6))
-    assert "from earlier inputs" in formats(result)["2.quant"]
+    assert "not from its amax" in formats(result)["2.quant"]
     for quant in (reference[2].quant, candidate[2].quant):
         assert not any(quant.maxima if kind is Delayed else quant.seen)
 

@@ -170,4 +170,14 @@ Finding Diagnose(Difference difference, const Both<SideRun>& side_runs) {
   return std::move(finding);
 }
 
+void SettleCause(const Finding& other, Finding& open) {
+  const bool one_place =
+      other.step == open.step && other.layer == open.layer && other.side == open.side;
+  if (!one_place || !open.cause.empty()) return;
+  if (std::ranges::count(open.fitting_causes, other.cause) == 0) return;
+  open.cause = other.cause;
+  open.explanation = other.explanation;
+  open.fitting_causes = {other.cause};
+}
+
 }  // namespace qparity

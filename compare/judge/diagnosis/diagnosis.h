@@ -18,4 +18,7 @@ struct SideRun {
 // Completes a finding from the recorded numbers alone: which side is wrong, and why.
 Finding Diagnose(Difference difference, const Both<SideRun>& side_runs);
 
+// If several causes fit `open`, and another finding in its layer has just one of them: takes that.
+void SettleCause(const Finding& other, Finding& open);
+
 }  // namespace qparity

@@ -19,7 +19,8 @@ class OtherFormats {
         x_(AsTensor(call.operands.inputs[0])),
         amax_(call.observed.empty() ? 0 : call.observed[1][0]),
         traits_(x_.shape()),
-        evidence_({{x_.view(), trial.actual().view(), amax_}}, referee::kEpsilon) {}
+        evidence_({{x_.view(), trial.actual().view(), amax_}}, referee::kEpsilon,
+                  formats::Parsed(declared_).is_stochastic()) {}
 
   void Try() {
     const bool stochastic = formats::Parsed(declared_).is_stochastic();

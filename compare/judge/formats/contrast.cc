@@ -21,6 +21,19 @@ class Contraster {
         formats_{*subjects[0].format, *subjects[1].format} {}
 
   std::optional<Contrast> Run() {
+    std::optional<Contrast> contrast = Foremost();
+    if (!contrast || contrast->cause.empty() || contrast->cause == cause::kTieRounding)
+      return contrast;
+    // Otherwise, to accept that cause would be to accept another tie rule with it.
+    const auto own = WithTieRule(subjects_[0].evidence, *subjects_[0].format);
+    const auto other = WithTieRule(subjects_[1].evidence, *subjects_[1].format);
+    if (!own || !other || traits_.ties.In(*own) == traits_.ties.In(*other)) return contrast;
+    if (own->at("rounding") != other->at("rounding")) return contrast;
+    return Contrast{cause::kOtherFormat, Joined({*contrast, Of(traits_.ties, {*own, *other})})};
+  }
+
+ private:
+  std::optional<Contrast> Foremost() {
     const bool stochastic = Parsed(formats_[0]).is_stochastic();
     if (stochastic != Parsed(formats_[1]).is_stochastic()) {
       Reconcile();
@@ -45,7 +58,6 @@ class Contraster {
     return stochastic ? std::nullopt : AtTies(*common);
   }
 
- private:
   // What a side's scale comes from stays its own.
   Settings On(int side, const Settings& format) const {
     return Changed(format, {{"history", subjects_[side].format->at("history")}});

@@ -77,7 +77,16 @@ struct Evidence::Element {
     for (const BlockScale& other : Neighbours()) {
       if (IsNearlyRoundingOf(format.Scaled(x, other), other)) return Fit::kNearTie;
     }
-    return Fit::kNone;
+    return draws && format.is_stochastic() && IsOneFarther() ? Fit::kNearTie : Fit::kNone;
+  }
+
+  // Noise that is off by half a step reaches a third value, and is then to be found biased.
+  bool IsOneFarther() const {
+    if (!std::isfinite(scaled)) return false;
+    const double step = format.grid().StepAt(std::abs(scaled));
+    const double below = std::floor(scaled / step) * step;
+    return IsRoundingOf(below - step, scale) || IsRoundingOf(below + 2 * step, scale) ||
+           IsRoundingOf(scaled - step, scale) || IsRoundingOf(scaled + step, scale);
   }
 
   // A scale that is itself rounded may lie near a tie too.
@@ -108,6 +117,7 @@ struct Evidence::Element {
 
   const LowBitFormat& format;
   double epsilon;
+  bool draws;
   double tensor_amax;
   const Extremes* range = nullptr;
   BlockScale scale;
@@ -118,7 +128,8 @@ struct Evidence::Element {
   double scaled = 0;
 };
 
-Evidence::Evidence(const std::vector<Sample>& samples, double epsilon) : epsilon_(epsilon) {
+Evidence::Evidence(const std::vector<Sample>& samples, double epsilon, bool draws)
+    : epsilon_(epsilon), draws_(draws) {
   for (const Sample& sample : samples) {
     Call call{.sample = sample, .all = SpreadOver(sample.x.size())};
     for (int64_t i = 0, size = sample.x.size(), lost = 0; i < size; ++i) {
@@ -155,7 +166,7 @@ void Evidence::Walk(const LowBitFormat& format, const Call& call, const Indices&
                     double amax, Visit visit) const {
   const referee::Blocking blocks = format.BlocksOf(shape());
   const Extremes given = {amax, amax};
-  Element element{format, epsilon_, call.tensor_amax};
+  Element element{format, epsilon_, draws_, call.tensor_amax};
   int64_t block = -1;
   for (const int64_t i : indices) {
     if (const int64_t start = blocks.StartOf(i); start != block) {
@@ -190,7 +201,7 @@ double Evidence::AmaxFor(const LowBitFormat& format, const Call& call,
   const referee::ElementGrid& grid = format.grid();
   const auto top = static_cast<int>(grid.LevelOf(grid.highest));
   // The codes of a quantizer that does not clamp go on beyond the largest.
-  const int beyond = 3 << grid.mantissa_bits;
+  const int beyond = 7 << grid.mantissa_bits;
   double best = 0;
   // The more that are allowed, the longer each wrong code takes.
   for (const int64_t allowed :
@@ -304,23 +315,26 @@ std::optional<std::string> Evidence::Bias(const Settings& settings) const {
     const char* positive;
     const char* negative;
     double sum = 0;
-    double variance = 0;
   };
   std::array leans = {Lean{"up", "down"}, Lean{"away from zero", "toward zero"},
                       Lean{"toward the nearest value", "toward the farther value"}};
   double count = 0;
+  double squares = 0;
   for (const Call& call : calls_) {
     Walk(format, call, call.all, AmaxFor(format, call, call.all), [&](const Element& each) {
-      const bool raised = each.IsCodeOf(each.scaled, each.scale, 0);
-      if (raised == each.IsCodeOf(each.scaled, each.scale, 1)) return true;
-      const double size = std::abs(each.Position());
-      const double due = size - std::floor(size);
-      const std::array weights = {std::copysign(1.0, each.scaled), 1.0,
-                                  std::copysign(1.0, due - 0.5)};
-      for (size_t i = 0; i < leans.size(); ++i) {
-        leans[i].sum += weights[i] * ((raised ? 1 : 0) - due);
-        leans[i].variance += due * (1 - due);
-      }
+      const referee::ElementGrid& grid = format.grid();
+      const double position = each.Position();
+      // The ends clip noise that is wider than a step.
+      if (!(position > grid.LevelOf(each.scale.lowest) + 1 &&
+            position < grid.LevelOf(each.scale.highest) - 1))
+        return true;
+      const double step = each.scale.whole() * grid.StepAt(std::abs(each.scaled));
+      const double error = (each.y - each.x) / step;
+      if (!std::isfinite(error)) return true;
+      const std::array weights = {1.0, std::copysign(1.0, position),
+                                  std::copysign(1.0, std::round(position) - position)};
+      for (size_t i = 0; i < leans.size(); ++i) leans[i].sum += weights[i] * error;
+      squares += error * error;
       ++count;
       return true;
     });
@@ -329,7 +343,7 @@ std::optional<std::string> Evidence::Bias(const Settings& settings) const {
   const double rounding = SlackFor(epsilon_) * (format.grid().is_integer() ? 4 : 8) * count;
   const Lean& worst =
       *std::ranges::max_element(leans, {}, [](const Lean& each) { return std::abs(each.sum); });
-  if (std::abs(worst.sum) <= kChance * (std::sqrt(worst.variance) + 1) + rounding) {
+  if (std::abs(worst.sum) <= kChance * (std::sqrt(squares) + 1) + rounding) {
     return std::nullopt;
   }
   return absl::StrFormat("rounds stochastically, but leans %s by %.2g of a step",

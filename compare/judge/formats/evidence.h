@@ -43,9 +43,11 @@ struct Tally {
 // A quantizer's calls, all on one shape. Of a large tensor only a part is looked at.
 class Evidence {
  public:
-  // `epsilon` is that of the coarsest type that the quantizer computes in.
-  Evidence(const std::vector<Sample>& samples, double epsilon);
+  // `epsilon` is that of the coarsest type that the quantizer computes in. Only one that `draws`
+  // random numbers is taken to round stochastically.
+  Evidence(const std::vector<Sample>& samples, double epsilon, bool draws);
 
+  bool draws() const { return draws_; }
   const Shape& shape() const { return calls_[0].sample.x.shape; }
 
   // Also looks at where the other quantizer's answers to the same inputs differ. False if none do.
@@ -95,6 +97,7 @@ class Evidence {
 
   std::vector<Call> calls_;
   double epsilon_;
+  bool draws_;
 };
 
 }  // namespace qparity::formats

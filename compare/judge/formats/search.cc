@@ -153,8 +153,7 @@ class Search {
 
 }  // namespace
 
-std::optional<Settings> FindFormat(Evidence& evidence, const std::vector<Settings>& likely,
-                                   bool draws) {
+std::optional<Settings> FindFormat(Evidence& evidence, const std::vector<Settings>& likely) {
   const Traits traits(evidence.shape());
   Settings plain = PlainFormat();
   if (evidence.Count(plain).lost_zeros > 0) plain = Changed(plain, Keyword("zeros", "nan"));
@@ -163,7 +162,7 @@ std::optional<Settings> FindFormat(Evidence& evidence, const std::vector<Setting
       const Settings start =
           Changed(plain, {{"history", history}, {"rounding", std::string(rounding)}});
       const bool stochastic = Parsed(start).is_stochastic();
-      if (stochastic && !draws) continue;
+      if (stochastic && !evidence.draws()) continue;
       std::vector<Settings> starts;
       std::ranges::copy_if(likely, std::back_inserter(starts), [&](const Settings& each) {
         return Parsed(each).history() == history && Parsed(each).is_stochastic() == stochastic;

@@ -8,9 +8,8 @@
 namespace qparity::formats {
 
 // The plainest format that explains every element, if there is one. The `likely` ones are tried
-// first. Only a quantizer that `draws` random numbers is taken to round stochastically.
-std::optional<Settings> FindFormat(Evidence& evidence, const std::vector<Settings>& likely,
-                                   bool draws);
+// first.
+std::optional<Settings> FindFormat(Evidence& evidence, const std::vector<Settings>& likely);
 
 inline constexpr int64_t kLeastTies = 8;
 

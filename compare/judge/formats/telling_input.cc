@@ -16,6 +16,8 @@ static_assert(kBlockKinds[kSeedOfZeros] == BlockKind::kZeros);
 // Magnitudes stay from 1/4 to 64, where no epsilon in a scale matters.
 constexpr int kBinades = 7;
 constexpr int kTopBinade = 5;
+// Beyond any margin that a delayed scale may leave.
+constexpr double kOverflow = 64;
 
 class InputBuilder {
  public:
@@ -58,7 +60,7 @@ class InputBuilder {
   int Below(int64_t limit) { return static_cast<int>(stream_.Below(draws_++, limit)); }
 
   referee::Extremes RangeFor(BlockKind kind) {
-    if (amax_ != 0) return {-4 * amax_, 4 * amax_};
+    if (amax_ != 0) return {-kOverflow * amax_, kOverflow * amax_};
     const double exact = format_.has_tensor_scale() ? tensor_amax_ : format_.target();
     double span = std::ldexp(exact, kTopBinade - std::ilogb(exact) - Below(kBinades));
     if (kind == BlockKind::kAnyScale) span *= 1 - Uniform() / 2;

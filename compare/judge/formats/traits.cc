@@ -52,7 +52,7 @@ std::vector<Settings> BlockOptions(const Shape& shape) {
       if (usual || (size % kLeastBlock == 0 && shape[axis] % size == 0)) add("block", size, named);
     }
   }
-  for (const int64_t size : {128, 64, 32, 16}) add("tile", size, -1);
+  for (const int64_t size : {128, 256, 64, 32, 16, 8}) add("tile", size, -1);
   return options;
 }
 
@@ -264,7 +264,9 @@ std::string FormatText(const Settings& format) {
   const std::string& per = Word(format, "per");
   std::string text = absl::StrCat(parsed.grid().name, per == "tensor" ? " for " : " in ",
                                   BlocksText(format), ", scale ", Word(format, "scale"));
-  if (parsed.history() > 0) text += " from earlier inputs";
+  // A format that was fitted does not say where such a scale comes from.
+  if (parsed.history() > 0)
+    text += format.contains("delayed") ? " from a history" : " not from its amax";
   if (parsed.has_tensor_scale()) text += " and one for the tensor";
   for (const char* name :
        {"target", "zero_point", "rounding", "ties", "overflow", "subnormals", "zeros"}) {

@@ -1,6 +1,7 @@
 #include <bit>
 #include <map>
 
+#include "compare/judge/diagnosis/diagnosis.h"
 #include "compare/judge/formats/traits.h"
 #include "compare/judge/probe/prober.h"
 #include "compare/judge/run/drift.h"
@@ -30,11 +31,6 @@ QuantizerUse UseOf(const Node& quantizer, const referee::Choices& choices) {
   const QuantizerSpec spec = std::get<ops::Quantize>(quantizer.op).quantizer->spec();
   return {quantizer.name, referee::LowBitFormatOf(spec) ? formats::FormatText(spec.settings) : "",
           choices.rounded, choices.clipped, choices.flushed};
-}
-
-bool Settles(const Finding& probe, const Finding& open) {
-  return probe.layer == open.layer && probe.side == open.side &&
-         std::ranges::count(open.fitting_causes, probe.cause) > 0;
 }
 
 // One pass over the steps. This thread runs the follower and judges; the leader, the probes and the
@@ -205,9 +201,7 @@ class Run {
     absl::StatusOr<Verdict> probed = pool_.Await(pending);
     if (verdict_.first) {
       // Built inputs tell apart the hypotheses that the data cannot.
-      if (probed.ok() && probed->first && Settles(*probed->first, *verdict_.first)) {
-        verdict_.first = std::move(probed->first);
-      }
+      if (probed.ok() && probed->first) SettleCause(*probed->first, *verdict_.first);
       return;
     }
     if (!probed.ok()) return GiveUpProbes(probed.status());

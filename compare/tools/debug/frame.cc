@@ -4,6 +4,7 @@
 #include <array>
 
 #include "absl/strings/match.h"
+#include "compare/judge/diagnosis/diagnosis.h"
 #include "compare/judge/diff/by_name.h"
 #include "compare/judge/diff/run_verdict.h"
 #include "compare/judge/probe/probe_graph.h"
@@ -192,7 +193,9 @@ std::optional<Finding> Frame::Compare(const Stop& stop) {
   Verdict verdict{.sides = sides()};
   if (judge() != nullptr) {
     judge()->DeriveBounds({entry}, parts_.records);
-    return judge()->Judge({entry}, records(), verdict);
+    std::optional<Finding> finding = judge()->Judge({entry}, records(), verdict);
+    if (finding && parts_.recalled) SettleCause(*parts_.recalled, *finding);
+    return finding;
   }
   if (stop.listed != nullptr && stop.listed->finding != calls::kNone) {
     const Finding& finding = listing()->findings[stop.listed->finding];

@@ -90,7 +90,8 @@ class Frame {
     std::string outcome;
     Elisions elided;
     Rules rules;
-    // The run's own finding, whose side and cause cannot be derived again without a graph.
+    // The run's own finding, whose side and cause cannot be derived again without a graph, or
+    // where it took a probe to tell the cause.
     std::optional<Finding> recalled;
     // It ran on a probe's built inputs.
     bool probe = false;

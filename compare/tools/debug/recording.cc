@@ -148,6 +148,7 @@ void Recording::Undo() {
 absl::StatusOr<std::shared_ptr<Frame>> Recording::Read(int64_t step, Target* target) {
   if (!has_graph()) return ReadWithoutGraph(step);
   Frame::Parts parts{.sides = sides(), .judge = judge_};
+  if (DivergingStep().ok()) parts.recalled = finding_;
   QP_ASSIGN_OR_RETURN(parts.records, ReadBoth(step));
   Both<StepRecord>& stored = parts.records;
   for (StepRecord& record : stored) ExtractProbe(record);

@@ -40,6 +40,14 @@ def is_move(call: Call) -> bool:
     )
 
 
+def _is_taken_back(addition: Call, readers: list[Call]) -> bool:
+    """Whether it is (x + c) - c, with a c that was made so large that it pushes x's digits out."""
+    taken = (each.args[1] for each in readers if each.name == "aten.sub")
+    shifts = [c.version for c in taken if isinstance(c, Ref) and c.version in addition.reads]
+    makers = [each.call for each in shifts if each.call is not None]
+    return any(c.name == "aten.mul" and max(c.numbers(), default=0) >= 2**12 for c in makers)
+
+
 def mark_quantizing_casts(calls: list[Call]) -> None:
     """A cast down and back up is a quantizer, unless arithmetic works in that type."""
     readers: dict[Version, list[Call]] = {}
@@ -53,6 +61,8 @@ def mark_quantizing_casts(calls: list[Call]) -> None:
     for call in calls:
         if call.name in ("aten.add", "aten.add_") and not _MAGIC.isdisjoint(call.numbers()):
             call.quantizes = call.outputs[0].dtype.name == "float32"
+        elif call.name == "aten.add" and _is_taken_back(call, readers.get(call.outputs[0], [])):
+            call.quantizes = True
         source = call.args[call.name == "aten.copy_"] if call.name in _CASTS else None
         if not isinstance(source, Ref) or not source.dtype.is_floating_point or not call.outputs:
             continue

@@ -108,7 +108,7 @@ class CallLockstep:
         )
         mode = Mode(training, examined, self._lockstep)
         # A delayed scale has no history until the second step.
-        mode.surveyed = verdict.steps % INTERVAL == 0 or verdict.steps == 1
+        mode.surveyed = verdict.steps % INTERVAL == 0 or self.seen.steps_by_mode[training] < 2
         compiled, eager = self._tally.compiled_ops, self._tally.eager_ops.total()
         runs = self._run_both(starts, batch, mode)
         if any(run.flat and run.compiler for run in runs):

@@ -14,6 +14,7 @@ import numpy as np
 
 from qparity._arrays import FLOAT32_EPSILON, Array
 from qparity._evidence.values import Values, made_again
+from qparity._keys import is_within
 from qparity._native import Phase
 from qparity._trace import Call, Origin, Point, Ref, Run, Version, versions_behind
 from qparity._types import epsilon_of
@@ -40,6 +41,8 @@ class Site:
     output: Ref
     # How to turn the output so that it lines up with the input.
     transposed: bool
+    # Where a product takes the codes: the scalings before them, which `y` has undone.
+    scalings: list[Call]
     # Those from the input to the output, and the rows of all else that they read.
     calls: list[Call]
     rows: dict[Version, Any]
@@ -61,7 +64,7 @@ class Site:
         """Whether each element may have a random number of its own."""
         others = [each for each in self.rows if each is not self.input.version]
         drawn = (each for each in versions_behind(others) if each.origin == Origin.DRAWN)
-        return self.leaks or any(each.size >= self.x.size for each in drawn)
+        return any(each.size >= self.x.size for each in drawn)
 
     @functools.cached_property
     def formula(self) -> int:
@@ -99,18 +102,38 @@ class Site:
         Python might have made others."""
         row = np.array(self.rows[self.input.version])
         self.input.view(row)[...] = x
-        y, *flags = self._outcome(self.rows | {self.input.version: row})
-        if y is None or not all(map(np.array_equal, flags, self._real_flags)):
-            return None
-        return _lined_up(self.output.view(y), x.shape, self.transposed)
+        y, flags = self._outcome(self.rows | {self.input.version: row})
+        return y if all(map(np.array_equal, flags, self._real_flags)) else None
+
+    def with_scalings(
+        self, given: Ref, calls: list[Call], rows: dict[Version, Any], scalings: list[Call]
+    ) -> Site | None:
+        """Begun at an earlier tensor, from which those lead to its input."""
+        x = np.array(given.view(rows[given.version]), np.float32, order="C")
+        site = dataclasses.replace(
+            self, x=x, input=given, calls=calls, rows=rows, scalings=scalings
+        )
+        y = site._outcome(rows)[0] if np.isfinite(x).all() else None
+        return None if y is None else dataclasses.replace(site, y=y)
 
     @functools.cached_property
     def _real_flags(self) -> list[Any]:
-        return self._outcome(self.rows)[1:] if self.flags else []
+        return self._outcome(self.rows)[1] if self.flags else []
 
-    def _outcome(self, rows: dict[Version, Any]) -> list[Any]:
+    def _outcome(self, rows: dict[Version, Any]) -> tuple[Array | None, list[Any]]:
+        """With its flags."""
         calls = sorted(self.calls + self.tests, key=lambda each: each.time)
-        return _replayed(calls, rows, [self.output.version, *self.flags])
+        factors = [_factor_of(each) for each in self.scalings]
+        wanted = [self.output.version, *(each.version for each in factors if each), *self.flags]
+        row, *others = _replayed(calls, rows, wanted)
+        if any(each is None for each in (row, *others)):
+            return None, []
+        y = _lined_up(self.output.view(row), self.x.shape, self.transposed)
+        for call, factor in zip(self.scalings, factors, strict=True):
+            assert factor is not None and (geometry := call.results()[0].geometry) is not None
+            by, y = factor.view(others.pop(0)), y.reshape(geometry.shape)
+            y = y * by if call.dialect.arithmetic(call) == "div" else y / by
+        return np.array(y, np.float32, order="C").reshape(self.x.shape), others
 
 
 def _replayed(calls: list[Call], rows: dict[Version, Any], wanted: list[Version]) -> list[Any]:
@@ -164,11 +187,64 @@ def _only_moves(call: Call) -> bool:
     return widens and call.dialect.short_name(call) in ("_to_copy", "clone", "cast", "assign")
 
 
+def _only_limits(call: Call) -> bool:
+    """Other than as a rectifier does."""
+    if not call.dialect.clamps(call):
+        return _only_moves(call)
+    low, high = call.dialect.limits(call)
+    return low < 0 < high
+
+
+def _factor_of(call: Call) -> Ref | None:
+    """The smaller tensor that it multiplies or divides by."""
+    if (arithmetic := call.dialect.arithmetic(call)) not in ("mul", "div"):
+        return None
+    operands = call.args[arithmetic == "div" : 2]
+    size = call.outputs[0].size
+    return next(
+        (each for each in operands if isinstance(each, Ref) and _elements(each) < size), None
+    )
+
+
 def _distance(x: Array, y: Array) -> float:
     """Relative to the input, in the elements that stay finite."""
     kept = np.isfinite(y)
     a, b = (each[kept].astype(np.float64) for each in (x, y))
     return float(np.linalg.norm(a - b) / (np.linalg.norm(a) or 1))
+
+
+def _may_belong(site: Site, added: list[Call], large: list[Call]) -> bool:
+    """Whether the calls before a site may be a part of it: casts, clamps and scalings."""
+    if any(_only_moves(each) for each in large) and all(map(_only_moves, added)):
+        return True
+    scaling = (each.dialect.arithmetic(each) or _only_limits(each) for each in large)
+    return all(scaling) and all(is_within(each.place.layer, site.layer) for each in added)
+
+
+def _scalings_before(site: Site, added: list[Call]) -> list[Call]:
+    """For a bare cast, whose scale is applied again only after a product."""
+    if any(map(_factor_of, site.calls)):
+        return []
+    scalings = [each for each in added if each.outputs[0].size == site.x.size and _factor_of(each)]
+    # A norm scales too, by something other than a maximum.
+    reductions = [
+        c
+        for c in added
+        if c.outputs[0].size < site.x.size and site.x.size in (v.size for v in c.reads)
+    ]
+    return scalings if all("max" in each.name for each in reductions) else []
+
+
+def _is_as_near(site: Site, other: Site) -> bool:
+    same = np.array_equal(site.x.ravel(), other.x.ravel())
+    return same or _distance(site.x, site.y) <= _distance(other.x, other.y) or _undoes(site, other)
+
+
+def _undoes(site: Site, other: Site) -> bool:
+    """Whether it adds a scaling by what the other scales by, the other way."""
+    used = {factor.version for each in other.calls if (factor := _factor_of(each))}
+    added = (_factor_of(each) for each in site.calls if each not in other.calls)
+    return any(each is not None and each.version in used for each in added)
 
 
 def is_open(run: Run) -> bool:
@@ -261,8 +337,9 @@ class Finder:
             return None
         y, found = None, None
         for given, chain in self._cuts(end, cone):
-            # It may begin with casts and copies.
-            if found is not None and not all(map(_only_moves, set(chain) - set(found.calls))):
+            added = [each for each in chain if found is None or each not in found.calls]
+            large = [each for each in added if each.outputs[0].size >= _elements(end)]
+            if found is not None and not _may_belong(found, added, large):
                 break
             rows = self._rows_for(chain)
             if any(each is None for each in rows.values()):
@@ -270,8 +347,18 @@ class Finder:
             # The reference's own, where it has gone on from the candidate's.
             if y is None and (y := _replayed(chain, rows, [end.version])[0]) is None:
                 break
-            x = given.view(rows[given.version])
-            found = self._site(given, x, end, end.view(y), chain, rows) or found
+            if found is not None and (scalings := _scalings_before(found, added)):
+                site = found.with_scalings(given, chain, rows, scalings)
+                if site is not None:
+                    site.layer, site.name = self._place(given, end, chain)
+                found = site or found
+                continue
+            site = self._site(given, given.view(rows[given.version]), end, end.view(y), chain, rows)
+            if site is None or (found is not None and found.scalings):
+                continue
+            # A scale near 1 makes the scaled input look like the input too.
+            if found is None or all(map(_only_limits, large)) or _is_as_near(site, found):
+                found = site
         if found is not None:
             self._add_flags(found)
         return found
@@ -334,7 +421,7 @@ class Finder:
             each.place.layer == layer or (calls and start <= each.time <= calls[-1].time)
             for each in self._run.leaks
         )
-        return Site(layer, name, x, y, given, end, transposed, calls, rows, leaks)
+        return Site(layer, name, x, y, given, end, transposed, [], calls, rows, leaks)
 
     def _place(self, given: Ref, end: Ref, calls: list[Call]) -> tuple[str, str]:
         sources = self._points.get(given.version, [])

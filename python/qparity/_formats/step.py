@@ -27,6 +27,7 @@ from qparity._row import Row
 from qparity._trace import Call, Run
 
 _ROLES = FOLLOWER, LEADER
+_OTHER_NOISE = "both round stochastically to one grid, but make other use of the random numbers"
 
 
 class Step(Protocol):
@@ -52,8 +53,18 @@ class Twins:
         assert subject is not None and reading is not None
         return subject, reading
 
+    @property
+    def common(self) -> Reading:
+        """The known format, with inputs no larger than both were seen to take."""
+        reading = self.known[1]
+        large = all(each and each.gain == reading.gain for each in self.readings)
+        return reading if large or not reading.gain else dataclasses.replace(reading, gain=1.0)
+
     def both(self) -> list[Subject]:
         return [each for each in self.subjects if each is not None] if all(self.subjects) else []
+
+    def are_stochastic(self) -> bool:
+        return all(each and each.format["rounding"] == "stochastic" for each in self.readings)
 
     def blame(self) -> Blame:
         return Blame([each.site.choice() if each else None for each in self.subjects])
@@ -146,9 +157,11 @@ class StepFormats:
             differs = apart(own.y, theirs.y, max(own.epsilon, theirs.epsilon)).any()
             if not leads or not (differs or in_state or found.replayed):
                 continue
-            fault = self._survey.contrast(subjects, twins.known[1])
+            fault = self._survey.contrast(subjects, twins.common)
             if fault is None and differs and (own_fault := self._own_fault(twins)):
                 fault = own_fault if len(own_fault.wrong) == 1 else None
+            elif fault is None and differs and twins.are_stochastic():
+                fault = Fault("", _OTHER_NOISE)
             if fault is None or (in_state and not differs and fault.shown is not None):
                 continue
             # The ordinary hypotheses know the integer grids of a tensor or a channel as well.
@@ -189,14 +202,29 @@ class StepFormats:
             findings.verdict.count(label, text, tally.elements, tally.overflowed, tally.flushed)
             probed.update([label] if subject.can_be_asked else [])
             if (fault := self._own_fault(twins)) is None and (subjects := twins.both()):
-                output = Entry(f"{layer}/output", layer, Phase.FORWARD)
-                if (layer, name) not in self._explained and not findings.rules.covers(output):
-                    fault = self._survey.contrast(subjects, reading)
+                if (layer, name) not in self._explained:
+                    fault = self._beyond_rules(subjects, twins.common, findings)
             if fault is not None:
                 yield self._difference(twins, fault)
         for role in [each for each in _ROLES if is_open(self._runs[each])][:1]:
             for path, *figures in integer_shares(self._runs[role], known):
                 findings.verdict.count(self._names.layer(role, path), "", *figures)
+
+    def _beyond_rules(
+        self, subjects: list[Subject], reading: Reading, findings: Findings
+    ) -> Fault | None:
+        """A rule for the layer's output holds for its answers to probes too."""
+        output = Entry(f"{subjects[0].layer}/output", subjects[0].layer, Phase.FORWARD)
+        tolerance = findings.tolerance(output)
+        if tolerance is None and findings.rules.covers(output):
+            return None
+        fault = self._survey.contrast(subjects, reading)
+        if fault is None or fault.shown is None or tolerance is None:
+            return fault
+        _, own, theirs = fault.shown
+        # The built inputs may be far larger than those that an absolute tolerance is meant for.
+        gain = np.abs(fault.shown[0]).max() / (np.abs(subjects[0].site.x).max() or 1)
+        return None if np.allclose(own, theirs, tolerance[0], tolerance[1] * gain, True) else fault
 
     def _own_fault(self, twins: Twins) -> Fault | None:
         faults = {

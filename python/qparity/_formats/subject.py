@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import math
@@ -13,8 +12,7 @@ import numpy as np
 
 from qparity import _native
 from qparity._arrays import FLOAT32_EPSILON, Array
-from qparity._causes.modules import settings_of
-from qparity._formats.history import History, history_of
+from qparity._formats.history import LONGEST, History, history_of
 from qparity._formats.sites import Site
 from qparity._keys import is_within
 from qparity._quantizers.audit import SideRun
@@ -28,6 +26,7 @@ Calls = list[tuple[Array, Array]]
 _BLOCKS = 64
 _DRAWS = 1 << 16
 _MOST_ROUNDS = 64
+_MOST_WORK = 1 << 29
 
 
 def as_held(x: Array, epsilon: float) -> Array:
@@ -53,7 +52,7 @@ class Subject:
 
     def answers(self, calls: Calls, shape: tuple[int, ...]) -> _native.Answers:
         shaped = [(x.reshape(shape), y.reshape(shape)) for x, y in calls]
-        return _native.Answers(shaped, self.site.epsilon, self.site.draws)
+        return _native.Answers(shaped, self.site.epsilon, self.draws)
 
     @property
     def real(self) -> Calls:
@@ -74,7 +73,10 @@ class Subject:
             if (y := self.site.answer(x.reshape(shape))) is not None:
                 return y
         made = self._ask_module([each.reshape(shape) for each in (primer, x) if each is not None])
-        return made[-1] if made and made[-1].size == x.size else None
+        if made and made[-1].size == x.size:
+            return made[-1]
+        # Code that branches at zeros does so to keep them.
+        return x.reshape(shape) if self.site.flags and not x.any() else None
 
     def more_draws(self) -> Calls:
         """Its real input again and again, if each call draws anew."""
@@ -85,22 +87,17 @@ class Subject:
         return [(x, each) for each in distinct.values()]
 
     @functools.cached_property
-    def likeness(self) -> Any:
-        """The same for modules that are sure to keep the same history."""
-        parts = [m for path, m in self._side_run.modules.items() if self._is_part(path)]
+    def draws(self) -> bool:
+        """Python may have drawn where no call shows it."""
+        if self.site.draws or not (self.site.leaks and self.is_module):
+            return self.site.draws
+        first, second = (self._ask_module([self.site.x]) for _ in range(2))
+        return not np.array_equal(first, second, equal_nan=True)
 
-        def marks(module: Any) -> Iterator[Any]:
-            yield type(module), *settings_of(module).items()
-            yield tuple(tuple(each.shape) for each in module.buffers())
-            for value in vars(module).values():
-                if isinstance(value, collections.deque):
-                    yield value.maxlen
-                elif isinstance(value, list) or self._side_run.side.is_tensor(value):
-                    yield len(value) if isinstance(value, list) else tuple(value.shape)
-                elif not isinstance(value, (bool, int, float, str, dict, set, type(None))):
-                    yield id(value)
-
-        return self._module and tuple(mark for each in parts for mark in marks(each))
+    @property
+    def identity(self) -> tuple[int, bool]:
+        """Of its module, in its present mode."""
+        return id(self._module), bool(self._module is not None and self._module.training)
 
     def history(self) -> History | None:
         if self._module is None:
@@ -108,9 +105,12 @@ class Subject:
         x = self.site.x
         # Far above all that it has seen.
         large = np.float32(37 * (1 + np.abs(x).max())) * np.sin(np.arange(x.size, dtype=np.float32))
+        # A layer that quantizes in its own code goes through its weights in each call.
+        weights = sum(math.prod(each.shape) for each in self._module.parameters())
+        most = min(LONGEST, _MOST_WORK // (1 + weights))
         for shape in dict.fromkeys([(1,) * (x.ndim - 1) + x.shape[-1:], x.shape]):
             with self._in_turn(shape) as answer:
-                return history_of(answer, large[: math.prod(shape)].reshape(shape))
+                return history_of(answer, large[: math.prod(shape)].reshape(shape), most)
         return None
 
     def _is_part(self, path: str) -> bool:
@@ -147,7 +147,7 @@ def calls_of(subjects: list[Subject], inputs: list[Array], primer: Array | None)
     return [[(x, ys[at]) for x, ys in complete] for at in range(len(subjects))]
 
 
-def _uneven(shape: tuple[int, ...]) -> Array:
+def uneven(shape: tuple[int, ...]) -> Array:
     """Its sizes vary along every axis and over every distance, so that any blocks show."""
     random = np.random.RandomState(0)
     x = random.standard_normal(shape)
@@ -158,7 +158,7 @@ def _uneven(shape: tuple[int, ...]) -> Array:
 
 
 def telling_inputs(
-    format: Format, shape: tuple[int, ...], amax: float, epsilon: float
+    format: Format, shape: tuple[int, ...], amax: float, epsilon: float, gain: float
 ) -> list[Array]:
     size = math.prod(shape)
     per_block = {"block": format["block_size"], "tile": format["block_size"] ** 2, "tensor": size}
@@ -167,5 +167,7 @@ def telling_inputs(
     # Each has one scale for the tensor, and only some of those show the order of the two.
     seeds = _native.KINDS_OF_BLOCK if format["tensor_scale"] != "none" else seeds
     inputs = [_native.telling_input(format, shape, seed, amax) for seed in range(seeds)]
-    inputs += [] if amax else [_uneven(shape)]
-    return [as_held(each, epsilon) for each in inputs] + [np.zeros(shape, np.float32)]
+    inputs += [] if amax else [uneven(shape)]
+    return [as_held(each * np.float32(gain), epsilon) for each in inputs] + [
+        np.zeros(shape, np.float32)
+    ]

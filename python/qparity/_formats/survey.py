@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -13,8 +14,19 @@ from qparity import _native
 from qparity._arrays import Array
 from qparity._formats.history import History
 from qparity._formats.sites import is_open
-from qparity._formats.subject import Calls, Format, Subject, calls_of, telling_inputs
+from qparity._formats.subject import (
+    Calls,
+    Format,
+    Subject,
+    as_held,
+    calls_of,
+    telling_inputs,
+    uneven,
+)
 from qparity._trace import Run
+
+# It lifts any scale so far that an epsilon which is added to it is rounded away.
+_LARGE = 2.0**24
 
 
 @dataclasses.dataclass
@@ -22,6 +34,10 @@ class Reading:
     format: Format
     # In which its blocks are seen.
     shape: tuple[int, ...]
+    # What built inputs are multiplied by. None if the format explains no such inputs.
+    gain: float | None = 1.0
+    # False if it holds only for large inputs, as where an epsilon is added to the scale.
+    fits_data: bool = True
 
 
 @dataclasses.dataclass
@@ -63,7 +79,7 @@ class Survey:
         key = subject.layer if site.leaks else None, site.formula
         if key in self._readings:
             known = self._readings[key]
-            if known is None or not self.tally(subject, known).misfits:
+            if known is None or not (known.fits_data and self.tally(subject, known).misfits):
                 return known
         found = self._read(subject)
         # Zeros say little, and the next input may say more.
@@ -75,32 +91,59 @@ class Survey:
         return subject.answers(subject.real, reading.shape).tally(reading.format)
 
     def _read(self, subject: Subject) -> Reading | None:
-        calls = subject.real
-        for shape in subject.shapes:
-            if (format := subject.answers(calls, shape).format(self._likely)) is not None:
-                break
-        else:
+        readings = self._guesses(subject)
+        if (first := next(readings, None)) is None:
             return None
-        reading = Reading(format, shape)
-        # Real data leaves much open, and inputs that are built for a wrong guess still narrow it.
+        for guess in itertools.chain([first], readings):
+            if (found := self._confirmed(subject, guess)) is not None:
+                if found.format not in self._likely:
+                    self._likely.insert(0, found.format)
+                return found
+        # Its real outputs may have fitted by chance, if they were few or all zeros.
+        plenty = first.fits_data and np.count_nonzero(subject.site.x) >= 128
+        return dataclasses.replace(first, gain=None) if plenty else None
+
+    def _guesses(self, subject: Subject) -> Iterator[Reading]:
+        """The likeliest first."""
+        has_room = subject.site.epsilon != float(np.finfo(np.float16).eps)
+        last = []
+        for shape in subject.shapes:
+            format = subject.answers(subject.real, shape).format(self._likely)
+            if format is not None and not format["history"]:
+                wide = (
+                    format["scale"] in ("float32", "bfloat16") or format["tensor_scale"] != "none"
+                )
+                yield from [Reading(format, shape, _LARGE)] * (wide and has_room)
+                yield Reading(format, shape)
+                continue
+            last += [Reading(format, shape)] if format else []
+            if has_room and subject.can_be_asked and not (format and self._remembers(subject)):
+                x = as_held(uneven(shape) * np.float32(_LARGE), subject.site.epsilon)
+                (calls,) = calls_of([subject], [x], None)
+                large = subject.answers(calls, shape).format(self._likely) if calls else None
+                if large is not None and not large["history"]:
+                    yield Reading(large, shape, _LARGE, fits_data=False)
+            if format is not None:
+                break
+        yield from last
+
+    def _confirmed(self, subject: Subject, reading: Reading) -> Reading | None:
+        """Real data leaves much open, and inputs built for a wrong guess still narrow it."""
+        calls = subject.real if reading.fits_data else []
         for _ in range(2):
             calls = calls + calls_of([subject], *self._inputs([subject], reading))[0]
-            answers = subject.answers(calls, shape)
+            answers = subject.answers(calls or subject.real, reading.shape)
             if (better := answers.format([reading.format])) is None:
-                # Its real outputs may have fitted by chance, if they were few or all zeros.
-                return reading if np.count_nonzero(subject.site.x) >= 128 else None
-            settled, reading = better == reading.format, Reading(better, shape)
+                return None
+            settled, reading = better == reading.format, dataclasses.replace(reading, format=better)
             if settled:
                 break
-        reading.format = answers.with_tie_rule(reading.format)
-        if reading.format not in self._likely:
-            self._likely.insert(0, reading.format)
-        return reading
+        return dataclasses.replace(reading, format=answers.with_tie_rule(reading.format))
 
     def _history(self, subject: Subject) -> History | None:
-        if subject.likeness not in self._histories:
-            self._histories[subject.likeness] = subject.history()
-        return self._histories[subject.likeness]
+        if subject.identity not in self._histories:
+            self._histories[subject.identity] = subject.history()
+        return self._histories[subject.identity]
 
     def _inputs(
         self, subjects: list[Subject], reading: Reading
@@ -108,25 +151,27 @@ class Survey:
         """With what a module is to see before each, if that sets its scale."""
         format, shape = reading.format, reading.shape
         epsilon = max(each.site.epsilon for each in subjects)
-        if not all(each.can_be_asked for each in subjects):
+        if reading.gain is None or not all(each.can_be_asked for each in subjects):
             return [], None
         if format["per"] == "tensor" and all(map(self._remembers, subjects)):
             # It makes the scale a power of two, under which ties are exact.
             primer = _native.telling_input(format | {"history": 0}, shape, 0, 0)
             primer *= 2.0 ** math.ceil(math.log2(1 + float(np.abs(subjects[0].site.x).max())))
-            return telling_inputs(format, shape, float(np.abs(primer).max()), epsilon)[:2], primer
+            return telling_inputs(format, shape, float(np.abs(primer).max()), epsilon, 1)[
+                :2
+            ], primer
         amax = self.tally(subjects[0], reading).amax if format["history"] else 0
-        return telling_inputs(format, shape, amax, epsilon), None
+        return telling_inputs(format, shape, amax, epsilon, 1 if amax else reading.gain), None
 
     def _remembers(self, subject: Subject) -> bool:
         history = self._history(subject) if subject.is_module else None
-        return history is not None and history.length > 0
+        return history is not None and history.length != 0
 
     def faults_of(self, subject: Subject, reading: Reading) -> Iterator[tuple[str, str]]:
         """Causes and their words, for what is wrong by any convention."""
         if self.tally(subject, reading).lost_zeros and reading.format["zeros"] == "nan":
             yield "zero-block", "turns a block of zeros into NaN"
-        if reading.format["rounding"] == "stochastic" and subject.site.draws:
+        if reading.format["rounding"] == "stochastic" and subject.draws:
             answers = subject.answers(subject.real + subject.more_draws(), reading.shape)
             if (bias := answers.bias(reading.format)) is not None:
                 yield "rounding-bias", bias
@@ -142,9 +187,9 @@ class Survey:
         if real_alike and (key in self._harmless or (key[0] is None and marks[0] == marks[1])):
             return None
         asked = calls_of(subjects, *self._inputs(subjects, reading))
-        fault = self._contrast(
-            subjects, [s.real + a for s, a in zip(subjects, asked, strict=True)], reading
-        )
+        if reading.fits_data or not asked[0]:
+            asked = [each.real + calls for each, calls in zip(subjects, asked, strict=True)]
+        fault = self._contrast(subjects, asked, reading)
         if fault is None:
             self._harmless.add(key)
         return fault
@@ -164,11 +209,7 @@ class Survey:
         return Fault(found.cause, found.explanation, wrong, shown)
 
     def _other_history(self, subjects: list[Subject], reading: Reading) -> Fault | None:
-        if reading.format["per"] != "tensor" or reading.format["element"].endswith(
-            ("int4", "narrow")
-        ):
-            return None
-        if subjects[0].likeness == subjects[1].likeness:
+        if reading.format["per"] != "tensor" or "int4" in reading.format["element"]:
             return None
         own, theirs = map(self._history, subjects)
         if own is None or theirs is None or own == theirs:

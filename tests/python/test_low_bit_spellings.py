@@ -1,0 +1,154 @@
+"""Other ways to write a low-bit quantizer, which must neither hide a difference nor make one."""
+
+import collections
+
+import low_bit_models as made
+import pytest
+import torch
+import torch.nn.functional as F
+from low_bit_models import Inline, WithModules, batches, net, to_float4, to_float8
+from test_low_bit import LAYERS, assert_named, between, check, formats, place_of
+from torch import nn
+
+HISTORIES = {}
+
+
+def by_exponents(v, rounding="even"):
+    """E4M3 with no cast."""
+    step = torch.exp2(torch.floor(torch.log2(v.abs().clamp(min=2**-6))) - 3)
+    return (made.ROUNDINGS[rounding](v / step) * step).clamp(-448, 448)
+
+
+def bare_cast(v):
+    return to_float8(v, clamp=False)
+
+
+def per_tensor(cast, scale_of=lambda amax: amax.clamp(min=1e-12) / 448):
+    return lambda x: cast(x / (scale := scale_of(x.abs().max()))) * scale
+
+
+def away(cast):
+    return lambda v: cast(v, rounding="away")
+
+
+@LAYERS
+def test_a_clamp_before_a_cast_with_no_scale_belongs_to_it(layer):
+    assert len(formats(between(layer, to_float8, by_exponents))) == 1
+    assert_named(between(layer, to_float8, bare_cast), "overflow-rule", "NaN", place_of(layer))
+
+
+def test_scales_that_are_applied_after_the_product():
+    def model(cast, least=1e-12):
+        class Scaled(nn.Linear):
+            def forward(self, x):
+                a, b = (
+                    each.detach().abs().max().clamp(min=least) / 448 for each in (x, self.weight)
+                )
+                codes = (made.straight_through(cast, each) for each in (x / a, self.weight / b))
+                return F.linear(*codes) * (a * b) + self.bias
+
+        torch.manual_seed(0)
+        return nn.Sequential(Scaled(16, 4))
+
+    # Nothing overflows under a tensor's own maximum.
+    assert formats(check(model(to_float8), model(bare_cast))).keys() == {"0/input", "0/weight"}
+    assert_named(check(model(to_float8), model(away(by_exponents))), "tie-rounding", "away", "0")
+    assert_named(check(model(to_float8), model(to_float8, 0)), "zero-block", "NaN", "0")
+
+
+@pytest.mark.parametrize("epsilon", [1e-8, 1e-5])
+def test_an_epsilon_in_the_scale_hides_no_tie_rule(epsilon):
+    def padded(cast):
+        return per_tensor(cast, lambda amax: amax / 448 + epsilon)
+
+    alike = between(Inline, padded(to_float8), padded(by_exponents))
+    assert formats(alike) == {"2/weight": "e4m3 for the whole tensor, scale float32"}
+    result = between(Inline, padded(to_float8), padded(away(by_exponents)))
+    assert_named(result, "tie-rounding", "away", "2")
+
+
+def test_blocks_that_run_across_rows():
+    result = between(Inline, made.mx(4, size=128), made.mx(4, size=128, rounding="away"))
+    assert_named(result, "tie-rounding", "away", "2")
+
+
+def test_rounding_by_adding_a_large_number():
+    def by_addition(v):
+        shift = torch.exp2(torch.floor(torch.log2(v.abs().clamp(min=2**-6)))) * (1.5 * 2**20)
+        return ((v + shift) - shift).clamp(-448, 448)
+
+    between(WithModules, made.mx(), made.mx(cast=by_addition)).assert_agree()
+    result = between(WithModules, made.mx(cast=away(by_exponents)), made.mx(cast=by_addition))
+    assert_named(result, "tie-rounding", "candidate rounds ties to even", "2.quant")
+
+
+def test_a_branch_at_zeros_against_no_guard():
+    unguarded = per_tensor(to_float8, lambda amax: amax / 448)
+    result = between(Inline, lambda x: unguarded(x) if x.any() else x, unguarded)
+    assert_named(result, "zero-block", "candidate turns", "2")
+
+
+@LAYERS
+def test_noise_that_is_half_a_step_off(layer):
+    shared = made.mx(4, rounding="half a step up")
+    assert_named(between(layer, shared, shared), "rounding-bias", "leans up", place_of(layer))
+
+
+def test_a_tolerance_holds_for_probes_and_does_not_switch_them_off():
+    sound, faulty = made.FAULTS["float4-ties-away"][:2]
+    assert between(Inline, sound, faulty, tolerance={"*": (1e-5, 1e-6)}).verdict == "diverge"
+    between(Inline, sound, faulty, tolerance={"*": (1.0, 0.0)}).assert_agree()
+
+
+def test_an_accepted_convention_hides_no_tie_rule():
+    def rows(cast, least):
+        return made.in_blocks(
+            lambda b: cast(b / (s := b.abs().amax(1, True).clamp(min=least) / 6)) * s, 32
+        )
+
+    accept = {"*[zero-block]": "never zeros"}
+    between(Inline, rows(to_float4, 1e-12), rows(to_float4, 0), accept=accept).assert_agree()
+    result = between(Inline, rows(to_float4, 1e-12), rows(away(to_float4), 0), accept=accept)
+    assert_named(result, "other-format", "ties away", "2")
+
+
+class ScaleInABuffer(nn.Module):
+    """As Transformer Engine has it: the scale starts at 1, and is set after its use."""
+
+    def __init__(self, length=16, cast=to_float8, margin=0, power_of_two=False):
+        super().__init__()
+        self.register_buffer("gain", torch.ones(()))
+        self.recipe = {"cast": cast, "margin": margin, "power_of_two": power_of_two}
+        HISTORIES[id(self)] = collections.deque(maxlen=length)
+
+    def forward(self, x):
+        gain = self.gain.clone()
+        y = made.straight_through(lambda v: self.recipe["cast"](v * gain) / gain, x)
+        if self.training:
+            HISTORIES[id(self)].append(x.detach().abs().max())
+            new = 448 / torch.stack([*HISTORIES[id(self)]]).max() / 2 ** self.recipe["margin"]
+            self.gain.copy_(new.log2().floor().exp2() if self.recipe["power_of_two"] else new)
+        return y
+
+
+@pytest.mark.parametrize("power_of_two", [False, True])
+@pytest.mark.parametrize("first", ["train", "eval"])
+def test_a_history_outside_the_module(power_of_two, first):
+    quantizers = (ScaleInABuffer(length, power_of_two=power_of_two) for length in (16, 32))
+    modes = lambda model, step: model.train(step > 0 or first == "train")  # noqa: E731
+    result = between(WithModules, *quantizers, before_step=modes)
+    assert result.first.cause == "amax-history" and "from 32 maxima" in result.first.explanation
+
+
+def test_the_probes_leave_no_spike_in_a_global():
+    own, other = ScaleInABuffer(), ScaleInABuffer(cast=by_exponents)
+    result = check(net(WithModules, own), net(WithModules, other), data=batches(3))
+    assert len(formats(result)) == 1
+    assert [len(HISTORIES[id(each)]) for each in (own, other)] == [3, 3]
+
+
+def test_a_margin_hides_no_missing_clamp():
+    result = between(
+        WithModules, ScaleInABuffer(margin=3), ScaleInABuffer(cast=bare_cast, margin=3)
+    )
+    assert result.first.cause == "overflow-rule"
