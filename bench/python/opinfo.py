@@ -142,31 +142,31 @@ def backward(output: Any) -> None:
 Run = Callable[[], Any]
 
 
-def op_runs(info: Any, dtype: Any) -> Iterator[Run]:
-    if dtype not in info.supported_dtypes("cpu"):
+def op_runs(info: Any, device: str, dtype: Any) -> Iterator[Run]:
+    if dtype not in info.supported_dtypes(device):
         return
-    grad = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
-    for sample in info.sample_inputs("cpu", dtype, requires_grad=grad):
+    grad = info.supports_autograd and dtype in info.supported_backward_dtypes(device)
+    for sample in info.sample_inputs(device, dtype, requires_grad=grad):
         yield lambda s=sample: info(s.input, *s.args, **s.kwargs)  # type: ignore[misc]
 
 
-def module_runs(info: Any, dtype: Any) -> Iterator[Run]:
+def module_runs(info: Any, device: str, dtype: Any) -> Iterator[Run]:
     for training in (True, False) if info.train_and_eval_differ else (True,):
-        for sample in info.module_inputs_func(info, "cpu", dtype, True, training):
+        for sample in info.module_inputs_func(info, device, dtype, True, training):
             if sample.forward_input is None:
                 continue
             made, given = sample.constructor_input, sample.forward_input
-            module = info.module_cls(*made.args, **made.kwargs).to(dtype).train(training)
+            module = info.module_cls(*made.args, **made.kwargs).to(device, dtype).train(training)
             yield lambda m=module, g=given: m(*g.args, **g.kwargs)  # type: ignore[misc]
 
 
-def entries() -> dict[str, Callable[[Any], Iterator[Run]]]:
+def entries(device: str = "cpu") -> dict[str, Callable[[Any], Iterator[Run]]]:
     # Importing these freezes PyTorch's global flags, and seeds its generator.
     with torch.backends.__allow_nonbracketed_mutation(), torch.random.fork_rng():
         from torch.testing._internal.common_methods_invocations import op_db
         from torch.testing._internal.common_modules import module_db
-    found = {info.full_name: functools.partial(op_runs, info) for info in op_db}
-    return found | {info.name: functools.partial(module_runs, info) for info in module_db}
+    found = {info.full_name: functools.partial(op_runs, info, device) for info in op_db}
+    return found | {info.name: functools.partial(module_runs, info, device) for info in module_db}
 
 
 def sweep(runs: Callable[[Any], Iterator[Run]], dtype: Any, limit: int, seed: int) -> Tally:
@@ -204,9 +204,10 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--limit", type=int, default=10, help="samples for each entry")
     parser.add_argument("--dtypes", default="float32,bfloat16")
+    parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    known = entries()
+    known = entries(options.device)
     names = options.names or list(known)
     if options.sample:
         names = random.Random(options.seed).sample(names, min(options.sample, len(names)))
