@@ -7,6 +7,7 @@ import functools
 import os
 import sys
 import sysconfig
+import threading
 import traceback
 import types
 from typing import Any
@@ -57,6 +58,29 @@ def next_node_number() -> int:
     return int(torch.autograd._get_sequence_nr())
 
 
+class _Nodes:
+    """Those that one thread makes. Each thread has a count of its own."""
+
+    def __init__(self) -> None:
+        # The last node that had been made at each of these places.
+        self._numbers = [next_node_number() - 1]
+        self._places = [Place(LOSS, Phase.FORWARD, None)]
+        self._task = torch._C._current_graph_task_id()
+
+    def note(self, place: Place) -> None:
+        if (number := next_node_number() - 1) > self._numbers[-1]:
+            self._numbers.append(number)
+            self._places.append(place)
+
+    def has(self, number: int) -> bool:
+        """A backward pass does not run the nodes that are made in it."""
+        later = torch._C._current_graph_task_id() > self._task
+        return later and self._numbers[0] < number <= self._numbers[-1]
+
+    def place_of(self, number: int) -> Place:
+        return self._places[min(bisect.bisect_left(self._numbers, number), len(self._places) - 1)]
+
+
 class Places:
     """Autograd numbers its nodes as it makes them, which leads a backward call to its forward."""
 
@@ -64,9 +88,9 @@ class Places:
         self._parameters = layers_of_parameters
         # Each open layer, and the node under which it was entered to be recomputed.
         self._open: list[tuple[str, Any]] = [(LOSS, None)]
-        # The last node that had been made at each of these places.
-        self._numbers = [next_node_number() - 1]
-        self._places = [Place(LOSS, Phase.FORWARD, None)]
+        # A GPU's backward pass runs in another thread, where a checkpoint makes nodes too.
+        self._own = _Nodes()
+        self._by_thread = {threading.get_ident(): self._own}
 
     @property
     def layer(self) -> str:
@@ -100,8 +124,9 @@ class Places:
     def of_node(self, node: Any, otherwise: str) -> Place:
         if hasattr(node, "variable"):
             return Place(self._parameters.get(id(node.variable), otherwise), Phase.BACKWARD, None)
-        index = bisect.bisect_left(self._numbers, node._sequence_nr())
-        return self._places[min(index, len(self._places) - 1)]._replace(phase=Phase.BACKWARD)
+        number, nodes = node._sequence_nr(), self._by_thread.get(threading.get_ident(), self._own)
+        nodes = nodes if nodes.has(number) else self._own
+        return nodes.place_of(number)._replace(phase=Phase.BACKWARD)
 
     def of_error(self, error: Exception, place: Place) -> Place:
         """`place` is where it was first seen, which for the backward pass is too far out."""
@@ -114,9 +139,9 @@ class Places:
         return place
 
     def _note(self, place: Place) -> None:
-        if (number := next_node_number() - 1) > self._numbers[-1]:
-            self._numbers.append(number)
-            self._places.append(place)
+        if (thread := threading.get_ident()) not in self._by_thread:
+            self._by_thread[thread] = _Nodes()
+        self._by_thread[thread].note(place)
 
 
 class PlacesByStack(Places):
