@@ -96,6 +96,7 @@ class Points:
             elif tensors.same_bits(tensor, value):
                 point.same, value = True, None
                 alike = ref.geometry == theirs.ref.geometry and not transposed
+                alike &= ref.version.device == theirs.ref.version.device
                 held = theirs.ref.version.held
                 if alike and ref.covers() and theirs.ref.covers() and isinstance(held, HeldTensor):
                     self._storages.share(tensor, ref.version, held)

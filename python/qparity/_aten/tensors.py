@@ -161,7 +161,8 @@ def fitted(theirs: Any, own: Any, transposed: bool, mixed: bool) -> Any:
         theirs = theirs.reshape(own.shape)
     if mixed and own.numel() and all(epsilon_of(type_of(each.dtype)) for each in (own, theirs)):
         if not (own.is_complex() or theirs.is_complex()) and own.min() <= arrays.LOWEST_HALF:
-            return torch.where(_is_mask(own) & _is_mask(theirs), own, theirs.to(own.device))
+            theirs = theirs.to(own.device)
+            return torch.where(_is_mask(own) & _is_mask(theirs), own, theirs)
     return theirs
 
 
