@@ -28,6 +28,9 @@ from qparity._reduce.script import Spelling
 from qparity._trace import Dialect, Run
 from qparity._types import DType
 
+# Among the addresses of generators.
+_ON_THE_DEVICE = -1
+
 
 class TorchStepper:
     small_step = 1 << 21
@@ -104,6 +107,9 @@ class TorchStepper:
             used = [each for each, _ in run.generators.values()]
             for each in used + [torch.default_generator] * bool(run.draws):
                 run.generator_ends[each._cdata] = to_array(each.get_state()).tobytes()
+            if run.draws and self.side.device() != "cpu":
+                # Each side's own device counts as one.
+                run.generator_ends[_ON_THE_DEVICE] = to_array(self.side.random_state()[1]).tobytes()
             yield run
 
     @interruptible
