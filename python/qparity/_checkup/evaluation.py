@@ -87,7 +87,8 @@ def _evaluated(
     def call_larger(path: str, inputs: Inputs) -> None:
         module, (args, kwargs) = modules[path], _larger(trainee.side, inputs)
         try:
-            trainee.call((args, kwargs)) if path == ROOT else module(*args, **kwargs)
+            with trainee.side.on_made_up_values():
+                trainee.call((args, kwargs)) if path == ROOT else module(*args, **kwargs)
         except Exception as error:
             gap = f"inputs {_GAIN} times as large ({first_line(error)})"
             # One that only holds others may well need its caller.

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from qparity._aten import cuda
 from qparity._aten.ops import by_name
 from qparity._aten.widen import wide_type
 
@@ -148,6 +149,7 @@ class Operation:
             return pick(each) if isinstance(each, Span) else each
 
         named = {k: given[k] if k in given else value(v) for k, v in self.arguments.items()}
+        cuda.refuse_like_a_cpu(self.op, (), named)
         return by_name(self.op, named)
 
     def rising(self) -> Span:

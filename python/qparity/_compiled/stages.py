@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from qparity._aten import evaluate, tensors
+from qparity._aten import cuda, evaluate, tensors
 from qparity._aten.ops import facts_of, tensors_in
 from qparity._aten.places import in_backward
 from qparity._aten.widen import wide_type, widened
@@ -76,6 +76,7 @@ class _InFloat64(TorchDispatchMode):  # type: ignore[misc]
             if narrow.itemsize == 1 or narrow in self._meant:
                 return args[0].float().to(narrow)
         args, kwargs = tuple(widened(args)), {k: widened(v) for k, v in (kwargs or {}).items()}
+        cuda.refuse_like_a_cpu(op, args, kwargs)
         named = facts.named(args, kwargs)
         seeded = facts.name in interpreter.SEEDED
         if not seeded and not facts.draws(named):
@@ -242,7 +243,8 @@ class Stages:
 
 @contextlib.contextmanager
 def _apart(capture: Capture) -> Iterator[None]:
-    with _disable_current_modes(), torch.random.fork_rng([]), inductor.uncounted():
+    devices = {each.device for each in tensors_in(capture.inputs) if each.is_cuda}
+    with _disable_current_modes(), torch.random.fork_rng(devices), inductor.uncounted():
         with torch.set_grad_enabled(capture.gradients):
             yield
 

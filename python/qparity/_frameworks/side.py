@@ -160,6 +160,10 @@ class Side(abc.ABC):
         self, modules: dict[str, Any], visitor: Visitor
     ) -> contextlib.AbstractContextManager[None]: ...
 
+    def on_made_up_values(self) -> contextlib.AbstractContextManager[Any]:
+        """Around a call on values that a module may refuse, which must then do no lasting harm."""
+        return contextlib.nullcontext()
+
     def builds_graph(self) -> bool:
         """Whether a checkpoint that computes this again will send no gradient through it."""
         return False

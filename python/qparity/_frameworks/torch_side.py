@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from qparity._arrays import FLOAT32_EPSILON, Array
-from qparity._aten import batches, places
+from qparity._aten import batches, cuda, places
 from qparity._frameworks import torch_modules, torch_precision, torch_saving, torch_stock
 from qparity._frameworks.side import Saved, Side, Stock, Visitor
 
@@ -97,6 +97,9 @@ class TorchSide(Side):
         self, modules: dict[str, Any], visitor: Visitor
     ) -> contextlib.AbstractContextManager[None]:
         return torch_modules.visiting(modules, visitor)
+
+    def on_made_up_values(self) -> contextlib.AbstractContextManager[Any]:
+        return cuda.RefusingLikeACpu() if self._device.type == "cuda" else contextlib.nullcontext()
 
     def builds_graph(self) -> bool:
         return bool(torch.is_grad_enabled())

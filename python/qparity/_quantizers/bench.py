@@ -116,7 +116,7 @@ class Bench:
                     side.assign(tensor, array.astype(np.float64) * state)
             for part in self._parts if frozen else []:
                 part.training = False
-            with side.running(False):
+            with side.running(False), side.on_made_up_values():
                 args, kwargs = map_outputs(scaled, side.take(self._arguments, self._source, False))
                 given = side.from_array(np.ascontiguousarray(x.T if turned else x))
                 if self._keyword:
