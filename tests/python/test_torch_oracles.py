@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.utils import _pytree
 
+from qparity._aten import fused
 from qparity._aten.oracles import examine
 
 aten = torch.ops.aten
@@ -391,3 +392,23 @@ def test_a_sample_of_pytorchs_own_cases():
     assert done.returncode == 0, done.stdout + done.stderr
     shares = [float(each) for each in re.findall(r"1% shows .*\((.*)%\)", done.stdout)]
     assert len(shares) == 2 and min(shares) > 80
+
+
+@pytest.mark.parametrize(("kind", "shift"), [("flash", 2), ("efficient", 0), ("cudnn", 0)])
+def test_the_formula_for_cudas_attention_is_pytorchs(kind, shift):
+    query, key, value = (
+        torch.randn(2, heads, rows, 8, dtype=torch.float64, requires_grad=True)
+        for heads, rows in ((4, 5), (2, 7), (2, 7))
+    )
+    mask = torch.ones(5, 7, dtype=torch.bool).tril(shift)
+    meant = torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, mask, enable_gqa=True
+    )
+    grad = torch.randn_like(meant)
+    name = f"_scaled_dot_product_{kind}_attention"
+    named = {"query": query, "key": key, "value": value, "is_causal": True, "dropout_p": 0.0}
+    out, totals, *_ = fused.results({1: (2, 4, 32)}, getattr(aten, name).default, (), named)
+    named |= {"out": out, "logsumexp": totals, "grad_out": grad}
+    grads = fused.results({}, getattr(aten, f"{name}_backward").default, (), named)
+    torch.testing.assert_close(out, meant)
+    torch.testing.assert_close(grads[:3], torch.autograd.grad(meant, (query, key, value), grad))

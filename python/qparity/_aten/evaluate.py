@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from qparity import _types
-from qparity._aten import choices, grouped, nearest, tensors
+from qparity._aten import choices, cuda, fused, grouped, nearest, tensors
 from qparity._aten.ops import facts_of, results_in
 from qparity._aten.tensors import torch_type
 from qparity._aten.widen import wide_type
@@ -22,6 +23,8 @@ _REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError)
 _CASTS = ("aten._to_copy", "aten.copy_")
 # They round nothing.
 _MOVES = (*_CASTS, "aten.clone", "aten.cat", "aten.clamp", "aten.clamp_", "aten.where")
+# The second reads and writes the first's scratch space, and in a wider type beyond its end.
+_BOUND_TO_THEIR_TYPE = ("aten._cudnn_rnn", "aten._cudnn_rnn_backward")
 # Adding one of these in float32 is a way to round to integers.
 _MAGIC = frozenset({2.0**23, 1.5 * 2.0**23})
 
@@ -78,12 +81,16 @@ def mark_quantizing_casts(calls: list[Call]) -> None:
 def in_float64(call: Call, flats: Mapping[Version, Any]) -> list[Any]:
     """Gives a row for each of the call's outputs. An op that cannot work in float64 does so in
     float32 or in its own types, and the call is then marked as opaque."""
-    if not call.opaque and call.name.startswith("aten."):
+    retyped = call.name.startswith("aten.") and call.name not in _BOUND_TO_THEIR_TYPE
+    if not call.opaque and retyped:
         with contextlib.suppress(*_REFUSALS):
-            apply = as_decomposed if call.faces_a_graph else _widely
+            apply: Apply = as_decomposed if call.faces_a_graph else _widely
+            if fused.knows(call.op):
+                shapes = {index: ref.geometry.shape for index, ref in call.made if ref.geometry}
+                apply = functools.partial(fused.results, shapes)
             return _rounded(call, _evaluate(call, flats, wide_type, apply))
     call.opaque = True
-    for cast in (_single_type, _own_type) if call.name.startswith("aten.") else (_own_type,):
+    for cast in (_single_type, _own_type) if retyped else (_own_type,):
         with contextlib.suppress(*_REFUSALS):
             results = _evaluate(call, flats, cast, plainly)
             return [each.to(wide_type(each.dtype)) for each in results]
@@ -180,9 +187,12 @@ def _evaluate(
 
     outputs: dict[Version, Any] = {}
     if not facts_of(call.op).is_empty:
-        results = results_in(apply(call.op, *call.mapped(operand)))
+        args, kwargs = call.mapped(operand)
+        cuda.refuse_like_a_cpu(call.op, args, kwargs)
+        results = results_in(apply(call.op, args, kwargs))
         for index, ref in call.made:
-            _store(outputs, ref, results[index], cast(ref.dtype))
+            if results[index] is not fused.SCRATCH:
+                _store(outputs, ref, results[index], cast(ref.dtype))
     for before, after in call.written:
         if id(before) in resized:
             _store(outputs, after, resized[id(before)], cast(after.dtype))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from qparity import _native
-from qparity._aten import evaluate, oracles, tensors
+from qparity._aten import evaluate, fused, oracles, tensors
 from qparity._aten.ops import facts_of, results_in
 from qparity._calls.tally import Tally
 from qparity._compiled import pointwise, rules
@@ -216,7 +216,7 @@ class KernelCheck:
             for index, ref in call.made
         }
         kernels = [each.kernel for each in results.values() if each]
-        if call.written or not any(map(is_external, kernels)):
+        if call.written or not (any(map(is_external, kernels)) or fused.knows(call.op)):
             return None
         rows = {version: self._row(version) for version in call.reads}
         if any(row is None for row in rows.values()):
@@ -331,6 +331,8 @@ def _in_own_types(call: Call, spans: dict[Version, Span]) -> list[Span]:
     """The op itself is the external call. Nothing is known of it for operands that are not."""
     lows = {version: span.low for version, span in spans.items()}
     results = [Span.of(each) for each in evaluate.in_own_types(call, lows, evaluate.plainly)]
-    if all(each.exact or each.low.equal(each.high) for each in spans.values()):
+    exact = all(each.exact or each.low.equal(each.high) for each in spans.values())
+    # CUDA's fused kernels leave some of their results unwritten.
+    if exact and not fused.knows(call.op):
         return [x.off_by(2.0**-21) if x.low.is_floating_point() else x for x in results]
     return [each.unknown_at(torch.ones_like(each.low, dtype=torch.bool)) for each in results]

@@ -1,13 +1,15 @@
-"""The CPU's flash attention and its gradients."""
+"""Fused attention and its gradients: the CPU's flash attention, and CUDA's three kernels."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Any
 
 import numpy as np
 import torch
 
+from qparity._aten import fused
 from qparity._aten.oracles.arrays import stored, values
 from qparity._aten.oracles.call import Call
 from qparity._aten.oracles.formula import accumulator, hold
@@ -21,6 +23,9 @@ from qparity._trace import Examined
 _EXP = 20
 # It takes at least this many queries, and this many keys, at a time.
 _QUERIES, _KEYS = 32, 512
+# In float32, CUDA's kernel splits each operand into two TF32 numbers, which leaves 2^-21 of it out,
+# and does not multiply the two small ones.
+_SPLIT = 2 * 2.0**-21 + 2.0**-20
 _LAST = (4,)
 _LARGEST = 1e9
 
@@ -34,7 +39,8 @@ def _heads(call: Call, array: Any) -> Any:
 def _mask(call: Call) -> Any:
     mask = None if call["attn_mask"] is None else values(call["attn_mask"])
     if call["is_causal"]:
-        seen = np.tri(call["query"].shape[2], call["key"].shape[2], dtype=bool)
+        sizes = call["query"].shape[2], call["key"].shape[2]
+        seen = np.tri(*sizes, fused.last_key_seen(call.name, *sizes), dtype=bool)
         mask = np.where(seen, 0 if mask is None else mask, -np.inf)
     return None if mask is None else _heads(call, mask[(None,) * (4 - mask.ndim)])
 
@@ -47,6 +53,7 @@ def _product(call: Call, left: Near, right: Near, roundings: int = 0) -> Near:
     """`roundings` is how often the terms, or sums of some, are rounded to the half type."""
     loss = 2.1 * operand_loss(call, "matmul")
     loss += call.in_half * roundings * torch.finfo(call.narrowest).eps / 2
+    loss += _SPLIT * (call.on_cuda and not call.in_half)
     product = left @ right
     if not loss:
         return product
@@ -68,7 +75,10 @@ def _weights(call: Call, scores: Near, shift: Near) -> Near:
 
 
 def _arrays(call: Call, tensors: list[Any]) -> list[Any]:
-    return [_heads(call, stored(each).reshape(*each.shape[:3], -1)) for each in tensors]
+    return [
+        None if each is None else _heads(call, stored(each).reshape(*each.shape[:3], -1))
+        for each in tensors
+    ]
 
 
 def _is_determined(call: Call) -> bool:
@@ -92,7 +102,11 @@ def _forward(call: Call) -> Examined | None:
         seeing = top.value != -np.inf
         weights, total = shares(_weights(call, scores, top), _LAST)
         output = _product(call, weights, value, roundings=1)
-        return output.where(seeing, 0), (total.log() + top).where(seeing, 0)
+        totals = (total.log() + top).where(seeing, 0)
+        if call.on_cuda:
+            # Each kernel marks such a row in its own way.
+            totals = totals.widened(np.where(seeing, 0, np.inf))
+        return output.where(seeing, 0), totals
 
     if not _is_determined(call):
         return Examined("none")
@@ -110,11 +124,12 @@ def _backward(call: Call) -> Examined | None:
         # Each block of the other axis is added to the gradient in its own type.
         by_keys = 1 + math.ceil(key.value.shape[3] / _KEYS)
         by_queries = 1 + math.ceil(query.value.shape[3] / _QUERIES) * query.value.shape[2]
-        to_scores = to_scores * _scale(call)
+        to_bias, to_scores = [to_scores] * (len(call.results) > 3), to_scores * _scale(call)
         return (
             _product(call, to_scores, key, by_keys),
             _product(call, to_scores.transposed(), query, by_queries).sum((2,)),
             _product(call, weights.transposed(), grad, by_queries).sum((2,)),
+            *to_bias,
         )
 
     if not _is_determined(call):
@@ -124,7 +139,26 @@ def _backward(call: Call) -> Examined | None:
     return hold(call, formula, [*operands, _mask(call)], _arrays(call, call.results), [0, 1])
 
 
+def _on_cuda(call: Call) -> Examined | None:
+    """In the terms of the CPU's kernel, without seeds and padding."""
+    if call["dropout_p"] or call.get("cum_seq_q", torch.empty(0)).numel():
+        return Examined("none")
+
+    def rows(totals: Any) -> Any:
+        given = totals is not None and totals.numel()
+        return totals.flatten(2)[:, :, : call["query"].shape[2]] if given else None
+
+    names = "query", "key", "value", "is_causal", "scale"
+    arguments = {name: call[name] for name in names} | {"attn_mask": call.get("attn_bias")}
+    if "out" not in call.arguments:
+        return _forward(Call(call.op, call.name, arguments, [call.result, rows(call.results[1])]))
+    arguments["grad_out"] = call.get("grad_out", call.get("grad_out_"))
+    arguments |= {"out": call["out"], "logsumexp": rows(call["logsumexp"])}
+    return _backward(dataclasses.replace(call, arguments=arguments))
+
+
 ORACLES: dict[str, Oracle] = {
+    **{name + part: _on_cuda for name in fused.ATTENTIONS for part in ("", "_backward")},
     "_scaled_dot_product_flash_attention_for_cpu": _forward,
     "_scaled_dot_product_flash_attention_for_cpu_backward": _backward,
 }

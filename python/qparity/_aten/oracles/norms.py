@@ -21,6 +21,11 @@ from qparity._trace import Examined
 
 Axes = tuple[int, ...]
 _BATCH = (0, 2)
+_CUDNN_NAMES = {
+    "exponential_average_factor": "momentum",
+    "epsilon": "eps",
+    "grad_output": "grad_out",
+}
 
 
 def _affine(x: Near, mean: Near, scale: Near, weight: Near | None, bias: Near | None) -> Near:
@@ -181,7 +186,17 @@ def _group_norm_backward(call: Call) -> Examined | None:
     return all_of(parts)
 
 
+def _cudnn(call: Call) -> Examined | None:
+    """cuDNN's batch norm has other names for the same arguments."""
+    arguments = {_CUDNN_NAMES.get(name, name): each for name, each in call.arguments.items()}
+    arguments |= {"train": True, "output_mask": [True] * 3}
+    oracle = _batch_norm_backward if "grad_out" in arguments else _batch_norm
+    return oracle(dataclasses.replace(call, arguments=arguments))
+
+
 ORACLES: dict[str, Oracle] = {
+    "cudnn_batch_norm": _cudnn,
+    "cudnn_batch_norm_backward": _cudnn,
     "native_batch_norm": _batch_norm,
     "_native_batch_norm_legit": _batch_norm,
     "_native_batch_norm_legit_no_training": _batch_norm,

@@ -46,7 +46,6 @@ _DETERMINED = {
     "_embedding_bag": (0,),
     "_embedding_bag_forward_only": (0,),
     "log_sigmoid_forward": (0,),
-    "cudnn_batch_norm": (0, 4, 5),
     "_batch_norm_impl_index": (0, 5, 6),
 }
 
