@@ -14,6 +14,7 @@ import torch
 from qparity._aten import evaluate, tensors
 from qparity._aten.ops import facts_of, results_in
 from qparity._aten.oracles import summation
+from qparity._aten.oracles.precision import declared_loss
 from qparity._aten.tensors import torch_type
 from qparity._aten.widen import wide_type
 from qparity._compiled import pointwise
@@ -268,7 +269,8 @@ def _products(operation: Operation) -> list[Span]:
         return [Span(middles[0], middles[0])]
     inner = results_in(operation.at(lambda each: each.middle().abs(), **factors))
     outer = results_in(operation.at(Span.magnitude, **factors))
-    share = 16 * epsilon_in(dtype)
+    device = operation.spans()[0].low.device
+    share = 16 * epsilon_in(dtype) + 2.1 * declared_loss(operation.name, dtype, device)
     return [
         None if middle is None else Span(middle, middle).plus_or_minus(b - a + share * b)  # type: ignore[misc]
         for middle, a, b in zip(middles, inner, outer, strict=True)
