@@ -57,6 +57,11 @@ class External:
     results: list[Any]
 
 
+def _random_states() -> dict[str, Any]:
+    generators = torch.default_generator, *torch.cuda.default_generators
+    return {str(each.device): each.get_state() for each in generators}
+
+
 class Execution:
     def __init__(self, program: Program, place: Place, run: Run, storages: Storages) -> None:
         self.program, self.place = program, place
@@ -64,7 +69,7 @@ class Execution:
         self._buffers: dict[str, Any] = {}
         self._drawn: list[External] = []
         self._items: list[Any] = []
-        self._random_state = torch.get_rng_state()
+        self._random_states = _random_states()
         # The storages whose buffer is no node's, such as a copy in another layout, and the kernel
         # that wrote each.
         self._nameless: dict[int, str] = {}
@@ -222,10 +227,11 @@ class Execution:
                 self._drawn = [other for other in self._drawn if other is not each]
                 return value
         if name == "aten.randint":
-            # A wrapper in C++ draws its seeds unseen.
-            generator = torch.Generator().set_state(self._random_state)
-            seeds = torch.randint(-(2**63), 2**63 - 1, draw.ref.geometry.shape, generator=generator)
-            if generator.get_state().equal(torch.get_rng_state()):
+            # A wrapper in C++ draws its seeds unseen, and so does a CUDA graph.
+            device, shape = draw.ref.version.device, draw.ref.geometry.shape
+            generator = torch.Generator(device).set_state(self._random_states[device])
+            seeds = torch.randint(-(2**63), 2**63 - 1, shape, generator=generator, device=device)
+            if generator.get_state().equal(_random_states()[device]):
                 return seeds
         raise Opaque(f"the random numbers of {name} were not seen")
 

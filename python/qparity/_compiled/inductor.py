@@ -81,9 +81,13 @@ def program_of(compiled: Any) -> Program:
     return program
 
 
+def is_cuda_graph(compiled: Any) -> bool:
+    return bool(getattr(compiled, "fx_kwargs", {}).get("cudagraphs"))
+
+
 def _generated_function(compiled: Any) -> Any:
     """None where no Python calls the kernels: under a CUDA graph, and with a C++ wrapper."""
-    if compiled.fx_kwargs.get("cudagraphs") or compiled.fx_kwargs.get("cpp_wrapper"):
+    if is_cuda_graph(compiled) or compiled.fx_kwargs.get("cpp_wrapper"):
         return None
     outer = compiled.current_callable
     # It may be wrapped, to align its inputs.

@@ -93,8 +93,10 @@ class CompilerWatch:
         if self._run.failure:
             return call(inputs)
         state = torch.get_rng_state()
+        # A copy of ours would be captured into a CUDA graph, or be left in its pool of memory.
+        external = None if not execution or inductor.is_cuda_graph(compiled) else execution.external
         with (
-            recorder.standing_by(execution.external if execution else None),
+            recorder.standing_by(external),
             execution.watching() if execution else contextlib.nullcontext(),
         ):
             outputs = call(inputs)
