@@ -4,11 +4,13 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from faults import ANY_QUANTIZER, AT, HOME_MADE, STOCK, override
 from models import (
     EVAL_STEP,
     WIDE,
     HomeMade,
+    Lambda,
     Net,
     Traceable,
     batches,
@@ -16,6 +18,7 @@ from models import (
     found,
     fused,
     reorder_sums,
+    sgd,
     stock,
     train,
     twins,
@@ -23,6 +26,9 @@ from models import (
 )
 from torch import nn
 from torch.ao import quantization as ao
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+from wrong_kernels import WrongKernel
 
 import qparity
 
@@ -250,3 +256,173 @@ def test_a_follower_in_float32_of_a_run_under_autocast(tmp_path):
     first, second = twins(wide, lambda: HomeMade(4))
     train(first.cuda(), tmp_path / "a.h5", data=WIDE, autocast=True)
     train(second, tmp_path / "b.h5", data=WIDE, follow=tmp_path / "a.h5").assert_agree()
+
+
+class Attention(nn.Module):
+    """By one of PyTorch's kernels, with a causal mask or a learned bias."""
+
+    def __init__(self, causal):
+        super().__init__()
+        self.project = nn.Linear(64, 192)
+        self.bias = None if causal else nn.Parameter(torch.randn(1, 2, 24, 24))
+        self.backend, self.scale = SDPBackend.MATH, 32**-0.5
+
+    def forward(self, x):
+        heads = self.project(x).unflatten(-1, (3, 2, 32)).permute(2, 0, 3, 1, 4)
+        with sdpa_kernel(self.backend):
+            y = F.scaled_dot_product_attention(
+                *heads, self.bias, is_causal=self.bias is None, scale=self.scale
+            )
+        return y.mean((1, 2))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "causal"),
+    [
+        ("EFFICIENT", torch.float32, True),
+        ("EFFICIENT", torch.float32, False),
+        ("EFFICIENT", torch.bfloat16, False),
+        ("FLASH", torch.bfloat16, True),
+        ("FLASH", torch.float16, True),
+        ("CUDNN", torch.bfloat16, True),
+    ],
+    ids=str,
+)
+def test_fused_attention(kernel, dtype, causal):
+    reference, candidate = (each.to("cuda", dtype) for each in twins(Attention, causal))
+    candidate.backend = getattr(SDPBackend, f"{kernel}_ATTENTION")
+    data = [(x.to(dtype), y) for x, y in batches(shape=(4, 24, 64))]
+    result = check(reference, candidate, data)
+    result.assert_agree()
+    assert "_scaled_dot" not in str(result).partition("meaning")[2]
+    candidate.scale *= 1.0001
+    assert found(check(reference, candidate, data))[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("op", "error"),
+    [
+        ("aten.addmm", 1e-4),
+        ("aten.convolution", 3e-3),
+        ("aten.cudnn_batch_norm", 1e-4),
+        ("aten.cudnn_batch_norm_backward", 1e-4),
+    ],
+)
+def test_a_wrong_kernel_on_the_gpu(op, error):
+    allow_tf32(False, False)
+    reference, candidate = (each.cuda() for each in twins(steady))
+    with WrongKernel(op, error, [candidate], [reference]):
+        first = check(reference, candidate, WIDE).first
+    assert (first.step, first.op, first.side) == (0, op, "candidate")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_channels_last(dtype):
+    reference, candidate = (each.cuda() for each in twins(steady))
+    with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
+        check(reference, candidate.to(memory_format=torch.channels_last), WIDE).assert_agree()
+
+
+@pytest.mark.parametrize("option", ["foreach", "fused", "capturable"])
+def test_the_gpus_optimizers(option):
+    def optimizer(params):
+        params = list(params)
+        return torch.optim.AdamW(params, **{option: params[0].is_cuda})
+
+    reference, candidate = twins(steady)
+    check(reference, candidate.cuda(), WIDE, optimizer=optimizer).assert_agree()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_in_the_gpus_backward_thread(reentrant):
+    def run(self, x):
+        return checkpoint(nn.Sequential.forward, self, x, use_reentrant=reentrant)
+
+    def make():
+        block = nn.Sequential(nn.Linear(16, 16), nn.Dropout(), nn.GELU(), nn.LayerNorm(16))
+        return nn.Sequential(nn.Linear(16, 16), block, nn.Linear(16, 10)).cuda()
+
+    reference, candidate = twins(make)
+    override(candidate[1], forward=run)
+    check(reference, candidate, batches(shape=(8, 16))).assert_agree()
+    with WrongKernel("aten.gelu_backward", 1e-3, [candidate], [reference]):
+        assert found(check(reference, candidate, batches(shape=(8, 16))))[:2] == (0, "1.2")
+
+
+def test_a_side_that_restores_the_gpus_generator():
+    def stuck(x):
+        with torch.random.fork_rng([x.device]):
+            return F.dropout(x)
+
+    reference, candidate = twins(lambda: nn.Sequential(nn.Linear(16, 10), Lambda(F.dropout)).cuda())
+    candidate[1].function = stuck
+    assert check(reference, candidate, batches(shape=(8, 16))).first.tensor.endswith("random_state")
+
+
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_a_compiled_model_trains_on_as_if_unchecked(mode):
+    reference, candidate = (each.cuda() for each in twins(wide, Traceable))
+    plain, state = copy.deepcopy(candidate), copy.deepcopy(candidate.state_dict())
+    compiled = torch.compile(candidate, mode=mode)
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        result = check(reference, compiled, WIDE)
+        torch.testing.assert_close(candidate.state_dict(), state, rtol=0, atol=0)
+        train(compiled, data=WIDE)
+        torch.compiler.reset()
+        train(torch.compile(plain, mode=mode), data=WIDE)
+    torch.testing.assert_close(candidate.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    result.assert_agree()
+
+
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_a_wrong_triton_kernel(mode, monkeypatch):
+    from torch._inductor import config, lowering
+    from torch._inductor.virtualized import ops
+
+    def tanh(x):
+        return ops.mul(ops.tanh(x), ops.constant(1.001, torch.float32))
+
+    monkeypatch.setitem(
+        lowering.lowerings, torch.ops.aten.tanh.default, lowering.make_pointwise(tanh)
+    )
+    reference, candidate = twins(
+        lambda: nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 10)).cuda()
+    )
+    with config.patch(force_disable_caches=True):
+        result = check(reference, torch.compile(candidate, mode=mode), batches(shape=(8, 16)))
+    assert found(result)[:2] == (0, "1")
+    assert (result.first.side, result.first.compiler_pass) == ("candidate", "lowering of aten.tanh")
+
+
+def test_a_checkup_on_the_gpu():
+    def checkup(quantizer):
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+            return qparity.checkup(
+                lambda: Net(quantizer).cuda(), batches(4), loss=F.cross_entropy, optimizer=sgd
+            )
+
+    checkup(HomeMade).assert_agree()
+    # PyTorch's observers also move in eval mode.
+    verdicts = {name: each.verdict for name, each in checkup(stock).results.items()}
+    assert verdicts == dict.fromkeys(verdicts, "agree") | {"eval": "diverge"}
+
+
+class Table(HomeMade):
+    """Looks its levels up, and so would index out of range if it were fed an infinity."""
+
+    def forward(self, x):
+        levels = torch.linspace(-8, 8, 33, device=x.device)
+        return x + (levels[(2 * x).round().long() + 16] - x).detach()
+
+
+def test_values_of_ours_fail_no_assertion_on_the_device():
+    def loss(output, target):
+        return F.binary_cross_entropy(output.sigmoid(), F.one_hot(target, 10).float())
+
+    def make():
+        return nn.Sequential(Table(), nn.Linear(16, 10)).cuda()
+
+    data = batches(shape=(8, 16))
+    assert check(*twins(make), data, loss=loss).verdict != "diverge"
+    qparity.checkup(make, data, loss=loss, optimizer=sgd, checks=["eval"])
+    assert torch.ones(2, device="cuda").sum().item() == 2
