@@ -412,3 +412,44 @@ def test_the_formula_for_cudas_attention_is_pytorchs(kind, shift):
     grads = fused.results({}, getattr(aten, f"{name}_backward").default, (), named)
     torch.testing.assert_close(out, meant)
     torch.testing.assert_close(grads[:3], torch.autograd.grad(meant, (query, key, value), grad))
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows"), [("flash", (2, 4, 5)), ("efficient", (2, 4, 32)), ("cudnn", (2, 4, 5, 1))]
+)
+def test_the_oracle_for_cudas_attention_takes_each_kernels_arguments(kind, rows):
+    query, key, value, grad = (torch.randn(2, 4, count, 8) for count in (5, 7, 7, 5))
+    named = {"query": query, "key": key, "value": value, "is_causal": True, "dropout_p": 0.0}
+    named |= {"attn_bias": torch.randn(2, 4, 5, 7), "grad_out": grad, "grad_out_": grad}
+    shapes = {1: rows, 3: (2, 4, 5, 7)}
+    for part in ("", "_backward"):
+        op = getattr(aten, f"_scaled_dot_product_{kind}_attention{part}").default
+        given = {a.name: named.get(a.name) for a in op._schema.arguments}
+        made = fused.results(shapes, op, (), mapped(torch.Tensor.double, given))
+        made = [None if x is fused.SCRATCH else x.float() for x in made[: len(op._schema.returns)]]
+        examined = giving(made, op, **given)
+        assert (examined.oracle, examined.finding) == ("formula", None)
+        assert giving([made[0] * 1.001, *made[1:]], op, **given).finding
+        named |= {"out": made[0], "logsumexp": made[1]}
+
+
+@pytest.mark.parametrize("error", [0, 1e-4])
+def test_cudnns_batch_norm_has_the_formula_of_pytorchs_own(error):
+    x, grad, scratch = torch.randn(8, 3, 5), torch.randn(8, 3, 5), torch.empty(0, dtype=torch.uint8)
+    weight, bias, *running = torch.rand(4, 3).unbind()
+    saved = []
+
+    def examined(op, *args):
+        def run():
+            first, *rest = fused.results({}, op, args, {})
+            saved[:] = rest[:2]
+            return first * (1 + error), *rest[:2]
+
+        return examine(op, args, {}, run)[1]
+
+    forward = examined(aten.cudnn_batch_norm.default, x, weight, bias, *running, True, 0.1, 1e-5)
+    backward = examined(
+        aten.cudnn_batch_norm_backward.default, x, grad, weight, *running, *saved, 1e-5, scratch
+    )
+    for each in (forward, backward):
+        assert (each.oracle, bool(each.finding)) == ("formula", bool(error))
