@@ -254,7 +254,7 @@ def test_a_follower_on_another_device(tmp_path, monkeypatch, devices, large):
 
 def test_a_follower_in_float32_of_a_run_under_autocast(tmp_path):
     first, second = twins(wide, lambda: HomeMade(4))
-    train(first.cuda(), tmp_path / "a.h5", data=WIDE, autocast=True)
+    train(first.cuda(), tmp_path / "a.h5", data=WIDE, autocast=True, layers=True)
     train(second, tmp_path / "b.h5", data=WIDE, follow=tmp_path / "a.h5").assert_agree()
 
 
