@@ -132,7 +132,7 @@ class Bench:
             return value
 
         turned = self._transposed and x.ndim == 2
-        with side.running(False):
+        with side.running(False), side.on_made_up_values():
             args, kwargs = map_outputs(scaled, side.take(self._arguments, self._source, False))
             given = side.from_array(np.ascontiguousarray(x.T if turned else x))
             if self._keyword:
