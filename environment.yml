@@ -1,4 +1,4 @@
-# What qparity needs to build and to run its tests, from conda-forge. See docs/install.md.
+# What qparity needs to build and to run its tests, from conda-forge. See docs/engines.md.
 name: qparity
 channels:
   - conda-forge

@@ -1,4 +1,4 @@
-# What `cmake --install` gives; see docs/install.md.
+# What `cmake --install` gives; see docs/engines.md.
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 

@@ -52,7 +52,7 @@ jobs:
         run: find runs -name eager.h5 -printf '%h\0' | xargs -0 -r -n 1 qparity report
 
       # Whoever can read the repository can download these. The dumps stay behind, since they hold
-      # training data and weights; docs/ci.md says what each file holds.
+      # training data and weights; docs/engines.md says what each file holds.
       - name: Keep the JUnit file and the reports
         if: failure()
         uses: actions/upload-artifact@v4

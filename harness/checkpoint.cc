@@ -136,10 +136,10 @@ absl::Status Checkpoint::CheckFits(const Graph& other, uint64_t other_seed) cons
   };
   const auto [own, theirs] = std::mismatch(graph.nodes.begin(), graph.nodes.end(),
                                            other.nodes.begin(), other.nodes.end(), same);
-  constexpr char kMend[] = "; resume with the scenario and the flags that made it";
+  constexpr char kFix[] = "; resume with the scenario and the flags that made it";
   if (own != graph.nodes.end() || theirs != other.nodes.end()) {
     return BadInput("it was made from a model that differs at layer ",
-                    (own != graph.nodes.end() ? own : theirs)->name, kMend);
+                    (own != graph.nodes.end() ? own : theirs)->name, kFix);
   }
   const TensorMap wanted = InitialState(other, seed);
   const TensorMap& held = point.state[kLeader];
@@ -149,7 +149,7 @@ absl::Status Checkpoint::CheckFits(const Graph& other, uint64_t other_seed) cons
       });
   if (have == held.end() && want == wanted.end()) return absl::OkStatus();
   return BadInput("its state does not fit the model and the optimizer at ",
-                  (want != wanted.end() ? want : have)->first, kMend);
+                  (want != wanted.end() ? want : have)->first, kFix);
 }
 
 }  // namespace qparity

@@ -234,7 +234,7 @@ class ExportCheck {
     if (std::none_of(output.begin(), output.end(),
                      [](float value) { return std::isfinite(value); })) {
       verdict_.reason =
-          "the model's output is not finite, so the file was not tested; mend its training";
+          "the model's output is not finite, so the file was not tested; fix its training";
     }
     for (const Twins& twins : twins_) {
       if (!IsProbed(twins)) continue;

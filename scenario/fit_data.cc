@@ -71,7 +71,7 @@ absl::Status CheckLabels(const Value& table, int64_t classes, const Data& data) 
         }
         return table.Section(key).Error("example ", row, " has the label ", NumberText(label),
                                         ", but the model scores the classes 0 to ", classes - 1,
-                                        "; mend the labels, or widen the model's last layer");
+                                        "; fix the labels, or widen the model's last layer");
       }
     }
   }

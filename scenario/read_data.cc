@@ -69,7 +69,7 @@ absl::Status CheckFinite(const Value& value, const Array& array, int64_t example
         value, absl::StrCat("example ", example, " of ", value.key, " has ",
                             std::isnan(*bad) ? "a NaN" : "a value that is infinite as float32",
                             place.empty() ? "" : " at " + ShapeText(place),
-                            "; mend the value, or take that example out"));
+                            "; fix the value, or take that example out"));
   }
   return absl::OkStatus();
 }

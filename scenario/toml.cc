@@ -85,7 +85,7 @@ absl::Status CheckKeyLengths(absl::string_view text, Value place) {
 }
 
 const char* MendFor(absl::string_view complaint) {
-  constexpr std::pair<const char*, const char*> kMends[] = {
+  constexpr std::pair<const char*, const char*> kFixes[] = {
       {"utf-8", "save the file as UTF-8"},
       {"after '\\r'", "save the file with LF or CRLF line endings"},
       {"expected space or tab", "replace that character by a plain space"},
@@ -97,8 +97,8 @@ const char* MendFor(absl::string_view complaint) {
       {"parsing string", "close the quotes"},
       {"parsing key", "write each setting as key = value"},
       {"table header", "write a table's name as [name]"}};
-  for (const auto& [sign, mend] : kMends) {
-    if (absl::StrContains(complaint, sign)) return mend;
+  for (const auto& [sign, fix] : kFixes) {
+    if (absl::StrContains(complaint, sign)) return fix;
   }
   return "write words in \"straight quotes\", numbers as 12 or 0.5, and switches as true or false";
 }

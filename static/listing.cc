@@ -21,7 +21,7 @@ std::string Listing::Text() const {
                           line.keys.empty() ? "" : "  -> ", absl::StrJoin(line.keys, ", "));
   }
   for (const auto& [key, pass] : elided)
-    absl::StrAppend(&text, "elided by ", pass, ": ", key, "\n");
+    absl::StrAppend(&text, "fused away by ", pass, ": ", key, "\n");
   return text;
 }
 

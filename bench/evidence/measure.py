@@ -1,4 +1,4 @@
-"""Prints the tables of docs/evidence.md. Exits with 1 if qparity misses a fault or cries wolf."""
+"""Prints the tables of docs/measurements.md. Exits with 1 if qparity misses a fault or cries wolf."""
 
 import argparse
 import json

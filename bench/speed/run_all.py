@@ -1,4 +1,4 @@
-"""Runs every comparison of docs/speed.md, each in a process of its own, and prints its tables."""
+"""Runs every comparison of docs/measurements.md, each in a process of its own, and prints its tables."""
 
 import argparse
 import subprocess

@@ -135,7 +135,7 @@ Command ReduceCommand() {
           "For a check from Python it writes FILE.py, which needs only the framework, and exits "
           "with 1 while the fault is there. For a scenario's run it writes FILE.toml, which "
           "`qparity run` gives the same finding on, and FILE_test.cc, a "
-          "GoogleTest case that fails until the fault is mended. Exits with 0 once they are "
+          "GoogleTest case that fails until the fault is fixed. Exits with 0 once they are "
           "written, 2 if the run agrees, and 3 if its dumps lack what it takes.",
       .parameters = {{.name = "DIR",
                       .help = "The folder of a run that diverged",

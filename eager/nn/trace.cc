@@ -47,11 +47,11 @@ class OtherMode {
 
 // `cause` is what was different in the second pass.
 absl::Status CheckSame(const absl::StatusOr<Model>& second, const Model& first, const char* cause,
-                       const char* mend) {
+                       const char* fix) {
   QP_RETURN_IF_ERROR(At(cause, second.status()));
   const auto refuse = [&](absl::string_view layer) {
     return BadInput("the forward pass changes at layer ", layer, " ", cause,
-                    ", and one static program cannot hold both; ", mend);
+                    ", and one static program cannot hold both; ", fix);
   };
   const auto [own, other] =
       std::mismatch(first.layers.begin(), first.layers.end(), second->layers.begin(),

@@ -124,8 +124,8 @@ void SettingsReader::operator()(const char* name, std::string& field,
 absl::Status SettingsReader::Finish() const {
   for (const auto& [name, setting] : settings_) {
     if (std::find(known_.begin(), known_.end(), name) != known_.end()) continue;
-    const std::string mend = known_.empty() ? "remove it" : Suggestion(name, known_);
-    return BadSetting(name, absl::StrCat("unknown key \"", name, "\"; ", mend));
+    const std::string fix = known_.empty() ? "remove it" : Suggestion(name, known_);
+    return BadSetting(name, absl::StrCat("unknown key \"", name, "\"; ", fix));
   }
   return status_;
 }

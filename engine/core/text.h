@@ -8,7 +8,7 @@
 
 namespace qparity {
 
-// The mend for an unknown name: `did you mean "x"?` if one is close, else the list of choices.
+// The fix for an unknown name: `did you mean "x"?` if one is close, else the list of choices.
 std::string Suggestion(absl::string_view typed, const std::vector<std::string>& known);
 
 // Whether two keywords are equal but for case, `_` and `-`: "MaxPool2d" is "max_pool2d".

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <optional>
 
-// Quantization of blocks that each take a scale from their own values. docs/low-bit.md has the
+// Quantization of blocks that each take a scale from their own values. docs/quantizers.md has the
 // formulas.
 namespace qparity::kernels {
 

@@ -368,7 +368,8 @@ class Importer {
     }
     if (lines.empty() && problems_.empty()) return absl::OkStatus();
     return BadInput(
-        "these cannot be imported; export the model without them (docs/onnx.md lists the ops):",
+        "these cannot be imported; export the model without them (docs/scenarios.md lists the "
+        "ops):",
         lines.empty() ? "" : "\n  ", absl::StrJoin(lines, "\n  "), Itemized(problems_));
   }
 

@@ -24,7 +24,7 @@ class Training {
   // `answer` is the origin's for this use. What nothing tells is held against the file.
   bool Trains(const Origin& origin, Origin::Trains answer);
   bool IsListedAsBuffer(const std::string& name) const;
-  // `reason` ends with the mend.
+  // `reason` ends with the fix.
   void Refuse(const std::string& reason);
 
   // Fails on a pattern of the options that matches neither `names` nor a tensor that was asked

@@ -275,12 +275,12 @@ class Rules {
  private:
   const Shape& x() const { return inputs_[0]; }
 
-  absl::Status Misfit(absl::string_view mend) const {
+  absl::Status Misfit(absl::string_view fix) const {
     std::string shapes;
     for (const Shape& shape : inputs_) {
       absl::StrAppend(&shapes, shapes.empty() ? "" : " and ", ShapeText(shape));
     }
-    return BadInput("it cannot take ", shapes, "; ", mend);
+    return BadInput("it cannot take ", shapes, "; ", fix);
   }
 
   absl::Status Takes(size_t count, size_t least_rank = 0) const {

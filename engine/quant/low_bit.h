@@ -4,7 +4,7 @@
 
 namespace qparity {
 
-// float8, MX, NVFP4 and int4. docs/low-bit.md gives their formulas.
+// float8, MX, NVFP4 and int4. docs/quantizers.md gives their formulas.
 QuantizerTable LowBitQuantizers();
 
 }  // namespace qparity

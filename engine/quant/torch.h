@@ -2,7 +2,7 @@
 
 #include "engine/quant/builtin.h"
 
-// The quantizers of PyTorch and torchao. docs/quantizers-pytorch.md gives their formulas.
+// The quantizers of PyTorch and torchao. docs/quantizers.md gives their formulas.
 namespace qparity {
 
 QuantizerTable TorchObservedQuantizers();

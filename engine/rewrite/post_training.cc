@@ -137,7 +137,7 @@ absl::StatusOr<PreparedModel> QuantizeStatically(Model model, const Selection& s
   }
   for (const auto& [home, seen] : collector.seen()) {
     if (!seen.finite) {
-      return BadInput(home, " would see a value that is not finite, so it has no range; mend the ",
+      return BadInput(home, " would see a value that is not finite, so it has no range; fix the ",
                       "data or the weights, or exclude the layer");
     }
     // Without negative values half of the bins are empty, and so are half of 511 levels.

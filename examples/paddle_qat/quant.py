@@ -1,4 +1,4 @@
-"""A small Paddle model with 4-bit QAT, and one fault. See docs/tutorial-python.md."""
+"""A small Paddle model with 4-bit QAT, and one fault. See docs/debug.md."""
 
 import paddle
 from paddle import nn

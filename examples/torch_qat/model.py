@@ -1,4 +1,4 @@
-"""A small PyTorch model with QAT, which Inductor 2.10 gets wrong. See docs/tutorial-python.md."""
+"""A small PyTorch model with QAT, which Inductor 2.10 gets wrong. See docs/debug.md."""
 
 import torch
 import torch.nn.functional as F

@@ -42,11 +42,11 @@ absl::StatusOr<Verdict> RunText(const std::string& text, std::vector<TensorMap>*
   return std::move(result.verdict);
 }
 
-// Or the case would go on failing after the fault was mended.
-bool AgreesWithoutFault(Case mended) {
-  if (mended.fault.empty()) return true;
-  mended.fault.clear();
-  const absl::StatusOr<Verdict> verdict = RunText(CaseText(mended), nullptr);
+// Or the case would go on failing after the fault was fixed.
+bool AgreesWithoutFault(Case fixed) {
+  if (fixed.fault.empty()) return true;
+  fixed.fault.clear();
+  const absl::StatusOr<Verdict> verdict = RunText(CaseText(fixed), nullptr);
   return verdict.ok() && verdict->outcome == Outcome::kAgree;
 }
 
@@ -178,7 +178,7 @@ absl::StatusOr<Reduction> Reduce(const RunFolder& run,
     if (!search.Try(*std::move(history))) {
       return Lacking(run,
                      "this build does not give the finding again in lockstep; if the fault is not "
-                     "mended yet, reduce where the run was made");
+                     "fixed yet, reduce where the run was made");
     }
   }
   Reduction reduction = std::move(search).Finish();

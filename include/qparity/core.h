@@ -34,7 +34,7 @@
 
 namespace qparity {
 
-// An error in what the user gave us. The message names the place and the mend.
+// An error in what the user gave us. The message names the place and the fix.
 template <typename... Pieces>
 absl::Status BadInput(const Pieces&... pieces) {
   return absl::InvalidArgumentError(absl::StrCat(pieces...));

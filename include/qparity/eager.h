@@ -1,4 +1,4 @@
-// The define-by-run library and its engine; see docs/eager.md.
+// The define-by-run library and its engine; see docs/cpp.md.
 #pragma once
 
 #include <functional>

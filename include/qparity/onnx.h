@@ -1,4 +1,4 @@
-// Reading, writing, importing and exporting ONNX; see docs/onnx.md.
+// Reading, writing, importing and exporting ONNX; see docs/scenarios.md.
 #pragma once
 
 #include <array>
@@ -111,7 +111,7 @@ absl::Status Write(const File& file, const std::filesystem::path& path);
 
 // ---- Models ----
 
-// Between our models and ONNX's. docs/onnx.md lists the ops.
+// Between our models and ONNX's. docs/scenarios.md lists the ops.
 
 // The inference model: the layers that the graph's output needs, in eval mode, with a free batch
 // size. `state` is a trained engine's. An activation's scale is frozen as it stands there, and a

@@ -509,7 +509,7 @@ struct Signature {
   std::vector<VariableSpec> buffers;
 };
 
-// `inputs` are the data inputs alone. Fails, with the mend, on attributes or shapes that don't fit.
+// `inputs` are the data inputs alone. Fails, with the fix, on attributes or shapes that don't fit.
 absl::StatusOr<Signature> SignatureOf(const Op& op, absl::Span<const Shape> inputs);
 
 // As in NumPy.

@@ -1,4 +1,4 @@
-// Rewrites, which take a model and return one; see docs/workflow.md.
+// Rewrites, which take a model and return one; see docs/cpp.md.
 #pragma once
 
 #include <cstdint>

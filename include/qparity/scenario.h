@@ -108,7 +108,7 @@ struct Scenario {
   absl::Status CheckNotRead(const std::filesystem::path& output) const;
 };
 
-// An error reads "<file>:<line>: <what is wrong>; <the mend>".
+// An error reads "<file>:<line>: <what is wrong>; <the fix>".
 absl::StatusOr<Scenario> LoadScenario(const std::filesystem::path& path,
                                       const ScenarioOverrides& overrides = {});
 // `path` names the text in errors, and relative paths in it start from that file's folder.

@@ -1,4 +1,4 @@
-// The static engine, and the program that its passes work on; see docs/static.md.
+// The static engine, and the program that its passes work on; see docs/cpp.md.
 #pragma once
 
 #include <array>

@@ -29,9 +29,9 @@ using Changed = std::tuple<std::optional<Both<std::map<std::string, AnyArray>>>,
 using Runner = std::function<Changed(int64_t, std::vector<CallChange>)>;
 
 absl::StatusOr<debug::ChangedCalls> Converted(const Changed& given) {
-  const auto& [tensors, mended, words] = given;
+  const auto& [tensors, fixed, words] = given;
   if (!tensors) return BadInput(words);
-  debug::ChangedCalls changed{.mended = mended, .outcome = words};
+  debug::ChangedCalls changed{.fixed = fixed, .outcome = words};
   for (const int side : {kFollower, kLeader}) {
     for (const auto& [key, array] : (*tensors)[side]) {
       QP_ASSIGN_OR_RETURN(const TypedView view, TypedViewOf(array));

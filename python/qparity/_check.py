@@ -217,7 +217,7 @@ def _summary(lockstep: CallLockstep, sides: list[Side], optimized: bool) -> list
     if verdict.first is not None:
         return []
     covered = [
-        counted(len(seen.modules), "module") + " tapped",
+        counted(len(seen.modules), "module") + " compared",
         counted(verdict.near_ties, "near-tie") + " excused",
         counted(len(seen.prober.probed), "quantizer") + " probed",
         f"{len(seen.audited)} audited by the referee",

@@ -16,7 +16,7 @@ namespace {
 
 constexpr int64_t kChunk = 1 << 20;
 
-std::string MendForMissing(const std::filesystem::path& path) {
+std::string FixForMissing(const std::filesystem::path& path) {
   std::vector<std::string> siblings;
   std::error_code error;
   std::filesystem::directory_iterator entry(path.has_parent_path() ? path.parent_path() : ".",
@@ -41,7 +41,7 @@ absl::StatusOr<GzFile> OpenGz(const std::filesystem::path& path) {
   gzFile file = gzopen(path.c_str(), "rb");
   if (file == nullptr) {
     const int cause = errno;
-    if (cause == ENOENT) return BadInput("no such file; ", MendForMissing(path));
+    if (cause == ENOENT) return BadInput("no such file; ", FixForMissing(path));
     return BadInput("cannot open it (", std::strerror(cause), "); check the path and permissions");
   }
   gzbuffer(file, kChunk / 8);

@@ -195,9 +195,10 @@ absl::Status VerifyKeys(const Program& program, const Graph& graph,
     if (value.key.empty()) continue;
     const bool made = producers[id] >= 0;
     if (made == program.elided.contains(value.key)) {
-      return Broken(value.key, made ? " is both made and elided" : " is neither made nor elided");
+      return Broken(value.key,
+                    made ? " is both made and fused away" : " is neither made nor fused away");
     }
-    if (!made && value.need == Need::kAlways) return Broken(value.key, " cannot be elided");
+    if (!made && value.need == Need::kAlways) return Broken(value.key, " cannot be fused away");
     if (!settled.insert(value.key).second) return Broken("two values have the key ", value.key);
   }
   for (const Entry& entry : outline) {

@@ -120,7 +120,7 @@ def test_an_agreeing_stage_has_nothing_to_reduce(qparity, root):
     assert "the sides agree, so there is nothing to reduce" in said
 
 
-def test_the_written_test_fails_until_the_fault_is_mended(qparity, root):
+def test_the_written_test_fails_until_the_fault_is_fixed(qparity, root):
     """The build compiles a copy of what reduce writes."""
     reduced(qparity, root / "fixtures/scenarios/lenet.toml", "--fault", "is-test-ignored")
     written = (qparity.folder / "case_test.cc").read_text()

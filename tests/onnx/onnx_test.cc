@@ -96,7 +96,8 @@ std::string RunNodeTest(const fs::path& folder, onnx::File whole) {
                       refusal.find("\n  ") == std::string::npos ? 0 : refusal.find("\n  ") + 3);
 }
 
-// The cases that ask for what docs/onnx.md rules out, by their names, with what the refusal says.
+// The cases that ask for what docs/scenarios.md rules out, by their names, with what the refusal
+// says.
 constexpr std::pair<const char*, const char*> kRefusals[] = {
     {"(add|sub|mul|div|maxpool_2d)_uint8", "data type: it is uint8"},
     {"cast(like)?_(B?FLOAT16|STRING)_to_.*|cast(like)?_DOUBLE_to_FLOAT16.*", "data type: it is "},

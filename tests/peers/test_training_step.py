@@ -2,7 +2,7 @@
 
 PyTorch runs each step whole: its layers, its quantizer modules, its autograd and its optimizer.
 Every tensor that it makes is held to ours, within a bound derived for that op as in
-docs/tolerances.md, and is then overwritten by ours. So it adopts our choices at near-ties.
+docs/verdicts.md, and is then overwritten by ours. So it adopts our choices at near-ties.
 """
 
 import copy

@@ -142,9 +142,9 @@ def test_the_pass_that_quantizes_a_float_weight_is_named(tmp_path):
     assert (first.layer, first.cause) == ("conv", "extra-quantizer")
     assert first.compiler_pass == "WeightBiasQuantization"
     # A session does not say what it was made without.
-    mended = session(path, disabled=[first.compiler_pass])
-    assert np.abs(outputs(mended, NEW[0][0]) - model(NEW[0][0]).detach().numpy()).mean() < 1e-5
-    qparity.check(model, mended, NEW).assert_agree()
+    fixed = session(path, disabled=[first.compiler_pass])
+    assert np.abs(outputs(fixed, NEW[0][0]) - model(NEW[0][0]).detach().numpy()).mean() < 1e-5
+    qparity.check(model, fixed, NEW).assert_agree()
 
 
 def test_sums_that_saturate(tmp_path):

@@ -5,7 +5,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import torch  # noqa: F401  Before Paddle: see "Install" in docs/python.md.
+import torch  # noqa: F401  Before Paddle: see "Install" in docs/check.md.
 
 # isort: split
 import paddle
@@ -139,9 +139,9 @@ def test_the_pass_that_folds_a_norm_wrongly_is_named(tmp_path, form):
     path = saved(model, tmp_path)
     first = qparity.check(model, form(config_of(path)), NEW).first
     assert (first.layer, first.cause) == ("2", "norm-folded")
-    mended, x = config_of(path), paddle.to_tensor(NEW[0])
-    mended.delete_pass(first.compiler_pass)
-    predictor = inference.create_predictor(mended)
+    fixed, x = config_of(path), paddle.to_tensor(NEW[0])
+    fixed.delete_pass(first.compiler_pass)
+    predictor = inference.create_predictor(fixed)
     assert np.allclose(predictor.run([x])[0].numpy(), model(x).numpy(), atol=1e-5)
     qparity.check(model, predictor, NEW).assert_agree()
 

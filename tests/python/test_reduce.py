@@ -25,7 +25,7 @@ def exit_code(path):
     return ended.value.code
 
 
-def mend(path, wrong, right):
+def fix(path, wrong, right):
     assert wrong in path.read_text()
     path.write_text(path.read_text().replace(wrong, right))
 
@@ -49,12 +49,12 @@ def script(tmp_path, command):
         (test_trails.OtherRate, "0.99", "0.9"),
     ],
 )
-def test_it_fails_until_the_call_is_mended(kind, wrong, right, script, tmp_path):
+def test_it_fails_until_the_call_is_fixed(kind, wrong, right, script, tmp_path):
     reference, candidate = twins()
     candidate.get_submodule(AT).__class__ = kind
     check(reference, candidate, out=tmp_path)
     assert exit_code(path := script()) == 1
-    mend(path, wrong, right)
+    fix(path, wrong, right)
     assert exit_code(path) == 0
 
 
@@ -63,7 +63,7 @@ def test_a_fault_that_only_a_probe_shows(script, tmp_path):
     override(candidate.get_submodule(AT), **HOME_MADE["infinity"][0])
     assert check(reference, candidate, out=tmp_path).first.cause == "infinity-not-clamped"
     assert exit_code(path := script()) == 1
-    mend(path, ".to(torch.int64)", "")
+    fix(path, ".to(torch.int64)", "")
     assert exit_code(path) == 0
 
 
@@ -74,7 +74,7 @@ def test_in_paddle(script, tmp_path):
     candidate.conv.input_quant = static_faults.ShortGradient(4)
     paddle_models.check(reference, paddle_models.static(candidate), out=tmp_path)
     assert exit_code(path := script()) == 1
-    mend(path, "0.99", "1.0")
+    fix(path, "0.99", "1.0")
     assert exit_code(path) == 0
 
 
@@ -146,7 +146,7 @@ def test_views_of_one_tensor_stay_related(script, tmp_path):
         reference, Lambda(lambda x: x[:, :2] - x[:, 1:3]), batches(1, (3, 4)), out=tmp_path
     )
     assert exit_code(path := script()) == 1
-    mend(path, "[4, 1], 1)", "[4, 1], 2)")
+    fix(path, "[4, 1], 1)", "[4, 1], 2)")
     assert exit_code(path) == 0
 
 

@@ -47,7 +47,7 @@ def test_a_compiled_model_that_shares_the_references_tensors():
     data = Last(batches(), model.state_dict)
     result = check(model, torch.compile(model, backend="aot_eager"), data)
     result.assert_agree()
-    assert "12 modules tapped" in str(result)
+    assert "12 modules compared" in str(result)
     # Both sides' runs of each step left the state where one does.
     expected = 1.0
     for _ in range(5):
@@ -61,7 +61,7 @@ def test_inductor():
     reference, candidate = twins(small)
     result = check(reference, torch.compile(candidate), FLAT, before_step=None)
     result.assert_agree()
-    assert "6 modules tapped" in str(result)
+    assert "6 modules compared" in str(result)
 
 
 def test_stock_quantizers_that_break_the_graph():
@@ -280,7 +280,7 @@ def test_export():
     reference, candidate = twins(Net, Traceable)
     result = check(reference, exported(candidate), before_step=None)
     result.assert_agree()
-    assert "12 modules tapped" in str(result)
+    assert "12 modules compared" in str(result)
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ TEST(Passes, ConvolutionBiasAndActivationAreOneLine) {
   EXPECT_THAT(line->text, ContainsRegex(R"(\[4, 4, 8, 8\] = relu\(conv\(.*\) \+ %[0-9]+\))"));
   EXPECT_THAT(line->fused_layers, ::testing::ElementsAre("conv"));
   EXPECT_THAT(listing.Text(), HasSubstr(line->text + "  -> relu/output\n"));
-  EXPECT_THAT(listing.Text(), HasSubstr("elided by fusion: conv/output\n"));
+  EXPECT_THAT(listing.Text(), HasSubstr("fused away by fusion: conv/output\n"));
 }
 
 TEST(Passes, TwoDropoutsOfOneTensorStayTwo) {

@@ -48,10 +48,10 @@ class Search {
       fewest_ = evidence_.QuickMisfits(best_, evidence_.quick_elements());
       for (int64_t before = fewest_ + 1; fewest_ > 0 && fewest_ < before;) {
         before = fewest_;
-        // One change that mends all is likelier than several, and quicker to find.
-        TrySingleChanges(/*only_mending=*/true);
+        // One change that fixes all is likelier than several, and quicker to find.
+        TrySingleChanges(/*only_fixing=*/true);
         TryGrids();
-        TrySingleChanges(/*only_mending=*/false);
+        TrySingleChanges(/*only_fixing=*/false);
       }
       if (fewest_ > 0) return std::nullopt;
       if (!evidence_.AddMisfitsOf(best_)) return Simplified();
@@ -95,13 +95,13 @@ class Search {
     return parsed.history() == 0 || !parsed.grid().is_integer();
   }
 
-  void TrySingleChanges(bool only_mending) {
+  void TrySingleChanges(bool only_fixing) {
     const Settings start = best_;
     for (const Trait* trait : traits_.Coarse()) {
       for (const Settings& option : trait->options) {
         const Settings format = Changed(start, option);
         if (fewest_ > 0 && MayChange(*trait, option) && IsAllowed(format)) {
-          Try(format, only_mending ? 0 : fewest_ - 1);
+          Try(format, only_fixing ? 0 : fewest_ - 1);
         }
       }
     }

@@ -184,7 +184,7 @@ void PairJudge::RequireNumbers(const StepRecord& record, Verdict& verdict) const
         "training has blown up: at step ", record.context.step, ", ",
         is_loss ? "the loss is not finite" : entry.key + " is all NaN",
         ", and such a step tests nothing; ",
-        record.context.step == 0 ? "mend the data or the weights" : "lower the learning rate");
+        record.context.step == 0 ? "fix the data or the weights" : "lower the learning rate");
     return;
   }
 }

@@ -2,7 +2,7 @@
 
 #include <array>
 
-// Every cause that a finding can name. The ids are stable, and docs/causes.md has each one's mend.
+// Every cause that a finding can name. The ids are stable, and docs/causes.md has each one's fix.
 namespace qparity::cause {
 
 // State

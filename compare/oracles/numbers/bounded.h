@@ -8,7 +8,7 @@
 
 // Arithmetic that carries its own error bound, so that writing a formula derives its tolerance.
 // A float32 rounding errs by half of kEpsilon at most. Each is charged a whole one, which makes a
-// bound hold between two results as well. docs/tolerances.md has the reasoning.
+// bound hold between two results as well. docs/verdicts.md has the reasoning.
 namespace qparity::referee {
 
 // What two results may lose below the smallest normal float32, even if they flush to zero.

@@ -76,7 +76,7 @@ struct BlockScale {
   double highest = 0;
 };
 
-// docs/low-bit.md lists the settings. One that the others leave without effect is passed over.
+// docs/quantizers.md lists the settings. One that the others leave without effect is passed over.
 class LowBitFormat {
  public:
   // Settings that are left out are those of float8 with a float32 scale for each 32 elements.

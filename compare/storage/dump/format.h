@@ -11,8 +11,8 @@
 #include "compare/storage/dump/stream.h"
 #include "qparity/core.h"
 
-// The journal as it lies in the file; docs/dumps.md describes it. Dumps must open for ever, so any
-// change here needs a new version.
+// The journal as it lies in the file; docs/formats.md describes it. Dumps must open for ever, so
+// any change here needs a new version.
 namespace qparity::dump {
 
 inline constexpr int64_t kFormatVersion = 2;

@@ -3,7 +3,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/string_view.h"
 
-// What a check from Python stores beside the tensors that it compared; see docs/dumps.md.
+// What a check from Python stores beside the tensors that it compared; see docs/formats.md.
 namespace qparity {
 
 // In place of a large tensor: its Digest.

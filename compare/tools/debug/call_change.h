@@ -28,7 +28,7 @@ struct ChangedCalls {
   // By their keys in the dumps.
   Both<ExactTensors> tensors;
   // Whether the step's first finding has gone, and that in words.
-  bool mended = false;
+  bool fixed = false;
   std::string outcome;
 };
 

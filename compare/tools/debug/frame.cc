@@ -199,7 +199,7 @@ std::optional<Finding> Frame::Compare(const Stop& stop) {
   }
   if (stop.listed != nullptr && stop.listed->finding != calls::kNone) {
     const Finding& finding = listing()->findings[stop.listed->finding];
-    const bool gone = parts_.mended && stop.listed->finding == 0;
+    const bool gone = parts_.fixed && stop.listed->finding == 0;
     if (gone || (!parts_.as_checked && Excuses(rules(), finding, verdict))) return std::nullopt;
     return finding;
   }

@@ -86,7 +86,7 @@ class Frame {
     // The rules are those that the listing's findings were made under.
     bool as_checked = false;
     // After a what-if on the calls: whether the first of those findings has gone, and in words.
-    bool mended = false;
+    bool fixed = false;
     std::string outcome;
     Elisions elided;
     Rules rules;

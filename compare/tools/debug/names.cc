@@ -76,11 +76,10 @@ absl::StatusOr<std::string> Resolve(const Frame& frame, int here, const std::str
   if (stop.is_call()) {
     for (const auto& each : stop.listed->operands) known.push_back(each.first);
   }
-  std::string mend = Suggestion(name, known);
-  if (!mend.ends_with('?') && known.size() > 12) mend = "`info tensors` lists them";
-  if (!frame.context().training() && name.ends_with(".grad"))
-    mend = "an eval step has no gradients";
-  return absl::NotFoundError(absl::StrCat("there is no tensor \"", name, "\" here; ", mend));
+  std::string fix = Suggestion(name, known);
+  if (!fix.ends_with('?') && known.size() > 12) fix = "`info tensors` lists them";
+  if (!frame.context().training() && name.ends_with(".grad")) fix = "an eval step has no gradients";
+  return absl::NotFoundError(absl::StrCat("there is no tensor \"", name, "\" here; ", fix));
 }
 
 }  // namespace qparity::debug

@@ -117,7 +117,7 @@ absl::StatusOr<std::shared_ptr<Frame>> Recording::ReadWithoutGraph(int64_t step)
         parts.stored->Replace(side, key, tensor);
       }
     }
-    parts.mended = changed_.back().mended;
+    parts.fixed = changed_.back().fixed;
     parts.outcome = changed_.back().outcome;
   }
   auto frame = std::make_shared<Frame>(std::move(parts));

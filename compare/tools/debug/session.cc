@@ -243,9 +243,9 @@ absl::StatusOr<const Command*> Session::Find(const std::string& name) const {
   if (candidates.size() == 1) return begun;
   if (!candidates.empty())
     return BadInput("\"", name, "\" could be ", absl::StrJoin(candidates, ", "));
-  const std::string mend = Suggestion(name, CommandNames());
+  const std::string fix = Suggestion(name, CommandNames());
   return BadInput("unknown command \"", name, "\"; ",
-                  mend.ends_with('?') ? mend : "`help` lists them");
+                  fix.ends_with('?') ? fix : "`help` lists them");
 }
 
 Text Session::Help(const Words& words) const {

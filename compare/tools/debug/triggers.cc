@@ -233,9 +233,9 @@ class Parser {
       known.insert(known.end(), {stop.entry.layer, stop.key});
       if (watch_) known.emplace_back(NameOf(stop.key));
     }
-    std::string mend = Suggestion(word, known);
-    if (!mend.ends_with('?')) mend = absl::StrCat("see `help ", watch_ ? "watch" : "break", "`");
-    return BadInput("\"", word, "\" is no layer, tensor or keyword; ", mend);
+    std::string fix = Suggestion(word, known);
+    if (!fix.ends_with('?')) fix = absl::StrCat("see `help ", watch_ ? "watch" : "break", "`");
+    return BadInput("\"", word, "\" is no layer, tensor or keyword; ", fix);
   }
 
   bool watch_;

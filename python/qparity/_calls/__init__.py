@@ -1,1 +1,1 @@
-"""Judges two eager programs by the calls that they make; see docs/calls.md."""
+"""Judges two eager programs by the calls that they make; see docs/verdicts.md."""

@@ -75,8 +75,8 @@ class Trial:
             if self.outcome.accepts(*self._finding(key, reference, candidate, Step(start), ""))
         ]
         if accepted:
-            mended = candidate.restore(reference.changes_for(candidate, accepted))
-            candidate = Moment(mended, candidate.randomness)
+            fixed = candidate.restore(reference.changes_for(candidate, accepted))
+            candidate = Moment(fixed, candidate.randomness)
         ends: list[Moment] = []
         if not self._agree(reference, candidate, course, "", ends):
             return False

@@ -96,7 +96,7 @@ class Coverage:
 
     def reason(self) -> str:
         if self._has_only_nan:
-            return "an output is all NaN on both sides, so it shows nothing; mend the batches"
+            return "an output is all NaN on both sides, so it shows nothing; fix the batches"
         return (
             ""
             if self._has_numbers

@@ -19,7 +19,7 @@ class Culprit:
     difference: Difference
     # Empty if the model has the difference as it was written.
     passes: str = ""
-    mend: str = ""
+    fix: str = ""
 
 
 class Search:
@@ -37,12 +37,12 @@ class Search:
         if plain is not None and plain.wrong_kernel:
             return Culprit(found)
         names = self._fewest(passes)
-        mend = passes.setting(names)
+        fix = passes.setting(names)
         milder = next(
             (said for said, each in self._deployed.settings() if not self._shows(each)), ""
         )
-        mend += milder and f", or with {milder}"
-        return Culprit(found, ", ".join(names) or "graph optimization", mend)
+        fix += milder and f", or with {milder}"
+        return Culprit(found, ", ".join(names) or "graph optimization", fix)
 
     def _in_its_place(self, runner: Runner) -> Difference | None:
         trained, batch = self._trained, self._batch

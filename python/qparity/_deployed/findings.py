@@ -116,7 +116,7 @@ class Findings:
             return
         self._describe(finding, culprit.difference)
         finding.compiler_pass = culprit.passes
-        finding.pass_reason = culprit.mend and f"the difference goes away with {culprit.mend}"
+        finding.pass_reason = culprit.fix and f"the difference goes away with {culprit.fix}"
 
     def _add_detail(self, name: str, detail: str) -> None:
         finding = _native.Finding(detail)

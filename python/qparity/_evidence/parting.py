@@ -110,8 +110,8 @@ class Parting:
         unequal = (ends for ends in ranked if self._are_unequal_twins(*ends))
         for ends in itertools.islice(unequal, _MOST_TRIALS):
             # Both ways, since floor(x) would not change the other side's round(x).
-            if not self.mismatch(self.rows, self.mended(LEADER, ends)):
-                if not self.mismatch(self.mended(FOLLOWER, ends), self.rows):
+            if not self.mismatch(self.rows, self.fixed(LEADER, ends)):
+                if not self.mismatch(self.fixed(FOLLOWER, ends), self.rows):
                     return ends
         return self.last
 
@@ -120,7 +120,7 @@ class Parting:
         own, theirs = (End(self.roots[role], self.pair.ref(role)) for role in _ROLES)
         return own, theirs
 
-    def mended(self, role: int, ends: tuple[End, End]) -> Rows:
+    def fixed(self, role: int, ends: tuple[End, End]) -> Rows:
         """The side's values if it went on from the other's end."""
         own, other = ends[role], ends[1 - role]
         theirs = other.ref.view(self.rows[other.value])

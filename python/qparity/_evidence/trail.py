@@ -130,7 +130,7 @@ class _Walk:
         parting, value = self._parting, self._parting.roots[self._role]
         if value[0] not in self._onward:
             return False
-        mended = parting.mended(self._role, parting.cut)
+        fixed = parting.fixed(self._role, parting.cut)
         places = _places(parting.pair.ref(self._role))
         own = parting.values(self._rows, self._rows)[FOLLOWER]
         if self._role == LEADER:
@@ -141,12 +141,12 @@ class _Walk:
                 break
             if hop < _MOST_HOPS:
                 self._lines.append(("from", self._hop(value, index)))
-                value, index = self._source(value, index, mended)
+                value, index = self._source(value, index, fixed)
             else:
                 self._lines.append(("", "and further calls, through which it was not followed"))
                 assert self._goal is not None
                 value = self._goal, 0
-                index = int(arrays.gap(self._rows[value].real, mended[value].real).argmax())
+                index = int(arrays.gap(self._rows[value].real, fixed[value].real).argmax())
         self._end(value, index)
         return True
 
@@ -193,11 +193,11 @@ class _Walk:
             words = f"{SIDES[1 - self._role]} makes no such call, nor some of those before it"
         self._lines.append(("because", words))
 
-    def _source(self, value: Value, index: int, mended: Rows) -> tuple[Value, int]:
+    def _source(self, value: Value, index: int, fixed: Rows) -> tuple[Value, int]:
         """The operand's element that moves this one most."""
         node = value[0]
         sources = [each for each in node.operands.values() if each[0] in self._onward]
-        for others in (mended, {each: _moved(self._rows[each]) for each in sources}):
+        for others in (fixed, {each: _moved(self._rows[each]) for each in sources}):
             found = [
                 (*_deciding(node, value[1], index, each, self._rows, others[each]), each)
                 for each in sources

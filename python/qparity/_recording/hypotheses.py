@@ -32,7 +32,7 @@ def blame(stretch: Stretch, bound: Any) -> Blame:
     calls = stretch.calls[LIVE]
     own = [each for each in calls if each.place.phase == calls[-1].place.phase]
     if 0 < len(calls) <= _MOST_CALLS and stretch.exact(LIVE) is not None:
-        # Almost any change may mend a difference that is barely beyond its bound.
+        # Almost any change may fix a difference that is barely beyond its bound.
         if arrays.mismatch(stretch.exact(LIVE), stretch.pair.values()[DUMP], 4 * bound):
             if (found := next(_Trials(stretch, bound).causes(), None)) is not None:
                 return found

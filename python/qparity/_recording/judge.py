@@ -195,7 +195,7 @@ class FollowerJudge(StepJudge):
             rules.cannot_compare(
                 pair.entry,
                 f"in step {self._step.number}, {pair.key} differs by more than its last digits, "
-                f"and {self._case.sides[DUMP]} has no modules' borders there that could tell "
+                f"and {self._case.sides[DUMP]} holds no modules' outputs there that could tell "
                 f"rounding from a fault; record it with layers=True",
             )
         return found

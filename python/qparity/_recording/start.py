@@ -115,7 +115,7 @@ class Unrestored:
         """Words for it, if it may. `scaled` says that a gradient scaler is at work."""
         updated = found.entry.phase in (Phase.OPTIMIZER, Phase.END)
         if self._theirs is None:
-            return "an earlier qparity recorded the leader, without its settings"
+            return "an earlier qparity made the recording, without its settings"
         if self._attributes:
             return self._attributes[0]
         if scaled and found.finding.cause == "gradient-scaled":

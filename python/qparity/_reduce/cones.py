@@ -18,7 +18,7 @@ _DEPTH = 4
 
 class Cones:
     """Two inputs get unrelated values. So if one follows from the other, the sides would differ
-    for that reason alone, and go on differing once the fault is mended."""
+    for that reason alone, and go on differing once the fault is fixed."""
 
     def __init__(self, parting: Parting, ends: tuple[End, End]) -> None:
         self._ends, self._rows = ends, dict(parting.rows)

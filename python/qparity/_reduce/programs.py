@@ -195,7 +195,7 @@ def _two_programs(
         bodies.append(Body(writer.statements, [writer.operand(end.value, end.ref)]))
     for each, readers in inputs.readers.items():
         each.fixed = len(readers) == 1
-    remark = "The sides make different calls. Mend one below as you would mend the model."
+    remark = "The sides make different calls. Fix one below as you would fix the model."
     draft = Draft(spelling, inputs.all, bodies[FOLLOWER], bodies[LEADER], [remark])
     return draft, [row for row, (own, theirs) in views if own != theirs and len(own | theirs) > 1]
 
