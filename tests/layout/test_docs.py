@@ -72,6 +72,8 @@ def test_each_example_is_tested(page):
 def test_the_pages_that_the_code_names_are_there():
     files = [each for folder in FOLDERS.split("|") for each in (ROOT / folder).rglob("*.*")]
     sources = (".cc", ".h", ".py", ".toml", ".yml", ".cmake")
-    code = "".join(each.read_text() for each in [*ROOT.glob("*.*"), *files] if each.suffix in sources)
+    code = "".join(
+        each.read_text() for each in [*ROOT.glob("*.*"), *files] if each.suffix in sources
+    )
     named = set(re.findall(r"docs/[a-z\d-]+\.md", code))
     assert named and [page for page in named if not (ROOT / page).exists()] == []

@@ -52,7 +52,9 @@ def run_commands(block):
         done = subprocess.run(["bash", "-c", line], input=keys, capture_output=True, text=True)
         log = f"$ {line}\n{done.stdout}{done.stderr}"
         assert shows(done.stdout, shown), log
-        assert done.returncode in ((0, 1) if re.search("DIVERGE|FAILED|failed", shown) else [0]), log
+        assert done.returncode in ((0, 1) if re.search("DIVERGE|FAILED|failed", shown) else [0]), (
+            log
+        )
 
 
 def run_python(block, file, names):
@@ -93,7 +95,9 @@ def test_other_output_is_not_taken(actual):
     assert not shows(actual, "...\nmodel.py:19\n")
 
 
-@pytest.mark.parametrize("block", ["$ echo a\nb\n", "$ false\n", "$ echo DIVERGE; exit 2\nDIVERGE\n"])
+@pytest.mark.parametrize(
+    "block", ["$ echo a\nb\n", "$ false\n", "$ echo DIVERGE; exit 2\nDIVERGE\n"]
+)
 def test_a_command_that_does_something_else_fails(block):
     with pytest.raises(AssertionError):
         run_commands(block)
