@@ -54,7 +54,7 @@ def test_h5dump_reads_a_history(dump, tmp_path):
 @pytest.fixture
 def journal(root):
     """The manual's reader."""
-    manual = (root / "docs/dumps.md").read_text()
+    manual = (root / "docs/formats.md").read_text()
     (code,) = re.findall(r"```python\n(def journal.*?)```", manual, re.DOTALL)
     names = {"h5py": h5py, "np": np}
     exec(code, names)
@@ -95,10 +95,10 @@ def test_the_manuals_reader_agrees_with_the_views(journal, dump):
 def test_the_manuals_commands_pack_and_unpack_a_dump(qparity, root, tmp_path):
     qparity("init", "small.toml", code=0)
     qparity("run", "small.toml", "--steps", 3, "--out", "runs/lenet", code=0)
-    manual = (root / "docs/dumps.md").read_text()
-    commands = re.findall(r"^(h5repack .*?) +#", manual, re.MULTILINE)
-    assert len(commands) == 2
-    for words in map(str.split, commands):
+    manual = (root / "docs/formats.md").read_text()
+    pack, unpack = map(str.split, re.findall(r"`(h5repack [^`]*) IN OUT`", manual))
+    commands = [*pack, "runs/lenet/eager.h5", "packed.h5"], [*unpack, "packed.h5", "unpacked.h5"]
+    for words in commands:
         subprocess.run(words, cwd=tmp_path, check=True)
         qparity("diff", words[-1], "runs/lenet/static.h5", code=0)
     subprocess.run([*words[:-2], "runs/lenet/eager.h5", "again.h5"], cwd=tmp_path, check=True)

@@ -37,7 +37,7 @@ def tiny(qparity):
 @pytest.fixture
 def journal(root):
     """The manual's reader."""
-    manual = (root / "docs/dumps.md").read_text()
+    manual = (root / "docs/formats.md").read_text()
     names = {"h5py": h5py, "np": np}
     exec(re.findall(r"```python\n(def journal.*?)```", manual, re.DOTALL)[0], names)
     return names["journal"]

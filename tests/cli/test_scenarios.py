@@ -44,7 +44,7 @@ def test_init_never_overwrites(qparity):
 
 def test_the_manuals_scenarios_run(qparity, root):
     manual = (root / "docs" / "scenarios.md").read_text()
-    examples = re.findall(r"```toml\n(\[model\].*?)```", manual, re.DOTALL)
+    examples = re.findall(r"```toml file=\S+\n(\[model\].*?)```", manual, re.DOTALL)
     assert examples
     for number, text in enumerate(examples):
         (qparity.folder / f"{number}.toml").write_text(text)
