@@ -462,7 +462,7 @@ def test_a_typo_gets_its_mend_and_changes_nothing(debug, line):
 
 def test_every_example_in_help_runs_and_every_command_is_in_the_manual(debug, root):
     names = re.findall(r"^  (\S+)  ", debug("eval", "help")[1], re.MULTILINE)
-    manual = (root / "docs" / "debugger.md").read_text()
+    manual = (root / "docs" / "debug.md").read_text()
     assert len(names) > 25
     assert [name for name in names if not re.search(rf"`{name}[ `]", manual)] == []
     (debug.folder / "checks.txt").write_text("frame\n")

@@ -100,7 +100,7 @@ def test_as_a_subdirectory_neither_project_sees_the_others_folders(root, configu
 
 
 def test_the_manual_lists_the_headers_that_are_installed(prefix, root):
-    page = (root / "docs/install.md").read_text()
+    page = (root / "docs/cpp.md").read_text()
     assert set(re.findall(r"`<(qparity/\w+\.h)>`", page)) == headers(prefix)
 
 
