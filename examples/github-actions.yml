@@ -51,8 +51,9 @@ jobs:
         if: failure()
         run: find runs -name eager.h5 -printf '%h\0' | xargs -0 -r -n 1 qparity report
 
-      # Whoever can read the repository can download these. The dumps stay behind, since they hold
-      # training data and weights; docs/engines.md says what each file holds.
+      # Whoever can read the repository can download these. A report has statistics of every tensor,
+      # and the worst elements where the sides differ. The dumps, with whole batches and weights,
+      # stay behind.
       - name: Keep the JUnit file and the reports
         if: failure()
         uses: actions/upload-artifact@v4

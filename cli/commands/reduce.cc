@@ -40,8 +40,7 @@ int Refuse(const Arguments& arguments, const std::string& why) {
 absl::StatusOr<int> WriteScript(const Arguments& arguments, const std::filesystem::path& folder,
                                 const OpenedDump& dump) {
   const std::filesystem::path path = arguments.Text("--output").value_or(folder / "repro.py");
-  const std::string text = TextOf(dump.reader->properties(), kVerdictProperty);
-  QP_ASSIGN_OR_RETURN(const Verdict verdict, At(dump.path.string(), ReadStoredVerdict(text, {})));
+  QP_ASSIGN_OR_RETURN(const Verdict verdict, dump.StoredVerdict({}));
   if (verdict.outcome == Outcome::kAgree) {
     return BadInput(folder.string(), ": the sides agree, so there is nothing to reduce");
   }
@@ -119,7 +118,8 @@ absl::StatusOr<int> ReduceRun(const Arguments& arguments) {
     std::cout << VerdictText(reduction->verdict, Terminal::Output(),
                              {{"was", SizeText(reduction->before)},
                               {"is", SizeText(reduction->after)},
-                              {"wrote", absl::StrCat(path.string(), " and ", test.string())}},
+                              {"wrote", absl::StrCat(path.string(), " and ", test.string())},
+                              {"note", "they hold what is left of your weights and examples"}},
                              "qparity run " + ShellWord(path.string()));
   }
   return kAgree;

@@ -68,6 +68,9 @@ absl::StatusOr<Verdict> StoredAudit(const OpenedDump& dump) {
     verdict.reason =
         "the check ended at the finding that is now excused; run it again with the same rules";
   }
+  if (!verdict.first && !dump.header.rules.tolerances.empty()) {
+    verdict.Note("the calls were judged during the check, so a tolerance cannot tighten that now");
+  }
   if (!verdict.first) verdict.sides = {side, "float64"};
   verdict.Conclude();
   return verdict;

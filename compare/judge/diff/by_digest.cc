@@ -11,10 +11,8 @@
 namespace qparity {
 namespace {
 
-bool HoldsStep(const OpenedDump& dump, int64_t step) {
-  const auto earlier = [](const StepContext& a, const StepContext& b) { return a.step < b.step; };
-  return !dump.reader->plain() &&
-         absl::c_binary_search(dump.reader->steps(), StepContext{.step = step}, earlier);
+bool MayHoldDigests(const OpenedDump& dump, int64_t step) {
+  return !dump.reader->plain() && dump.reader->Holds(step);
 }
 
 bool JudgedByRun(const Both<OpenedDump>& dumps, const Entry& entry, const Rules& rules) {
@@ -28,7 +26,7 @@ bool JudgedByRun(const Both<OpenedDump>& dumps, const Entry& entry, const Rules&
 absl::StatusOr<std::set<std::string>> DigestedKeys(const Both<OpenedDump>& dumps, int64_t step) {
   std::set<std::string> keys;
   for (const OpenedDump& dump : dumps) {
-    if (!HoldsStep(dump, step)) continue;
+    if (!MayHoldDigests(dump, step)) continue;
     QP_ASSIGN_OR_RETURN(const std::vector<DumpReader::Stored> listed, dump.reader->List(step));
     for (const DumpReader::Stored& stored : listed) {
       absl::string_view key = stored.key;
@@ -47,7 +45,7 @@ absl::Status JudgeDigests(const Both<OpenedDump>& dumps, const std::set<std::str
     if (rules.AcceptedFor(entry) != nullptr) continue;
     std::vector<Digest> digests;
     for (const OpenedDump& dump : dumps) {
-      if (!HoldsStep(dump, step)) continue;
+      if (!MayHoldDigests(dump, step)) continue;
       const absl::StatusOr<Digest> digest = ReadDigest(*dump.reader, step, key);
       if (absl::IsNotFound(digest.status())) continue;
       QP_RETURN_IF_ERROR(digest.status());

@@ -61,7 +61,8 @@ class NameDiff {
     }
     for (const StepContext& context : steps) {
       // A plain file has no end marker, so a step that it lacks is missing rather than cut off.
-      if (!AnyPlain() && !(Has(0, context.step) && Has(1, context.step))) continue;
+      if (!AnyPlain() && !(reader(0).Holds(context.step) && reader(1).Holds(context.step)))
+        continue;
       ++verdict_.steps;
       QP_RETURN_IF_ERROR(Pair(context.step));
       QP_ASSIGN_OR_RETURN(verdict_.first,
@@ -96,11 +97,6 @@ class NameDiff {
     return FromOneRun(dumps_) && options_.renames.empty() && options_.transposed.empty();
   }
 
-  bool Has(int side, int64_t step) const {
-    const std::vector<StepContext>& steps = reader(side).steps();
-    return std::binary_search(steps.begin(), steps.end(), StepContext{.step = step}, Earlier);
-  }
-
   bool Transposed(const std::string& key) const {
     return std::any_of(options_.transposed.begin(), options_.transposed.end(),
                        [&](const std::string& each) { return MatchesPattern(each, key); });
@@ -115,7 +111,7 @@ class NameDiff {
 
   // Without bounds, adopted values and markers, which are no results of the side's own.
   absl::StatusOr<std::vector<Stored>> Results(int side, int64_t step, bool beside) {
-    if (!Has(side, step)) return std::vector<Stored>();
+    if (!reader(side).Holds(step)) return std::vector<Stored>();
     QP_ASSIGN_OR_RETURN(std::vector<Stored> stored, reader(side).List(step));
     std::erase_if(stored, [&](const Stored& each) {
       return each.beside != beside || digested_.contains(each.key);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "compare/judge/run/capture.h"
+#include "compare/judge/run/stored_verdict.h"
 #include "engine/core/text.h"
 #include "qparity/core.h"
 
@@ -28,6 +29,13 @@ absl::StatusOr<OpenedDump> OpenedDump::Open(const std::filesystem::path& path) {
   QP_ASSIGN_OR_RETURN(dump.header, At(path.string(), ReadHeader(dump.reader->properties())));
   if (dump.header.side.empty()) dump.header.side = path.stem().string();
   return dump;
+}
+
+bool OpenedDump::HasVerdict() const { return reader->properties().contains(kVerdictProperty); }
+
+absl::StatusOr<Verdict> OpenedDump::StoredVerdict(const Both<std::string>& sides) const {
+  const std::string text = TextOf(reader->properties(), kVerdictProperty);
+  return At(path.string(), ReadStoredVerdict(text, sides));
 }
 
 absl::StatusOr<std::string> OpenedDump::WhyIncomplete() const {

@@ -5,6 +5,7 @@
 
 #include "compare/judge/run/run_header.h"
 #include "compare/storage/dump/dump.h"
+#include "qparity/compare.h"
 
 namespace qparity {
 
@@ -29,6 +30,9 @@ struct OpenedDump {
   absl::StatusOr<std::string> WhyIncomplete() const;
   // Whether its run had a finding in the last step, and stopped there.
   absl::StatusOr<bool> StopsAtFinding() const;
+  // Whether it ends with its run's verdict, and that verdict. `sides` stand in if it names none.
+  bool HasVerdict() const;
+  absl::StatusOr<Verdict> StoredVerdict(const Both<std::string>& sides) const;
 
   std::filesystem::path path;
   std::unique_ptr<DumpReader> reader;

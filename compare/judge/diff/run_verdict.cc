@@ -114,10 +114,8 @@ absl::Status AddRunVerdict(const Both<OpenedDump>& dumps, const Rules& added, Ve
   const Rules rules = MergedRules(dumps, added);
   std::optional<Verdict> run;
   for (const OpenedDump& dump : dumps) {
-    const auto text = dump.reader->properties().find(kVerdictProperty);
-    if (text == dump.reader->properties().end()) continue;
-    QP_ASSIGN_OR_RETURN(run,
-                        At(dump.path.string(), ReadStoredVerdict(text->second, verdict.sides)));
+    if (!dump.HasVerdict()) continue;
+    QP_ASSIGN_OR_RETURN(run, dump.StoredVerdict(verdict.sides));
   }
   if (!run) run = VerdictBeside(dumps, verdict);
   if (!run) return FindSharedFault(dumps, rules, verdict);

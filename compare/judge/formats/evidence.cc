@@ -85,7 +85,12 @@ struct Evidence::Element {
     if (!std::isfinite(scaled)) return false;
     const double step = format.grid().StepAt(std::abs(scaled));
     const double below = std::floor(scaled / step) * step;
-    return IsRoundingOf(below - step, scale) || IsRoundingOf(below + 2 * step, scale) ||
+    // Past a power of two that value is off the grid, whose step has doubled.
+    const auto is_near = [&](double code) {
+      return AreNear(format.Dequantized(code, scale), y, SlackFor(epsilon) * std::abs(y));
+    };
+    return is_near(below - step) || is_near(below + 2 * step) ||
+           IsRoundingOf(below - step, scale) || IsRoundingOf(below + 2 * step, scale) ||
            IsRoundingOf(scaled - step, scale) || IsRoundingOf(scaled + step, scale);
   }
 

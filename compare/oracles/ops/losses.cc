@@ -76,6 +76,7 @@ Rule RuleFor(const ops::CrossEntropy& /*op*/, const Call& call) {
             ForEachRow(x.shape, -1, [&](const Sources& row) {
               const Exponentials e(x, row);
               const Bounded score = x[target(row)];
+              // Programs compute log-sum-exp with or without the maximum added back.
               loss.Add(Either(e.LogSum() - score, Log(e.sum) - (score - e.max)));
             });
             return Tabulate({}, [&](int64_t /*i*/) { return loss.Mean(); });

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <filesystem>
 #include <map>
@@ -35,6 +36,8 @@ struct KeyedView {
 enum class DumpTypes { kFloat32, kAny };
 
 // Appends steps to a dump. A step that Append accepted survives a kill at any later moment.
+// Steps are not synced, which would cost more than a small model's step. A kill can leave a hidden
+// .qparity-draft-* or .qparity-NUMBER-* behind, which can be removed.
 class DumpWriter {
  public:
   // Fails, and changes nothing, where Create would refuse what is at `path`.
@@ -78,6 +81,9 @@ class DumpReader {
 
   // The committed steps, rising.
   virtual const std::vector<StepContext>& steps() const = 0;
+  bool Holds(int64_t step) const {
+    return std::ranges::binary_search(steps(), step, {}, &StepContext::step);
+  }
 
   // These take a step's number, not its position in steps().
   struct Stored {

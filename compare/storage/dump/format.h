@@ -34,6 +34,8 @@ struct Commit {
   CommitKind kind = CommitKind::kBegin;
   int64_t step = 0;
   uint64_t seed = 0;
+  // The ends count rows of `index` and bytes of `texts`. Neither a tensor nor what one commit owns
+  // spans two datasets of a stream.
   uint64_t index_end = 0;
   uint64_t index_hash = 0;
   uint64_t texts_end = 0;
@@ -45,7 +47,8 @@ struct Commit {
 struct IndexRow {
   // Keys are numbered as they first appear.
   uint64_t key = 0;
-  // In the stream of its type.
+  // In elements, in the stream of its type. float16 and bfloat16 streams are HDF5 floats of 16
+  // bits, and bool is an enum of one byte.
   uint64_t offset = 0;
   uint64_t hash = 0;
   float epsilon = 0;

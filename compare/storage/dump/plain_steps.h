@@ -31,6 +31,8 @@ struct StepLayout {
 // Gives the shapes of the datasets at or below a path, by their path from there: "./weight".
 using ShapesAt = std::function<absl::StatusOr<std::map<std::string, Shape>>(const std::string&)>;
 
+// "steps/3/w" and "epoch_0/step_3/w" are "w" of step 3, and "train/step_3/w" is "train/w". If the
+// steps start again in each epoch, the epoch is the step. What lies beside the steps comes last.
 // For `top_groups`, see DumpReader::TakeTopGroupsAsSteps.
 absl::StatusOr<StepLayout> FindStepLayout(hid_t file, bool top_groups, const ShapesAt& shapes_at);
 

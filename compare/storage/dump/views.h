@@ -32,7 +32,9 @@ struct Contents {
 void Enclose(const Shape& shape, Shape& largest);
 
 // Adds a virtual dataset for each key, with a row for each step, and "@steps" and "@modes", which
-// label the rows. Stops early if `disk` fails.
+// label the rows. Stops early if `disk` fails. Beyond 1,024 steps a view joins shorter ones under
+// "@segments". A key that cannot be a path ("x//y", ".", "@x", or "a" beside "a/b") lies under
+// "@escaped", with %, /, NUL and a lone dot percent-encoded.
 absl::Status AddViews(hid_t file, Journal& journal, const Contents& contents, const DiskFile& disk);
 
 }  // namespace qparity::dump

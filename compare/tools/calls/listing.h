@@ -9,7 +9,7 @@
 
 #include "compare/judge/diff/opened_dump.h"
 
-// What a check from Python has stored of a step's calls; docs/formats.md gives the format.
+// What a check from Python has stored of a step's calls; dump/suffixes.h gives the format.
 namespace qparity::calls {
 
 inline constexpr int kNone = -1;

@@ -148,7 +148,10 @@ void Recording::Undo() {
 absl::StatusOr<std::shared_ptr<Frame>> Recording::Read(int64_t step, Target* target) {
   if (!has_graph()) return ReadWithoutGraph(step);
   Frame::Parts parts{.sides = sides(), .judge = judge_};
-  if (DivergingStep().ok()) parts.recalled = finding_;
+  if (step == steps_.back() && FromOneRun(dumps_) && dumps_[kLeader].HasVerdict()) {
+    QP_ASSIGN_OR_RETURN(const Verdict verdict, dumps_[kLeader].StoredVerdict(sides()));
+    parts.recalled = verdict.first;
+  }
   QP_ASSIGN_OR_RETURN(parts.records, ReadBoth(step));
   Both<StepRecord>& stored = parts.records;
   for (StepRecord& record : stored) ExtractProbe(record);
@@ -210,9 +213,7 @@ absl::StatusOr<std::optional<int64_t>> Recording::FindDivergingStep() {
     return steps_.back();
   }
   if (AsChecked()) {
-    const std::string text = TextOf(dumps_[kLeader].reader->properties(), kVerdictProperty);
-    QP_ASSIGN_OR_RETURN(const Verdict verdict,
-                        At(dumps_[kLeader].path.string(), ReadStoredVerdict(text, sides())));
+    QP_ASSIGN_OR_RETURN(const Verdict verdict, dumps_[kLeader].StoredVerdict(sides()));
     finding_ = verdict.first;
     if (finding_ && absl::c_binary_search(steps_, finding_->step)) return finding_->step;
     if (!finding_) {

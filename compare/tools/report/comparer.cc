@@ -118,12 +118,7 @@ std::vector<StepContext> Comparer::Steps() const {
   return steps;
 }
 
-bool Comparer::Holds(int side, int64_t step) const {
-  const std::vector<StepContext>& steps = run_.dumps[side].reader->steps();
-  return std::binary_search(
-      steps.begin(), steps.end(), StepContext{step},
-      [](const StepContext& x, const StepContext& y) { return x.step < y.step; });
-}
+bool Comparer::Holds(int side, int64_t step) const { return run_.dumps[side].reader->Holds(step); }
 
 absl::StatusOr<ComparedStep> Comparer::Stored(const StepContext& context) const {
   const bool plain = run_.dumps[0].reader->plain() || run_.dumps[1].reader->plain();

@@ -40,12 +40,12 @@ absl::StatusOr<LabelledLines> LinesOf(const RunFolder& run) {
   Verdict verdict = WithoutLocalPaths(run.verdict);
   const DumpProperties& properties = run.dumps[0].reader->properties();
   if (!run.OneRun() || !properties.contains(kSummaryProperty)) return VerdictLines(verdict);
-  QP_ASSIGN_OR_RETURN(const Verdict own,
-                      At(run.dumps[0].path.string(),
-                         ReadStoredVerdict(TextOf(properties, kVerdictProperty), verdict.sides)));
+  QP_ASSIGN_OR_RETURN(const Verdict own, run.dumps[0].StoredVerdict(verdict.sides));
   verdict.worth = own.worth;
   if (verdict.first) verdict.later = own.later;
   LabelledLines lines = VerdictLines(verdict);
+  // The command's flag cannot take a check past the finding that ended it.
+  std::erase_if(lines, [](const auto& line) { return line.first == "if meant"; });
   if (verdict.first && own.worth) absl::c_move(WorthLines(*own.worth), std::back_inserter(lines));
   for (const absl::string_view line :
        absl::StrSplit(properties.find(kSummaryProperty)->second, '\n', absl::SkipEmpty())) {

@@ -1,4 +1,4 @@
-"""A step's calls, stops and trails, as tensors of the two dumps; docs/formats.md has the format."""
+"""A step's calls, stops and trails, as tensors of the two dumps; suffixes.h has the format."""
 
 from __future__ import annotations
 
