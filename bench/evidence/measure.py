@@ -1,4 +1,4 @@
-"""Prints the tables of docs/measurements.md. Exits with 1 if qparity misses a fault or cries wolf."""
+"""Measures our engines for docs/measurements.md. Exits with 1 on a miss or a false alarm."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Runs every comparison of docs/measurements.md, each in a process of its own, and prints its tables."""
+"""Runs the timings of docs/measurements.md, each in a process of its own, and prints tables."""
 
 import argparse
 import subprocess

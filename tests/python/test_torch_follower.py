@@ -384,5 +384,5 @@ def test_a_follower_that_began_late_cannot_be_followed(tmp_path):
     first, second = twins()
     run(first, tmp_path / "a.h5")
     run(second, tmp_path / "b.h5", range(2, 4), follow=tmp_path / "a.h5", start=2)
-    with pytest.raises(ValueError, match="follow the dump that it followed"):
+    with pytest.raises(ValueError, match="follow the first run's dump"):
         qparity.Recorder(tmp_path / "c.h5", second, follow=tmp_path / "b.h5")

@@ -14,8 +14,9 @@ from qparity._arrays import Array
 from qparity._calls import arrays
 from qparity._calls.difference import SIDES, Blame, Difference
 from qparity._calls.findings import Findings
+from qparity._formats.finder import Finder
 from qparity._formats.integers import integer_shares
-from qparity._formats.sites import Finder, is_open
+from qparity._formats.site import is_open
 from qparity._formats.subject import Subject
 from qparity._formats.survey import Fault, Reading, Survey, apart
 from qparity._keys import is_within, numbered

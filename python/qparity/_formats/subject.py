@@ -13,7 +13,7 @@ import numpy as np
 from qparity import _native
 from qparity._arrays import FLOAT32_EPSILON, Array
 from qparity._formats.history import LONGEST, History, history_of
-from qparity._formats.sites import Site
+from qparity._formats.site import Site
 from qparity._keys import is_within
 from qparity._quantizers.audit import SideRun
 from qparity._quantizers.bench import Bench, Layout

@@ -13,7 +13,7 @@ import numpy as np
 from qparity import _native
 from qparity._arrays import Array
 from qparity._formats.history import History
-from qparity._formats.sites import is_open
+from qparity._formats.site import is_open
 from qparity._formats.subject import (
     Calls,
     Format,

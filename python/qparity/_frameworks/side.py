@@ -121,10 +121,6 @@ class Side(abc.ABC):
     def save(self, value: Any) -> Saved | None:
         """Of one of the framework's objects, all but its Python attributes. None for any other."""
 
-    def state_epsilon(self) -> float:
-        """Of the coarsest type in the state. Nothing is compared more finely than in float32."""
-        return max([FLOAT32_EPSILON, *map(self.epsilon, self.tensors().values())])
-
     def stock(self, module: Any) -> Stock | None:
         return None
 

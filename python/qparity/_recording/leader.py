@@ -66,7 +66,7 @@ class Leader:
         self._properties = properties = reader.properties()
         if "begins_late" in properties or json.loads(properties.get("verdict", "{}")).get("first"):
             raise ValueError(
-                f"{path} is of a follower that began late or diverged; follow the dump that it followed"
+                f"{path} is of a follower that began late or diverged; follow the first run's dump"
             )
         self.layout = next(each for each in Layout if properties.items() >= each.value.items())
         self.product_errors: dict[str, float] = json.loads(properties.get("product_errors", "{}"))

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
-import functools
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -12,150 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from qparity._arrays import FLOAT32_EPSILON, Array
-from qparity._evidence.values import Values, made_again
+from qparity._arrays import Array
+from qparity._evidence.values import Values
+from qparity._formats.site import Site, chooses, elements_of, factor_of, lined_up, replayed
 from qparity._keys import is_within
 from qparity._native import Phase
-from qparity._trace import Call, Origin, Point, Ref, Run, Version, versions_behind
-from qparity._types import epsilon_of
+from qparity._trace import Call, Origin, Point, Ref, Run, Version
 
 _PRODUCT = re.compile(r"mm$|mm_|matmul|conv(?!ert)|linear$|attention|embedding|einsum")
 _LEAST_ELEMENTS = 16
 _MOST_CALLS = 400
-# A constant of up to this many numbers, such as a table of codes, is a part of the formula.
-_SMALL = 512
 # Of the largest magnitude: a low-bit format moves some element by more, and int8 none.
 _COARSE = 1 / 128
-
-
-@dataclasses.dataclass(eq=False)
-class Site:
-    """One call of a quantizer. Arrays are in float32, and in the shape of its input."""
-
-    layer: str
-    # Empty if the layer is a module that does nothing else.
-    name: str
-    x: Array
-    y: Array
-    input: Ref
-    output: Ref
-    # How to turn the output so that it lines up with the input.
-    transposed: bool
-    # Where a product takes the codes: the scalings before them, which `y` has undone.
-    scalings: list[Call]
-    # Those from the input to the output, and the rows of all else that they read.
-    calls: list[Call]
-    rows: dict[Version, Any]
-    # Whether Python saw numbers on the way, so that other inputs might lead to other calls.
-    leaks: bool
-    # The flags that Python read of it, and the further calls that lead to those.
-    flags: list[Version] = dataclasses.field(default_factory=list)
-    tests: list[Call] = dataclasses.field(default_factory=list)
-
-    @functools.cached_property
-    def epsilon(self) -> float:
-        made = [self.input, self.output, *(each for call in self.calls for each in call.results())]
-        # A scale's type is a convention, and no working type.
-        large = (each.dtype for each in made if each.version.size >= self.x.size)
-        return max([FLOAT32_EPSILON, *map(epsilon_of, large)])
-
-    @property
-    def draws(self) -> bool:
-        """Whether each element may have a random number of its own."""
-        others = [each for each in self.rows if each is not self.input.version]
-        drawn = (each for each in versions_behind(others) if each.origin == Origin.DRAWN)
-        return any(each.size >= self.x.size for each in drawn)
-
-    @functools.cached_property
-    def formula(self) -> int:
-        """The same for sites that make the same calls."""
-        calls = self.calls + self.tests
-        versions = [*self.rows, *(each for call in calls for each in call.outputs)]
-        numbers = {version: at for at, version in enumerate(versions)}
-
-        def plain(leaf: Any) -> Any:
-            if isinstance(leaf, Ref):
-                return numbers.get(leaf.version), leaf.dtype.name, leaf.geometry
-            return repr(leaf)
-
-        return hash((self.x.shape, *((c.op, *map(plain, c.leaves())) for c in calls)))
-
-    @functools.cached_property
-    def constants(self) -> tuple[bytes, ...]:
-        small = (
-            r for v, r in self.rows.items() if v.size <= _SMALL and v is not self.input.version
-        )
-        return tuple(each.tobytes() for each in small if each is not None)
-
-    def choice(self) -> Call | None:
-        """The call that rounds, as far as that can be told."""
-        choosing = [each for each in self.calls if _chooses(each, self.x.size)]
-        rounding = [
-            each
-            for each in choosing
-            if each.dialect.rounds(each) or each.outputs[0].dtype.name.startswith("float8")
-        ]
-        return next(iter(rounding[-1:] or choosing[:1]), None)
-
-    def answer(self, x: Array) -> Array | None:
-        """What the same calls make of another input, from the same state. None if they fail, or if
-        Python might have made others."""
-        row = np.array(self.rows[self.input.version])
-        self.input.view(row)[...] = x
-        y, flags = self._outcome(self.rows | {self.input.version: row})
-        return y if all(map(np.array_equal, flags, self._real_flags)) else None
-
-    def with_scalings(
-        self, given: Ref, calls: list[Call], rows: dict[Version, Any], scalings: list[Call]
-    ) -> Site | None:
-        """Begun at an earlier tensor, from which those lead to its input."""
-        x = np.array(given.view(rows[given.version]), np.float32, order="C")
-        site = dataclasses.replace(
-            self, x=x, input=given, calls=calls, rows=rows, scalings=scalings
-        )
-        y = site._outcome(rows)[0] if np.isfinite(x).all() else None
-        return None if y is None else dataclasses.replace(site, y=y)
-
-    @functools.cached_property
-    def _real_flags(self) -> list[Any]:
-        return self._outcome(self.rows)[1] if self.flags else []
-
-    def _outcome(self, rows: dict[Version, Any]) -> tuple[Array | None, list[Any]]:
-        """With its flags."""
-        calls = sorted(self.calls + self.tests, key=lambda each: each.time)
-        factors = [_factor_of(each) for each in self.scalings]
-        wanted = [self.output.version, *(each.version for each in factors if each), *self.flags]
-        row, *others = _replayed(calls, rows, wanted)
-        if any(each is None for each in (row, *others)):
-            return None, []
-        y = _lined_up(self.output.view(row), self.x.shape, self.transposed)
-        for call, factor in zip(self.scalings, factors, strict=True):
-            assert factor is not None and (geometry := call.results()[0].geometry) is not None
-            by, y = factor.view(others.pop(0)), y.reshape(geometry.shape)
-            y = y * by if call.dialect.arithmetic(call) == "div" else y / by
-        return np.array(y, np.float32, order="C").reshape(self.x.shape), others
-
-
-def _replayed(calls: list[Call], rows: dict[Version, Any], wanted: list[Version]) -> list[Any]:
-    rows = dict(rows)
-    uses = collections.Counter([*wanted, *(each for call in calls for each in set(call.reads))])
-    for call in calls:
-        made = made_again(call, {each: rows[each] for each in call.reads})
-        rows.update(zip(call.outputs, made, strict=True))
-        for each in set(call.reads):
-            uses[each] -= 1
-            if not uses[each]:
-                del rows[each]
-    return [rows[each] for each in wanted]
-
-
-def _lined_up(y: Array, shape: tuple[int, ...], transposed: bool) -> Array:
-    turned = y.swapaxes(-1, -2) if transposed else y
-    return np.array(turned, np.float32, order="C").reshape(shape)
-
-
-def _elements(ref: Ref) -> int:
-    return math.prod(ref.geometry.shape) if ref.geometry else 0
 
 
 def _is_by_columns(ref: Ref) -> bool:
@@ -166,20 +32,11 @@ def _is_by_columns(ref: Ref) -> bool:
 def _holds_values(ref: Ref) -> bool:
     dtype = ref.dtype
     real = dtype.is_floating_point and dtype.itemsize > 1 and dtype == ref.version.dtype
-    return real and _LEAST_ELEMENTS <= _elements(ref) <= ref.version.size
+    return real and _LEAST_ELEMENTS <= elements_of(ref) <= ref.version.size
 
 
 def _refs(call: Call) -> Iterator[Ref]:
     return (each for each in call.leaves() if isinstance(each, Ref))
-
-
-def _chooses(call: Call, size: int) -> bool:
-    """Whether it may put that many elements on levels."""
-    made = [each.dtype for each in call.outputs if 2 * each.size >= size]
-    narrow = any(each.itemsize == 1 or not each.is_float for each in made)
-    custom = not call.name.startswith(("aten.", "pd_op."))
-    rounds = call.quantizes or call.dialect.rounds(call) or "sign" in call.name
-    return bool(made) and (narrow or custom or rounds)
 
 
 def _only_moves(call: Call) -> bool:
@@ -193,17 +50,6 @@ def _only_limits(call: Call) -> bool:
         return _only_moves(call)
     low, high = call.dialect.limits(call)
     return low < 0 < high
-
-
-def _factor_of(call: Call) -> Ref | None:
-    """The smaller tensor that it multiplies or divides by."""
-    if (arithmetic := call.dialect.arithmetic(call)) not in ("mul", "div"):
-        return None
-    operands = call.args[arithmetic == "div" : 2]
-    size = call.outputs[0].size
-    return next(
-        (each for each in operands if isinstance(each, Ref) and _elements(each) < size), None
-    )
 
 
 def _distance(x: Array, y: Array) -> float:
@@ -223,9 +69,9 @@ def _may_belong(site: Site, added: list[Call], large: list[Call]) -> bool:
 
 def _scalings_before(site: Site, added: list[Call]) -> list[Call]:
     """For a bare cast, whose scale is applied again only after a product."""
-    if any(map(_factor_of, site.calls)):
+    if any(map(factor_of, site.calls)):
         return []
-    scalings = [each for each in added if each.outputs[0].size == site.x.size and _factor_of(each)]
+    scalings = [each for each in added if each.outputs[0].size == site.x.size and factor_of(each)]
     # A norm scales too, by something other than a maximum.
     reductions = [
         c
@@ -242,14 +88,9 @@ def _is_as_near(site: Site, other: Site) -> bool:
 
 def _undoes(site: Site, other: Site) -> bool:
     """Whether it adds a scaling by what the other scales by, the other way."""
-    used = {factor.version for each in other.calls if (factor := _factor_of(each))}
-    added = (_factor_of(each) for each in site.calls if each not in other.calls)
+    used = {factor.version for each in other.calls if (factor := factor_of(each))}
+    added = (factor_of(each) for each in site.calls if each not in other.calls)
     return any(each is not None and each.version in used for each in added)
-
-
-def is_open(run: Run) -> bool:
-    """Whether its calls are the user's own, on whole tensors."""
-    return run.has_calls and not (run.compiled or run.flat or run.is_part)
 
 
 class Finder:
@@ -286,7 +127,7 @@ class Finder:
 
     def _cone(self, end: Ref) -> list[Call]:
         """The calls that lead to it from products, and from other modules' tensors as large."""
-        size, calls, waiting = _elements(end), set[Call](), [end.version]
+        size, calls, waiting = elements_of(end), set[Call](), [end.version]
         while waiting and len(calls) <= _MOST_CALLS:
             call = (version := waiting.pop()).call
             if call is None or call in calls or call.place.phase != Phase.FORWARD:
@@ -307,7 +148,7 @@ class Finder:
 
     def _cuts(self, end: Ref, cone: list[Call]) -> Iterator[tuple[Ref, list[Call]]]:
         """Each tensor as large through which all data flows to it, and the calls from there."""
-        size = _elements(end)
+        size = elements_of(end)
         made = {each for call in cone for each in call.outputs}
         sources = (each for call in cone for each in call.reads if each not in made)
         data = {each for each in sources if each.size >= size and each.origin != Origin.DRAWN}
@@ -320,32 +161,32 @@ class Finder:
                 continue
             chain.insert(0, call)
             wanted = wanted.difference(call.outputs) | data.intersection(call.reads)
-            if len(wanted) != 1 or not any(_chooses(each, size) for each in chain):
+            if len(wanted) != 1 or not any(chooses(each, size) for each in chain):
                 continue
             (version,) = wanted
             refs = [each.ref for each in self._points.get(version, ()) if each.ref]
             refs += version.call.results() if version.call else []
             refs += [ref for each in chain for ref in _refs(each)]
             for ref in refs:
-                if ref.version is version and _elements(ref) == size and _holds_values(ref):
+                if ref.version is version and elements_of(ref) == size and _holds_values(ref):
                     yield ref, list(chain)
                     break
 
     def _ending_in(self, end: Ref) -> Site | None:
         cone = self._cone(end)
-        if not any(_chooses(call, _elements(end)) for call in cone):
+        if not any(chooses(call, elements_of(end)) for call in cone):
             return None
         y, found = None, None
         for given, chain in self._cuts(end, cone):
             added = [each for each in chain if found is None or each not in found.calls]
-            large = [each for each in added if each.outputs[0].size >= _elements(end)]
+            large = [each for each in added if each.outputs[0].size >= elements_of(end)]
             if found is not None and not _may_belong(found, added, large):
                 break
             rows = self._rows_for(chain)
             if any(each is None for each in rows.values()):
                 break
             # The reference's own, where it has gone on from the candidate's.
-            if y is None and (y := _replayed(chain, rows, [end.version])[0]) is None:
+            if y is None and (y := replayed(chain, rows, [end.version])[0]) is None:
                 break
             if found is not None and (scalings := _scalings_before(found, added)):
                 site = found.with_scalings(given, chain, rows, scalings)
@@ -392,7 +233,7 @@ class Finder:
                 continue
             for given in self._run.points:
                 if (given.owner, given.name) == (output.owner, "input") and given.ref is not None:
-                    if _holds_values(given.ref) and _elements(given.ref) == _elements(end):
+                    if _holds_values(given.ref) and elements_of(given.ref) == elements_of(end):
                         held = given.ref.version.held
                         assert held is not None
                         return self._site(
@@ -408,7 +249,7 @@ class Finder:
             return None
         # Where the values cannot tell, as with zeros, the layouts do.
         likely = _is_by_columns(given) != _is_by_columns(end) and y.ndim > 1
-        ways = {t: _lined_up(y, x.shape, t) for t in (likely, not likely)[: min(y.ndim, 2)]}
+        ways = {t: lined_up(y, x.shape, t) for t in (likely, not likely)[: min(y.ndim, 2)]}
         distances = {turned: _distance(x, each) for turned, each in ways.items()}
         transposed = min(distances, key=distances.__getitem__)
         y = ways[transposed]
