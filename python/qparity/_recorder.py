@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import logging
 import os
 import sys
@@ -34,6 +35,14 @@ def _rank() -> int | None:
     return None
 
 
+def _steps_in(path: Path) -> list[int]:
+    try:
+        return list(_native.Reader(path).steps())
+    except _native.Error as error:
+        _log.warning("the earlier recording cannot be read, and is replaced: %s", error)
+        return []
+
+
 class Recorder:
     """Writes a dump from your own training loop.
 
@@ -43,8 +52,9 @@ class Recorder:
                     ...  # forward, backward, optimizer
 
     Args:
-        path: The dump. An earlier one is replaced once the first step has been written. Under
-            torch.distributed, `a.h5` becomes `a.rank0.h5`, `a.rank1.h5`, ...
+        path: The dump. An earlier one is replaced once the first step has been written; one that
+            begins before `start` is kept, as `a.steps-0-899.h5`. Under torch.distributed, `a.h5`
+            becomes `a.rank0.h5`, `a.rank1.h5`, ...
         model: An eager torch.nn.Module or paddle.nn.Layer.
         optimizer: If given, its state is recorded and followed too.
         follow: An earlier run's dump. This run then adopts its values, in lockstep, and stores how
@@ -204,10 +214,24 @@ class Recorder:
             writer = self._create(draft)
             writer.append(self._step, training, first.tensors, first.coarser)
             _native.check_target(target)
+            self._keep_earlier_steps()
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
         return writer
+
+    def _keep_earlier_steps(self) -> None:
+        """A resumed run does not record them again."""
+        target = self._target
+        steps = _steps_in(target) if self._first else []
+        if not steps or min(steps) >= self._first:
+            return
+        # The rank stays last, so that the ranks can follow these dumps too.
+        stem = target.stem.removesuffix(f".rank{self._rank}") + f".steps-{min(steps)}-{max(steps)}"
+        stems = itertools.chain([stem], (f"{stem}.{number}" for number in itertools.count(2)))
+        paths = (self._for_rank(target.with_name(each + target.suffix)) for each in stems)
+        kept = target.rename(next(each for each in paths if not os.path.lexists(each)))
+        _log.warning("qparity has moved the earlier recording to %s", kept)
 
     def close(self) -> None:
         """After a step that an exception has ended, the dump counts as cut off."""
