@@ -12,7 +12,9 @@ from typing import Any
 import pytest
 
 import qparity
-from qparity._folder import remove_check
+from qparity._folder import remove_check, remove_dumps
+
+_IGNORE = "# qparity's dumps hold weights, batches and source code.\n*\n"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -22,6 +24,21 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="DIR",
         help="where the dumps of failed parity checks are kept (default: %(default)s)",
     )
+
+
+def _hide_from_git(folder: Path) -> None:
+    """In the test's own folder, since the one around it may hold the user's files."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not os.path.lexists(ignore := folder / ".gitignore"):
+        ignore.write_text(_IGNORE)
+
+
+def _tidy(folder: Path) -> None:
+    """Leaves no trace if there is no dump to hide."""
+    ignore = folder / ".gitignore"
+    if not any(folder.glob("*.h5")) and ignore.is_file() and ignore.read_text() == _IGNORE:
+        ignore.unlink()
+        remove_check(folder)
 
 
 def _parity(request: pytest.FixtureRequest) -> Callable[..., qparity.Result]:
@@ -39,7 +56,16 @@ def _parity(request: pytest.FixtureRequest) -> Callable[..., qparity.Result]:
         calls += 1
         folder = home / f"{name}-{digest}{'' if calls == 1 else f'-{calls}'}"
         ours = options.get("out") is None
-        result = qparity.check(*args, **{**options, "out": folder if ours else options["out"]})
+        if ours:
+            _hide_from_git(folder)
+        try:
+            result = qparity.check(*args, **{**options, "out": folder if ours else options["out"]})
+            if ours and result.verdict == "agree" and result.out is not None:
+                remove_dumps(result.out)
+                result.out = None
+        finally:
+            if ours:
+                _tidy(folder)
         if result.verdict != "agree":
             # The message goes into JUnit files, which leave this machine.
             kept = os.path.join(".", os.path.relpath(str(result.out), start))
@@ -47,9 +73,6 @@ def _parity(request: pytest.FixtureRequest) -> Callable[..., qparity.Result]:
             if os.path.isabs(str(result.out)):
                 text = text.replace(str(result.out), kept)
             pytest.fail(f"{text}\n\nThe dumps are in {kept}", pytrace=False)
-        if ours and result.out is not None:
-            remove_check(result.out)
-            result.out = None
         return result
 
     return check

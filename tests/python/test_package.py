@@ -97,4 +97,8 @@ def test_the_pytest_plugin_under_xdist(tmp_path):
     assert "DIVERGE at step 0 (train), layer 0" in said
     (kept,) = (tmp_path / "runs/pytest").iterdir()
     assert kept.name.startswith("test_other")
+    subprocess.run(["git", "init", "--quiet"], cwd=tmp_path, check=True)
+    words = ["git", "ls-files", "--others", "--exclude-standard"]
+    listed = subprocess.check_output(words, cwd=tmp_path, text=True)
+    assert "test_mine.py" in listed and "runs/" not in listed
     assert qparity.diff(kept / "reference.h5", kept / "candidate.h5").first.layer == "0"
