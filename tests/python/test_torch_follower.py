@@ -3,6 +3,7 @@
 import contextlib
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -320,6 +321,126 @@ def test_a_resumed_run_is_recorded_under_its_steps(tmp_path):
     run(first, tmp_path / "a.h5", [4, 5], start=4)
     assert qparity.open(tmp_path / "a.h5").steps == [4, 5]
     run(second, tmp_path / "b.h5", [4, 5], follow=tmp_path / "a.h5").assert_agree()
+
+
+def test_a_resumed_recording_keeps_the_earlier_steps(tmp_path):
+    def held():
+        return {each.name: qparity.open(each).steps for each in tmp_path.iterdir()}
+
+    model, path = twins()[0], tmp_path / "a.h5"
+    for _ in range(2):
+        run(model, path, [0, 1], layers=False)
+    assert held() == {"a.h5": [0, 1]}
+    for _ in range(2):
+        run(model, path, [2], start=2, layers=False)
+    assert held() == {"a.h5": [2], "a.steps-0-1.h5": [0, 1]}
+    run(model, path, [0, 1], layers=False)
+    run(model, path, [1], start=1, layers=False)
+    assert held() == {"a.h5": [1], "a.steps-0-1.h5": [0, 1], "a.steps-0-1.2.h5": [0, 1]}
+
+
+def accumulating(model, path, steps, updates=1, begun=(), **options):
+    """It updates in every third step. Those that are `begun` are taken before the recording."""
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def take(step):
+        F.cross_entropy(model(DATA[step][0].flatten(1)), DATA[step][1]).backward()
+        if step % 3 == 2:
+            for _ in range(updates):
+                optimizer.step()
+            optimizer.zero_grad()
+
+    for step in begun:
+        take(step)
+    with qparity.Recorder(path, model, optimizer, **options) as recorder:
+        for step in steps:
+            with recorder.step():
+                take(step)
+    assert recorder.error is None
+    return recorder.result
+
+
+@pytest.mark.parametrize("layers", [None, True])
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_start_within_an_accumulation_is_no_finding(tmp_path, layers, first):
+    def make():
+        torch.manual_seed(0)
+        return nn.Linear(64, 10)
+
+    def following(start, **options):
+        options |= {"start": start, "follow": tmp_path / "a.h5"}
+        return accumulating(make(), tmp_path / "b.h5", range(start, 6), **options)
+
+    options = {"begun": range(first), "start": first, "layers": layers}
+    accumulating(make(), tmp_path / "a.h5", range(first, 6), **options)
+    for start in (1, 2, 4):
+        result = following(start)
+        assert result.verdict == "inconclusive" and "just after an update" in result.reason
+    following(3).assert_agree()
+    following(1, begun=[0]).assert_agree()
+    for start in (1, 3):
+        assert following(start, updates=2).first.step == 5
+
+
+class InNumpy(nn.Module):
+    def __init__(self, levels, after):
+        super().__init__()
+        self.levels, self.after, self.weight = levels, after, torch.arange(256.0).cos().view(64, 4)
+
+    def forward(self, x):
+        y = torch.from_numpy(self.levels(x.numpy()))
+        return {"nothing": y, "a scale": y * 0.3, "a product": y @ self.weight}[self.after]
+
+
+@pytest.mark.parametrize("after", ["nothing", "a scale", "a product"])
+@pytest.mark.parametrize("tied", [0, 1])
+def test_a_near_tie_in_numpy_is_no_finding(tmp_path, after, tied):
+    def dividing(x):
+        return np.round(x / np.float32(0.3))
+
+    def multiplying(x):
+        return np.round(x * np.float32(1 / 0.3))
+
+    ties = (np.arange(99, dtype=np.float32) + 0.5) * np.float32(0.3)
+    torch.manual_seed(0)
+    data = torch.randn(2, 8, 64)
+    data[tied, 0, 0] = float(ties[dividing(ties) != multiplying(ties)][0])
+
+    def recorded(levels, name, **options):
+        model = nn.Sequential(InNumpy(levels, after)).eval()
+        with qparity.Recorder(tmp_path / name, model, **options) as recorder:
+            for x in data:
+                with recorder.step():
+                    model(x)
+        return recorder.result
+
+    recorded(dividing, "a.h5")
+    follow = {"name": "b.h5", "follow": tmp_path / "a.h5"}
+    recorded(dividing, **follow).assert_agree()
+    result = recorded(multiplying, **follow)
+    assert result.verdict == "inconclusive" and "ties" in result.reason, result
+    for faulty in (lambda x: np.floor(x / np.float32(0.3)), lambda x: dividing(x * 1.2)):
+        assert recorded(faulty, **follow).verdict == "diverge"
+
+
+@pytest.mark.parametrize("step", [0, 1])
+def test_a_rare_difference_in_tensor_ops_is_still_a_finding(tmp_path, step):
+    class Clipping(nn.Linear):
+        def forward(self, x):
+            return (super().forward(x.flatten(1)) * self.mask).clamp(max=self.limit())
+
+    def make(limits):
+        torch.manual_seed(0)
+        (layer := Clipping(64, 10)).mask = torch.rand(10)
+        layer.limit = lambda: limits.pop(0)
+        return nn.Sequential(layer)
+
+    with torch.no_grad():
+        limits = [9.0, 9.0]
+        limits[step] = 0.9 * float(make([9.0])(DATA[step][0]).max())
+    run(make([9.0, 9.0]), tmp_path / "a.h5", range(2))
+    result = run(make(limits), tmp_path / "b.h5", range(2), follow=tmp_path / "a.h5")
+    assert found(result)[:2] == (step, "0")
 
 
 def warming_up(decay, undecayed=()):

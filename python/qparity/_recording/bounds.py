@@ -23,6 +23,8 @@ from qparity._types import DType, epsilon_of
 DUMP, LIVE = 0, 1
 # Adam's bias correction loses most of its digits in float32, where the leader may compute it.
 _OF_A_CHANGE = 2.0**-11
+# Of the largest element: about what one module with long sums is allowed in float32.
+LAST_DIGITS = 64 * FLOAT32_EPSILON
 _FEWEST_TO_AVERAGE = 64
 _PRODUCTS = {"convolution": ("conv",), "matmul": ("mm", "mv", "linear", "attention", "rnn")}
 

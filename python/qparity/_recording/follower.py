@@ -32,6 +32,7 @@ from qparity._recording.judge import Case, FollowerJudge, Step
 from qparity._recording.leader import GENERATOR, PROGRAM, SETTINGS, Layout, Leader, LeaderStep
 from qparity._recording.steps import Recorded
 from qparity._recording.taps import Taken
+from qparity._recording.unseen_ties import UnseenTies
 from qparity._row import Row
 from qparity._trace import Ref, Run
 
@@ -65,6 +66,8 @@ class Follower:
         )
         # The leader's state after the last step that was followed.
         self.left: dict[str, Array] | None = None
+        # The parameters for whose next update the leader has gradients from before our first step.
+        self.accumulated: set[str] = set()
         self.had_output = self.had_gradient = False
         # The last step that was begun. An exception may have ended it, and the loop gone on.
         self.begun = -1
@@ -169,6 +172,8 @@ class FollowingStep:
             for key, t in state.items()
         ]
         if left is None:
+            held = steps.holding_gradients(side, side.tensors())
+            follower.accumulated = start.accumulated(follower.leader, self._number) - {*held}
             own += self._frozen(Phase.START)
             differences = start.at_first(own, self._before)
         else:
@@ -222,6 +227,9 @@ class FollowingStep:
             side.set_random_state(random)
         follower.left = start.state_in(theirs, "@after")
         start.adopt(side, follower.optimizer, follower.left)
+        if follower.accumulated:
+            waiting = start.not_updated(follower.accumulated, self._before, follower.left)
+            follower.accumulated = waiting
         follower.modes.add(self._training)
         sizes = {each.entry.key: each.value.size for each in taken}
         follower.had_output |= not taps.outputs or any(map(sizes.get, taps.outputs))
@@ -274,6 +282,7 @@ class FollowingStep:
             return {}
         self._calls.complete()
         anchors = self._taps.anchors | {ref.version: -math.inf for ref, _ in points.values()}
+        borders = (each.ref.version for each in taken if each.ref and each.at_border)
         epsilon = 0 if self._has_leaders_types(taken) else max(self._taps.epsilon, theirs.epsilon)
         step = Step(
             self._number,
@@ -289,10 +298,17 @@ class FollowingStep:
             self._reseeded,
             self._examined,
             self._other_updates(),
+            UnseenTies({*anchors, *self._taps.masks, *borders}, self._held),
         )
         judge = FollowerJudge(follower.case, step, found)
         any(map(follower.add, self._explained(judge.differences(follower.findings), taken)))
         return {each.key: judge.bound(each) for each in found if each.fits and not each.same}
+
+    def _held(self) -> Iterator[Array]:
+        """The state as the step found it, and the tensors in plain attributes, such as a mask."""
+        yield from self._before.values()
+        for module in self._side.modules().values():
+            yield from map(self._side.peek, filter(self._side.is_tensor, vars(module).values()))
 
     def _other_updates(self) -> dict[str, tuple[str, Any, Any]]:
         """A scheduler may move before the update or after it, so a setting counts only if the runs
@@ -336,6 +352,14 @@ class FollowingStep:
                 if not self._taps.alike.isdisjoint(each.wrong.outputs):
                     each.finding.side = "both"
                     each.finding.side_reason = "they agree, but not with its result in float64"
+            elif self._lacks_gradients(each.entry):
+                follower.findings.cannot_compare(
+                    each.entry,
+                    f"{each.entry.key} differs in step {self._number}, but this run began within "
+                    "an accumulation of gradients, which a dump cannot restore; start just after "
+                    "an update",
+                )
+                continue
             elif self._unrestored is not None:
                 scaled = any("_amp_" in call.name for call in live.calls)
                 if why := self._unrestored.may_explain(each, scaled):
@@ -346,6 +370,12 @@ class FollowingStep:
                     )
                     continue
             yield each
+
+    def _lacks_gradients(self, entry: _native.Entry) -> bool:
+        """Whether it is a parameter or a slot that the leader updates from more of them."""
+        key = entry.key.removesuffix("@after")
+        owners = {key, key.rpartition(".")[0]}
+        return entry.phase == Phase.END and not owners.isdisjoint(self._follower.accumulated)
 
     # The dump
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from qparity import _native
-from qparity._arrays import FLOAT32_EPSILON, Array
+from qparity._arrays import Array
 from qparity._calls import arrays, budget
 from qparity._calls.difference import SIDES, Blame, Difference
 from qparity._calls.graph import stretch as nodes_of
@@ -26,11 +26,9 @@ from qparity._keys import is_within, name_of, parent_of
 from qparity._names import Names
 from qparity._native import Phase
 from qparity._recording import hypotheses
-from qparity._recording.bounds import DUMP, LIVE, Starts, Stretch, whole_bounds
+from qparity._recording.bounds import DUMP, LAST_DIGITS, LIVE, Starts, Stretch, whole_bounds
+from qparity._recording.unseen_ties import UnseenTies
 from qparity._trace import Call, Run, Version
-
-# Of the largest element: about what one module with long sums is allowed in float32.
-_LAST_DIGITS = 64 * FLOAT32_EPSILON
 
 
 @dataclasses.dataclass
@@ -85,6 +83,7 @@ class Step:
     examined: bool
     # As settings.other_updates gives them.
     other_updates: Mapping[str, tuple[str, Any, Any]]
+    unseen_ties: UnseenTies
 
 
 class FollowerJudge(StepJudge):
@@ -119,6 +118,14 @@ class FollowerJudge(StepJudge):
             found = way(pair, rules)
         elif (found := super()._judge(pair, gap, rules)) is None:
             self._doubt_if_loose(pair, gap, rules)
+        elif self._step.unseen_ties.may_explain(self._real(pair)):
+            rules.cannot_compare(
+                pair.entry,
+                f"in step {self._step.number}, {pair.key} differs in few elements, and no call "
+                "shows whether they lie at ties, since NumPy or an extension takes part; write "
+                "that part with tensor ops",
+            )
+            found = None
         if found is not None and self._case.trusts_oracles and not self._step.examined:
             self._wrong.examine_again(pair, (LIVE,))
             return next(self._wrong.up_to(pair), found)
@@ -205,7 +212,7 @@ class FollowerJudge(StepJudge):
         stretch, value = self._real(pair), pair.value(LIVE)
         if not arrays.is_float(value):
             return False
-        bound = np.minimum(stretch.floor(value), _LAST_DIGITS * arrays.size_of(value))
+        bound = np.minimum(stretch.floor(value), LAST_DIGITS * arrays.size_of(value))
         if arrays.mismatch(*pair.values(), bound) is not None:
             return False
         self._bounds[pair] = bound

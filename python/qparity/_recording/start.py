@@ -11,11 +11,13 @@ from qparity._calls import arrays
 from qparity._calls.difference import SIDES, Difference
 from qparity._calls.findings import Findings
 from qparity._frameworks.side import Side
+from qparity._keys import JSON
 from qparity._native import Phase
 from qparity._recording import settings, steps
 from qparity._recording.bounds import DUMP, LIVE
-from qparity._recording.leader import SETTINGS, LeaderStep
-from qparity._recording.taps import Taken
+from qparity._recording.leader import SETTINGS, Leader, LeaderStep
+from qparity._recording.pairs import entry_for
+from qparity._recording.taps import Taken, is_border
 
 
 def state_in(step: LeaderStep, suffix: str) -> dict[str, Array]:
@@ -96,6 +98,31 @@ def _difference(key: str, theirs: Array | None, own: Array | None, bound: Any) -
         return None
     finding.side_reason = "the numbers do not say which state is meant"
     return Difference(steps.entry_at(key, Phase.START), finding)
+
+
+def accumulated(leader: Leader, number: int) -> set[str]:
+    """The keys of the parameters whose gradients, as this step begins, no update has used yet."""
+    for earlier in sorted((each for each in leader.steps if each < number), reverse=True):
+        step = leader.step(earlier)
+        given = {
+            key.partition("#")[0].removesuffix(".grad")
+            for key, value in step.values.items()
+            if entry_for(key).phase == Phase.BACKWARD and not is_border(key) and value.any()
+        }
+        # An evaluation may lie in between.
+        if given:
+            has_one = earlier - 1 in leader.steps
+            before = state_in(leader.step(earlier - 1, "@after"), "@after") if has_one else {}
+            return not_updated(given, before | state_in(step, "@before"), state_in(step, "@after"))
+    return set(leader.step(min(leader.steps), JSON).texts.get(SETTINGS, {}).get("gradients", ()))
+
+
+def not_updated(
+    keys: set[str], before: Mapping[str, Array], after: Mapping[str, Array]
+) -> set[str]:
+    """Those of the parameters of which neither the value nor a slot has moved."""
+    moved = [key for key, each in after.items() if key not in before or not same(before[key], each)]
+    return keys - {*moved, *(key.rpartition(".")[0] for key in moved)}
 
 
 class Unrestored:

@@ -71,6 +71,12 @@ def is_observed(side: Side, key: str, tensor: Any) -> bool:
     return len(tensor.shape) <= 1 and side.is_statistic(key, tensor)
 
 
+def holding_gradients(side: Side, state: dict[str, Any]) -> list[str]:
+    """The keys of the parameters that have one already, as within an accumulation."""
+    trained = {key: each for key, each in state.items() if side.needs_gradient(each)}
+    return [key for key, each in trained.items() if each.is_leaf and each.grad is not None]
+
+
 def finish(taps: Taps) -> list[Taken]:
     if taps.failure is not None:
         raise taps.failure
@@ -168,6 +174,8 @@ class PlainStep:
             "optimizer": [settings.of_optimizer(side, run.optimizer)],
             "updates": [settings.of_updates(side, run.optimizer, state)],
         }
+        if run.left is None and (held := holding_gradients(side, state)):
+            self._settings["gradients"] = held
 
     def _start_of(self, key: str, tensor: Any) -> Taken:
         side = self._run.side
