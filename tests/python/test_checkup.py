@@ -1,16 +1,25 @@
 """qparity.checkup on PyTorch: its interface, and the checks that follow state."""
 
 import collections
+import contextlib
 import copy
+import csv
 import datetime
 import functools
+import gzip
 import itertools
 import json
+import logging
 import os
+import queue
 import random
+import sqlite3
 import subprocess
+import sys
+import threading
 import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 from time import time as now
 
 import numpy as np
@@ -24,6 +33,7 @@ from torch.distributed._composable import checkpoint as composable
 from torch.utils.checkpoint import checkpoint
 
 import qparity
+from qparity._checkup.files import open_files, without_writes
 
 
 def having(start, observe=None, scale=None):
@@ -216,6 +226,106 @@ def test_a_model_with_moved_counters_leaves_the_users_files_alone(write, verdict
     assert path.read_text() == "ours again"
 
 
+def opened(use, mode="a", way=open):
+    def prepare(path, stack):
+        return use(stack.enter_context(way(path, mode)))
+
+    return prepare
+
+
+def with_a_logger(path, stack):
+    (log := logging.Logger("mine")).addHandler(handler := logging.FileHandler(path))
+    stack.callback(handler.close)
+    return lambda: log.error("new")
+
+
+def with_a_descriptor(path, stack):
+    stack.callback(os.close, descriptor := os.open(path, os.O_WRONLY))
+    return lambda: os.write(descriptor, b"new")
+
+
+def with_a_saver(kind, waits=False):
+    def prepare(path, stack):
+        jobs, done = kind(), queue.Queue()
+
+        def work():
+            while jobs.get():
+                path.write_text("new")
+                done.put(True)
+
+        (thread := threading.Thread(target=work)).start()
+        stack.callback(thread.join)
+        stack.callback(jobs.put, False)
+        return lambda: (jobs.put(True), waits and done.get())
+
+    return prepare
+
+
+def with_a_pool(path, stack):
+    (pool := stack.enter_context(ThreadPoolExecutor(1))).submit(int).result()
+    return lambda: pool.submit(path.write_text, "new").result()
+
+
+def with_a_database(path, stack):
+    stack.callback((base := sqlite3.connect(path, isolation_level=None)).close)
+    return lambda: base.execute("create table if not exists new (n)")
+
+
+ALREADY_OPEN = {
+    "print": (opened(lambda file: lambda: print("new", file=file, flush=True)), "agree"),
+    "csv": (opened(lambda file: functools.partial(csv.writer(file).writerow, "new")), "agree"),
+    "bytes": (opened(lambda file: lambda: file.write(b"new"), "ab"), "agree"),
+    "array": (opened(lambda file: lambda: np.ones(3).tofile(file), "ab"), "agree"),
+    "close": (opened(lambda file: lambda: (file.write("new"), file.close())), "agree"),
+    "logger": (with_a_logger, "agree"),
+    "descriptor": (with_a_descriptor, "agree"),
+    "queue": (with_a_saver(queue.Queue), "agree"),
+    "pool": (with_a_pool, "agree"),
+    "answer": (with_a_saver(queue.Queue, waits=True), "inconclusive"),
+    "simple queue": (with_a_saver(queue.SimpleQueue), "inconclusive"),
+    "database": (with_a_database, "inconclusive"),
+}
+
+
+def every_thousandth(write, scale=None):
+    def save(self, x):
+        count(self, x)
+        if self.n % 1000 == 0:
+            write()
+
+    return having(setting(n=0), save, scale)
+
+
+@pytest.mark.parametrize(("prepare", "verdict"), ALREADY_OPEN.values(), ids=ALREADY_OPEN)
+def test_nor_does_it_write_through_what_is_already_open(prepare, verdict, tmp_path):
+    (path := tmp_path / "log").touch()
+    with contextlib.ExitStack() as stack:
+        write = prepare(path, stack)
+        assert result(every_thousandth(write), "resume", batches=rows(1)).verdict == verdict
+        lossy = every_thousandth(write, lambda self: 1 + (self.n == 1000))
+        expected = "diverge" if verdict == "agree" else verdict
+        assert result(lossy, "resume", batches=rows(1)).verdict == expected
+        result(Net, "resume", batches=rows(1)).assert_agree()
+    assert not path.read_bytes()
+
+
+@pytest.mark.parametrize("way", [open, gzip.open])
+def test_an_open_file_keeps_what_comes_before_and_after_and_from_other_threads(way, tmp_path):
+    with way(tmp_path / "log", "wt") as file, ThreadPoolExecutor(1) as pool:
+        file.write("a")
+        may_write = threading.Lock()
+        may_write.acquire()
+        other = pool.submit(lambda: may_write.acquire() and file.write("b"))
+        with without_writes(open_files()):
+            print("new", file=file, flush=True)
+            file.truncate(0)
+            may_write.release()
+            other.result()
+        file.write("c")
+    with way(tmp_path / "log", "rt") as file:
+        assert file.read() == "abc"
+
+
 def test_a_known_loss_can_be_accepted_and_hides_no_other():
     def both(self, _):
         self.n, self.m = self.n + 1, self.m + 1
@@ -259,7 +369,16 @@ def seeded_by(seed):
     return own_generator(lambda: random.Random(int(seed()))), "mid/rng"
 
 
+def imported_late():
+    from datetime import datetime
+
+    return datetime.now().timestamp() // 3600
+
+
 UNREPEATABLE = {
+    "datetime in a function": seeded_by(imported_late),
+    "strftime": seeded_by(lambda: time.strftime("%Y%m%d")),
+    "localtime": seeded_by(lambda: time.localtime().tm_yday),
     "imported clock": seeded_by(lambda: now()),
     "datetime": seeded_by(lambda: datetime.datetime.now().timestamp()),
     "pid": seeded_by(os.getpid),
@@ -332,6 +451,50 @@ def test_a_clock_and_a_pid_for_a_log_pass_and_are_put_back():
     before = now, datetime, os.getpid
     result(having(setting(), log), "repeat", batches=rows(2)).assert_agree()
     assert (now, datetime, os.getpid) == before
+
+
+def test_a_given_time_is_formatted_as_it_is():
+    make, _ = seeded_by(lambda: time.strftime("%Y%m%d", time.gmtime(0)))
+    result(make, "repeat", batches=rows(1)).assert_agree()
+
+
+NAMES = {"a", "bb", "ccc"}
+
+
+def in_turn(names):
+    return 1 + sum(at * len(name) for at, name in enumerate(names)) / 16
+
+
+@pytest.mark.skipif(not sys.flags.hash_randomization, reason="every process has the same order")
+@pytest.mark.parametrize("order", [list, sorted])
+def test_repeat_finds_the_order_of_a_set_of_strings(order):
+    held, given = NAMES, ["a", "bb", "ccc"]
+    for make in (
+        having(setting(n=NAMES), None, lambda self: in_turn(order(self.n))),
+        having(setting(), None, lambda _: in_turn(order(NAMES))),
+        having(lambda s: setattr(s, "n", order(set(given))), None, lambda s: in_turn(s.n)),
+    ):
+        verdict = result(make, "repeat", batches=rows(1)).verdict
+        assert verdict == ("agree" if order is sorted else "diverge")
+    assert NAMES is held and "set" not in globals()
+    numbers = having(setting(), None, lambda _: in_turn("x" * n for n in set(map(len, given))))
+    result(numbers, "repeat", batches=rows(1)).assert_agree()
+
+
+@pytest.mark.parametrize("kind", [np.random.default_rng, np.random.RandomState])
+@pytest.mark.parametrize("seed", [None, 0])
+def test_a_generator_of_the_losss_needs_a_seed(kind, seed):
+    noise, idle = kind(seed), kind()
+
+    def loss(output, target):
+        return F.cross_entropy(output, target) * (1 + noise.random()) if idle else None
+
+    report = checkup(Net, "repeat", "resume", loss=loss, batches=rows(1))
+    assert "that your checkpoint holds the generator noise" in str(report.results["resume"])
+    if seed is None:
+        assert "noise was made without a seed" in report.results["repeat"].reason
+    else:
+        report.assert_agree()
 
 
 def test_no_loss_is_laid_to_a_checkpoint_if_the_step_is_not_repeatable():
@@ -449,12 +612,35 @@ def test_resume_looks_beyond_a_modules_own_attributes(make, tensor):
     assert found(make, "resume") == (tensor, "not-in-checkpoint")
 
 
-def test_resume_finds_state_in_a_functions_cache():
-    table = functools.cache(lambda name: {})
+@pytest.mark.parametrize("cache", [functools.cache, functools.lru_cache, functools.lru_cache(1)])
+def test_resume_finds_state_in_a_functions_cache(cache):
+    table = cache(lambda name: {})
     make = having(setting(), lambda s, x: s.peak.copy_(table("mid").setdefault("n", x.max())))
     assert found(make, "resume")[1] == "not-in-checkpoint" and not table("mid")
-    pure = functools.cache(lambda size: size / 32)
-    result(having(setting(), None, lambda _: pure(32)), "resume").assert_agree()
+    pure = cache(lambda size: size / 32)
+    result(having(setting(), None, lambda _: pure(32) * pure(16)), "resume").assert_agree()
+
+
+@pytest.mark.parametrize("kind", [staticmethod, classmethod, property, lambda each: each])
+def test_resume_finds_state_in_a_methods_cache(kind):
+    class Caching(Sound):
+        table = kind(functools.lru_cache(lambda *_: {}))
+
+        def observe(self, x):
+            table = self.table if kind is property else self.table()
+            self.peak.copy_(table.setdefault("n", x.detach().max()))
+
+    before = vars(Caching)["table"]
+    assert result(lambda: Net(Caching), "resume", batches=rows(2)).verdict == "diverge"
+    assert vars(Caching)["table"] is before
+
+
+def test_a_cache_keeps_what_the_user_has_put_there():
+    before = config = functools.lru_cache(lambda name: {"gain": None})
+    config("mid")["gain"] = config(name="mid")["gain"] = 2
+    make = having(setting(), None, lambda _: config("mid")["gain"] / config(name="mid")["gain"])
+    checkup(make, "repeat", "resume", batches=rows(1)).assert_agree()
+    assert config is before and config.cache_info().currsize == 2
 
 
 def test_resume_finds_what_before_step_reads_much_later():
@@ -694,6 +880,42 @@ def test_eval_finds_a_layer_that_the_mode_does_not_reach():
 
     assert result(lambda: Net(lambda: nn.BatchNorm1d(32)), "eval")
     assert found(lambda: Net(lambda: Stuck(32)), "eval") == ("mid/running_mean", "mode-frozen")
+
+
+def calling(function):
+    return lambda: Net(type("Calling", (nn.Module,), {"forward": function}))
+
+
+def attend(x, rate):
+    return F.scaled_dot_product_attention(*[x[None]] * 3, dropout_p=rate)[0]
+
+
+DROPOUTS = {
+    "function": lambda x, on: F.dropout(x, 0.1, on),
+    "module": lambda x, on: nn.Dropout(0.1).train(on)(x),
+    "attention": lambda x, on: attend(x / 8, 0.1 * on),
+    "rare path": lambda x, on: x * x.new_empty(len(x), 1).bernoulli_(0.999) if on else x,
+}
+
+
+@pytest.mark.parametrize("drop", DROPOUTS.values(), ids=DROPOUTS)
+def test_eval_finds_dropout_that_stays_on(drop):
+    stuck = calling(lambda _, x: drop(x, True))
+    assert found(stuck, "eval", batches=rows(1)) == ("mid/output", "mode-frozen")
+    assert result(stuck, "eval", batches=rows(1), accept={"mid": "Monte Carlo dropout"})
+    result(calling(lambda s, x: drop(x, s.training)), "eval", batches=rows(1)).assert_agree()
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        lambda _, x: x + torch.randn_like(x),
+        lambda _, x: x * torch.bernoulli(x.detach().sigmoid()),
+        lambda _, x: (F.dropout(x), x)[1],
+    ],
+)
+def test_a_model_may_sample_in_eval_mode(sample):
+    result(calling(sample), "eval", batches=rows(1)).assert_agree()
 
 
 # recompute and compile

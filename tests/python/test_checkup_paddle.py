@@ -150,6 +150,25 @@ def test_rounding_in_a_layers_own_code_counts():
     assert report and "2 quantizers" in str(report), report
 
 
+def test_a_residual_path_does_not_hide_a_detach():
+    class Block(nn.Linear):
+        def forward(self, x):
+            return x + super().forward(self.finish(x, (x * 99).round() / 99))
+
+    def block(finish):
+        kind = type("Other", (Block,), {"finish": staticmethod(finish)})
+        return lambda: net(lambda: kind(32, 32))
+
+    checkup(block(through), "quantizers").assert_agree()
+    assert found(block(lambda _, y: y.detach()), "quantizers")[1] == "gradient-dropped"
+
+
+def test_dropout_that_stays_on_in_eval_mode_is_found():
+    stuck = type("Stuck", (nn.Layer,), {"forward": lambda _, x: F.dropout(x, 0.1)})
+    assert found(lambda: net(stuck), "eval") == ("mid/output", "mode-frozen")
+    checkup(net, "eval").assert_agree()
+
+
 def test_an_optimizer_that_forgets_is_found():
     class Forgetful(paddle.optimizer.Momentum):
         def set_state_dict(self, state):

@@ -15,18 +15,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
-from qparity._checkup.slots import is_users
+from qparity._checkup.salt import OtherOrder, is_salted
+from qparity._checkup.slots import Slot, is_users
 from qparity._checkup.surroundings import Surroundings
 
 # In seconds: more than a day, and no whole number of any unit.
 _LATER = 90_127.3
-_CLOCKS = "time", "monotonic", "perf_counter"
-
-
-def _is_salted(value: Any) -> bool:
-    if isinstance(value, (tuple, frozenset)):
-        return any(map(_is_salted, value))
-    return isinstance(value, (str, bytes)) and bool(sys.flags.hash_randomization)
+_CLOCKS = "time", "monotonic", "perf_counter", "clock_gettime"
+# These read the clock unless they are given a time.
+_CALENDARS = "localtime", "gmtime", "ctime", "asctime", "strftime"
 
 
 def _user_asks() -> bool:
@@ -35,10 +32,36 @@ def _user_asks() -> bool:
     return frame.f_code.co_name != "__hash__" and is_users(str(frame.f_globals.get("__name__")))
 
 
-def _shifted(real: Callable[[], Any], by: float) -> Callable[[], Any]:
+def _shifted(real: Callable[..., Any], by: float) -> Callable[..., Any]:
     @functools.wraps(real)
-    def other() -> Any:
-        return real() + (by if _user_asks() else 0)
+    def other(*args: Any) -> Any:
+        return real(*args) + (by if _user_asks() else 0)
+
+    return other
+
+
+def _dated_later(real: Callable[..., Any]) -> Callable[..., Any]:
+    clock, local, formats = time.time, time.localtime, int(real.__name__ == "strftime")
+
+    @functools.wraps(real)
+    def other(*args: Any) -> Any:
+        if args[formats:] not in ((), (None,)) or not _user_asks():
+            return real(*args)
+        later = clock() + _LATER
+        in_parts = real.__name__ in ("asctime", "strftime")
+        return real(*args[:formats], local(later) if in_parts else later)
+
+    return other
+
+
+def _importing(module: types.ModuleType) -> Callable[..., Any]:
+    """Gives it to an import within a function. One at the top of a file would keep it for good."""
+    real = builtins.__import__
+
+    def other(name: str, *args: Any, **kwargs: Any) -> Any:
+        found = real(name, *args, **kwargs)
+        in_a_function = len(args) > 1 and args[1] is None
+        return module if found is datetime and in_a_function and _user_asks() else found
 
     return other
 
@@ -61,18 +84,21 @@ class _Later(datetime.datetime, metaclass=_AnyDatetime):
 
 
 class Elsewhere:
-    """To the user's own code, a text has another hash, it is later, and the pid is another."""
+    """To the user's own code, a text has another hash, a set of texts another order, it is later,
+    and the pid is another."""
 
     def __init__(self, code: Surroundings, stack: contextlib.ExitStack) -> None:
         real_hash = builtins.hash
 
         def other_hash(value: Any, /) -> int:
-            return real_hash((value, 1) if _is_salted(value) and _user_asks() else value)
+            return real_hash((value, 1) if is_salted(value) and _user_asks() else value)
 
         self._others: dict[tuple[Any, str], Any] = {(builtins, "hash"): other_hash}
         for clock in _CLOCKS:
             for name, by in ((clock, _LATER), (f"{clock}_ns", int(_LATER * 1e9) + 1)):
                 self._others[time, name] = _shifted(getattr(time, name), by)
+        for name in _CALENDARS:
+            self._others[time, name] = _dated_later(getattr(time, name))
         if "getpid" in code.names or any(each is os.getpid for each in code.values):
             # To a signal and to /proc, the id of a thread of ours still means this process.
             done = threading.Event()
@@ -83,12 +109,16 @@ class Elsewhere:
             self._others[os, "getpid"] = _shifted(os.getpid, thread.native_id - os.getpid())
         module = types.ModuleType("datetime")
         vars(module).update(vars(datetime), datetime=_Later)
+        self._others[builtins, "__import__"] = _importing(module)
         # What the user has imported by name.
         by_id = {
             id(getattr(*at)): each for at, each in self._others.items() if at[0] is not builtins
         }
         by_id |= {id(datetime): module, id(datetime.datetime): _Later}
         self._places = [(at, by_id[id(at.get())]) for at in code.places if id(at.get()) in by_id]
+        for space in code.spaces.values() if "set" in code.names else ():
+            if "set" not in space:
+                self._places.append((Slot(space, "set", "", "global"), OtherOrder))
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:

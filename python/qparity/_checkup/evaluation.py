@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from qparity._causes.case import Cause
+from qparity._checkup import dropouts
 from qparity._checkup.moments import Moment
 from qparity._checkup.outcome import Outcome
 from qparity._checkup.records import Step, worded
-from qparity._checkup.slots import Slot, digest
+from qparity._checkup.slots import Slot
 from qparity._checkup.subject import Subject
 from qparity._checkup.trainee import Inputs, Trainee
 from qparity._checkup.trial import Trial
@@ -70,6 +71,10 @@ def run(subject: Subject, outcome: Outcome) -> None:
             trial = Trial(subject, outcome, blame, _UNEXPLAINED, saved_counters=True)
             if not trial.hold(reference, candidate, steps):
                 return
+        if steps == stops[-1]:
+            dropouts.find(reference, steps, calls, outcome)
+            if outcome.findings:
+                return
     if lost := subject.framework.lost_with_the_mode:
         entry = Entry(f"{ROOT}/graph", ROOT, Phase.START)
         finding = worded(entry, "it is another after an evaluation", Step(subject.stops()[0]))
@@ -116,8 +121,7 @@ def _handed(trainee: Trainee, calls: list[Inputs]) -> dict[str, Inputs]:
         tensors = [each for each in (*args, *kwargs.values()) if side.is_tensor(each)]
         if not tensors or not all(id(each) in own for each in tensors):
             handed[path] = args, dict(kwargs)
-            arrays = (array for each in tensors for _, array in framework.arrays(side, each))
-            marks[path].add(tuple(map(digest, arrays)))
+            marks[path].add(tuple(part for each in tensors for part in trainee.bits(each)))
 
     with contextlib.ExitStack() as stack:
         for path, module in side.modules().items():

@@ -5,11 +5,17 @@ from __future__ import annotations
 import builtins
 import contextlib
 import functools
+import gc
 import io
 import os
+import queue
+import socket
+import stat
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from typing import Any
 from unittest import mock
 
@@ -20,6 +26,7 @@ _REFUSED = {
     *(f"os.{each}" for each in ("symlink", "chmod", "chown", "utime", "system", "exec", "fork")),
     *("os.posix_spawn", "subprocess.Popen", "shutil.rmtree", "sqlite3.connect"),
     *("_thread.start_new_thread", "_thread.start_joinable_thread"),
+    *("socket.connect", "socket.sendto"),
 }
 _SKIPPED = "mkdir", "remove", "unlink", "rename", "replace"
 # These write from native code, of which no audit hook hears.
@@ -30,15 +37,30 @@ _NATIVE = {
     "safetensors.torch": "serialize_file",
     "torch.jit": "save",
 }
+_STREAMS = (
+    *(("io", each) for each in ("TextIOWrapper", "BufferedWriter", "BufferedRandom", "FileIO")),
+    *(("gzip", "GzipFile"), ("bz2", "BZ2File"), ("lzma", "LZMAFile")),
+)
+# These hand work to a process that already runs.
+_TO_A_PROCESS = (
+    ("multiprocessing.queues", "Queue", "put"),
+    ("multiprocessing.connection", "Connection", "_send_bytes"),
+    ("multiprocessing.pool", "Pool", "_check_running"),
+)
 # The user's other threads go on writing.
 _thread = threading.local()
+# It is given the Writes, the real function, and that one's arguments.
+_Instead = Callable[..., Any]
 
 
 class Writes:
     """The usual ways to write go nowhere, so that the step can end. Any other raises."""
 
-    def __init__(self) -> None:
+    def __init__(self, scratch: int) -> None:
+        # A descriptor that may be written to.
+        self.scratch = scratch
         self.dropped: list[str] = []
+        self.dropped_a_job = False
         self.refused = ""
 
     def refuse(self, what: str) -> None:
@@ -65,7 +87,7 @@ def _listen() -> None:
     sys.addaudithook(_audit)
 
 
-def _diverted(owner: Any, name: str, instead: Callable[..., Any]) -> Any:
+def _diverted(owner: Any, name: str, instead: _Instead) -> Any:
     real = getattr(owner, name)
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -99,21 +121,111 @@ def _h5py_file(writes: Writes, real: Any, name: Any, mode: str, *args: Any, **kw
     return real(name, mode, *args, **kwargs)
 
 
+# Files that are already open
+
+
+def _is_a_file(descriptor: int) -> bool:
+    """The standard streams are the model's own logging, wherever they lead."""
+    return descriptor > 2 and stat.S_ISREG(os.fstat(descriptor).st_mode)
+
+
+def _is_written_to(stream: Any) -> bool:
+    try:
+        return bool(stream.writable()) and _is_a_file(stream.fileno())
+    except (AttributeError, OSError, ValueError):
+        # It is closed, detached, or only in memory.
+        return False
+
+
+def open_files() -> list[Any]:
+    """Each layer of each that can be written to. A logger's is beyond the model's reach."""
+    kinds = {getattr(sys.modules.get(module), name, None) for module, name in _STREAMS}
+    return [each for each in gc.get_objects() if type(each) in kinds and _is_written_to(each)]
+
+
+def _drop(_: Writes, __: Any, data: Any) -> int:
+    return len(data) if isinstance(data, str) else memoryview(data).nbytes
+
+
+def _os_write(writes: Writes, real: Any, descriptor: int, *args: Any) -> Any:
+    return real(writes.scratch if _is_a_file(descriptor) else descriptor, *args)
+
+
 @contextlib.contextmanager
-def without_writes() -> Iterator[Writes]:
-    _listen()
-    ways: list[tuple[Any, str, Callable[..., Any]]] = [
+def _sealed(stream: Any) -> Iterator[None]:
+    ways: dict[str, _Instead] = dict.fromkeys(("flush", "truncate", "seek", "close"), _skip)
+    ways |= {"write": _drop, "fileno": lambda writes, _: writes.scratch}
+    # A csv.writer has its `write` already, so the text has to reach the next layer at once.
+    holds_back = isinstance(stream, io.TextIOWrapper) and not stream.write_through
+    with contextlib.ExitStack() as stack:
+        if holds_back:
+            stream.reconfigure(write_through=True)
+            stack.callback(lambda: stream.closed or stream.reconfigure(write_through=False))
+        for name, instead in ways.items():
+            stack.enter_context(_diverted(stream, name, instead))
+        yield
+
+
+# Threads and processes that already run
+
+
+def _drop_job(writes: Writes, *_: Any, **__: Any) -> None:
+    writes.dropped_a_job = True
+
+
+def _wait(writes: Writes, real: Any, *args: Any, **kwargs: Any) -> Any:
+    if writes.dropped_a_job:
+        writes.refuse("waiting for another thread's work")
+    return real(*args, **kwargs)
+
+
+def _run_here(_: Writes, __: Any, ___: Any, job: Any, /, *args: Any, **kwargs: Any) -> Any:
+    future: futures.Future[Any] = futures.Future()
+    try:
+        future.set_result(job(*args, **kwargs))
+    except Exception as error:
+        future.set_exception(error)
+    return future
+
+
+def _refuse_sending(writes: Writes, *_: Any, **__: Any) -> None:
+    writes.refuse("sending to another process")
+
+
+def _ways() -> list[tuple[Any, str, _Instead]]:
+    modules = sys.modules
+    return [
         (builtins, "open", _open),
         (io, "open", _open),
         *((os, name, _skip) for name in _SKIPPED),
-        *((sys.modules.get(module), name, _skip) for module, name in _NATIVE.items()),
-        (sys.modules.get("torch.serialization"), "_open_zipfile_writer", _torch_writer),
-        (sys.modules.get("h5py._hl.files"), "make_fid", _h5py_file),
+        *((os, name, _os_write) for name in ("write", "pwrite", "writev")),
+        *((modules.get(module), name, _skip) for module, name in _NATIVE.items()),
+        (modules.get("torch.serialization"), "_open_zipfile_writer", _torch_writer),
+        (modules.get("h5py._hl.files"), "make_fid", _h5py_file),
+        (queue.Queue, "put", _drop_job),
+        (threading.Condition, "wait", _wait),
+        (futures.ThreadPoolExecutor, "submit", _run_here),
+        (futures.ProcessPoolExecutor, "submit", _run_here),
+        *((socket.socket, name, _refuse_sending) for name in ("send", "sendall")),
+        *(
+            (getattr(modules.get(module), kind, None), name, _refuse_sending)
+            for module, kind, name in _TO_A_PROCESS
+        ),
     ]
-    with contextlib.ExitStack() as stack:
-        for owner, name, instead in ways:
+
+
+@contextlib.contextmanager
+def without_writes(files: list[Any]) -> Iterator[Writes]:
+    """`files` are from open_files."""
+    _listen()
+    with tempfile.TemporaryFile() as scratch, contextlib.ExitStack() as stack:
+        writes = Writes(scratch.fileno())
+        for owner, name, instead in _ways():
             if hasattr(owner, name):
                 stack.enter_context(_diverted(owner, name, instead))
+        for each in filter(_is_written_to, files):
+            each.flush()
+            stack.enter_context(_sealed(each))
         stack.callback(setattr, _thread, "writes", None)
-        _thread.writes = writes = Writes()
+        _thread.writes = writes
         yield writes

@@ -5,12 +5,9 @@ from __future__ import annotations
 import abc
 import contextlib
 import functools
-import random
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
-
-import numpy as np
 
 from qparity._arrays import Array
 from qparity._calls.stepper import Stepper
@@ -60,6 +57,10 @@ class Framework(abc.ABC):
 
     def set_mode(self, side: Side, training: bool) -> None:
         (side.model.train if training else side.model.eval)()
+
+    @abc.abstractmethod
+    def at_dropouts(self, wipes: Callable[[], bool]) -> contextlib.AbstractContextManager[Any]:
+        """Each dropout that is on asks whether it is to drop everything."""
 
     @abc.abstractmethod
     def through_a_file(self, state: Any) -> Any: ...
@@ -136,40 +137,3 @@ class Naming:
             self._generator
         )
         return guard
-
-
-class Randomness:
-    """The state of the process's own generators, and of some of the user's."""
-
-    def __init__(self, users: Iterable[Any] = ()) -> None:
-        self._states = [(put, get()) for get, put in self._generators()]
-        self._users = [(each, _saved(each)) for each in users]
-
-    def keep_only(self, users: list[Any]) -> None:
-        self._users = [pair for pair in self._users if any(pair[0] is each for each in users)]
-
-    @staticmethod
-    def _generators() -> Iterator[tuple[Callable[[], Any], Callable[[Any], object]]]:
-        yield random.getstate, random.setstate
-        yield np.random.get_state, np.random.set_state
-        if torch := sys.modules.get("torch"):
-            yield torch.get_rng_state, torch.set_rng_state
-            if torch.cuda.is_initialized():
-                yield torch.cuda.get_rng_state_all, torch.cuda.set_rng_state_all
-        if paddle := sys.modules.get("paddle"):
-            yield paddle.get_rng_state, paddle.set_rng_state
-
-    def restore(self) -> None:
-        for put, state in self._states:
-            put(state)
-        for _, put_back in self._users:
-            put_back()
-
-
-def _saved(generator: Any) -> Callable[[], object]:
-    if isinstance(generator, random.Random):
-        return functools.partial(generator.setstate, generator.getstate())
-    if isinstance(generator, np.random.Generator):
-        bits = generator.bit_generator
-        return functools.partial(setattr, bits, "state", bits.state)
-    return functools.partial(generator.set_state, generator.get_state())

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from qparity import _restore
-from qparity._checkup.framework import Randomness
+from qparity._checkup.randomness import Randomness
 from qparity._checkup.slots import ABSENT, Alias, Slot, Slots, renewed
 from qparity._checkup.trainee import Trainee
 

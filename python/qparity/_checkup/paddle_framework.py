@@ -60,6 +60,15 @@ class Paddle(Framework):
         if is_trained(parameter):
             parameter.clear_gradient(False)
 
+    def at_dropouts(self, wipes: Callable[[], bool]) -> contextlib.AbstractContextManager[Any]:
+        real = paddle._C_ops.dropout
+
+        def dropout(x: Any, seed: Any, rate: Any, is_test: bool, *settings: Any) -> Any:
+            result = real(x, seed, rate, is_test, *settings)
+            return result * 0 if not is_test and 0 < float(rate) < 1 and wipes() else result
+
+        return mock.patch.object(paddle._C_ops, "dropout", dropout)
+
     def through_a_file(self, state: Any) -> Any:
         with tempfile.TemporaryDirectory() as folder:
             paddle.save(state, f"{folder}/state")

@@ -15,7 +15,7 @@ from qparity._checkup.framework import around_method
 from qparity._checkup.moments import Moment
 from qparity._checkup.outcome import Outcome
 from qparity._checkup.records import Step, worded
-from qparity._checkup.slots import Slot, Slots, digest
+from qparity._checkup.slots import Slot, Slots
 from qparity._checkup.subject import Subject
 from qparity._checkup.trainee import Trainee
 from qparity._checkup.trial import Trial
@@ -240,9 +240,9 @@ class _SecondRuns:
             self._slots = Slots(self._trainee).slots
 
     def _leave(self, path: str, output: Any) -> None:
-        side, framework = self._trainee.side, self._trainee.framework
+        side = self._trainee.side
         tensors = (each for _, each in leaves(output, side.is_tensor) if side.is_tensor(each))
-        mark = path, *(digest(x) for each in tensors for _, x in framework.arrays(side, each))
+        mark = path, *map(self._trainee.bits, tensors)
         if not self._depth:
             self._outputs.add(mark)
             return

@@ -12,8 +12,7 @@ import numpy as np
 
 from qparity import _native
 from qparity._arrays import Array, is_whole, native, same
-from qparity._checkup.slots import digest
-from qparity._checkup.trainee import Inputs, Trainee
+from qparity._checkup.trainee import Inputs, Trainee, digest
 from qparity._errors import first_line
 from qparity._keys import LOSS, ROOT, layer_of, numbered
 from qparity._native import Entry, Phase

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+from typing import Any
 
 from qparity import _native
 from qparity._calls.coverage import counted
 from qparity._causes.case import Cause
 from qparity._checkup.moments import Moment
 from qparity._checkup.outcome import Outcome
+from qparity._checkup.randomness import has_no_seed
 from qparity._checkup.records import Record
-from qparity._checkup.slots import Slot
+from qparity._checkup.salt import in_other_order
+from qparity._checkup.slots import Slot, Slots
 from qparity._checkup.subject import Subject
 from qparity._checkup.trainee import Trainee
 from qparity._checkup.trial import Trial
@@ -19,6 +22,10 @@ SIDES = "first run", "second run"
 _UNSTEADY = (
     "the same state and seeds give another result: look for a generator that is made without a "
     "seed, the clock, or a kernel that is not deterministic"
+)
+_NO_SEED = (
+    "the generator {name} was made without a seed, as it seems, so another process would train "
+    "otherwise; give it one of at most 64 bits"
 )
 _UNEXPLAINED = (
     "a second model with the same state and seeds gives another result: look for hash(), id(), "
@@ -43,12 +50,25 @@ def run(subject: Subject, outcome: Outcome) -> None:
         first.trainee.step(number)
     with subject.elsewhere.applied():
         second = _built(subject)
+    _reorder_sets(second)
     causes = Cause("not-repeatable", _UNEXPLAINED), Cause("not-repeatable", _UNSTEADY)
     Trial(subject, outcome, _blame, *causes, subject.elsewhere.applied).hold(
         first, Moment(second), 0
     )
     if any(each.explanation == _UNSTEADY for each in outcome.findings):
         _try_new_models(subject, outcome, count)
+    for name, generator in [] if outcome.findings else subject.generators:
+        if has_no_seed(generator):
+            outcome.doubt(_NO_SEED.format(name=name))
+        outcome.gaps.append(f"that the generator {name} has a seed")
+
+
+def _reorder_sets(trainee: Trainee) -> None:
+    """The first model's Moment takes back those that the two share."""
+    others: dict[int, tuple[Any, Any]] = {}
+    for slot in Slots(trainee).slots.values():
+        if type(held := slot.get()) in (set, frozenset):
+            slot.put(others.setdefault(id(held), (held, in_other_order(held)))[1])
 
 
 def _built(subject: Subject) -> Trainee:

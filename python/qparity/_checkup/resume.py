@@ -31,6 +31,8 @@ def run(subject: Subject, outcome: Outcome) -> None:
     )
     if subject.recipe.optimizer is None:
         outcome.gaps.append("the optimizer")
+    for name, _ in subject.generators:
+        outcome.gaps.append(f"that your checkpoint holds the generator {name}")
 
 
 def _resumes(subject: Subject, outcome: Outcome, steps: int) -> bool:

@@ -24,22 +24,22 @@ from typing import Any, cast
 
 import numpy as np
 
-from qparity._arrays import Array
-from qparity._checkup.trainee import Trainee
+from qparity._checkup.randomness import GENERATORS
+from qparity._checkup.salt import OtherOrder
+from qparity._checkup.trainee import Trainee, digest
 from qparity._keys import ROOT, escaped
 from qparity._trace import OPTIMIZER
 
 ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "nothing"})()
 _SCALARS = (numbers.Number, str, bytes, type(None), np.generic, enum.Enum)
 _SEQUENCES = (list, tuple, deque)
-GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _TABLES = ("_parameters", "_buffers")
 # A GraphModule's program.
 _GRAPH = ("meta", "_graph", "_code", "_lineno_map", "_in_spec", "_out_spec")
 _FRAMEWORKS = ("torch", "paddle", "numpy", "qparity")
 # A larger dict of plain values, such as a vocabulary, is one value.
 MOST_ITEMS = 256
-_CACHE = type(functools.cache(int))
+CACHE = type(functools.cache(int))
 
 
 @functools.cache
@@ -52,20 +52,17 @@ def is_users(module: str) -> bool:
     return not ("/site-packages/" in file or "/dist-packages/" in file)
 
 
-def digest(array: Array) -> tuple[Any, ...]:
-    data = pickle.dumps(array.tolist()) if array.dtype == object else array.tobytes()
-    return array.shape, array.dtype.name, zlib.crc32(data)
-
-
 def _is_boxed(value: Any) -> bool:
     """As in `calls = [0]`, which a closure can change."""
     return type(value) is list and len(value) == 1 and type(value[0]) in (int, float)
 
 
-def _is_clock(value: Any) -> bool:
+def _has_a_stand_in(value: Any) -> bool:
     """It holds no state, and `repeat` puts another in its place."""
     if type(value) is types.ModuleType:
         return value.__name__ == "datetime"
+    if value is OtherOrder:
+        return True
     code = issubclass(type(value), (types.FunctionType, types.BuiltinFunctionType, type))
     return code and value.__module__ in ("time", "datetime", "posix")
 
@@ -123,7 +120,7 @@ class Slots:
     """By keys that are the same for two models from one make_model: `fc.quant/history.0`."""
 
     def __init__(self, trainee: Trainee) -> None:
-        self._side, self._framework = trainee.side, trainee.framework
+        self._side, self._framework, self._bits = trainee.side, trainee.framework, trainee.bits
         self.slots: dict[str, Slot] = {}
         self.holders: dict[str, Any] = {}
         # The whole numbers that the user's code, or a dict's keys, spell out.
@@ -134,6 +131,8 @@ class Slots:
         self._names = {id(each): name for name, each in self.parts.items()}
         self._packages = {type(each).__module__.partition(".")[0] for each in modules.values()}
         self._seen: dict[int, Any] = {}
+        # Those that have a cache.
+        self._methods: list[Slot] = []
         # Containers and objects by the key under which each was first met, and the reverse.
         self.objects: dict[str, Any] = {}
         self._firsts: dict[int, str] = {}
@@ -142,6 +141,9 @@ class Slots:
         self._add(f"{OPTIMIZER}/", "", vars(trainee), "optimizer", "optimizer")
         for path, module in modules.items():
             self._add_code_of(path, module)
+
+    def places(self) -> list[Slot]:
+        return [*self.slots.values(), *self._methods]
 
     def _add_module(self, path: str, module: Any) -> None:
         for table, kind in zip(_TABLES, ("parameter", "buffer"), strict=True):
@@ -169,13 +171,13 @@ class Slots:
     def _add(self, key: str, parent: str, holder: Any, name: Any, kind: str) -> None:
         slot = Slot(holder, name, parent, kind)
         value = slot.get()
-        if value is ABSENT or _is_clock(value):
+        if value is ABSENT or _has_a_stand_in(value):
             return
         while key in self.slots:
             key += "'"
         self.slots[key] = slot
         if kind in ("parameter", "buffer") and value is not None:
-            slot.mark = self._mark_of_tensor(value)
+            slot.mark = self._bits(value)
         else:
             slot.mark = self._mark(key, value, kind)
         slot.number, slot.is_boxed = self._number(value), _is_boxed(value)
@@ -203,9 +205,6 @@ class Slots:
         with np.errstate(all="ignore"):
             return float(value.sum(dtype=np.float64))
 
-    def _mark_of_tensor(self, tensor: Any) -> Any:
-        return [digest(each) for _, each in self._framework.arrays(self._side, tensor)]
-
     def _mark(self, key: str, value: Any, kind: str) -> Any:
         own = type(value)
         if issubclass(own, _SCALARS):
@@ -215,11 +214,11 @@ class Slots:
         if id(value) in self._names:
             return "the model's", self._names[id(value)]
         if self._side.is_tensor(value):
-            return self._mark_of_tensor(value)
+            return self._bits(value)
         if issubclass(own, np.ndarray):
             return digest(value)
         if issubclass(own, self._framework.generator_types):
-            return self._mark_of_tensor(value.get_state())
+            return self._bits(value.get_state())
         if issubclass(own, GENERATORS) and not issubclass(own, random.SystemRandom):
             return zlib.crc32(pickle.dumps(value))
         if issubclass(own, (set, frozenset)):
@@ -239,8 +238,10 @@ class Slots:
             return self._mark(key, (value.__self__, value.__func__), kind)
         if issubclass(own, functools.partial):
             return self._mark(key, (value.func, value.args, value.keywords), kind)
-        if own is _CACHE and is_users(str(value.__module__)):
-            return self._mark(key, (value.__wrapped__, *_cached(value)), kind)
+        if own is CACHE and is_users(str(value.__module__)):
+            # Only one without a limit has a plain dict, which may be refilled.
+            entries = entries_of(value) if value.cache_info().maxsize is None else None
+            return self._mark(key, (value.__wrapped__, entries), kind)
         if issubclass(own, dict):
             return self._add_items(key, value, kind)
         if self.is_open(value):
@@ -297,16 +298,15 @@ class Slots:
             return
         self.holders[f"class {id(kind)}"] = kind
         for name, value in list(vars(kind).items()):
-            if isinstance(value, (staticmethod, classmethod, property)):
-                value = value.fget if isinstance(value, property) else value.__func__
+            key, value = f"{prefix}{kind.__name__}.{escaped(name)}", unwrapped(value)
             if isinstance(value, types.FunctionType):
                 # What building a model has read, it has put into attributes.
                 if name != "__init__" and self._is_new(value):
                     self._add_function(prefix, value)
-            elif type(value) is _CACHE or not (
-                name.startswith(("__", "_abc_")) or hasattr(type(value), "__get__")
-            ):
-                key = f"{prefix}{kind.__name__}.{escaped(name)}"
+            elif type(value) is CACHE:
+                self._methods.append(Slot(kind, name, "", "class attribute"))
+                self._mark(key, value, "class attribute")
+            elif not (name.startswith(("__", "_abc_")) or hasattr(type(value), "__get__")):
                 self._add(key, f"class {id(kind)}", kind, name, "class attribute")
 
     def _add_function(self, prefix: str, function: types.FunctionType) -> None:
@@ -379,12 +379,18 @@ class Slots:
         return copied(value)
 
 
-def _cached(function: Any) -> list[dict[Any, Any]]:
-    """Only a cache without a limit is a plain dict, which may be refilled."""
-    if function.cache_info().maxsize is not None:
-        return []
-    held = gc.get_referents(function)
-    return [each for each in held if type(each) is dict and each is not vars(function)]
+def unwrapped(attribute: Any) -> Any:
+    """Of a class."""
+    if issubclass(type(attribute), property):
+        return attribute.fget
+    wraps = issubclass(type(attribute), (staticmethod, classmethod))
+    return attribute.__func__ if wraps else attribute
+
+
+def entries_of(cache: Any) -> dict[Any, Any]:
+    """Its results come before that dict, and may be dicts too."""
+    held = gc.get_referents(cache)
+    return [each for each in held if type(each) is dict and each is not vars(cache)][-1]
 
 
 def _within(key: str, part: object) -> str:

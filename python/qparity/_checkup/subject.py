@@ -12,11 +12,13 @@ from qparity import _interrupts, _progress, _restore
 from qparity._arrays import Array
 from qparity._batch import split_batch
 from qparity._calls.doubts import no_gradients
+from qparity._checkup.caches import StandIns
 from qparity._checkup.elsewhere import Elsewhere
-from qparity._checkup.framework import Framework, Naming, Randomness
+from qparity._checkup.framework import Framework, Naming
 from qparity._checkup.moments import Moment
+from qparity._checkup.randomness import Randomness, mark_of
 from qparity._checkup.records import Record
-from qparity._checkup.slots import digest
+from qparity._checkup.slots import Slots
 from qparity._checkup.surroundings import Surroundings
 from qparity._checkup.trainee import Inputs, Recipe, Trainee
 from qparity._frameworks import side_for
@@ -52,13 +54,15 @@ class Subject:
         As `stack` ends, all that the user holds is put back."""
         self._make_model, self.recipe = make_model, recipe
         training = [recipe.loss, recipe.optimizer, recipe.step, recipe.before_step]
-        code = Surroundings([make_model, *training])
+        code = self._code = Surroundings([make_model, *training])
         stack.callback(Randomness(code.generators()).restore)
         self.elsewhere = Elsewhere(code, stack)
         self._seeds = Randomness(code.generators())
         self._start: dict[str, Array] = {}
         self._frameworks: dict[str, Framework] = {}
-        first = self.build(self._seeds)
+        self._caches = StandIns()
+        first = self._made(self._seeds)
+        self._caches.put([*Slots(first).places(), *code.places], stack)
         self.framework = first.framework
         if recipe.step is not None and first.side.framework != "torch":
             raise ValueError("step= needs a PyTorch model; for any other pass loss=")
@@ -85,6 +89,8 @@ class Subject:
         self.calls: list[list[Inputs]] = []
         # Why steps that show no difference still show nothing.
         self.doubt = ""
+        # The generators that training draws from and no model holds, each with its name.
+        self.generators: list[tuple[str, Any]] = []
         # By layer, when it first returns.
         self._order: dict[str, int] = {}
 
@@ -94,6 +100,11 @@ class Subject:
 
     def build(self, seeds: Randomness | None, own_names: bool = True) -> Trainee:
         """Without `seeds` it starts from whatever make_model draws."""
+        trainee = self._made(seeds, own_names)
+        self._caches.put(Slots(trainee).places())
+        return trainee
+
+    def _made(self, seeds: Randomness | None, own_names: bool = True) -> Trainee:
         if seeds is not None:
             seeds.restore()
         naming = Naming()
@@ -150,8 +161,8 @@ class Subject:
         """Trains once. What goes wrong here is the user's own mistake, and is raised."""
         trainee = self.trained()
         side, recipe = trainee.side, self.recipe
-        start = {key: _bits(trainee, each) for key, each in trainee.parameters().items()}
-        training = 0
+        start = {key: trainee.bits(each) for key, each in trainee.parameters().items()}
+        training, marks = 0, list(map(mark_of, recipe.generators))
         _progress.stage("training")
         for number, batch in enumerate(recipe.batches):
             record = Record(trainee, whole=False)
@@ -175,8 +186,13 @@ class Subject:
                         f"{what} has no finite number in step {number}, which so tests nothing; "
                         "look for NaN in the data, or lower the learning rate"
                     )
+        self.generators = [
+            (self._code.name_of(each), each)
+            for each, mark in zip(recipe.generators, marks, strict=True)
+            if mark_of(each) != mark
+        ]
         trained = {k: each for k, each in trainee.parameters().items() if side.needs_gradient(each)}
-        moved = any(_bits(trainee, each) != start.get(key) for key, each in trained.items())
+        moved = any(trainee.bits(each) != start.get(key) for key, each in trained.items())
         if recipe.optimizer is not None and not moved:
             self.doubt = self.doubt or no_gradients(training)
         for number in range(len(recipe.batches), len(recipe.batches) + _BEYOND):
@@ -202,10 +218,6 @@ def _noting(side: Side, calls: list[Inputs]) -> Callable[..., None]:
     return lambda _, args, kwargs: calls.append(side.copy_of_inputs((args, kwargs)))
 
 
-def _bits(trainee: Trainee, tensor: Any) -> list[Any]:
-    return [digest(each) for _, each in trainee.framework.arrays(trainee.side, tensor)]
-
-
 def _require_apart(first: Side, second: Side) -> None:
     """Training would change what the user still holds. A frozen part may serve every model."""
     if first.root is second.root:
@@ -222,5 +234,5 @@ def _drawn_apart(first: Trainee, second: Trainee) -> dict[str, Array]:
     return {
         key: side.to_array(each)
         for key, each in first.saved_tensors().items()
-        if key in theirs and _bits(first, each) != _bits(second, theirs[key])
+        if key in theirs and first.bits(each) != second.bits(theirs[key])
     }

@@ -10,7 +10,8 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from qparity._checkup.slots import GENERATORS, MOST_ITEMS, Slot, is_users, nested
+from qparity._checkup.randomness import GENERATORS
+from qparity._checkup.slots import CACHE, MOST_ITEMS, Slot, is_users, nested
 
 
 class Surroundings:
@@ -19,6 +20,9 @@ class Surroundings:
         # The globals and closure variables, and all names that the code uses.
         self.places: list[Slot] = []
         self.names: set[str] = set()
+        # The globals of the user's modules, by address.
+        self.spaces: dict[int, dict[str, Any]] = {}
+        self._variables: list[tuple[Slot, str]] = []
         seen, waiting = set(), list(functions)
         while waiting:
             if id(value := waiting.pop()) not in seen:
@@ -32,12 +36,19 @@ class Surroundings:
         found = (each for each in self.values if issubclass(type(each), kinds))
         return [each for each in found if not isinstance(each, random.SystemRandom)]
 
+    def name_of(self, value: Any) -> str:
+        """That of a variable which holds it, or else that of its type."""
+        names = (name for place, name in self._variables if place.get() is value)
+        return next(names, type(value).__name__)
+
     def _parts(self, value: Any) -> Iterable[Any]:
         kind = type(value)
         if kind is types.FunctionType:
             return [vars(value), *self._reached_by(value)]
         if issubclass(kind, (types.MethodType, staticmethod, classmethod)):
             return value.__func__, getattr(value, "__self__", None)
+        if kind is CACHE:
+            return [value.__wrapped__]
         if issubclass(kind, functools.partial):
             return value.func, value.args, value.keywords
         if issubclass(kind, (dict, list, tuple)) and len(value) <= MOST_ITEMS:
@@ -55,18 +66,21 @@ class Surroundings:
         codes = list(nested(function.__code__))
         names = {name for code in codes for name in code.co_names}
         self.names |= names
-        places = [Slot(cell, "cell_contents", "", "closure") for cell in function.__closure__ or ()]
+        cells = zip(function.__closure__ or (), function.__code__.co_freevars, strict=True)
+        places = [(Slot(cell, "cell_contents", "", "closure"), name) for cell, name in cells]
         spaces = [function.__globals__]
+        self.spaces[id(spaces[0])] = spaces[0]
         for space in spaces:
             for name in sorted(names & space.keys()):
-                places.append(Slot(space, name, "", "global"))
+                places.append((Slot(space, name, "", "global"), name))
                 module = space[name]
                 if type(module) is types.ModuleType and is_users(module.__name__):
                     spaces += [vars(module)] * all(vars(module) is not each for each in spaces)
         found = [function.__defaults__, function.__kwdefaults__]
-        for place in places:
+        for place, name in places:
             # A variable may have no value yet.
             with contextlib.suppress(ValueError):
                 found.append(place.get())
                 self.places.append(place)
+                self._variables.append((place, name))
         return found + [each for code in codes for each in code.co_consts]

@@ -13,12 +13,14 @@ from unittest import mock
 
 import torch
 import torch.utils.checkpoint as checkpoints
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from qparity._arrays import Array
 from qparity._aten import batches, tensors
 from qparity._aten.stepper import TorchStepper, needs_closure
 from qparity._calls.stepper import Stepper
-from qparity._checkup.framework import Framework, Randomness, around_method
+from qparity._checkup.framework import Framework, around_method
+from qparity._checkup.randomness import Randomness
 from qparity._frameworks.side import Side
 from qparity._frameworks.torch_compiled import ExportedSide
 from qparity._trace import Run
@@ -96,6 +98,10 @@ class Torch(Framework):
         model.graph = copy.deepcopy(graphs[training])
         self._graphs[model.code] = graphs
 
+    def at_dropouts(self, wipes: Callable[[], bool]) -> contextlib.AbstractContextManager[Any]:
+        mode: contextlib.AbstractContextManager[Any] = _Dropouts(wipes)
+        return mode
+
     def through_a_file(self, state: Any) -> Any:
         file = io.BytesIO()
         torch.save(state, file)
@@ -149,6 +155,27 @@ class Torch(Framework):
 
     def compiled(self, model: Any) -> Any:
         return torch.compile(model)
+
+
+class _Dropouts(TorchDispatchMode):  # type: ignore[misc]
+    def __init__(self, wipes: Callable[[], bool]) -> None:
+        super().__init__()
+        self._wipes = wipes
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if _drops(op, args, kwargs or {}) and self._wipes():
+            (result[0] if isinstance(result, tuple) else result).zero_()
+        return result
+
+
+def _drops(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """With a tensor of probabilities it is sampling."""
+    named = {each.name: each.default_value for each in op._schema.arguments}
+    named |= dict(zip(named, args, strict=False)) | kwargs
+    masks = "bernoulli" in op.__name__ or "dropout" in op.__name__
+    rate = named.get("p" if masks else "dropout_p")
+    return isinstance(rate, float) and 0 < rate < 1 and named.get("train") is not False
 
 
 def _changed_argument(before: Any, after: Any) -> str:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import pickle
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from qparity._arrays import Array
 from qparity._batch import split_batch
 from qparity._checkup.framework import Framework, Naming
 from qparity._frameworks.side import Side
@@ -14,6 +17,11 @@ from qparity._keys import escaped, state_key
 
 # A call of the model: its arguments and its keywords.
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def digest(array: Array) -> tuple[Any, ...]:
+    data = pickle.dumps(array.tolist()) if array.dtype == object else array.tobytes()
+    return array.shape, array.dtype.name, zlib.crc32(data)
 
 
 @dataclasses.dataclass
@@ -51,6 +59,10 @@ class Trainee:
         """Those of state_dict(), by key."""
         state = self.side.root.state_dict().items()
         return {state_key(escaped(at)): each for at, each in state if self.side.is_tensor(each)}
+
+    def bits(self, tensor: Any) -> tuple[Any, ...]:
+        """Equal for equal tensors."""
+        return tuple(digest(each) for _, each in self.framework.arrays(self.side, tensor))
 
     def prepare(self, number: int) -> None:
         """A schedule may be a list, so a step beyond the batches counts as the last."""

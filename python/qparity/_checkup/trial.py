@@ -15,9 +15,10 @@ from typing import Any
 from qparity import _native
 from qparity._causes.case import Cause
 from qparity._checkup.counters import Counters
-from qparity._checkup.files import Writes, without_writes
+from qparity._checkup.files import Writes, open_files, without_writes
 from qparity._checkup.moments import Change, Moment
 from qparity._checkup.outcome import Outcome
+from qparity._checkup.outlets import open_outlet
 from qparity._checkup.records import Parting, Record, Step, worded
 from qparity._checkup.slots import ABSENT, Slot
 from qparity._checkup.subject import Subject
@@ -33,6 +34,10 @@ _UNSTEADY = (
 _WRITES = (
     "{when} the step needs what a trial must not do ({what}); switch off the model's saving for "
     "the checkup"
+)
+_OUTLET = (
+    "{key} differs, and no later step can be tried, since it might write through {outlet}; leave "
+    "that out for the checkup"
 )
 _NO_ROOM = "training raises if it goes on after the only batch; give more batches"
 
@@ -113,14 +118,19 @@ class Trial:
         for each in self.subject.events:
             told = dataclasses.replace(course, leap=each - 1 - course.start or 1)
             leaps.append((f"with before_step at step {each},", told, None))
-        findings = self.outcome.findings
+        if not leaps:
+            return True
+        if outlet := open_outlet(reference.restore()) or open_outlet(candidate.restore()):
+            self.outcome.doubt(_OUTLET.format(key=differing[0], outlet=outlet))
+            return True
+        findings, files = self.outcome.findings, open_files()
         for when, later, target in leaps:
             own, theirs = [], []
             if target is not None:
                 own = counters.changes(reference, target, lambda _: True)
                 theirs = counters.changes(candidate, target, lambda key: key not in differing)
             count = len(findings)
-            with without_writes() as writes:
+            with without_writes(files) as writes:
                 agree = self._agree_moved(reference, candidate, later, when, (own, theirs), writes)
             if writes.refused:
                 del findings[count:]
