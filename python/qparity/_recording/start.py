@@ -16,7 +16,6 @@ from qparity._native import Phase
 from qparity._recording import settings, steps
 from qparity._recording.bounds import DUMP, LIVE
 from qparity._recording.leader import SETTINGS, Leader, LeaderStep
-from qparity._recording.pairs import entry_for
 from qparity._recording.taps import Taken, is_border
 
 
@@ -102,18 +101,16 @@ def _difference(key: str, theirs: Array | None, own: Array | None, bound: Any) -
 
 def accumulated(leader: Leader, number: int) -> set[str]:
     """The keys of the parameters whose gradients, as this step begins, no update has used yet."""
+
+    def read(step: int, suffix: str) -> dict[str, Array]:
+        return state_in(leader.step(step, suffix), suffix) if step in leader.steps else {}
+
     for earlier in sorted((each for each in leader.steps if each < number), reverse=True):
-        step = leader.step(earlier)
-        given = {
-            key.partition("#")[0].removesuffix(".grad")
-            for key, value in step.values.items()
-            if entry_for(key).phase == Phase.BACKWARD and not is_border(key) and value.any()
-        }
-        # An evaluation may lie in between.
-        if given:
-            has_one = earlier - 1 in leader.steps
-            before = state_in(leader.step(earlier - 1, "@after"), "@after") if has_one else {}
-            return not_updated(given, before | state_in(step, "@before"), state_in(step, "@after"))
+        gradients = read(earlier, ".grad").items()
+        # An evaluation, which has none, may lie in between.
+        if given := {key for key, each in gradients if not is_border(key) and each.any()}:
+            before = read(earlier - 1, "@after") | read(earlier, "@before")
+            return not_updated(given, before, read(earlier, "@after"))
     return set(leader.step(min(leader.steps), JSON).texts.get(SETTINGS, {}).get("gradients", ()))
 
 
