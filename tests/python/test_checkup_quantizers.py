@@ -171,6 +171,71 @@ def test_a_residual_path_does_not_hide_a_dropped_gradient():
         assert found(used(middle, faulty)) == [("mid", DROPPED)]
 
 
+class Block(nn.Module):
+    def __init__(self, way, finish):
+        super().__init__()
+        self.way, self.finish, self.norm = way, finish, nn.LayerNorm(32)
+        self.fc, self.other, self.conv = nn.Linear(32, 32), nn.Linear(32, 32), nn.Conv1d(4, 4, 1)
+
+    def rounded(self, x):
+        return self.finish(x, levels(x, 0.01) * 0.01)
+
+    def forward(self, x):
+        return self.way(self, x)
+
+
+BESIDE = {
+    "residual": lambda s, x: x + F.linear(s.rounded(x), s.fc.weight),
+    "child": lambda s, x: x + s.fc(s.rounded(x)).tanh(),
+    "adapter": lambda s, x: s.fc(s.rounded(x)) + s.other(x),
+    "convolution": lambda s, x: x + s.conv(s.rounded(x).view(-1, 4, 8)).flatten(1),
+    "quantized weight": lambda s, x: x + F.linear(s.rounded(x), SOUND["function"](s.fc.weight, 0.002)),
+    "after a norm": lambda s, x: (y := s.norm(x)) + s.fc(s.rounded(y)),
+}
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("way", BESIDE.values(), ids=BESIDE)
+def test_nor_does_it_hide_a_detach_in_a_layers_own_code(way, autocast):
+    def making(finish):
+        return lambda: Net(lambda: Block(way, finish))
+
+    with torch.autocast("cpu", torch.bfloat16, autocast):
+        assert found(making(through)) == []
+        assert found(making(lambda _, y: y.detach())) == [("mid", DROPPED)]
+        assert found(making(lambda x, y: through(x, y).detach())) == [("mid", DROPPED)]
+
+
+class WholeLayer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight, backward):
+        ctx.weight, ctx.way = weight, backward
+        return levels(x, 0.01) * 0.01 @ weight.T
+
+    @staticmethod
+    def backward(ctx, dy):
+        return ctx.way(dy, ctx.weight.detach()), None, None
+
+
+def in_numpy(dy, weight):
+    return torch.from_numpy(dy.numpy() @ weight.numpy())
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        lambda s, x: x + through(s.fc(x), s.fc(s.rounded(x).detach())),
+        lambda s, x: x + WholeLayer.apply(x, s.fc.weight, torch.mm),
+        lambda s, x: x + WholeLayer.apply(x, s.fc.weight, in_numpy),
+        lambda s, x: (y := s.rounded(x)) + s.fc(y.detach()),
+        lambda s, x: x + checkpoint(lambda x: s.fc(s.rounded(x)), x, use_reentrant=True),
+        lambda s, x: x + checkpoint(lambda x: s.fc(s.rounded(x)), x, use_reentrant=False),
+    ],
+)
+def test_a_residual_block_may_pass_its_gradient_in_any_way(way):
+    assert found(lambda: Net(lambda: Block(way, through))) == []
+
+
 @pytest.mark.parametrize(
     ("on", "sound"), [({2, 3}, True), ({3}, True), (set(), False), ({0, 1}, False)]
 )

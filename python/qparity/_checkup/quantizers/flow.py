@@ -48,7 +48,8 @@ class Rounding:
     bridges: set[str] = dataclasses.field(default_factory=set)
     # Whether the backward pass took its own derivative, which is 0.
     derived: bool = False
-    # Whether its operand has a gradient only through its scale, or only where it is clipped.
+    # Whether its operand has a gradient only through its scale, only where it is clipped, or only
+    # by a residual path.
     starves: bool = False
     # Whether it shows no way back, and other layers give its weight a gradient in any case.
     masked: bool = False
@@ -133,8 +134,7 @@ def _size(call: Call) -> int:
 
 
 def _is_elementwise(call: Call) -> bool:
-    dialect = call.dialect
-    return bool(dialect.arithmetic(call)) or dialect.clamps(call) or _rounds(call)
+    return traces.is_arithmetic(call) or _rounds(call)
 
 
 class _Graph:
@@ -151,6 +151,7 @@ class _Graph:
             x.point.ref.version for x in run.leaks if x.point.ref and x.point.ref.version.size > 1
         ]
         self._gradients: dict[str, Point] = {}
+        self._state: set[Version] = set()
         outputs: dict[str, list[Version]] = {ROOT: [], LOSS: []}
         for point in run.points:
             if point.ref is None:
@@ -158,6 +159,7 @@ class _Graph:
             name = point.name.partition("#")[0].partition(".")[0]
             if point.name == "@before":
                 self._names[point.ref.version].append(point.owner)
+                self._state.add(point.ref.version)
             elif point.at_border and point.phase == Phase.FORWARD and name in ("input", "output"):
                 self._names[point.ref.version].append(f"{point.owner}/{name}")
                 if name == "output" and point.owner in outputs:
@@ -168,7 +170,8 @@ class _Graph:
         self._named = {name: x for x, names in self._names.items() for name in names}
         backward = [x for x in run.calls if x.place.phase == Phase.BACKWARD and x.outputs]
         # A checkpoint's second pass is among them, and its sums are no gradients.
-        again = run.recomputed | {
+        self._backward = backward
+        again = self._again = run.recomputed | {
             each.place.layer for each in backward if each.dialect.rounds(each)
         }
         self._sums = {
@@ -275,7 +278,43 @@ class _Graph:
             return Effect.MERGES in effects
         return bool(effects - {Effect.NONE})
 
+    def _goes_round(self, call: Call, sources: list[str]) -> bool:
+        """Whether an activation's gradient has not come through the products that take its levels,
+        but at most by a residual path. One that has is made from their weights."""
+        layer, source = call.place.layer, next(iter(sources), "")
+        named = source.endswith(("/input", "/output")) and is_within(layer_of(source), layer)
+        if not named or any(is_within(each, layer) for each in self._again):
+            return False
+
+        def is_between(each: Call) -> bool:
+            return is_within(each.place.layer, layer) and not traces.is_a_product(each)
+
+        def onward(version: Version) -> list[Version]:
+            return [x for r in self._readers.get(version, ()) if is_between(r) for x in r.outputs]
+
+        def back(version: Version) -> list[Version]:
+            maker = version.call
+            if maker is None or not is_within(maker.place.layer, layer):
+                return []
+            return maker.reads if maker.place.phase == Phase.BACKWARD or is_between(maker) else []
+
+        levels = _closure(call.outputs, onward)
+        outputs = {self._named.get(f"{layer}/output"), *self._ends}
+        takers = {r for x in levels for r in self._readers.get(x, ()) if not is_between(r)}
+        if not levels.isdisjoint(outputs) or not all(is_within(x.place.layer, layer) for x in takers):
+            return False
+        others = {x for each in filter(self._reaches, takers) for x in each.reads} - levels
+        weights = {x for x in _closure(others, back) if x in self._state and x.size > 1}
+        # With several uses, any of these may be a share of its gradient.
+        made = (x for r in self._backward if is_within(r.place.layer, layer) for x in r.outputs)
+        used = _closure((x for x in made if x.size == self._named[source].size), back)
+        # NumPy or an extension may have made it from anything.
+        unseen = any(x.origin == Origin.OUTSIDE and x not in self._names for x in used)
+        return bool(weights) and weights.isdisjoint(used) and not unseen
+
     def _starves(self, call: Call, sources: list[str]) -> bool:
+        if self._goes_round(call, sources):
+            return True
         source = next(filter(self._gradient, sources), "")
         if not source or (gradient := self._gradient(source)) is None:
             return False

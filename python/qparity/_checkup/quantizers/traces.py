@@ -45,7 +45,7 @@ def is_a_product(call: Call) -> bool:
     return bool(_PRODUCTS.search(name_of(call)))
 
 
-def _is_arithmetic(call: Call) -> bool:
+def is_arithmetic(call: Call) -> bool:
     return bool(call.dialect.arithmetic(call)) or call.dialect.clamps(call)
 
 
@@ -66,7 +66,7 @@ def tail_of(
     start = rounding.results()[0].version
 
     def continues(call: Call) -> bool:
-        own = _is_arithmetic(call) or name_of(call) in (*_JOINS, *_LOOKUPS, "pow")
+        own = is_arithmetic(call) or name_of(call) in (*_JOINS, *_LOOKUPS, "pow")
         near = call.time - rounding.time <= MOST_CALLS_BETWEEN
         return own and near and [each.size for each in call.outputs] == [start.size]
 
@@ -139,7 +139,7 @@ def is_only_spread(gradient: Version, size: int, layer: str) -> bool:
         if is_zero_derivative(call) or (call.reads and not given):
             continue
         whole = [each for each in given if each.size >= size]
-        spreads = _is_arithmetic(call) or call.dialect.adds(call) or name_of(call) in _SPREADS
+        spreads = is_arithmetic(call) or call.dialect.adds(call) or name_of(call) in _SPREADS
         if is_a_product(call):
             return False
         if len(whole) < len(given):
