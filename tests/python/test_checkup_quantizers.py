@@ -189,7 +189,9 @@ BESIDE = {
     "child": lambda s, x: x + s.fc(s.rounded(x)).tanh(),
     "adapter": lambda s, x: s.fc(s.rounded(x)) + s.other(x),
     "convolution": lambda s, x: x + s.conv(s.rounded(x).view(-1, 4, 8)).flatten(1),
-    "quantized weight": lambda s, x: x + F.linear(s.rounded(x), SOUND["function"](s.fc.weight, 0.002)),
+    "quantized weight": lambda s, x: (
+        x + F.linear(s.rounded(x), SOUND["function"](s.fc.weight, 0.002))
+    ),
     "after a norm": lambda s, x: (y := s.norm(x)) + s.fc(s.rounded(y)),
 }
 

@@ -20,7 +20,11 @@ class StandIns:
         """With `stack`, the user's own caches come back as it ends."""
         made = dict(self._shared) if stack is None else self._shared
         for place in places:
-            held = vars(place.holder).get(place.name) if isinstance(place.holder, type) else place.get()
+            held = (
+                vars(place.holder).get(place.name)
+                if isinstance(place.holder, type)
+                else place.get()
+            )
             cache = unwrapped(held)
             if type(cache) is not CACHE or not is_users(str(cache.__module__)):
                 continue
@@ -34,7 +38,8 @@ class StandIns:
             if isinstance(held, property):
                 place.put(held.getter(other))
             else:
-                place.put(other if held is cache else type(held)(other))
+                wrap: Any = type(held)
+                place.put(other if held is cache else wrap(other))
 
 
 def _refillable(cache: Any) -> Any:

@@ -301,7 +301,9 @@ class _Graph:
         levels = _closure(call.outputs, onward)
         outputs = {self._named.get(f"{layer}/output"), *self._ends}
         takers = {r for x in levels for r in self._readers.get(x, ()) if not is_between(r)}
-        if not levels.isdisjoint(outputs) or not all(is_within(x.place.layer, layer) for x in takers):
+        if not levels.isdisjoint(outputs) or not all(
+            is_within(x.place.layer, layer) for x in takers
+        ):
             return False
         others = {x for each in filter(self._reaches, takers) for x in each.reads} - levels
         weights = {x for x in _closure(others, back) if x in self._state and x.size > 1}

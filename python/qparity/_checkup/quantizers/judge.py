@@ -1,4 +1,4 @@
-"""Finds a model's quantizers, and holds each to what a quantizer is for."""
+"""Holds each of a model's quantizers to what a quantizer is for."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from qparity._calls.coverage import counted, some
 from qparity._causes.case import Cause
 from qparity._checkup.outcome import Outcome
 from qparity._checkup.quantizers import kinds
-from qparity._checkup.quantizers.flow import Flow, Rounding, flows
-from qparity._checkup.quantizers.taps import Effect, Taps, Visit
+from qparity._checkup.quantizers.census import Census
+from qparity._checkup.quantizers.flow import Rounding, flows
+from qparity._checkup.quantizers.taps import Effect, Visit
 from qparity._checkup.records import Step, worded
 from qparity._checkup.subject import Subject
 from qparity._keys import ROOT, ancestors_of, is_within, layer_of, name_of, parent_of
@@ -38,8 +39,8 @@ def run(subject: Subject, outcome: Outcome) -> None:
     if not steps:
         outcome.doubt("every step ran in eval mode; let before_step leave some in training mode")
         return
-    census = Census(subject, steps)
-    faults = sorted(census.faults(), key=lambda each: subject.position(each.layer))
+    judge = _Judge(Census(subject, steps))
+    faults = sorted(judge.faults(), key=lambda each: subject.position(each.layer))
     direct = any(each.cause.id == "gradient-dropped" and not each.indirect for each in faults)
     indirect = [each for each in faults if each.indirect][-1 : 0 if direct else None]
     for fault in faults:
@@ -52,21 +53,21 @@ def run(subject: Subject, outcome: Outcome) -> None:
         if fault.rounding is not None:
             finding.call = fault.rounding.site
         outcome.add(finding, fault.cause)
-    for layer, reason in [] if outcome.findings else census.doubts:
+    for layer, reason in [] if outcome.findings else judge.doubts:
         entry = Entry(f"{layer}/output", layer, Phase.FORWARD)
         if not outcome.accepts(worded(entry, reason, Step(0)), Cause("", reason)):
             outcome.doubt(reason)
     if subject.recipe.loss is None and subject.recipe.step is None and not outcome.findings:
         outcome.doubt("without a loss no gradient can be followed; pass loss= or step=")
-    if not census.count and not outcome.findings:
+    if not judge.count and not outcome.findings:
         outcome.doubt("no quantizer could be tested; make each a module of its own")
     outcome.verdict.steps = len(subject.recipe.batches)
-    outcome.verdict.compared = max(census.count, len(faults))
+    outcome.verdict.compared = max(judge.count, len(faults))
     outcome.summary = (
-        f"{counted(census.count, 'quantizer')}: each is called, rounds and passes a gradient"
+        f"{counted(judge.count, 'quantizer')}: each is called, rounds and passes a gradient"
     )
-    if census.without_gradient:
-        outcome.gaps.append(f"the gradient of {some(census.without_gradient)} (none is needed)")
+    if judge.without_gradient:
+        outcome.gaps.append(f"the gradient of {some(judge.without_gradient)} (none is needed)")
 
 
 def _late(steps: Iterable[int]) -> list[int]:
@@ -75,121 +76,34 @@ def _late(steps: Iterable[int]) -> list[int]:
     return ordered[len(ordered) // 2 :]
 
 
-class Census:
-    def __init__(self, subject: Subject, steps: dict[int, Flow]) -> None:
-        self._steps = steps
-        trainee = subject.trained()
-        self._modules = modules = trainee.side.modules()
-        self._parameters = list(trainee.parameters())
-        # By layer, each with its step.
-        self._roundings: dict[str, list[tuple[int, Rounding]]] = collections.defaultdict(list)
-        for number, flow in steps.items():
-            for rounding in flow.roundings:
-                self._roundings[rounding.layer].append((number, rounding))
-        stock = _outermost(path for path, each in modules.items() if kinds.is_stock(each))
-        self._own = [
-            path
-            for path, module in modules.items()
-            if kinds.is_home_made(module) and not any(is_within(path, each) for each in stock)
-        ]
-        light = [
-            path
-            for path in self._own
-            if not kinds.has_a_matrix(modules[path]) and not any(is_within(x, path) for x in stock)
-        ]
-        self._taps = Taps(trainee, stock + light, self._roundings)
-        self._taps.train()
-        self._quantizers = stock + self._home_made(light)
+class _Judge:
+    def __init__(self, census: Census) -> None:
+        self._census = census
         self.count = 0
         self.doubts: list[tuple[str, str]] = []
         self.without_gradient: list[str] = []
 
-    def _visits(self, path: str) -> list[Visit]:
-        return self._taps.visits.get(path, [])
-
-    def _within(self, path: str) -> list[tuple[int, Rounding]]:
-        return [x for layer, own in self._roundings.items() if is_within(layer, path) for x in own]
-
-    def _home_made(self, light: list[str]) -> list[str]:
-        """By what they do; or else by their names, their code, or others of their class."""
-
-        def effects(path: str) -> set[Effect]:
-            return {each.effect for each in self._visits(path)}
-
-        def acts(path: str) -> bool:
-            rounds = any(each.quantizes for _, each in self._roundings.get(path, ()))
-            merges = any(each.effect == Effect.MERGES for each in self._visits(path)[-1:])
-            return Effect.RESHAPES not in effects(path) and (rounds or merges)
-
-        def is_meant(path: str) -> bool:
-            module = self._modules[path]
-            named = kinds.is_named_so(path, module)
-            return named or type(module) in classes or kinds.has_code_to_round(module)
-
-        acting = _innermost(filter(acts, light))
-        classes = {type(self._modules[path]) for path in acting}
-        others = [
-            path
-            for path in light
-            if Effect.RESHAPES not in effects(path) and is_meant(path)
-            if not any(is_within(path, each) or is_within(each, path) for each in acting)
-        ]
-        # The helpers of one that does not act have its name, and do nothing of their own.
-        named = [path for path in others if kinds.is_named_so("", self._modules[path])]
-        wrappers = [path for path in named if any(x != path and is_within(x, path) for x in named)]
-        return acting + _outermost(path for path in others if path not in wrappers)
-
-    def _layers(self) -> list[str]:
-        """Those that quantize in their own code, or should."""
-        modules = self._modules
-        seen = [
-            layer
-            for layer, own in self._roundings.items()
-            if layer in modules and any(each.quantizes for _, each in own)
-            if not any(is_within(layer, each) for each in self._quantizers)
-        ]
-        classes = {type(modules[each]) for each in seen}
-        known = {id(modules[each]) for each in (*self._quantizers, *seen)}
-        meant = [
-            path
-            for path in self._own
-            if path != ROOT and not any(is_within(path, each) for each in self._quantizers)
-            if type(modules[path]) in classes
-            or (kinds.has_code_to_round(modules[path]) and kinds.has_a_matrix(modules[path]))
-            or (kinds.is_named_so("", modules[path]) and f"{path}/weight" in self._taps.richness)
-            if known.isdisjoint(map(id, _subtree(modules[path])))
-            or (path not in seen and self._kin_that_rounds(path))
-        ]
-        return seen + meant
-
-    def _kin_that_rounds(self, path: str) -> str:
-        """One of its class that rounds its weight in its own code, where this one does not."""
-        if any(f"{path}/weight" in each.sources for _, each in self._within(path)):
-            return ""
-        kin = (
-            layer
-            for layer, own in self._roundings.items()
-            if type(self._modules.get(layer)) is type(self._modules[path])
-            if any(f"{layer}/weight" in each.sources for _, each in own)
-        )
-        return next(kin, "")
-
     def faults(self) -> Iterator[Fault]:
-        layers = self._layers()
-        for path in self._quantizers + layers:
-            if not self._visits(path) and (caller := self._taps.callers.get(path)):
+        layers = self._census.layers()
+        for path in self._census.quantizers + layers:
+            if not self._census.visits(path) and (caller := self._census.taps.callers.get(path)):
                 # Its roundings count as its caller's own.
-                if kinds.switch_of(self._modules[path]) or caller not in self._roundings:
+                if (
+                    kinds.switch_of(self._census.modules[path])
+                    or caller not in self._census.roundings
+                ):
                     yield self._in_float(path, [], None)
-            elif not self._visits(path) and not self._roundings.get(path):
+            elif not self._census.visits(path) and not self._census.roundings.get(path):
                 yield from self._never_called(path)
             elif path in layers:
                 yield from self._of_layer(path)
             elif (fault := self._of_module(path)) is not None:
                 yield fault
-        if self._quantizers or layers:
+        if self._census.quantizers or layers:
             return
-        if others := [each for _, each in self._within(ROOT) if each.reaches and each.size > 1]:
+        if others := [
+            each for _, each in self._census.within(ROOT) if each.reaches and each.size > 1
+        ]:
             where = f"{others[0].site.op} in {others[0].layer}"
             said = f"no quantizer was found, though {where} rounds; make each a module of its own"
             self.doubts.append((ROOT, said))
@@ -199,16 +113,16 @@ class Census:
 
     def _never_called(self, path: str) -> Iterator[Fault]:
         self.count += 1
-        ran = {each for layer in self._taps.visits for each in ancestors_of(layer)}
+        ran = {each for layer in self._census.taps.visits for each in ancestors_of(layer)}
         idle = next((each for each in reversed(ancestors_of(path)) if each not in ran), path)
-        read = {key for flow in self._steps.values() for key in flow.read}
+        read = {key for flow in self._census.steps.values() for key in flow.read}
         said = "no step calls it; call it, or remove it"
         if bypassed := [
-            key for key in self._parameters if key in read and is_within(layer_of(key), idle)
+            key for key in self._census.parameters if key in read and is_within(layer_of(key), idle)
         ]:
             name = f"{layer_of(bypassed[0])}.{name_of(bypassed[0])}"
             said = f"{name} is used, but {idle} is never called, so it stays in float"
-        elif idle not in self._quantizers and self._is_one_of_many(idle, ran):
+        elif idle not in self._census.quantizers and self._is_one_of_many(idle, ran):
             said = f"no batch reaches {idle}, so {path} was not tested; give batches that do"
             self.doubts.append((path, f"{said}, or name it in `accept`"))
             return
@@ -216,24 +130,28 @@ class Census:
 
     def _is_one_of_many(self, path: str, ran: set[str]) -> bool:
         """As an expert is: its like, in the same list, have run."""
-        parent, kind = parent_of(path), type(self._modules[path])
+        parent, kind = parent_of(path), type(self._census.modules[path])
         siblings = (each for each in ran if each != ROOT and parent_of(each) == parent)
-        return not self._visits(parent) and any(type(self._modules[x]) is kind for x in siblings)
+        return not self._census.visits(parent) and any(
+            type(self._census.modules[x]) is kind for x in siblings
+        )
 
     def _of_module(self, path: str) -> Fault | None:
         self.count += 1
-        visits, roundings = self._visits(path), self._within(path)
+        visits, roundings = self._census.visits(path), self._census.within(path)
         late = _late(each.step for each in visits)
         size = max((each.size for _, each in roundings), default=0)
         main = [(step, each) for step, each in roundings if each.size == size]
         rounding = next((each for _, each in reversed(main)), None)
-        reached = [flow.reaching[path] for flow in self._steps.values() if path in flow.reaching]
+        reached = [
+            flow.reaching[path] for flow in self._census.steps.values() if path in flow.reaching
+        ]
         reached = reached or [each.reaches for _, each in main]
         if reached and not any(reached) and not any(each.arrived for each in visits):
             return _discarded(path, rounding)
         if (last := [x for step, x in main if step in late]) and all(x.cancelled for x in last):
             return _discarded(path, rounding)
-        if kinds.has_no_range(self._modules[path]):
+        if kinds.has_no_range(self._census.modules[path]):
             said = "its observer has never run, so its scale fits nothing; let it observe first"
             return Fault(path, "it has no range", Cause("", said), 0, rounding)
         if fault := self._no_longer_called(path):
@@ -248,7 +166,7 @@ class Census:
             covered[step] += each.size * (each.reaches and not each.too_fine)
         with_op = {each.step for each in visits if 2 * covered[each.step] >= max(each.size, 1)}
         # Paddle 2's own make no call that can be seen.
-        unseen = not main and kinds.only_rounds(self._modules[path])
+        unseen = not main and kinds.only_rounds(self._census.modules[path])
 
         def rounds(effect: Effect, step: int) -> bool:
             # So few values may each be a level of the scale that they set.
@@ -259,7 +177,7 @@ class Census:
         if not any(each.step in late for each in rounded):
             effect = visits[-1].effect
             if effect == Effect.NONE:
-                effect = self._taps.effect_off_the_grid(path)
+                effect = self._census.taps.effect_off_the_grid(path)
             if not rounds(effect, visits[-1].step):
                 return self._in_float(path, [each.step for each in rounded], rounding)
             rounded = [each for each in visits if each.step in late]
@@ -267,14 +185,14 @@ class Census:
 
     def _no_longer_called(self, path: str) -> Fault | None:
         """Though its layer is. An expert that gets no more tokens is left out with its layer."""
-        late, parent = _late(self._steps), parent_of(path)
-        last = max((each.step for each in self._visits(path)), default=late[0])
-        if last >= late[0] or not any(each.step in late for each in self._visits(parent)):
+        late, parent = _late(self._census.steps), parent_of(path)
+        last = max((each.step for each in self._census.visits(path)), default=late[0])
+        if last >= late[0] or not any(each.step in late for each in self._census.visits(parent)):
             return None
         said = f"{path} is called up to step {last}, and no longer"
         weight = f"{parent}/weight"
-        trained = late[-1] in self._taps.richness.get(weight, ())
-        if trained and any(weight in each.sources for _, each in self._within(path)):
+        trained = late[-1] in self._census.taps.richness.get(weight, ())
+        if trained and any(weight in each.sources for _, each in self._census.within(path)):
             cause = Cause("quantizer-not-called", f"{said}, though its weight is still trained")
             return Fault(path, "it stops running", cause, last + 1)
         self.doubts.append(
@@ -289,8 +207,8 @@ class Census:
         said = "nothing in it rounds"
         if rounding is not None:
             said = "its rounding leaves no trace: the scale is too small, or the result is not used"
-        said = kinds.switch_of(self._modules[path]) or said
-        if not kinds.only_observes(self._modules[path]):
+        said = kinds.switch_of(self._census.modules[path]) or said
+        if not kinds.only_observes(self._census.modules[path]):
             said += "; any warm-up has to end within the batches"
         return Fault(path, "its result is not rounded", Cause("left-in-float", said), 0, rounding)
 
@@ -316,9 +234,9 @@ class Census:
         step = needing[0].step
         # A 0 tests nothing, as behind a weight that starts at 0.
         if any(each.asked for each in needing) and not any(each.arrived for each in needing):
-            needing = self._taps.visits_alone(path) or needing
+            needing = self._census.taps.visits_alone(path) or needing
         starving = _starve([x for x in main if x[0] in late])
-        starving |= bool(late) and all(path in self._steps[each].spreading for each in late)
+        starving |= bool(late) and all(path in self._census.steps[each].spreading for each in late)
         if any(each.passed for each in needing) and not starving:
             return None
         if any(each.arrived or not each.output_needs for each in needing):
@@ -333,18 +251,22 @@ class Census:
         return None
 
     def _has_a_backward_pass(self) -> bool:
-        return any(each.asked for visits in self._taps.visits.values() for each in visits)
+        return any(each.asked for visits in self._census.taps.visits.values() for each in visits)
 
     def _of_layer(self, path: str) -> Iterator[Fault]:
-        own = [(step, each) for step, each in self._roundings.get(path, ()) if each.quantizes]
-        called = [each.step for each in self._visits(path)] or [step for step, _ in own]
+        own = [
+            (step, each) for step, each in self._census.roundings.get(path, ()) if each.quantizes
+        ]
+        called = [each.step for each in self._census.visits(path)] or [step for step, _ in own]
         late = _late(called)
-        if other := self._kin_that_rounds(path):
+        if other := self._census.kin_that_rounds(path):
             said = Cause("left-in-float", f"{other}, of the same class, rounds its own")
             yield Fault(path, "its weight is not rounded", said)
         if not any(step in late for step, _ in own):
             others = [
-                x for step, x in self._within(path) if step in late and x.reaches and x.size > 1
+                x
+                for step, x in self._census.within(path)
+                if step in late and x.reaches and x.size > 1
             ]
             if others:
                 what = f"{others[0].site.op} in {path} rounds, but not as a quantizer is known to"
@@ -357,7 +279,7 @@ class Census:
         groups: dict[Any, list[tuple[int, Rounding]]] = collections.defaultdict(list)
         for step, each in own:
             groups[each.sources[0] if each.sources else each.site.source].append((step, each))
-        visits = self._visits(path)
+        visits = self._census.visits(path)
         ungraphed = {x.step for x in visits} - {x.step for x in visits if x.graphed}
         for group in groups.values():
             self.count += 1
@@ -377,7 +299,7 @@ class Census:
     ) -> Fault | None:
         """Whether what is rounded goes without its gradient. `whole` is for a module whose input
         is outside the graph already."""
-        richness = self._taps.richness
+        richness = self._census.taps.richness
         needy = [
             (step, each, source)
             for step, each in roundings
@@ -386,7 +308,7 @@ class Census:
         if not needy:
             self.without_gradient += [] if path in self.without_gradient else [path]
             return None
-        visits = self._visits(path)
+        visits = self._census.visits(path)
         late = _late(each.step for each in visits if each.arrived or not each.output_needs)
         needy = [each for each in needy if each[0] in late] or needy
         step, rounding, source = needy[0]
@@ -428,18 +350,3 @@ def _only_zeros(path: str) -> str:
         f"no gradient but 0 came back to {path}, so whether it passes one was not tested; "
         "train for more steps, or name it in `accept`"
     )
-
-
-def _subtree(module: Any) -> list[Any]:
-    return [module, *(each for child in module.children() for each in _subtree(child))]
-
-
-def _outermost(paths: Iterable[str]) -> list[str]:
-    listed = dict.fromkeys(paths)
-    return [each for each in listed if listed.keys().isdisjoint(ancestors_of(each)[1:])]
-
-
-def _innermost(paths: Iterable[str]) -> list[str]:
-    listed = list(paths)
-    outer = {each for path in listed for each in ancestors_of(path)[1:]}
-    return [each for each in listed if each not in outer]
