@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from qparity import _native, _progress
-from qparity._calls import arrays, budget, opacity, rounding
+from qparity._calls import arrays, budget, opacity, rounding, stuck
 from qparity._calls.blame import Blamer
 from qparity._calls.difference import SIDES, Blame, Difference
 from qparity._calls.graph import Graph, calls_in, stretch
@@ -126,6 +126,9 @@ class StepJudge:
             else:
                 gap = meaning.gap(pair)
                 found = self._judge(pair, gap, rules)
+                if found is None and pair.entry.phase == Phase.OBSERVE and not pair.same:
+                    if reason := stuck.why_stuck(pair, self._runs, self._real(pair)):
+                        rules.cannot_compare(pair.entry, reason)
                 if pair in signatures:
                     if any(pair.ref(role).version.call for role in _ROLES):
                         memory.replayed.add(pair.entry.layer)
