@@ -15,6 +15,7 @@ from qparity._aten.points import Points
 from qparity._aten.storages import Storages
 from qparity._aten.tensors import unseen
 from qparity._calls import arrays
+from qparity._calls.pairs import BATCH
 from qparity._frameworks.side import Side
 from qparity._keys import ROOT, map_inputs, numbered
 from qparity._native import Phase
@@ -50,6 +51,7 @@ class StatePoints:
         self._storages, self._points = storages, points
         self._inputs: dict[str, Any] = {}
         self._starts: dict[str, Point] = {}
+        self._batch: list[tuple[Point, Any]] = []
         self._placements: dict[str, Placement | None] = {}
         self._rounds = 0
 
@@ -89,11 +91,11 @@ class StatePoints:
                 point.placement = self._placements.get(key + slot)
                 self._starts[key + slot] = point
                 taken.append((point, tensor))
-            for index, tensor in enumerate(given):
-                taken.append(
-                    (self._points.new("(batch)", f"/{index}", Phase.FORWARD, given=True), tensor)
-                )
-            for point, tensor in taken:
+            self._batch = [
+                (self._points.new(BATCH, f"/{index}", Phase.FORWARD, given=True), tensor)
+                for index, tensor in enumerate(given)
+            ]
+            for point, tensor in taken + self._batch:
                 self._points.take(point, tensor)
                 self._storages.ref(tensor).version.observed = True
             self._take_left_over(optimizer)
@@ -139,7 +141,8 @@ class StatePoints:
     def expose(self) -> None:
         """To writes that no call shows."""
         with unseen():
-            for each in filter(_is_plain, plain_state(self._side).values()):
+            batch = [tensor for _, tensor in self._batch]
+            for each in filter(_is_plain, [*plain_state(self._side).values(), *batch]):
                 self._storages.expose(each, read=False)
 
     def has_trained(self) -> bool:
@@ -190,8 +193,19 @@ class StatePoints:
                 if not (point.idle and theirs.idle):
                     taken.append((point, tensor, value))
         with unseen():
+            self._take_changed_batch()
             self._take_others([tensor for _, _, tensor in state])
             self._points.restart(taken)
+
+    def _take_changed_batch(self) -> None:
+        """The caller sees such a change, as in the next epoch."""
+        for start, tensor in self._batch:
+            end = self._points.new(BATCH, f"{start.name}@after", Phase.END)
+            changed = start.ref and self._storages.ref(tensor).version is not start.ref.version
+            if changed or self._points.counterpart(end):
+                self._points.take(end, tensor)
+            else:
+                self._run.points.pop()
 
     def _take_others(self, state: list[Any]) -> None:
         """What the step has changed outside the model has no name, and goes by what it held."""

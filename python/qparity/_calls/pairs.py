@@ -16,6 +16,9 @@ from qparity._pairing import FOLLOWER, LEADER
 from qparity._trace import ITEM, Origin, Point, Ref, Run, Version, is_short
 from qparity._types import DType, dtype_named, epsilon_of
 
+# The owner of the batch's tensors, which go by their order.
+BATCH = "(batch)"
+
 
 @dataclasses.dataclass(eq=False)
 class Pair:
@@ -101,6 +104,8 @@ def pairs_of(runs: list[Run], names: Names, statistics: set[str], lockstep: bool
     if not lockstep and not _called_alike(runs, points):
         points = [{k: p for k, p in each.items() if not _is_the_models(p)} for each in points]
     whole = not any(run.error for run in runs)
+    if whole and not names.pairing.across:
+        _add_unchanged_batch(runs, points)
     timed = []
     for key, point in points[FOLLOWER].items():
         theirs = points[LEADER].get(key)
@@ -157,6 +162,15 @@ class Anchors:
             if not pair.point.at_border or pair.ref(LEADER).version not in leaves
             for role in (FOLLOWER, LEADER)
         }
+
+
+def _add_unchanged_batch(runs: list[Run], points: list[dict[str, Point]]) -> None:
+    """The side that runs first has a tensor of the batch after its step only if it changed it."""
+    for run, own, theirs in zip(runs, points, points[::-1], strict=True):
+        for key, end in theirs.items():
+            if end.owner == BATCH and key not in own:
+                if (start := own.get(key.removesuffix("@after"))) is not None:
+                    own[key] = Point(BATCH, end.name, False, end.phase, start.ref, len(run.calls))
 
 
 def _is_the_models(point: Point) -> bool:

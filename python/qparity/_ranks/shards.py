@@ -16,6 +16,7 @@ from qparity import _native
 from qparity._aten import tensors
 from qparity._aten.tensors import HeldTensor
 from qparity._calls import arrays
+from qparity._calls.pairs import BATCH
 from qparity._keys import LOSS, ROOT
 from qparity._names import Names
 from qparity._native import Phase
@@ -100,7 +101,8 @@ class Shards:
         return tensors.fitted(fit.whole, tensor, False, mixed)
 
     def _fit(self, key: str, point: Point, tensor: Any) -> Fit | None:
-        if not all(key in each for each in self._parts) or point.owner == "(batch)":
+        if not all(key in each for each in self._parts) or (
+ point.owner == BATCH and point.given):
             return None
         parts, shape = [each[key] for each in self._parts], tuple(tensor.shape)
         own = tensors.real_value(self._theirs[key])
@@ -232,6 +234,7 @@ class Shards:
                 # One that another rank lacks is that rank's finding.
                 elsewhere = key in self._parts[self.rank] and not all(key in p for p in self._parts)
                 is_state = point.phase in (Phase.START, Phase.END) and not key.endswith("@given")
+                is_state &= point.owner != BATCH
                 if not is_state and (elsewhere or not point.required):
                     unpaired.add(key)
             elif fit.combined is not None and key.endswith("@given"):
