@@ -46,6 +46,7 @@ def has_limits(name: str) -> bool:
 
 
 def _on_edge(x: Any, edge: Any) -> Any:
+    edge = edge.to(x.dtype) if torch.is_tensor(edge) else edge
     if torch.broadcast_shapes(x.shape, getattr(edge, "shape", ())) != x.shape:
         x = x + torch.zeros_like(edge)
     near = (x - edge).abs_() < 2.0**-40 * abs(edge) + 2.0**-44 * largest(x)
@@ -55,7 +56,8 @@ def _on_edge(x: Any, edge: Any) -> Any:
 def _tilted(x: Any, axes: list[int], sign: int) -> Any:
     """The first of equal values wins."""
     shape = [x.shape[axis] if axis in axes else 1 for axis in range(x.ndim)]
-    ramp = torch.linspace(0, sign * 2.0**-28 * largest(x), math.prod(shape), device=x.device)
+    top = sign * 2.0**-28 * largest(x)
+    ramp = torch.linspace(0, top, math.prod(shape), dtype=torch.float64, device=x.device)
     return x - ramp.view(shape)
 
 

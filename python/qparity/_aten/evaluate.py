@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from qparity import _types
-from qparity._aten import choices, cuda, fused, grouped, nearest, tensors
+from qparity._aten import choices, cuda, fused, grouped, nearest, tensors, widen
 from qparity._aten.ops import facts_of, results_in
 from qparity._aten.tensors import torch_type
 from qparity._aten.widen import wide_type
@@ -147,7 +147,7 @@ def _widely(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     for name in ("grad_scale", "found_inf"):
         if kwargs.get(name) is not None:
             kwargs[name] = kwargs[name].float()
-    return choices.steadily(op, args, kwargs)
+    return widen.call(op, args, kwargs, choices.steadily)
 
 
 def _rounded(call: Call, results: list[Any]) -> list[Any]:

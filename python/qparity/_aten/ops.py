@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from qparity._aten import widen
+
 _EMPTY = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty"}
 _EMPTY |= {"new_empty_strided"}
 _OVERWRITING = {"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"}
@@ -98,7 +100,8 @@ def facts_of(op: Any) -> Facts:
 def by_name(op: Any, arguments: dict[str, Any]) -> Any:
     """Calls it. Python would take the keyword `self` for its own."""
     named = facts_of(op).defaults | arguments
-    return op(*[named.pop(a.name) for a in op._schema.arguments if not a.kwarg_only], **named)
+    args = [named.pop(each.name) for each in op._schema.arguments if not each.kwarg_only]
+    return widen.call(op, args, named)
 
 
 def decompose(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

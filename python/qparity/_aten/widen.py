@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import contextvars
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
+
+# In place of PyTorch's default type, which all threads share.
+_is_wide = contextvars.ContextVar("is_wide", default=False)
 
 
 @contextlib.contextmanager
@@ -24,13 +28,42 @@ def apart() -> Iterator[None]:
 
 @contextlib.contextmanager
 def in_float64() -> Iterator[None]:
-    default = torch.get_default_dtype()
-    with apart():
-        torch.set_default_dtype(torch.float64)
-        try:
+    """Within it, `call` works as if the default type were float64."""
+    token = _is_wide.set(True)
+    try:
+        with apart():
             yield
-        finally:
-            torch.set_default_dtype(default)
+    finally:
+        _is_wide.reset(token)
+
+
+def call(
+    op: Any, args: Any, kwargs: dict[str, Any], apply: Callable[..., Any] | None = None
+) -> Any:
+    """The default type decides where an op makes floats out of none: of integers, or of nothing."""
+    result = op(*args, **kwargs) if apply is None else apply(op, args, kwargs)
+    if not _is_wide.get() or not _has_floats(result):
+        return result
+    schema = op._schema.arguments
+    named = dict(zip((each.name for each in schema), args, strict=False)) | kwargs
+    outs = {each.name for each in schema if each.is_out}
+    if named.get("dtype") or any(_has_floats(v) for k, v in named.items() if k not in outs):
+        return result
+    if any(each.name == "dtype" and each.kwarg_only for each in schema):
+        return op(*args, **kwargs | {"dtype": wide_type(result.dtype)})
+    return op(*map(_as_floats, args), **kwargs)
+
+
+def _has_floats(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return any(map(_has_floats, value))
+    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def _as_floats(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return list(map(_as_floats, value))
+    return value.double() if torch.is_tensor(value) and not value.is_quantized else value
 
 
 def wide_type(dtype: Any) -> Any:

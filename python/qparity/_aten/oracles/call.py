@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from qparity._aten.oracles.arrays import HALVES
-from qparity._aten.widen import in_float64
+from qparity._aten.widen import apart
 
 _RUNNING = ("running_mean", "running_var")
 _WRITE_UNDECLARED = {
@@ -133,7 +133,7 @@ def kept(call: Call, outs: list[Any]) -> Call:
 
     # Of these only the shape and the type matter.
     unread = "self" if call.name in ("copy", "zero", "fill") else None
-    with in_float64():
+    with apart():
         arguments = {
             name: value if name == unread else map_tensors(keep, value)
             for name, value in call.arguments.items()

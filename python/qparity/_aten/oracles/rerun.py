@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from qparity._aten import cuda
+from qparity._aten import cuda, widen
 from qparity._aten.oracles import causes
 from qparity._aten.oracles.arrays import as_tensor, rounded, stored, values
 from qparity._aten.oracles.call import Call, leaves, map_tensors, signature
@@ -58,7 +58,7 @@ def evaluate(
     positional = [arguments.pop(name) for name in known.positional]
     try:
         cuda.refuse_like_a_cpu(call.op, positional, arguments)
-        returned = call.op(*positional, **arguments)
+        returned = widen.call(call.op, positional, arguments)
     except (RuntimeError, TypeError, ValueError, IndexError):
         # There is no float64 kernel, or a changed operand has left the op's domain.
         return None
