@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from qparity import _native, _progress
+from qparity._arrays import FLOAT32_EPSILON
 from qparity._calls import arrays, budget, opacity, rounding, stuck
 from qparity._calls.blame import Blamer
 from qparity._calls.difference import SIDES, Blame, Difference
@@ -178,7 +179,7 @@ class StepJudge:
                 )
                 return None
             self._memory.opaque.setdefault(pair.entry.layer, why)
-            if any(run.unseen and run.compiler for run in self._runs) and not pair.same:
+            if not pair.same and self._needs_a_tight_bound(pair):
                 if not arrays.shows_a_percent(pair.value(FOLLOWER), self.bound(pair)):
                     self._could_hide(pair, why, rules)
         if pair in self._excused or self._within_last_digits(pair) or self._wrong.lead_to(pair):
@@ -221,8 +222,16 @@ class StepJudge:
         self._bounds[pair] = self._bounds.get(first)
         return True
 
+    def _needs_a_tight_bound(self, pair: Pair) -> bool:
+        """For an opaque stretch. In float32 a loose one means that the tensor is only noise."""
+        if any(run.unseen and run.compiler for run in self._runs):
+            return True
+        # Gradients that were summed over ranks are always opaque.
+        return self._mode.ranks is None and self._real(pair).epsilon > FLOAT32_EPSILON
+
     def _could_hide(self, pair: Pair, why: str, rules: Rules) -> None:
-        rules.cannot_compare(pair.entry, f"an error of 1% could hide in {pair.key}, since {why}")
+        reason = f"an error of 1% could hide in {pair.key}, since {why}; check in float32"
+        rules.cannot_compare(pair.entry, reason)
 
     def _by_chance(self, pair: Pair, rules: Rules) -> None:
         rules.cannot_compare(
