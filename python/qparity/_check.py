@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -25,6 +24,7 @@ from qparity._evidence.keeper import Keeper
 from qparity._frameworks.side import Side
 from qparity._journal import conclude
 from qparity._keys import escaped
+from qparity._ranks import world
 from qparity._restore import restoring
 from qparity._result import Result
 
@@ -103,7 +103,10 @@ def check(
         raise ValueError("step= needs two PyTorch models that can train; for any other pass loss=")
     rules = make_rules(tolerance, accept)
     folder = None if out is None else Path(out)
-    folder = job.folder(folder) if job and folder else folder
+    rank = world.own_rank()
+    if folder is not None and (job or rank is not None):
+        folder /= f"rank{rank or 0}"
+    alone = job is None and rank is not None
 
     together = job.running() if job else contextlib.nullcontext()
     with _interrupts.guarded(), _progress.shown("check"), together, restoring(sides):
@@ -116,14 +119,14 @@ def check(
 
         keeper = Keeper(folder, sides, rules, capture == "all")
         steppers = [_stepper(*each) for each in zip(sides, losses, optimizers, steps, strict=True)]
-        kind = ReferenceFirst if _only_the_candidate_adopts(*sides) else CallLockstep
-        lockstep = (job.lockstep if job else kind)(steppers, rules, before_step, keeper, keep_going)
+        make = job.lockstep if job else _kind_of_lockstep(sides, alone)
+        lockstep = make(steppers, rules, before_step, keeper, keep_going)
         if reason := _why_not_run(sides, reference is candidate) or (job.reason if job else ""):
             lockstep.verdict.reason, batches = reason, ()
 
         def run() -> list[tuple[str, str]]:
             lockstep.run(batches, must_train=optimizer is not None)
-            return _summary(lockstep, sides, optimizer is not None)
+            return _summary(lockstep, sides, optimizer is not None, alone)
 
         return conclude(keeper, lockstep.verdict, run)
 
@@ -138,8 +141,7 @@ def require_recipe(batches: Any, loss: Any, optimizer: Any, step: Any) -> None:
 
 
 def _job_for(sides: list[Side]) -> Job | None:
-    package = sys.modules.get("torch.distributed")
-    if len(sides) < 2 or not (package and package.is_available() and package.is_initialized()):
+    if len(sides) < 2 or not world.torch_distributed():
         return None
     from qparity._ranks.job import Job
 
@@ -158,11 +160,19 @@ def _stepper(
     return TorchStepper(side, loss, optimizer, step)
 
 
-def _only_the_candidate_adopts(reference: Side, candidate: Side) -> bool:
-    """Two Paddle models draw the same masks, and need adopt none."""
+def _kind_of_lockstep(sides: list[Side], alone: bool) -> Callable[..., CallLockstep]:
+    """`alone` says that this is one of several ranks, each with a check of its own."""
+    reference, candidate = sides
+    # Two Paddle models draw the same masks, and need adopt none.
     if not (candidate.framework == "torch" and candidate.eager):
-        return False
-    return not reference.eager
+        return CallLockstep
+    if not reference.eager:
+        return ReferenceFirst
+    if alone and reference.framework == "torch" and world.torch_distributed():
+        from qparity._ranks.alone import AloneLockstep
+
+        return AloneLockstep
+    return CallLockstep
 
 
 def _why_not_run(sides: list[Side], one_object: bool) -> str:
@@ -206,7 +216,7 @@ def _for_each_side(given: T | tuple[T, T] | None, name: str) -> tuple[T | None, 
     return pair
 
 
-def _summary(lockstep: CallLockstep, sides: list[Side], optimized: bool) -> list[tuple[str, str]]:
+def _summary(lockstep: CallLockstep, sides: list[Side], optimized: bool, alone: bool) -> list[tuple[str, str]]:
     """Adds notes to the verdict, and gives lines on what was covered and what was not."""
     verdict, seen = lockstep.verdict, lockstep.seen
     if verdict.steps == 0:
@@ -228,6 +238,8 @@ def _summary(lockstep: CallLockstep, sides: list[Side], optimized: bool) -> list
         "eval steps": seen.steps_by_mode[False] > 0,
     }
     gaps = [name for name, done in tested.items() if not done]
+    if alone:
+        gaps.append("the ranks against one process (each rank was checked alone)")
     if seen.lone_tensors_outside:
         gaps.append("some tensors outside the models that the steps change")
     if seen.never_called:

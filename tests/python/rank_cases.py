@@ -4,6 +4,7 @@ gives check's arguments for the rank that calls it."""
 import contextlib
 import copy
 import functools
+import itertools
 
 import torch
 import torch.distributed as dist
@@ -198,6 +199,21 @@ def raising(model):
     model.act.register_forward_pre_hook(hook)
 
 
+def raising_in_backward(model):
+    """In the second pass, once the reducer has learnt the graph."""
+    passes = itertools.count()
+
+    def fail(gradient):
+        if is_last():
+            raise KeyError("planted")
+
+    def hook(module, args):
+        if module.training and next(passes) == 1:
+            args[0].register_hook(fail)
+
+    model.act.register_forward_pre_hook(hook)
+
+
 def ignoring(name):
     return lambda model: DDP._set_params_and_buffers_to_ignore_for_model(model, [name])
 
@@ -260,6 +276,53 @@ def failing_loss(output, target):
     return F.cross_entropy(output, target)
 
 
+def unwrapped(plant=None, both=False):
+    """Every rank has the same batches, on which no observer needs the others."""
+    given = arguments("ddp", plant, wrap=lambda model: model, seed=0)
+    return given | {"reference": copy.deepcopy(given["candidate"])} if both else given
+
+
+def unsynchronized_all(model):
+    for module in model.modules():
+        module.synchronized = False
+
+
+def asynchronous(early, wrapped=True):
+    """Both sides keep a maximum over the ranks, and the candidate may read it too soon."""
+
+    def hook(module, args, output, early=False):
+        tops = output.detach().amax().repeat(2)
+        work = dist.all_reduce(tops[0], dist.ReduceOp.MAX, async_op=True)
+        tops[1].zero_()
+        if not early:
+            work.wait()
+        module.top.copy_(tops[0])
+        work.wait()
+
+    def plant(model, early=False):
+        model.act.register_buffer("top", torch.zeros(()))
+        model.act.register_forward_hook(functools.partial(hook, early=early))
+
+    given = arguments("ddp") if wrapped else unwrapped(both=True)
+    plant(given["reference"])
+    plant(getattr(given["candidate"], "module", given["candidate"]), early)
+    return given
+
+
+def static(model):
+    model = DDP(model, static_graph=True)
+    summing(model)
+    return model
+
+
+def overwriting(both):
+    given = arguments("ddp")
+    stems = given["reference"].stem, given["candidate"].module.stem
+    stems[0].register_forward_pre_hook(lambda _, args: args[0].mul_(2) if both else args[0] * 2)
+    stems[1].register_forward_pre_hook(lambda _, args: args[0].mul_(2))
+    return given
+
+
 CASES = {}
 for each in WRAPPERS:
     case = functools.partial(functools.partial, arguments, each)
@@ -278,6 +341,17 @@ CASES |= {
         wrap=functools.partial(DDP, gradient_as_bucket_view=True, find_unused_parameters=True),
     ),
     "ddp static graph": lambda: arguments("ddp", wrap=functools.partial(DDP, static_graph=True)),
+    "ddp static graph raises": lambda: arguments("ddp", raising, wrap=static),
+    "ddp static graph raises later": lambda: arguments("ddp", raising_in_backward, wrap=functools.partial(DDP, static_graph=True)),
+    "by hand": unwrapped,
+    "by hand on both sides": lambda: unwrapped(both=True),
+    "by hand races": lambda: asynchronous(early=True, wrapped=False),
+    "each alone": lambda: unwrapped(unsynchronized_all),
+    "ddp on both sides": lambda: arguments("ddp", reference=DDP(twins()[1])),
+    "ddp races": lambda: asynchronous(early=True),
+    "ddp waits": lambda: asynchronous(early=False),
+    "ddp overwrites": lambda: overwriting(both=False),
+    "ddp overwrites on both sides": lambda: overwriting(both=True),
     "ddp other shapes": lambda: arguments(
         "ddp", batches=[(torch.ones(2, 1 + is_last(), 12), None)], loss=lambda y, _: y.mean()
     ),

@@ -110,8 +110,22 @@ def test_each_ranks_reference_has_to_stand_for_one_process(tmp_path):
     assert "a pair of losses" in results["ddp shared sum"]["reason"]
 
 
+def test_what_a_check_on_ranks_cannot_see_does_not_pass_in_silence(tmp_path):
+    alone = "by hand on both sides", "each alone", "ddp on both sides"
+    expected = dict.fromkeys((*alone, "ddp waits", "ddp overwrites on both sides"), "agree")
+    expected |= dict.fromkeys(("by hand", "by hand races", "ddp races"), "inconclusive")
+    expected["ddp overwrites"] = "(batch)", 0, None
+    for results in outcomes(tmp_path, 2, expected):
+        assert places(results) == expected
+        assert all("each rank was checked alone" in results[case]["text"] for case in alone)
+        assert "only the candidate" in results["by hand"]["reason"]
+        for case in ("by hand races", "ddp races"):
+            assert "aten.copy_" in results[case]["reason"] and "wait()" in results[case]["reason"]
+
+
 def test_no_rank_is_left_waiting_and_the_models_train_on(tmp_path):
-    going_on = [f"{kind} raises" for kind in KINDS] + ["fsdp", "ddp static graph"]
+    going_on = [f"{kind} raises" for kind in (*KINDS, "ddp static graph")]
+    going_on += ["fsdp", "ddp static graph"]
     going_on = [f"{each}, then trains" for each in going_on]
     reasons = {
         "ddp short": "rank 1 has no batch for step 2",
@@ -124,8 +138,8 @@ def test_no_rank_is_left_waiting_and_the_models_train_on(tmp_path):
     assert all(first[case] == each for case, each in second.items())
     assert all(first[case]["unharmed"] for case in going_on)
     found = list(places(first).values())
-    assert found[:5] == [("act", 1, None)] * 3 + ["agree"] * 2
-    assert found[5][0] == "up.input_quant"
+    assert found[:6] == [("act", 1, None)] * 4 + ["agree"] * 2
+    assert found[6][0] == "up.input_quant"
     for case, reason in reasons.items():
         assert first[case]["verdict"] == "inconclusive" and reason in first[case]["reason"]
 

@@ -28,6 +28,8 @@ from qparity._restore import restoring
 from qparity._trace import Call, Run
 
 _log = logging.getLogger("qparity")
+# Takes a side through its step, from its role, the candidate's run if that is there, and a batch.
+RunSide = Callable[[int, Run | None, Any], Run]
 # Every call is examined in one step of this many.
 INTERVAL = 16
 NOT_COMPILED = (
@@ -188,29 +190,34 @@ class CallLockstep:
         return self._names
 
     def _run_both(self, starts: list[Start], batch: Any, mode: Mode) -> list[Run]:
-        names, (own, theirs) = (
-            self._present_names(),
-            (each.float_types() for each in self._steppers),
-        )
+        names = self._present_names()
+        own, theirs = (each.float_types() for each in self._steppers)
         mode.cast = len(own) == len(theirs) == 1 and own != theirs
         mode.entangled = starts[LEADER].entangled
 
-        def run(role: int, leader: Run | None) -> Run:
+        def run(role: int, leader: Run | None, given: Any) -> Run:
             _progress.stage(f"running the {self._sides[role].name}")
             starts[role].restore()
-            before = self._generators.states()
-            running = self._steppers[role].run(names, leader, batch, mode, self._tally)
-            run = stack.enter_context(running)
-            self._generators.note_ends(run, before)
-            return run
+            running = self._steppers[role].run(names, leader, given, mode, self._tally)
+            return self._take(lambda: stack.enter_context(running))
 
         self._generators.begin_step()
         with contextlib.ExitStack() as stack:
-            first = run(LEADER, None)
-            self._generators.rewind(first)
-            second = run(FOLLOWER, first)
-        self._generators.end_step(second)
-        return [second, first]
+            runs = self._in_turn(run, batch, mode)
+        self._generators.end_step(runs[FOLLOWER])
+        return runs
+
+    def _in_turn(self, run: RunSide, batch: Any, mode: Mode) -> list[Run]:
+        first = run(LEADER, None, batch)
+        self._generators.rewind(first)
+        return [run(FOLLOWER, first, batch), first]
+
+    def _take(self, step: Callable[[], Run]) -> Run:
+        """Surrounds one side's step."""
+        before = self._generators.states()
+        run = step()
+        self._generators.note_ends(run, before)
+        return run
 
     @contextlib.contextmanager
     def _again(

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from qparity._calls.lockstep import CallLockstep
 from qparity._frameworks.side import Side
+from qparity._pairing import LEADER
 from qparity._ranks import wrappers
 from qparity._ranks.lockstep import RankLockstep
 from qparity._ranks.meetings import Meetings, meeting
@@ -21,6 +21,7 @@ class Job:
         self.reason, self._spread = reason, spread
         self.sides: list[Side] = sides if reason else [RankSide(s.model, s.name) for s in sides]
         self._meetings: Meetings | None = None
+        self._lockstep: RankLockstep | None = None
 
     @staticmethod
     def of(sides: list[Side]) -> Job | None:
@@ -32,15 +33,18 @@ class Job:
             return None
         return Job(sides, spread, wrappers.why_unsupported(own, spread, sides))
 
-    def folder(self, out: Path) -> Path:
-        return out / f"rank{self._spread.rank}"
-
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        with contextlib.nullcontext() if self.reason else meeting() as self._meetings:
-            yield
+        """Surrounds the restoring of the models, which would put a broken reducer back."""
+        try:
+            with contextlib.nullcontext() if self.reason else meeting() as self._meetings:
+                yield
+        finally:
+            if self._lockstep is not None and self._lockstep.is_amid_a_step:
+                wrappers.renew_static_graphs(self.sides[LEADER].model)
 
     def lockstep(self, *options: Any) -> CallLockstep:
         if self._meetings is None:
             return CallLockstep(*options)
-        return RankLockstep(self._meetings, self._spread.peers, *options)
+        self._lockstep = RankLockstep(self._meetings, self._spread.peers, *options)
+        return self._lockstep

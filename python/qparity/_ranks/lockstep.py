@@ -3,18 +3,16 @@ rank through all of them together."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from qparity import _progress
-from qparity._calls.lockstep import CallLockstep
+from qparity._calls.lockstep import CallLockstep, RunSide
 from qparity._calls.review import Review
 from qparity._calls.stepper import Mode, Start, Stepper
 from qparity._keys import ROOT, numbered
 from qparity._native import Phase
 from qparity._pairing import FOLLOWER, LEADER
-from qparity._ranks import batches, references, verdicts, wrappers
+from qparity._ranks import batches, races, references, verdicts, wrappers
 from qparity._ranks.gate import Gate
 from qparity._ranks.meetings import Abandoned, Lost, Meetings, OutOfStep
 from qparity._ranks.review import RankReview
@@ -37,7 +35,7 @@ class RankLockstep(CallLockstep):
         self._meetings, self._peers = meetings, peers
         # Of each finding: its step, and its place in that.
         self._moments: list[tuple[int, float]] = []
-        self._is_amid_a_step = False
+        self.is_amid_a_step = False
 
     def run(self, batches: Iterable[Any], must_train: bool) -> None:
         try:
@@ -52,7 +50,7 @@ class RankLockstep(CallLockstep):
             self.verdict.reason = str(lost)
             self.verdict.first, self.verdict.later = None, []
         finally:
-            if self._is_amid_a_step:
+            if self.is_amid_a_step:
                 wrappers.abandon_step(self._sides[LEADER].model)
             wrappers.reshard(self._sides[LEADER].model)
 
@@ -92,47 +90,38 @@ class RankLockstep(CallLockstep):
         with Gate(self._meetings):
             return super()._prepare()
 
-    def _run_both(self, starts: list[Start], batch: Any, mode: Mode) -> list[Run]:
-        meetings, names = self._meetings, self._present_names()
+    def _take(self, step: Callable[[], Run]) -> Run:
+        with Gate(self._meetings):
+            return races.watched(step)
+
+    def _in_turn(self, run: RunSide, batch: Any, mode: Mode) -> list[Run]:
+        meetings, names = self._meetings, self._known_names()
         shards = mode.ranks = Shards(meetings)
-        own, theirs = (each.float_types() for each in self._steppers)
-        mode.cast = len(own) == len(theirs) == 1 and own != theirs
         # Two step functions may differ in little more than no_sync().
-        mode.entangled, mode.lockstep = starts[LEADER].entangled, True
+        mode.lockstep = True
         leaves = batches.leaves_of(batch)
-
-        def run(role: int, leader: Run | None, given: Any) -> Run:
-            _progress.stage(f"running the {self._sides[role].name}")
-            starts[role].restore()
-            with Gate(meetings):
-                running = self._steppers[role].run(names, leader, given, mode, self._tally)
-                return stack.enter_context(running)
-
-        self._generators.begin_step()
-        with contextlib.ExitStack() as stack:
-            self._is_amid_a_step = True
-            first = run(LEADER, None, batch)
-            first.is_part = True
-            self._generators.rewind(first)
-            word = leaves, self._peers, _pieces(first), parts_of(first, names), bool(first.error)
-            told = meetings.finish("the candidate", word, _has_raised(first))
-            given, peers, pieces, parts, raised = map(list, zip(*told, strict=True))
-            self._is_amid_a_step = any(raised)
-            layout = _layout(given, peers)
-            given, pieces = ([each[at] for at in layout.firsts()] for each in (given, pieces))
-            if any(raised):
-                first.error = first.error or Abandoned()
-            sizes = list(map(batches.examples_in, given))
-            shards.begin(names.by_key(LEADER, first), parts, layout, sizes)
-            try:
-                whole = batches.joined(batch, given, pieces)
-            except batches.Unjoinable as error:
-                raise _Stop(str(error)) from error
-            second = run(FOLLOWER, first, whole)
-            meetings.finish("the reference", raised=_has_raised(second))
-            shards.apart = references.apart(meetings, second, names)
-            shards.narrow([second, first], names)
-        self._generators.end_step(second)
+        self.is_amid_a_step = True
+        first = run(LEADER, None, batch)
+        first.is_part = True
+        self._generators.rewind(first)
+        word = leaves, self._peers, _pieces(first), parts_of(first, names), bool(first.error)
+        told = meetings.finish("the candidate", word, _has_raised(first))
+        given, peers, pieces, parts, raised = map(list, zip(*told, strict=True))
+        self.is_amid_a_step = any(raised)
+        layout = _layout(given, peers)
+        given, pieces = ([each[at] for at in layout.firsts()] for each in (given, pieces))
+        if any(raised):
+            first.error = first.error or Abandoned()
+        sizes = list(map(batches.examples_in, given))
+        shards.begin(names.by_key(LEADER, first), parts, layout, sizes)
+        try:
+            whole = batches.joined(batch, given, pieces)
+        except batches.Unjoinable as error:
+            raise _Stop(str(error)) from error
+        second = run(FOLLOWER, first, whole)
+        meetings.finish("the reference", raised=_has_raised(second))
+        shards.apart = references.apart(meetings, second, names)
+        shards.narrow([second, first], names)
         if isinstance(second.error, (Abandoned, OutOfStep)):
             second.error, second.failure = None, f"the reference cannot go on: {second.error}"
         if not (first.error or second.error):

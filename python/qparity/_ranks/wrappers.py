@@ -105,13 +105,38 @@ def reshard(model: Any) -> None:
 
 def abandon_step(model: Any) -> None:
     """After an error the wrappers still wait for the rest of the step, and refuse any other."""
-    for module in model.modules():
-        ddp = getattr(replicate.state(module), "_ddp", None) if _is_replicated(module) else module
-        # With a static graph, the ranks' reducers cannot be brought into step again.
-        if isinstance(ddp, DistributedDataParallel) and not ddp.static_graph:
+    for ddp in _ddps(model):
+        if not ddp.static_graph:
             ddp.reducer._reset_state()
+    for module in model.modules():
         if isinstance(module, FSDPModule):
             _abandon_fsdp(module)
+
+
+def renew_static_graphs(model: Any) -> None:
+    """After an error such reducers cannot be brought into step again. Each DDP gets a new one, as
+    when it is unpickled, which needs no other rank."""
+    for ddp in (each for each in _ddps(model) if each.static_graph):
+        hook = ddp._get_ddp_logging_data().get("comm_hook")
+        ddp._remove_autograd_hooks()
+        parameters, sparse = ddp._build_params_for_reducer()
+        names = ddp._build_debug_param_to_name_mapping(parameters)
+        ddp._ddp_init_helper(parameters, sparse, names, True)
+        ddp.reducer._set_static_graph()
+        ddp._static_graph_delay_allreduce_enqueued = ddp._has_rebuilt_buckets = False
+        for function, state in ddp._comm_hooks:
+            dist._register_comm_hook(ddp.reducer, state, function)
+        for kind in dist.BuiltinCommHookType.__members__.values():
+            if str(kind) == hook:
+                ddp._register_builtin_comm_hook(kind)
+
+
+def _ddps(model: Any) -> list[Any]:
+    found = (
+        getattr(replicate.state(each), "_ddp", None) if _is_replicated(each) else each
+        for each in model.modules()
+    )
+    return [each for each in found if isinstance(each, DistributedDataParallel)]
 
 
 def _abandon_fsdp(module: Any) -> None:
