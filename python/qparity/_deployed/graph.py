@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable
@@ -216,7 +217,9 @@ class Trace:
         self.ops = [op for op in self.ops if op in used]
         self.results = [each for each in self.results if each.op in used]
 
+    @functools.cached_property
     def readers(self) -> dict[Value, list[Op]]:
+        """Once it is complete, and pruned if it is to be."""
         found: dict[Value, list[Op]] = {}
         for op in self.ops:
             for value in dict.fromkeys(op.inputs):

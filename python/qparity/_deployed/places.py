@@ -100,7 +100,7 @@ def _reads(op: Op, choices: list[list[Value]]) -> bool:
 class Places:
     def __init__(self, own: Trace, theirs: Trace, follower: Follower) -> None:
         self._theirs, self._follower, self._explained = theirs, follower, follower.explained
-        self._readers = own.readers(), theirs.readers()
+        self._readers = own.readers, theirs.readers
         loose = (each for each in follower.pairs if each.error > _TIGHT)
         doubtful = {each.value for pair in loose for each in follower.partners[pair.own]}
         self._sound = accounted_for(theirs, self._explained - doubtful)

@@ -36,7 +36,7 @@ class Review:
     def __init__(self, meeting: Meeting, moved_state: dict[str, Array]) -> None:
         """`moved_state` is as the trained side's Runner gives it."""
         self._meeting, self._follower, self._moved = meeting, meeting.follower, moved_state
-        self._readers = meeting.own.readers(), meeting.theirs.readers()
+        self._readers = meeting.own.readers, meeting.theirs.readers
         self.weights = [WeightPair(each, *self._readers) for each in self._follower.weights.matches]
         self._by_op = {each.match.own.op: each for each in self.weights}
         self._failed = [each for each in self._follower.pairs if not each.passed]

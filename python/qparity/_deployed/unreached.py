@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from qparity._arrays import FLOAT32_EPSILON
+from qparity._calls.arrays import HUGE
 from qparity._deployed import quantizers
 from qparity._deployed.causes import levels
 from qparity._deployed.causes.levels import Case, Cause
@@ -17,9 +18,6 @@ from qparity._deployed.grids import Levels
 from qparity._deployed.meeting import Meeting
 from qparity._deployed.pairs import Pair
 from qparity._deployed.pool import Reading
-
-# Beyond it an end stands for infinity.
-_HUGE = 1e30
 
 
 class Unreached:
@@ -101,7 +99,7 @@ class Unreached:
             if mine is None or other is None:
                 continue
             ends = np.array([mine, other])
-            ends[np.abs(ends) > _HUGE] *= np.inf
+            ends[np.abs(ends) > HUGE] *= np.inf
             differ = np.isinf(ends[0]) != np.isinf(ends[1])
             ops = _last_limit(own), _last_limit(theirs)
             if not any(op.outputs[0].grid for op in ops) and all(

@@ -130,7 +130,7 @@ class Weights:
         self.stale = False
         self._keys: dict[Value, tuple[object, ...]] = {}
         self._counts: collections.Counter[tuple[object, ...]] = collections.Counter()
-        self._readers = theirs.readers() if theirs else {}
+        self._readers = theirs.readers if theirs else {}
         self._theirs: dict[int, list[Weight]] | None = None if theirs is None else {}
         self._signatures: dict[Weight, tuple[tuple[int, ...], Array]] = {}
         for weight in (each for op in (theirs.ops if theirs else ()) for each in weights_of(op)):

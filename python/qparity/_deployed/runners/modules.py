@@ -12,7 +12,7 @@ import numpy as np
 from qparity._arrays import Array, same
 from qparity._batch import Batch
 from qparity._deployed.graph import Trace, Value, value_of
-from qparity._deployed.runner import Runner
+from qparity._deployed.runner import Refusal, Runner
 from qparity._deployed.tracer import Listener, Tracer
 from qparity._frameworks.side import Side
 from qparity._keys import layer_of, map_outputs
@@ -31,6 +31,23 @@ def is_foreign(value: Any) -> bool:
 def as_array(tensor: Any) -> Array:
     """Of a batch's tensor, whatever its framework."""
     return np.asarray(tensor.detach().cpu().numpy()) if is_foreign(tensor) else np.asarray(tensor)
+
+
+def named_inputs(batch: Batch, names: list[str], taker: str) -> dict[str, Array]:
+    """For a runtime whose inputs have these names. `taker` is what to call it."""
+    if not batch.args and batch.kwargs.keys() >= set(names):
+        given = [batch.kwargs[name] for name in names]
+    else:
+        given = [each for _, each in leaves([batch.args, batch.kwargs], is_foreign)]
+    if len(given) != len(names):
+        # Exporters turn plain numbers into constants.
+        given = [each for each in given if is_foreign(each) or each.ndim]
+    if len(given) != len(names):
+        raise Refusal(
+            f"{taker} takes the inputs {', '.join(names)}, and a batch has {len(given)}; "
+            "give them in that order, or as a dict with those names"
+        )
+    return dict(zip(names, map(as_array, given), strict=True))
 
 
 class ModuleRunner(Runner):

@@ -24,7 +24,7 @@ from qparity._arrays import Array, largest, same
 from qparity._batch import Batch
 from qparity._deployed.graph import Trace, value_of
 from qparity._deployed.runner import Passes, Refusal, Runner
-from qparity._deployed.runners.modules import as_array, is_foreign
+from qparity._deployed.runners.modules import is_foreign, named_inputs
 from qparity._deployed.tracer import Listener, Tracer
 from qparity._keys import escaped
 from qparity._native import Error
@@ -158,25 +158,9 @@ class OnnxRunner(Runner):
 
     def _feeds(self, batch: Batch) -> dict[str, Array]:
         wanted = self._session.get_inputs()
-        names = [each.name for each in wanted]
-        if not batch.args and batch.kwargs.keys() >= set(names):
-            given = [batch.kwargs[name] for name in names]
-        else:
-            parts = leaves([batch.args, batch.kwargs], is_foreign)
-            given = [each for _, each in parts]
-            # Exporters turn plain numbers into constants.
-            given = (
-                given
-                if len(given) == len(names)
-                else [each for each in given if is_foreign(each) or each.ndim]
-            )
-        if len(given) != len(names):
-            raise Refusal(
-                f"{self._file} takes the inputs {', '.join(names)}, and a batch has {len(given)}; "
-                "give them in that order, or as a dict with those names"
-            )
+        given = named_inputs(batch, [each.name for each in wanted], self._file)
         feeds = {}
-        for each, array in zip(wanted, map(as_array, given), strict=True):
+        for each, array in zip(wanted, given.values(), strict=True):
             dtype = np.dtype(
                 each.type[7:-1].replace("float", "float32", each.type == "tensor(float)")
             )

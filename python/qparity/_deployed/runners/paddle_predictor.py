@@ -15,7 +15,7 @@ from qparity._arrays import Array, same
 from qparity._batch import Batch
 from qparity._deployed.graph import Kind, Op, Trace, Value, value_of
 from qparity._deployed.runner import Passes, Refusal, Runner
-from qparity._deployed.runners.modules import ModuleRunner, as_array, is_foreign
+from qparity._deployed.runners.modules import ModuleRunner, is_foreign, named_inputs
 from qparity._deployed.runners.paddle_ops import product_of
 from qparity._deployed.tracer import Listener, Tracer
 from qparity._outputs import leaves
@@ -102,15 +102,7 @@ class PredictorRunner(Runner):
         self._uses_onednn = False
 
     def _feeds(self, batch: Batch) -> dict[str, Array]:
-        names = self._plain.get_input_names()
-        given = [each for _, each in leaves([batch.args, batch.kwargs], is_foreign)]
-        if not batch.args and batch.kwargs.keys() >= set(names):
-            given = [batch.kwargs[name] for name in names]
-        if len(given) != len(names):
-            raise Refusal(
-                f"the predictor takes the inputs {', '.join(names)}, and a batch has {len(given)}"
-            )
-        return dict(zip(names, map(as_array, given), strict=True))
+        return named_inputs(batch, self._plain.get_input_names(), "the predictor")
 
     def _run(self, predictor: Any, batch: Batch) -> dict[str, Array]:
         feeds = [paddle.to_tensor(each, place=tensors.CPU) for each in self._feeds(batch).values()]
