@@ -25,6 +25,8 @@ class Difference:
     # Whether the deployed kernel is wrong on its own operands; or the trained side is to blame.
     wrong_kernel: bool = False
     trained_sides: bool = False
+    # For a range: whether it is unknown if any input reaches the part that differs.
+    doubtful: bool = False
     # The layers in which the same fault could show under other fusions.
     near: set[str] = dataclasses.field(default_factory=set)
 

@@ -26,6 +26,10 @@ _UNWATCHABLE = (
     "state between calls, hold that in a buffer and update it in place; if it is compiled, check "
     "it uncompiled first, and then the compiled model against that"
 )
+_UNREACHED = (
+    "no batch has reached that limit, and the ops before it do not say whether one can; give it "
+    "the same range, add a batch that reaches it, or name it in `accept`"
+)
 
 
 class Findings:
@@ -52,7 +56,11 @@ class Findings:
                 continue
             entry = Entry(row.entry.key, each.layer, row.entry.phase)
             self._describe(finding, each)
-            if not self._is_accepted(entry, finding):
+            if self._is_accepted(entry, finding):
+                continue
+            if each.doubtful:
+                self.doubt = self.doubt or f"in {each.layer}, {finding.explanation}; {_UNREACHED}"
+            else:
                 self._look_into_the_runtime(finding, each, batch)
                 self._add(entry, finding)
                 more += [row] if each.setting else []

@@ -119,8 +119,9 @@ def _straight_through(op: Op) -> Value | None:
     return None
 
 
-def reach(value: Value, depth: int = 0) -> Range | None:
-    """What it can be on any input, or None if an op on the way is not understood."""
+def reach(value: Value, depth: int = 0, guess: bool = False) -> Range | None:
+    """What it can be on any input, or None if an op on the way is not understood. With `guess`,
+    such an op is taken to give any number, unless a runtime may have put a limit into it."""
     op = value.op
     if value.constant:
         known = value.load is not None and value.size
@@ -131,14 +132,14 @@ def reach(value: Value, depth: int = 0) -> Range | None:
         return None
     if (grid := value.grid) is not None and grid.static and grid.is_scaled:
         ends = np.array([grid.ends()[0].min(), grid.ends()[1].max()])
-        if (within := within_reach(ends, grid, depth + 1)) is None:
+        if (within := within_reach(ends, grid, depth + 1, guess)) is None:
             return (float(ends[0]), float(ends[1])) if np.isfinite(ends).all() else None
         return float(within[0]), float(within[1])
     mapping = mapping_of(op)
     alone = op.kind == Kind.MOVE and not any(each.eps for each in op.inputs[1:])
     if not (mapping or alone or op.kind in (Kind.ADD, Kind.VIEW, Kind.COPY, Kind.CLAMP)):
-        return None
-    if (inner := reach(mapping[0] if mapping else op.inputs[0], depth + 1)) is None:
+        return _ANY if guess and op.kind not in (Kind.AVERAGE, Kind.MOVE) else None
+    if (inner := reach(mapping[0] if mapping else op.inputs[0], depth + 1, guess)) is None:
         return None
     if mapping is not None:
         gain, shift = mapping[1]()
@@ -146,7 +147,7 @@ def reach(value: Value, depth: int = 0) -> Range | None:
         known = all(each is mapping[0] or each.constant for each in op.inputs)
         return (float(ends.min()), float(ends.max())) if known else None
     if op.kind == Kind.ADD:
-        other = reach(op.inputs[1], depth + 1)
+        other = reach(op.inputs[1], depth + 1, guess)
         return other and (inner[0] + other[0], inner[1] + other[1])
     low, high = np.clip(inner, *op.limits)
     return float(low), float(high)
@@ -172,9 +173,9 @@ def unit_of(levels: Value) -> float | None:
     return 1 / gain.item() if gain.size == 1 and gain.item() not in (0, 1) else None
 
 
-def within_reach(ends: Array, grid: Grid, depth: int = 0) -> Array | None:
+def within_reach(ends: Array, grid: Grid, depth: int = 0, guess: bool = False) -> Array | None:
     """A quantizer's ends, as far as any input can take it."""
-    if grid.origin is None or (inner := reach(grid.origin, depth)) is None:
+    if grid.origin is None or (inner := reach(grid.origin, depth, guess)) is None:
         return None
     a, b = (np.nan_to_num(grid.carried(np.asarray(each)), nan=0.0) for each in inner)
     return np.asarray(ends.clip(np.minimum(a, b).min(), np.maximum(a, b).max()))

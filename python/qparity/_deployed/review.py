@@ -62,7 +62,7 @@ class Review:
             for each in self.unreached.of_quantizers()
             if each.op and each.op.outputs[0] not in differing
         )
-        layers_found = {each.layer for each in found}
+        layers_found = {each.layer for each in found if not each.doubtful}
         found += (each for each in self.unreached.of_ends() if each.layer not in layers_found)
         known = {each.op for each in found}
         uncaused = [

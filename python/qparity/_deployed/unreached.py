@@ -63,11 +63,12 @@ class Unreached:
         ends = [np.stack(np.broadcast_arrays(each.low, each.high)) for each in (own, theirs)]
         if moved := _moved_zero(pair.own.grid.levels, reading.value.grid.levels):
             cause = Cause("zero-point", f"its zero point is {moved:+g} from training's")
+        doubtful = False
         if cause.id != "zero-point":
-            mine, shared = (quantizers.within_reach(each, pair.own.grid) for each in ends)
-            if mine is None or shared is None:
-                return None
-            other = quantizers.within_reach(ends[1], reading.value.grid)
+            doubtful = quantizers.within_reach(ends[0], pair.own.grid) is None
+            guesses = (quantizers.within_reach(e, pair.own.grid, guess=True) for e in ends)
+            mine, shared = (e if g is None else g for e, g in zip(ends, guesses, strict=True))
+            other = quantizers.within_reach(ends[1], reading.value.grid, guess=doubtful)
             # An op that is not understood may have clamped it.
             if other is None and quantizers.keeps_its_inputs_grid(reading.value):
                 return None
@@ -78,7 +79,7 @@ class Unreached:
                 self.one_level_wider.append(ops[0].layer)
             if levels_apart < 1.5:
                 return None
-        return Difference(pair, *ops, cause, ("range", ends[0], ends[1]))
+        return Difference(pair, *ops, cause, ("range", ends[0], ends[1]), doubtful=doubtful)
 
     def _grids_of(self, own: Value) -> set[float]:
         partners = (each.value.grid for each in self._follower.partners[own])
@@ -96,6 +97,8 @@ class Unreached:
             if own.base not in passed or own.constant:
                 continue
             mine, other = quantizers.reach(own), quantizers.reach(theirs)
+            if (doubtful := mine is None or other is None) and not passed[own.base].requantized:
+                mine, other = (quantizers.reach(each, guess=True) for each in (own, theirs))
             if mine is None or other is None:
                 continue
             ends = np.array([mine, other])
@@ -111,7 +114,8 @@ class Unreached:
                 if own.grid and own.grid.rounding and theirs.grid is None:
                     said = "it lacks a quantizer of training's, on whose levels this batch lies"
                     cause = Cause("left-in-float", said)
-                yield Difference(passed[own.base], *ops, cause, ("range", ends[0], ends[1]))
+                setting = "range", ends[0], ends[1]
+                yield Difference(passed[own.base], *ops, cause, setting, doubtful=doubtful)
 
 
 def _last_limit(value: Value) -> Op:
