@@ -216,7 +216,9 @@ def _for_each_side(given: T | tuple[T, T] | None, name: str) -> tuple[T | None, 
     return pair
 
 
-def _summary(lockstep: CallLockstep, sides: list[Side], optimized: bool, alone: bool) -> list[tuple[str, str]]:
+def _summary(
+    lockstep: CallLockstep, sides: list[Side], optimized: bool, alone: bool
+) -> list[tuple[str, str]]:
     """Adds notes to the verdict, and gives lines on what was covered and what was not."""
     verdict, seen = lockstep.verdict, lockstep.seen
     if verdict.steps == 0:

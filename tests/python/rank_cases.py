@@ -342,7 +342,9 @@ CASES |= {
     ),
     "ddp static graph": lambda: arguments("ddp", wrap=functools.partial(DDP, static_graph=True)),
     "ddp static graph raises": lambda: arguments("ddp", raising, wrap=static),
-    "ddp static graph raises later": lambda: arguments("ddp", raising_in_backward, wrap=functools.partial(DDP, static_graph=True)),
+    "ddp static graph raises later": lambda: arguments(
+        "ddp", raising_in_backward, wrap=functools.partial(DDP, static_graph=True)
+    ),
     "by hand": unwrapped,
     "by hand on both sides": lambda: unwrapped(both=True),
     "by hand races": lambda: asynchronous(early=True, wrapped=False),

@@ -314,3 +314,52 @@ def test_a_conversion_that_was_loaded_by_assignment():
     loaded = nn.Sequential(nn.Linear(32, 32)).eval()
     loaded.load_state_dict(integers.state_dict(), assign=True)
     qparity.check(model, loaded, ROWS).assert_agree()
+
+
+@pytest.mark.parametrize(
+    ("own", "theirs"),
+    [
+        (Rounding(), Rounding(top=63)),
+        (Rounding(), Lambda(lambda x: (x / 0.03125).round() * 0.03125)),
+        (nn.ReLU6(), nn.ReLU()),
+        (nn.Hardtanh(-1, 6), nn.Identity()),
+    ],
+)
+@pytest.mark.parametrize("before", [nn.GELU(), nn.LayerNorm(32), Lambda(lambda x: x * x.sigmoid())])
+def test_a_limit_that_no_batch_reaches_behind_an_op_that_is_not_understood(before, own, theirs):
+    model, rows = nn.Sequential(before, own, Trained()), [(torch.rand(8, 32).round() - 0.5, None)]
+    integers = stored(model)
+    qparity.check(model, integers, rows).assert_agree()
+    integers[1] = theirs.eval()
+    if isinstance(before, nn.LayerNorm):
+        rows = [(torch.tensor([-1.0, 1.0]).repeat(8, 16), None)]
+    assert torch.allclose(model(rows[0][0]), integers(rows[0][0]))
+    result = qparity.check(model, integers, rows)
+    assert result.verdict == "inconclusive" and "no batch has reached" in result.reason
+    qparity.check(model, integers, rows, accept={"1[level-range]": "known"}).assert_agree()
+
+
+class Positions(nn.Module):
+    def __init__(self, looked_up):
+        super().__init__()
+        self.table, self.looked_up = nn.Embedding(50, 32), looked_up
+
+    def forward(self, x):
+        if self.looked_up:
+            return x + self.table(torch.arange(len(x)))
+        return x + self.table.weight[: len(x)]
+
+
+@pytest.mark.parametrize("looked_up", [False, True])
+def test_the_rest_of_a_constant_of_which_a_batch_reads_a_part(looked_up):
+    model = nn.Sequential(Positions(looked_up), Trained())
+    integers = stored(model)
+    result = qparity.check(model, integers, ROWS)
+    assert result and "only in part" not in str(result)
+    integers[0].table.weight.data[40:] = 0
+    result = qparity.check(model, integers, ROWS)
+    assert result.verdict == "inconclusive" and "a constant in 0" in result.reason
+    assert qparity.check(model, integers, ROWS + images(1, (50, 32))).first
+    integers[0].table = nn.Embedding.from_pretrained(integers[0].table.weight[:8].clone())
+    result = qparity.check(model, integers, ROWS)
+    assert result and "only in part" in " ".join(str(result).split())

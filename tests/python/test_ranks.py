@@ -125,7 +125,7 @@ def test_what_a_check_on_ranks_cannot_see_does_not_pass_in_silence(tmp_path):
 
 def test_no_rank_is_left_waiting_and_the_models_train_on(tmp_path):
     going_on = [f"{kind} raises" for kind in (*KINDS, "ddp static graph")]
-    going_on += ["fsdp", "ddp static graph"]
+    going_on += ["fsdp", "ddp static graph", "ddp static graph raises later"]
     going_on = [f"{each}, then trains" for each in going_on]
     reasons = {
         "ddp short": "rank 1 has no batch for step 2",
@@ -139,7 +139,7 @@ def test_no_rank_is_left_waiting_and_the_models_train_on(tmp_path):
     assert all(first[case]["unharmed"] for case in going_on)
     found = list(places(first).values())
     assert found[:6] == [("act", 1, None)] * 4 + ["agree"] * 2
-    assert found[6][0] == "up.input_quant"
+    assert found[6][1] == 1 and found[7][0] == "up.input_quant"
     for case, reason in reasons.items():
         assert first[case]["verdict"] == "inconclusive" and reason in first[case]["reason"]
 

@@ -23,6 +23,7 @@ from qparity._deployed.meeting import Meeting, meet
 from qparity._deployed.review import Review
 from qparity._deployed.rows import Rows
 from qparity._deployed.runner import Refusal, Runner
+from qparity._deployed.slices import compare_rests
 from qparity._deployed.weights import Weights
 from qparity._errors import first_line
 from qparity._journal import conclude
@@ -154,6 +155,9 @@ class _Check:
             if review.failure:
                 self.verdict.note(review.failure)
             self.coverage.one_level_wider |= dict.fromkeys(review.unreached.one_level_wider)
+            rests = compare_rests(meeting.own, meeting.theirs)
+            self.coverage.read_in_part |= dict.fromkeys(rests.unpaired)
+            self._findings.doubt_unread(rests.differing)
         self.coverage.add(meeting, weights)
         rows = Rows(meeting, weights, turned=self._trained.name != SIDES[0])
         step, known = self.verdict.steps, len(self._findings.all)

@@ -24,6 +24,7 @@ def _is_quantized(value: Value) -> bool:
 class Coverage:
     def __init__(self) -> None:
         self.one_level_wider: dict[str, None] = {}
+        self.read_in_part: dict[str, None] = {}
         self._table = Table()
         self._near_ties = 0
         self._has_weights = False
@@ -126,6 +127,9 @@ class Coverage:
             lines.append(
                 ("gaps", f"{said}; no batch reached that level, and one that does diverges")
             )
+        if self.read_in_part:
+            said = f"a constant in {some([*self.read_in_part])} was read only in part"
+            lines.append(("gaps", f"{said}, and the rest has no equal to be compared with"))
         if self._unread:
             lines.append(("gaps", f"not tested: {some(self._unread)} (never called)"))
         if idle := [layer for layer, busy in self._has_had_data.items() if not busy]:

@@ -162,6 +162,11 @@ class Findings:
                 op.layer or ROOT, f"the {name}'s {op.name} {said}, so it could not be paired"
             )
 
+    def doubt_unread(self, differing: list[str]) -> None:
+        for layer in differing:
+            said = f"a constant in {layer} differs in a part that no batch has read"
+            self._doubt(layer, f"{said}; add a batch that reads all of it, such as the longest")
+
     def _doubt(self, layer: str, why: str) -> None:
         entry = Entry(f"{layer}/output", layer, Phase.FORWARD)
         if not (self.doubt or self.all or self._is_accepted(entry, _native.Finding(why))):

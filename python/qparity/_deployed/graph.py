@@ -164,6 +164,8 @@ class Value:
     # comes from a rounded bias.
     bound: Array | float | None = None
     slack: float = 0.0
+    # For a constant that is read through a view which no op shows: all of it.
+    part_of: Value | None = None
     # Its number among the results of its pass.
     number: int = -1
     _array: Array | None = None

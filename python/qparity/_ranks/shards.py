@@ -101,8 +101,7 @@ class Shards:
         return tensors.fitted(fit.whole, tensor, False, mixed)
 
     def _fit(self, key: str, point: Point, tensor: Any) -> Fit | None:
-        if not all(key in each for each in self._parts) or (
- point.owner == BATCH and point.given):
+        if not all(key in each for each in self._parts) or (point.owner == BATCH and point.given):
             return None
         parts, shape = [each[key] for each in self._parts], tuple(tensor.shape)
         own = tensors.real_value(self._theirs[key])

@@ -81,7 +81,9 @@ def _filled(number: Callable[[Call], Any]) -> Oracle:
             return cast(call, value)
         if isinstance(value, complex) or not -(2**63) <= value < 2**63 and type(value) is int:
             return None
-        return cast(call, torch.tensor(value, dtype=torch.float64 if type(value) is float else None))
+        return cast(
+            call, torch.tensor(value, dtype=torch.float64 if type(value) is float else None)
+        )
 
     return oracle
 

@@ -24,11 +24,10 @@ from qparity._arrays import Array, largest, same
 from qparity._batch import Batch
 from qparity._deployed.graph import Trace, value_of
 from qparity._deployed.runner import Passes, Refusal, Runner
-from qparity._deployed.runners.modules import is_foreign, named_inputs
+from qparity._deployed.runners.modules import named_inputs
 from qparity._deployed.tracer import Listener, Tracer
 from qparity._keys import escaped
 from qparity._native import Error
-from qparity._outputs import leaves
 
 # Those that `disabled_optimizers` takes, the most specific first.
 _OPTIMIZERS = """QDQPropagationTransformer QDQS8ToU8Transformer DoubleQDQPairsRemover

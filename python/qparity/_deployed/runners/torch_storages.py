@@ -100,6 +100,8 @@ class Storages:
         """`leaf` gives the value of a tensor that no op has made."""
         self._tracer, self._leaf = tracer, leaf
         self._known: dict[int, _Storage] = {}
+        # By its id, a constant of which views were read. It is kept so that the id stays its own.
+        self._wholes: dict[int, tuple[Any, Value]] = {}
 
     def _of(self, tensor: Any) -> _Storage | None:
         found = self._known.get(tensor.untyped_storage()._cdata)
@@ -126,6 +128,9 @@ class Storages:
             return known
         if found is None or found.base is None:
             value = self._leaf(tensor)
+            base = tensor._base if self._tracer.whole and not tensor.is_quantized else None
+            if base is not None and base.dtype == tensor.dtype:
+                value.part_of = self._whole_constant(base)
             self._tracer.read.add(tensor.untyped_storage()._cdata)
             if found is None and (value.size <= _SMALL or self._tracer.whole):
                 storage = tensor.untyped_storage()
@@ -139,6 +144,11 @@ class Storages:
         if found is not None:
             found.values[geometry] = value
         return value
+
+    def _whole_constant(self, base: Any) -> Value:
+        if id(base) not in self._wholes:
+            self._wholes[id(base)] = base, self._leaf(base)
+        return self._wholes[id(base)][1]
 
     def protect(self, tensor: Any) -> None:
         """Before it is written to."""
