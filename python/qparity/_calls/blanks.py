@@ -24,11 +24,6 @@ def _none_finite(array: Array) -> bool:
     return bool(array.size and not np.isfinite(array.flat[0]) and not np.isfinite(array).any())
 
 
-def has_gradient(rows: Iterable[Row]) -> bool:
-    """Any backward pass, right or wrong, makes 0 of 0."""
-    return any(row.entry.phase == Phase.BACKWARD and row.values[0].any() for row in rows)
-
-
 def has_output(rows: Iterable[Row], outputs: Collection[str]) -> bool:
     return any(row.entry.key in outputs and row.values[0].size for row in rows)
 

@@ -97,9 +97,9 @@ class Unreached:
             if own.base not in passed or own.constant:
                 continue
             mine, other = quantizers.reach(own), quantizers.reach(theirs)
-            if (doubtful := mine is None or other is None) and not passed[own.base].requantized:
+            if (doubtful := mine is None or other is None) and _follow_one_function(own, theirs):
                 mine, other = (quantizers.reach(each, guess=True) for each in (own, theirs))
-            if mine is None or other is None:
+            if mine is None or other is None or (doubtful and passed[own.base].requantized):
                 continue
             ends = np.array([mine, other])
             ends[np.abs(ends) > HUGE] *= np.inf
@@ -116,6 +116,26 @@ class Unreached:
                     cause = Cause("left-in-float", said)
                 setting = "range", ends[0], ends[1]
                 yield Difference(passed[own.base], *ops, cause, setting, doubtful=doubtful)
+
+
+def _follow_one_function(own: Value, theirs: Value) -> bool:
+    """As opposed to a kernel into which a runtime has fused the limit."""
+    kind = _kind_before_limits(own)
+    functions = Kind.POINTWISE, Kind.SELECT, Kind.MUL, Kind.DIV, Kind.SUB, Kind.OTHER
+    return kind in functions and kind == _kind_before_limits(theirs)
+
+
+def _kind_before_limits(value: Value) -> Kind | None:
+    while (op := value.op) is not None:
+        if value.grid is not None and value.grid.origin is not None:
+            value = value.grid.origin
+        elif (mapping := quantizers.mapping_of(op)) is not None:
+            value = mapping[0]
+        elif op.kind in (Kind.VIEW, Kind.COPY, Kind.CLAMP):
+            value = op.inputs[0]
+        else:
+            return op.kind
+    return None
 
 
 def _last_limit(value: Value) -> Op:
