@@ -26,6 +26,10 @@ _UNWATCHABLE = (
     "state between calls, hold that in a buffer and update it in place; if it is compiled, check "
     "it uncompiled first, and then the compiled model against that"
 )
+_UNREACHED = (
+    "no batch has reached that limit, and the ops before it do not say whether one can; give it "
+    "the same range, add a batch that reaches it, or name it in `accept`"
+)
 
 
 class Findings:
@@ -52,7 +56,11 @@ class Findings:
                 continue
             entry = Entry(row.entry.key, each.layer, row.entry.phase)
             self._describe(finding, each)
-            if not self._is_accepted(entry, finding):
+            if self._is_accepted(entry, finding):
+                continue
+            if each.doubtful:
+                self.doubt = self.doubt or f"in {each.layer}, {finding.explanation}; {_UNREACHED}"
+            else:
                 self._look_into_the_runtime(finding, each, batch)
                 self._add(entry, finding)
                 more += [row] if each.setting else []
@@ -153,6 +161,11 @@ class Findings:
             self._doubt(
                 op.layer or ROOT, f"the {name}'s {op.name} {said}, so it could not be paired"
             )
+
+    def doubt_unread(self, differing: list[str]) -> None:
+        for layer in differing:
+            said = f"a constant in {layer} differs in a part that no batch has read"
+            self._doubt(layer, f"{said}; add a batch that reads all of it, such as the longest")
 
     def _doubt(self, layer: str, why: str) -> None:
         entry = Entry(f"{layer}/output", layer, Phase.FORWARD)

@@ -36,7 +36,7 @@ class Review:
     def __init__(self, meeting: Meeting, moved_state: dict[str, Array]) -> None:
         """`moved_state` is as the trained side's Runner gives it."""
         self._meeting, self._follower, self._moved = meeting, meeting.follower, moved_state
-        self._readers = meeting.own.readers(), meeting.theirs.readers()
+        self._readers = meeting.own.readers, meeting.theirs.readers
         self.weights = [WeightPair(each, *self._readers) for each in self._follower.weights.matches]
         self._by_op = {each.match.own.op: each for each in self.weights}
         self._failed = [each for each in self._follower.pairs if not each.passed]
@@ -62,7 +62,7 @@ class Review:
             for each in self.unreached.of_quantizers()
             if each.op and each.op.outputs[0] not in differing
         )
-        layers_found = {each.layer for each in found}
+        layers_found = {each.layer for each in found if not each.doubtful}
         found += (each for each in self.unreached.of_ends() if each.layer not in layers_found)
         known = {each.op for each in found}
         uncaused = [

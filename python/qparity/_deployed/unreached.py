@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from qparity._arrays import FLOAT32_EPSILON
+from qparity._calls.arrays import HUGE
 from qparity._deployed import quantizers
 from qparity._deployed.causes import levels
 from qparity._deployed.causes.levels import Case, Cause
@@ -17,9 +18,6 @@ from qparity._deployed.grids import Levels
 from qparity._deployed.meeting import Meeting
 from qparity._deployed.pairs import Pair
 from qparity._deployed.pool import Reading
-
-# Beyond it an end stands for infinity.
-_HUGE = 1e30
 
 
 class Unreached:
@@ -65,11 +63,12 @@ class Unreached:
         ends = [np.stack(np.broadcast_arrays(each.low, each.high)) for each in (own, theirs)]
         if moved := _moved_zero(pair.own.grid.levels, reading.value.grid.levels):
             cause = Cause("zero-point", f"its zero point is {moved:+g} from training's")
+        doubtful = False
         if cause.id != "zero-point":
-            mine, shared = (quantizers.within_reach(each, pair.own.grid) for each in ends)
-            if mine is None or shared is None:
-                return None
-            other = quantizers.within_reach(ends[1], reading.value.grid)
+            doubtful = quantizers.within_reach(ends[0], pair.own.grid) is None
+            guesses = (quantizers.within_reach(e, pair.own.grid, guess=True) for e in ends)
+            mine, shared = (e if g is None else g for e, g in zip(ends, guesses, strict=True))
+            other = quantizers.within_reach(ends[1], reading.value.grid, guess=doubtful)
             # An op that is not understood may have clamped it.
             if other is None and quantizers.keeps_its_inputs_grid(reading.value):
                 return None
@@ -80,7 +79,7 @@ class Unreached:
                 self.one_level_wider.append(ops[0].layer)
             if levels_apart < 1.5:
                 return None
-        return Difference(pair, *ops, cause, ("range", ends[0], ends[1]))
+        return Difference(pair, *ops, cause, ("range", ends[0], ends[1]), doubtful=doubtful)
 
     def _grids_of(self, own: Value) -> set[float]:
         partners = (each.value.grid for each in self._follower.partners[own])
@@ -98,10 +97,12 @@ class Unreached:
             if own.base not in passed or own.constant:
                 continue
             mine, other = quantizers.reach(own), quantizers.reach(theirs)
-            if mine is None or other is None:
+            if (doubtful := mine is None or other is None) and _follow_one_function(own, theirs):
+                mine, other = (quantizers.reach(each, guess=True) for each in (own, theirs))
+            if mine is None or other is None or (doubtful and passed[own.base].requantized):
                 continue
             ends = np.array([mine, other])
-            ends[np.abs(ends) > _HUGE] *= np.inf
+            ends[np.abs(ends) > HUGE] *= np.inf
             differ = np.isinf(ends[0]) != np.isinf(ends[1])
             ops = _last_limit(own), _last_limit(theirs)
             if not any(op.outputs[0].grid for op in ops) and all(
@@ -113,7 +114,28 @@ class Unreached:
                 if own.grid and own.grid.rounding and theirs.grid is None:
                     said = "it lacks a quantizer of training's, on whose levels this batch lies"
                     cause = Cause("left-in-float", said)
-                yield Difference(passed[own.base], *ops, cause, ("range", ends[0], ends[1]))
+                setting = "range", ends[0], ends[1]
+                yield Difference(passed[own.base], *ops, cause, setting, doubtful=doubtful)
+
+
+def _follow_one_function(own: Value, theirs: Value) -> bool:
+    """As opposed to a kernel into which a runtime has fused the limit."""
+    kind = _kind_before_limits(own)
+    functions = Kind.POINTWISE, Kind.SELECT, Kind.MUL, Kind.DIV, Kind.SUB, Kind.OTHER
+    return kind in functions and kind == _kind_before_limits(theirs)
+
+
+def _kind_before_limits(value: Value) -> Kind | None:
+    while (op := value.op) is not None:
+        if value.grid is not None and value.grid.origin is not None:
+            value = value.grid.origin
+        elif (mapping := quantizers.mapping_of(op)) is not None:
+            value = mapping[0]
+        elif op.kind in (Kind.VIEW, Kind.COPY, Kind.CLAMP):
+            value = op.inputs[0]
+        else:
+            return op.kind
+    return None
 
 
 def _last_limit(value: Value) -> Op:
