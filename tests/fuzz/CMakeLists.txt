@@ -2,7 +2,7 @@ add_library(fuzz_targets STATIC)
 qparity_sources(fuzz_targets target.cc arrays.cc calls.cc debugger.cc dump_index.cc onnx.cc
   scenario.cc)
 target_link_libraries(fuzz_targets
-  PUBLIC qparity_harness PRIVATE HDF5::HDF5 ZLIB::ZLIB qparity_onnx)
+  PUBLIC qparity_harness PRIVATE HDF5::HDF5 ZLIB::ZLIB PkgConfig::libzip qparity_onnx)
 
 add_executable(fuzz_test seeded_test.cc)
 target_link_libraries(fuzz_test PRIVATE fuzz_targets GTest::gmock_main)

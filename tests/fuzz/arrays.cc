@@ -1,4 +1,5 @@
-// IDX, .npy and safetensors.
+// IDX, .npy, .npz and safetensors.
+#include <zip.h>
 #include <zlib.h>
 
 #include "absl/strings/str_format.h"
@@ -25,6 +26,12 @@ void Convert(const Array& array) {
 
 absl::Status RunArray(const std::string& bytes) {
   QP_ASSIGN_OR_RETURN(const Array array, ReadArrayFile(FileOf(bytes)));
+  Convert(array);
+  return absl::OkStatus();
+}
+
+absl::Status RunNpz(const std::string& bytes) {
+  QP_ASSIGN_OR_RETURN(const Array array, ReadArrayFile(FileOf(bytes, "input.npz") += ":x"));
   Convert(array);
   return absl::OkStatus();
 }
@@ -69,7 +76,7 @@ std::string Npy(const std::string& header, const std::string& values, char versi
          header + values;
 }
 
-Inputs NpySeeds() {
+Inputs NpyFiles() {
   Inputs seeds;
   for (const std::string type : {"|b1", "|i1", ">u2", "<i4", "<i8", "<f2", ">f4", "<f8"}) {
     const std::string header =
@@ -77,7 +84,28 @@ Inputs NpySeeds() {
                         seeds.size() % 2 == 0 ? "True" : "False");
     seeds.push_back(Npy(header, Values(6, type.back() - '0'), type == "<f8" ? 2 : 1));
   }
-  return PlainAndGzipped(seeds);
+  return seeds;
+}
+
+Inputs NpySeeds() { return PlainAndGzipped(NpyFiles()); }
+
+std::string Npz(const std::string& npy, bool compressed) {
+  const std::filesystem::path path = FileOf("");
+  zip_t* archive = zip_open(path.c_str(), ZIP_TRUNCATE, nullptr);
+  for (const char* name : {"x.npy", "y.npy"}) {
+    const int64_t index =
+        zip_file_add(archive, name, zip_source_buffer(archive, npy.data(), npy.size(), 0), 0);
+    zip_set_file_compression(archive, index, compressed ? ZIP_CM_DEFLATE : ZIP_CM_STORE, 0);
+    zip_file_set_mtime(archive, index, 1'000'000'000, 0);  // So that seeded runs repeat.
+  }
+  zip_close(archive);
+  return BytesOf(path);
+}
+
+Inputs NpzSeeds() {
+  Inputs seeds;
+  for (const std::string& npy : NpyFiles()) seeds.push_back(Npz(npy, seeds.size() % 2 == 0));
+  return seeds;
 }
 
 std::string Safetensors(const std::string& header, const std::string& values) {
@@ -116,11 +144,19 @@ std::string MutateHeader(const std::string& file, std::mt19937& random) {
   return Npy(header + "\n", values.substr(values.empty() ? 0 : 1));
 }
 
+// A change to an archive's own bytes seldom gets past its checksum.
+std::string OtherNpz(const std::string& /*file*/, std::mt19937& random) {
+  const std::string npy = MutateHeader<kNpyPreamble>(Pick(NpyFiles(), random), random);
+  return Npz(npy, random() % 2 == 0);
+}
+
 }  // namespace
 
 Target IdxTarget() { return {RunArray, IdxSeeds, {"\x1f\x8b", "\x7f\xff\xff\xff", "\0\0\0\1"s}}; }
 
 Target NpyTarget() { return {RunArray, NpySeeds, HeaderWords(), MutateHeader<kNpyPreamble>}; }
+
+Target NpzTarget() { return {RunNpz, NpzSeeds, {"PK\1\2", "PK\3\4", "x.npy"}, OtherNpz}; }
 
 Target SafetensorsTarget() {
   return {RunSafetensors, SafetensorsSeeds, HeaderWords(), MutateHeader<kSafetensorsPreamble>};

@@ -14,6 +14,7 @@ const std::map<std::string, Target>& Targets() {
   static const std::map<std::string, Target> targets = {{"scenario", ScenarioTarget()},
                                                         {"idx", IdxTarget()},
                                                         {"npy", NpyTarget()},
+                                                        {"npz", NpzTarget()},
                                                         {"safetensors", SafetensorsTarget()},
                                                         {"dump_index", DumpIndexTarget()},
                                                         {"onnx", OnnxTarget()},

@@ -33,6 +33,7 @@ const std::map<std::string, Target>& Targets();
 Target ScenarioTarget();
 Target IdxTarget();
 Target NpyTarget();
+Target NpzTarget();
 Target SafetensorsTarget();
 Target DumpIndexTarget();
 Target OnnxTarget();

@@ -132,6 +132,7 @@ class _Check:
         return True
 
     def _run_alone(self, meeting: Meeting, batch: Batch) -> None:
+        """Watching may change a model, so the deployed one must give the same outputs unwatched."""
         _progress.stage("running each side alone")
         own, real = self._trained.run(batch), self._deployed.run(batch)
         names = [(a, b) for a, b in meeting.names.items() if a in own and b in real]

@@ -50,7 +50,10 @@ def examples_in(leaves: list[Any]) -> int:
 
 
 def joined(batch: Any, parts: list[list[Any]], pieces: list[list[int]]) -> Any:
-    """`batch` is this rank's, and gives the form. `pieces` has, for each part, the number of
+    """Tensors are joined along their first axis, and must be alike in the others. One that is the
+    same on all ranks, and has no row for each example, is kept once.
+
+    `batch` is this rank's, and gives the form. `pieces` has, for each part, the number of
     examples in each of its forward passes."""
     if len(parts) == 1:
         return batch
