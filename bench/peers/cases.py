@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -272,7 +273,8 @@ def from_folder(folder: Path) -> Iterator[Case]:
     case = partial(Case, "Public bug reports")
     for path in sorted(folder.rglob("*.py")):
         sys.path.append(str(path.parent))
-        module = importlib.import_module(path.stem)
+        with mock.patch.object(sys, "dont_write_bytecode", True):  # The folder is not ours.
+            module = importlib.import_module(path.stem)
         build, layer, twin = module.build, module.EXPECT_LAYER, f"{path.stem}, twin"
         if layer is None:
             yield case(path.stem, "harmless", partial(build, False))

@@ -14,7 +14,6 @@ import importlib
 import json
 import os
 import re
-import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -34,7 +33,6 @@ def main() -> None:
     parser.add_argument("--only", default="", metavar="REGEX", help="of `GROUP: NAME`")
     options = parser.parse_args()
 
-    sys.dont_write_bytecode = True  # The folder of cases is not ours.
     chosen = cases.from_folder(options.cases) if options.cases else cases.planted()
     chosen = [each for each in chosen if re.search(options.only, f"{each.group}: {each.name}")]
     if not chosen:

@@ -12,7 +12,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-import torch._inductor.config  # First: conda's needs a newer C++ library than Paddle would load.
+# First: conda's needs a newer C++ library than Paddle would load. The compiler is imported once
+# here, and not in each fork.
+import torch._inductor.compile_fx
 
 # isort: split
 import onnxruntime
@@ -21,6 +23,7 @@ import paddle
 Arguments = dict[str, Any]
 Build = Callable[[], Arguments]
 Side = Literal["reference", "candidate"]
+SIDES: tuple[Side, Side] = "reference", "candidate"
 T = TypeVar("T")
 
 

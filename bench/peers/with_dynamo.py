@@ -7,7 +7,7 @@ buffers; without a loss, about the output. Its layer is that of the key that it 
 from typing import Any
 
 import torch
-from tool import Answer, Arguments, Build, CannotTake, Side, steps
+from tool import SIDES, Answer, Arguments, Build, CannotTake, Side, steps
 from torch._dynamo.testing import collect_results
 from torch._dynamo.utils import same
 from torch.utils._pytree import tree_map_only
@@ -53,7 +53,7 @@ def judge(reference: list[Any], candidate: list[Any], exact: list[Any], tol: flo
 
 def compare(build: Build) -> dict[str, Answer]:
     arguments = build()
-    if not all(isinstance(arguments[side], torch.nn.Module) for side in ("reference", "candidate")):
+    if not all(isinstance(arguments[side], torch.nn.Module) for side in SIDES):
         raise CannotTake("a side is not in PyTorch")
     reference, candidate = results(arguments, "reference"), results(build(), "candidate")
     exact = in_float64(build())

@@ -18,7 +18,7 @@ import torch
 from msprobe import msprobe
 from msprobe.pytorch import PrecisionDebugger
 from msprobe.pytorch.compile_accuracy_checker.precision_checker import PrecisionChecker
-from tool import Answer, Arguments, Build, CannotTake, Side, apart, of_side, steps
+from tool import SIDES, Answer, Arguments, Build, CannotTake, Side, apart, of_side, steps
 
 Row = dict[str, str]
 
@@ -77,7 +77,7 @@ def layer_of(name: str) -> str | None:
 
 def by_dumps(build: Build, count: int, task: str, level: str) -> dict[str, Answer]:
     folder, rules = Path(tempfile.mkdtemp()), DUMPS[task, level]
-    for side in ("reference", "candidate"):
+    for side in SIDES:
         apart(partial(dump, build, side, task, level, folder))
     alarms: dict[str, Answer] = {}
     for step in range(count):
@@ -94,18 +94,28 @@ def by_dumps(build: Build, count: int, task: str, level: str) -> dict[str, Answe
 
 
 def by_checker(arguments: Arguments) -> Answer:
-    """It takes one training step, of one model."""
-    model, (x, target) = arguments["reference"], arguments["batches"][0]
-    if before_step := arguments.get("before_step"):
-        before_step(model, 0)
+    """It takes one step of one model and compiles anew, so it gets the first step in each mode."""
+    model, modes = arguments["reference"], set()
+    torch._inductor.config.fallback_random = True
+    for number, batch in enumerate(arguments["batches"]):
+        if before_step := arguments.get("before_step"):
+            before_step(model, number)
+        if model.training not in modes:
+            modes.add(model.training)
+            answer = check_step(model, of_side(arguments, "loss", "reference"), *batch)
+            if answer.verdict == "diverge":
+                return answer
+    return Answer("agree")
 
-    def step(model: Any) -> Any:
-        torch.manual_seed(0)
-        loss = of_side(arguments, "loss", "reference")(model(x), target)
+
+def check_step(model: Any, criterion: Any, x: Any, target: Any) -> Answer:
+    trains = model.training
+
+    def step(side: Any) -> Any:
+        loss = criterion(side.train(trains)(x), target)
         loss.backward()
         return loss.detach()
 
-    torch._inductor.config.fallback_random = True
     # In a single pass, its default, the two sides of a dropout would draw different masks.
     checker = PrecisionChecker(backend="inductor", single_pass=False)
     for name, child in model.named_children():
@@ -125,7 +135,7 @@ def by_checker(arguments: Arguments) -> Answer:
 
 def compare(build: Build) -> dict[str, Answer]:
     arguments = build()
-    if not all(isinstance(arguments[side], torch.nn.Module) for side in ("reference", "candidate")):
+    if not all(isinstance(arguments[side], torch.nn.Module) for side in SIDES):
         raise CannotTake("a side is not in PyTorch")
     if isinstance(arguments["candidate"], torch._dynamo.OptimizedModule):
         return {COMPILED: by_checker(arguments)}

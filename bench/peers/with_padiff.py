@@ -1,11 +1,11 @@
-"""PaDiff's auto_diff, called for each step. It takes a Paddle layer and a PyTorch module.
+"""PaDiff's auto_diff, called for each step, with the weights that the models have.
 
-Its layer is the one that its report marks, or else the first whose gradient or weight it lists.
+Its layer is the route that it prints, or else that of the first gradient or weight in its log.
+Its hooks cannot enter a compiled, exported or static model, so there it gets only what is outside.
 """
 
 import contextlib
 import io
-import os
 import re
 import sys
 import tempfile
@@ -14,64 +14,88 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tool import Answer, Build, CannotTake, apart
+from tool import SIDES, Answer, Arguments, Build, CannotTake, apart, of_side
 
 # isort: split
 import paddle
 
-SETTINGS: dict[str, dict[str, Any]] = {
-    "PaDiff, default": {},
-    "PaDiff, 1e-4": {"atol": 1e-4, "rtol": 0, "compare_mode": "strict"},  # As in its README.
-}
+TUTORIAL = {"atol": 1e-4, "compare_mode": "strict"}
+SETTINGS: dict[str, dict[str, Any]] = {"PaDiff, default": {}, "PaDiff, 1e-4": TUTORIAL}
+
+# It keeps its dumps and logs in the first folder of the path.
+HOME = tempfile.TemporaryDirectory()
+sys.path.insert(0, HOME.name)
+import padiff  # noqa: E402
+
+
+def seeded(model: Any, step: list[int]) -> Any:
+    """PaDiff passes inputs by name, and leaves the seeds to the user."""
+    base: Any = torch.nn.Module if isinstance(model, torch.nn.Module) else paddle.nn.Layer
+
+    class Seeded(base):  # type: ignore[misc]
+        def forward(self, x: Any) -> Any:
+            torch.manual_seed(step[0])
+            return self.model(x)
+
+    wrapper = Seeded()
+    wrapper.model = model
+    return wrapper
+
+
+def is_graph(model: Any) -> bool:
+    kinds = torch._dynamo.OptimizedModule, torch.fx.GraphModule, paddle.jit.TranslatedLayer
+    return isinstance(model, kinds) or hasattr(model.forward, "concrete_program")
+
+
+def given(model: Any, value: Any) -> Any:
+    if isinstance(model, paddle.nn.Layer) and torch.is_tensor(value):
+        return paddle.to_tensor(value.numpy())
+    return value
 
 
 def layer_in(report: str) -> str | None:
-    found = re.search(r"\(\w+\.?([\w.]*)\) +<---", report)
-    found = found or re.search(r"torch path:\s+\w+\.?([\w.]*)\.\w+", report)
+    found = re.search(r"Route: \w+\.model\.?([\w.]*)", report)
+    found = found or re.search(r"base_model param path:\s+\w+\.model\.?([\w.]*)\.\w+", report)
     return found[1] if found else None
 
 
-def run(build: Build, options: dict[str, Any]) -> Answer:
-    os.environ.update(PADIFF_CUDA_MEMORY="OFF", PADIFF_PATH_LOG="ON")  # No GPU; name the layers.
-    sys.path.insert(0, home := tempfile.mkdtemp())  # It writes its logs there.
-    import padiff  # Only now, since it wraps both frameworks' functions.
-
-    arguments = build()
-    layer, module = arguments["reference"], arguments["candidate"]
-    pairs = zip(arguments["optimizer"], (layer, module), strict=True)
-    optimizers = [make(list(model.parameters())) for make, model in pairs]
-    # It would skip the quantizers, which have no parameters, unless they are paired for it.
-    leaves = {name: each for name, each in module.named_modules() if not list(each.parameters())}
-    paired = {leaves[name]: each for name, each in layer.named_sublayers() if name in leaves}
-    for step, (x, target) in enumerate(arguments["batches"]):
-        for model in (layer, module):
-            arguments["before_step"](model, step)
-        paddle_loss, torch_loss = arguments["loss"]
+def run(arguments: Arguments, options: dict[str, Any]) -> Answer:
+    models, now = [arguments[side] for side in SIDES], [0]
+    proxies = [padiff.create_model(seeded(arguments[side], now), side) for side in SIDES]
+    if is_graph(models[1]):
+        for proxy in proxies:
+            proxy.update_black_list(proxy.model, "sublayers")
+    losses, makers = ([of_side(arguments, n, side) for side in SIDES] for n in ("loss", "optimizer"))
+    optimizers = [make(list(m.parameters())) for make, m in zip(makers, models, strict=True) if make]
+    torch._inductor.config.fallback_random = True
+    for now[0], (x, target) in enumerate(arguments["batches"]):
+        for model in models if arguments.get("before_step") else []:
+            arguments["before_step"](model, now[0])
+        loss_fns = [
+            partial(lambda loss, target, y: loss(y, target), loss, given(model, target))
+            for loss, model in zip(losses, models, strict=True)
+        ]
+        for proxy in proxies:
+            proxy.clear_report()  # After a forward pass alone, it would compare that one again.
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             passed = padiff.auto_diff(
-                layer,
-                module,
-                ({"x": paddle.to_tensor(x.numpy())}, {"x": x}),
-                auto_weights=False,
-                options=options | {"diff_phase": "both" if layer.training else "forward"},
-                layer_map=dict(paired),
-                loss_fn=[
-                    partial(paddle_loss, label=paddle.to_tensor(target.numpy())),
-                    partial(torch_loss, target=target),
-                ],
-                optimizer=optimizers,
+                *proxies,
+                [{"x": given(model, x)} for model in models],
+                loss_fns,
+                optimizers or None,
+                auto_init=False,
+                diff_phase="both" if optimizers and models[0].training else "forward",
+                **options,
             )
         if not passed:
-            logs = [path.read_text() for path in sorted(Path(home).rglob("*_diff.log"))]
-            report = "\n".join([printed.getvalue(), *logs])
-            print(report)
-            return Answer("diverge", layer_in(report), detail=f"step {step}")
+            logs = [path.read_text() for path in Path(HOME.name).glob("padiff_log/*_diff*")]
+            print(report := "\n".join([printed.getvalue(), *logs]))
+            return Answer("diverge", layer_in(report), detail=f"step {now[0]}")
     return Answer("agree")
 
 
 def compare(build: Build) -> dict[str, Answer]:
     arguments = build()
-    in_paddle = isinstance(arguments["reference"], paddle.nn.Layer)
-    if not in_paddle or not isinstance(arguments["candidate"], torch.nn.Module):
-        raise CannotTake("it needs one side in Paddle and one in PyTorch")
-    return {name: apart(partial(run, build, options)) for name, options in SETTINGS.items()}
+    if not all(isinstance(arguments[side], torch.nn.Module | paddle.nn.Layer) for side in SIDES):
+        raise CannotTake("a side is neither a PyTorch module nor a Paddle layer")
+    return {name: apart(partial(run, arguments, options)) for name, options in SETTINGS.items()}

@@ -9,4 +9,4 @@ def compare(build: Build) -> dict[str, Answer]:
     result = qparity.check(**build())
     if first := result.first:
         return {"qparity": Answer("diverge", first.layer, first.cause, str(result))}
-    return {"qparity": Answer("agree" if result else "inconclusive", detail=result.reason or "")}
+    return {"qparity": Answer("agree" if result else "inconclusive", detail=str(result))}
