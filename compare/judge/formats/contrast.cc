@@ -93,7 +93,8 @@ class Contraster {
   }
 
   static Contrast OneOf(std::vector<Contrast> found) {
-    found.erase(std::ranges::unique(found, {}, &Contrast::cause).begin(), found.end());
+    const auto alike = [](const Contrast& a, const Contrast& b) { return a.cause == b.cause; };
+    found.erase(std::unique(found.begin(), found.end(), alike), found.end());
     if (found.size() == 1) return found[0];
     return {"", "several hypotheses fit: " + Joined(found)};
   }
