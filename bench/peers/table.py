@@ -3,7 +3,9 @@
 Found        An alarm on a fault, if the tool passes that fault's clean twin.
 Dormant      A planted fault that changes no number on its batches, as a rule for exact ties does.
              A public bug that changes none is left out: it does not reproduce.
-Right layer  The fault's module, one inside it, or the one right around it unless that is the model.
+Layer        Of the finds. Right is the fault's module, one inside it, or the one right around it
+             unless that is the model.
+Cause        Of the finds whose true cause is on record, as it is for planted faults.
 Cannot take  The tool is not made for the case, or fails on it. No other column has these.
 """
 
@@ -18,7 +20,8 @@ Record = dict[str, Any]
 Key = tuple[str, str]
 PLAIN = "no tool"
 HEADINGS = [
-    *("Tool", "Faults found", "Dormant faults found", "Right layer", "Causes: right, wrong"),
+    *("Tool", "Faults found", "Dormant faults found", "Layer: right, wrong, none"),
+    "Cause: right, wrong, none",
     *("False alarms: twins", "False alarms: harmless", "Inconclusive", "Cannot take"),
 ]
 
@@ -43,10 +46,15 @@ def is_dormant(case: Record, plain: dict[Key, Record]) -> bool:
     return own == twins if case["cause"] else own <= 2 * twins
 
 
-def is_right_layer(named: str | None, true: str) -> bool:
+def grade_layer(named: str | None, true: str) -> str:
     if not named:
-        return named == true
-    return f"{named}.".startswith(f"{true}.") or named == true.rpartition(".")[0]
+        return "right" if named == true else "no"
+    near = f"{named}.".startswith(f"{true}.") or named == true.rpartition(".")[0]
+    return "right" if near else "wrong"
+
+
+def grade_cause(named: str | None, true: str) -> str:
+    return "no" if not named else "right" if named == true else "wrong"
 
 
 def marks(case: Record, answers: dict[Key, Record]) -> list[str]:
@@ -62,15 +70,18 @@ def marks(case: Record, answers: dict[Key, Record]) -> list[str]:
         return [kind, "missed"]
     if answers.get((case["group"], case["twin"]), {}).get("verdict") == "diverge":
         return [kind, "alarm as on its twin"]
-    found = [kind, f"{kind} found"]
-    found.append("right layer" if is_right_layer(answer["layer"], case["layer"]) else "not placed")
-    if answer["cause"] and case["cause"]:
-        found.append("right cause" if answer["cause"] == case["cause"] else "wrong cause")
+    found = [kind, f"{kind} found", f"{grade_layer(answer['layer'], case['layer'])} layer"]
+    if case["cause"]:
+        found.append(f"{grade_cause(answer['cause'], case['cause'])} cause")
     return found
 
 
 def print_row(cells: Iterable[object]) -> None:
     print("|", " | ".join(map(str, cells)), "|")
+
+
+def share(part: int, whole: int) -> str:
+    return f"{part} of {whole}" if whole else "-"
 
 
 def print_counts(cases: list[Record], answers: dict[str, dict[Key, Record]]) -> None:
@@ -80,17 +91,13 @@ def print_counts(cases: list[Record], answers: dict[str, dict[Key, Record]]) -> 
         n = Counter(mark for case in cases for mark in marks(case, own))
         if n["cannot take"] == len(cases):
             continue
-        shares = [
-            (n["fault found"], n["fault"]),
-            (n["dormant found"], n["dormant"]),
-            (n["right layer"], n["right layer"] + n["not placed"]),
-            (n["twin alarm"], n["twin"]),
-            (n["harmless alarm"], n["harmless"]),
+        found = [share(n[f"{kind} found"], n[kind]) for kind in ("fault", "dormant")]
+        named = [
+            ", ".join(str(n[f"{grade} {what}"]) for grade in ("right", "wrong", "no"))
+            for what in ("layer", "cause")
         ]
-        cells = [f"{part} of {whole}" if whole else "-" for part, whole in shares]
-        causes = n["right cause"], n["wrong cause"]
-        cells.insert(3, "{}, {}".format(*causes) if any(causes) else "-")
-        print_row([setting, *cells, n["inconclusive"], n["cannot take"]])
+        alarms = [share(n[f"{kind} alarm"], n[kind]) for kind in ("twin", "harmless")]
+        print_row([setting, *found, *named, *alarms, n["inconclusive"], n["cannot take"]])
 
 
 def print_cases(cases: list[Record], answers: dict[str, dict[Key, Record]]) -> None:

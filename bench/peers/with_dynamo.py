@@ -1,7 +1,7 @@
 """torch._dynamo.utils.same with a float64 reference, as Dynamo's same_two_models calls it.
 
 It is asked after every step, about the output, the loss, the gradients, the parameters and the
-buffers; without a loss, about the output. Its layer is that of the key that it logs, if any.
+buffers; without a loss, about the output. It names no layer.
 """
 
 from typing import Any
@@ -31,21 +31,15 @@ def in_float64(arguments: Arguments) -> list[Any] | None:
     ]
     try:
         return results(arguments | {"batches": batches}, "reference")
-    except RuntimeError:
+    except Exception:
         return None  # Dynamo then goes on with the tolerance alone.
 
 
 def judge(reference: list[Any], candidate: list[Any], exact: list[Any], tol: float) -> Answer:
-    keys: list[str] = []
-
-    def note(message: str, *values: Any) -> None:
-        if "key name" in message:
-            keys.append(values[0].removesuffix(".grad").rpartition(".")[0])
-
     for step, sides in enumerate(zip(reference, candidate, exact, strict=True)):
         try:
-            if not same(*sides, tol=tol, equal_nan=True, log_error=note):
-                return Answer("diverge", keys[0] if keys else None, detail=f"step {step}")
+            if not same(*sides, tol=tol, equal_nan=True):
+                return Answer("diverge", detail=f"step {step}")
         except AssertionError as error:
             return Answer("diverge", detail=f"step {step}: {error!s:.40}")
     return Answer("agree")

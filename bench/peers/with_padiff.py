@@ -1,7 +1,8 @@
 """PaDiff's auto_diff, called for each step, with the weights that the models have.
 
 Its layer is the route that it prints, or else that of the first gradient or weight in its log.
-Its hooks cannot enter a compiled, exported or static model, so there it gets only what is outside.
+Its hooks cannot enter a compiled, exported, static or converted model, so there its black list
+leaves it the outputs, the gradients and the weights.
 """
 
 import contextlib
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tool import SIDES, Answer, Arguments, Build, CannotTake, apart, of_side
+from tool import SIDES, Answer, Build, CannotTake, apart, of_side
 
 # isort: split
 import paddle
@@ -42,9 +43,10 @@ def seeded(model: Any, step: list[int]) -> Any:
     return wrapper
 
 
-def is_graph(model: Any) -> bool:
+def is_closed(model: Any) -> bool:
     kinds = torch._dynamo.OptimizedModule, torch.fx.GraphModule, paddle.jit.TranslatedLayer
-    return isinstance(model, kinds) or hasattr(model.forward, "concrete_program")
+    converted = any(".quantized." in type(each).__module__ for each in model.children())
+    return converted or isinstance(model, kinds) or "StaticFunction" in type(model.forward).__name__
 
 
 def given(model: Any, value: Any) -> Any:
@@ -59,12 +61,15 @@ def layer_in(report: str) -> str | None:
     return found[1] if found else None
 
 
-def run(arguments: Arguments, options: dict[str, Any]) -> Answer:
+def run(build: Build, options: dict[str, Any]) -> Answer:
+    arguments = build()
+    if not all(isinstance(arguments[side], torch.nn.Module | paddle.nn.Layer) for side in SIDES):
+        raise CannotTake("a side is neither a PyTorch module nor a Paddle layer")
     models, now = [arguments[side] for side in SIDES], [0]
     proxies = [padiff.create_model(seeded(arguments[side], now), side) for side in SIDES]
-    if is_graph(models[1]):
+    if is_closed(models[1]):
         for proxy in proxies:
-            proxy.update_black_list(proxy.model, "sublayers")
+            proxy.update_black_list(proxy.model.model, "sublayers")
     losses, makers = ([of_side(arguments, n, side) for side in SIDES] for n in ("loss", "optimizer"))
     optimizers = [make(list(m.parameters())) for make, m in zip(makers, models, strict=True) if make]
     torch._inductor.config.fallback_random = True
@@ -95,7 +100,5 @@ def run(arguments: Arguments, options: dict[str, Any]) -> Answer:
 
 
 def compare(build: Build) -> dict[str, Answer]:
-    arguments = build()
-    if not all(isinstance(arguments[side], torch.nn.Module | paddle.nn.Layer) for side in SIDES):
-        raise CannotTake("a side is neither a PyTorch module nor a Paddle layer")
-    return {name: apart(partial(run, arguments, options)) for name, options in SETTINGS.items()}
+    # Each fork builds anew: one made after Paddle has started its threads would hang.
+    return {name: apart(partial(run, build, options)) for name, options in SETTINGS.items()}
