@@ -3,15 +3,40 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
+import sys
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+FRAMEWORKS = ("torch", "paddle", "numpy", "qparity")
 _DEPTH = 7
 _LIBRARIES = ("torch", "numpy", "logging", "qparity")
 _OPAQUE = (bool, int, float, str, bytes, type(None), types.ModuleType)
+
+
+@functools.cache
+def is_users(module: str) -> bool:
+    """Whether the Python module of this name is no installed library's."""
+    package = module.partition(".")[0]
+    if package in sys.stdlib_module_names or package in FRAMEWORKS:
+        return False
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    return not ("/site-packages/" in file or "/dist-packages/" in file)
+
+
+@functools.lru_cache(maxsize=4096)
+def globals_of(code: types.CodeType) -> list[str]:
+    return [each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")]
+
+
+def nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for each in code.co_consts:
+        if isinstance(each, types.CodeType):
+            yield from nested(each)
 
 
 def reachable(roots: Iterable[Any], kinds: Any, through_code: bool = False) -> list[Any]:

@@ -20,7 +20,6 @@ import numpy as np
 
 from qparity import _interrupts
 from qparity._frameworks.side import Saved, Side
-from qparity._reach import closures_of, containers_used_by
 
 _ATOMS = (bool, int, float, complex, str, bytes, type(None), np.generic)
 _CODE = (type, types.ModuleType, types.FunctionType)
@@ -49,21 +48,6 @@ def restoring(sides: list[Side]) -> Iterator[None]:
                 pending.pop()
         if errors:
             raise errors[0]
-
-
-@contextlib.contextmanager
-def restoring_closures(side: Side, modules: Iterable[Any]) -> Iterator[None]:
-    """For what the modules' own functions keep in variables around them, global ones too."""
-    cells = closures_of(modules := list(modules))
-    values = [value for _, value in cells] + containers_used_by(modules)
-    steps = save([side], values, skip=lambda value: hasattr(type(value), "named_parameters"))
-    try:
-        yield
-    finally:
-        for cell, value in cells:
-            cell.cell_contents = value
-        for step in reversed(steps):
-            step()
 
 
 def save(

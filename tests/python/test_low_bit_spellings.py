@@ -152,3 +152,39 @@ def test_a_margin_hides_no_missing_clamp():
         WithModules, ScaleInABuffer(margin=3), ScaleInABuffer(cast=bare_cast, margin=3)
     )
     assert result.first.cause == "overflow-rule"
+
+
+PEAK, TOP = 0.0, torch.zeros(())
+
+
+class Book:
+    shared = 0.0
+
+    def __init__(self):
+        self.own = 0.0
+
+
+BOOK = Book()
+
+
+def note(peak):
+    global PEAK
+    PEAK = max(PEAK, peak)
+    Book.shared, BOOK.own = max(Book.shared, peak), max(BOOK.own, peak)
+    TOP.clamp_(min=peak)
+
+
+@pytest.mark.parametrize("quantize", [per_tensor(to_float8), made.int4(size=64)])
+def test_nor_in_any_other_place_outside_the_module(quantize):
+    class Noting(made.Quantizer):
+        def forward(self, x):
+            note(peak := x.detach().abs().max().item())
+            self.others[0].peak.clamp_(min=peak)
+            return super().forward(x)
+
+    models = [net(WithModules, Noting(quantize)) for _ in range(2)]
+    for model in models:
+        model[0].register_buffer("peak", torch.zeros(()))
+        model[2].quant.others = [model[0]]
+    check(*models).assert_agree()
+    assert 0 < PEAK == Book.shared == BOOK.own == TOP.item() < 4

@@ -8,7 +8,8 @@ import gc
 from collections.abc import Iterable
 from typing import Any
 
-from qparity._checkup.slots import CACHE, Slot, entries_of, is_users, unwrapped
+from qparity._checkup.slots import CACHE, Slot, entries_of, unwrapped
+from qparity._reach import is_users
 
 
 class StandIns:

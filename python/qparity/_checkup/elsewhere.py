@@ -16,8 +16,9 @@ from typing import Any
 from unittest import mock
 
 from qparity._checkup.salt import OtherOrder, is_salted
-from qparity._checkup.slots import Slot, is_users
+from qparity._checkup.slots import Slot
 from qparity._checkup.surroundings import Surroundings
+from qparity._reach import is_users
 
 # In seconds: more than a day, and no whole number of any unit.
 _LATER = 90_127.3

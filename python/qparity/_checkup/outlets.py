@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from qparity._checkup.slots import is_users
 from qparity._checkup.surroundings import Surroundings
 from qparity._checkup.trainee import Trainee
+from qparity._reach import is_users
 
 # A queue.Queue is not among them: what is put there goes nowhere.
 _MAILBOXES = (

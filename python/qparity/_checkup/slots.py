@@ -6,7 +6,6 @@ import ast
 import contextlib
 import copy
 import dataclasses
-import dis
 import enum
 import functools
 import gc
@@ -15,11 +14,9 @@ import numbers
 import operator
 import pickle
 import random
-import sys
 import types
 import zlib
 from collections import deque
-from collections.abc import Iterator
 from typing import Any, cast
 
 import numpy as np
@@ -28,6 +25,7 @@ from qparity._checkup.randomness import GENERATORS
 from qparity._checkup.salt import OtherOrder
 from qparity._checkup.trainee import Trainee, digest
 from qparity._keys import ROOT, escaped
+from qparity._reach import FRAMEWORKS, globals_of, is_users, nested
 from qparity._trace import OPTIMIZER
 
 ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "nothing"})()
@@ -36,20 +34,9 @@ _SEQUENCES = (list, tuple, deque)
 _TABLES = ("_parameters", "_buffers")
 # A GraphModule's program.
 _GRAPH = ("meta", "_graph", "_code", "_lineno_map", "_in_spec", "_out_spec")
-_FRAMEWORKS = ("torch", "paddle", "numpy", "qparity")
 # A larger dict of plain values, such as a vocabulary, is one value.
 MOST_ITEMS = 256
 CACHE = type(functools.cache(int))
-
-
-@functools.cache
-def is_users(module: str) -> bool:
-    """Whether the Python module of this name is no installed library's."""
-    package = module.partition(".")[0]
-    if package in sys.stdlib_module_names or package in _FRAMEWORKS:
-        return False
-    file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return not ("/site-packages/" in file or "/dist-packages/" in file)
 
 
 def _is_boxed(value: Any) -> bool:
@@ -260,7 +247,7 @@ class Slots:
         package = str(kind.__module__).partition(".")[0]
         if kind is types.SimpleNamespace or hasattr(kind, "state_dict"):
             return True
-        return is_users(package) or (package in self._packages and package not in _FRAMEWORKS)
+        return is_users(package) or (package in self._packages and package not in FRAMEWORKS)
 
     def _label(self, name: Any) -> str:
         known = self._names.get(id(name))
@@ -324,7 +311,7 @@ class Slots:
         spaces = [function.__globals__]
         for space in spaces:
             # In another module of the user's, a global is an attribute.
-            names = (_globals_of(x) if space is spaces[0] else x.co_names for x in codes)
+            names = (globals_of(x) if space is spaces[0] else x.co_names for x in codes)
             for name in [each for each in itertools.chain(*names) if each in space]:
                 value = space[name]
                 if type(value) is types.ModuleType:
@@ -399,15 +386,3 @@ def _within(key: str, part: object) -> str:
 
 def _layer_prefix(key: str) -> str:
     return key.rpartition("/")[0] + "/"
-
-
-@functools.lru_cache(maxsize=4096)
-def _globals_of(code: types.CodeType) -> list[str]:
-    return [each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")]
-
-
-def nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for each in code.co_consts:
-        if isinstance(each, types.CodeType):
-            yield from nested(each)

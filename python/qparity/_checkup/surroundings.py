@@ -11,7 +11,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from qparity._checkup.randomness import GENERATORS
-from qparity._checkup.slots import CACHE, MOST_ITEMS, Slot, is_users, nested
+from qparity._checkup.slots import CACHE, MOST_ITEMS, Slot
+from qparity._reach import is_users, nested
 
 
 class Surroundings:

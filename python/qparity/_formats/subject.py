@@ -15,9 +15,9 @@ from qparity._arrays import FLOAT32_EPSILON, Array
 from qparity._formats.history import LONGEST, History, history_of
 from qparity._formats.site import Site
 from qparity._keys import is_within
+from qparity._outside import restoring_outside
 from qparity._quantizers.audit import SideRun
 from qparity._quantizers.bench import Bench, Layout
-from qparity._restore import restoring_closures
 
 Format = dict[str, Any]
 # Inputs, each with its output.
@@ -131,7 +131,7 @@ class Subject:
         random = side.random_state()
         with contextlib.ExitStack() as stack:
             stack.callback(side.set_random_state, random)
-            stack.enter_context(restoring_closures(side, parts))
+            stack.enter_context(restoring_outside(side, parts))
             if side_run.has_half_state(self.layer):
                 stack.enter_context(side.in_float32(self._module))
             bench = Bench(side_run, self._follower, self.layer, self.site.x, Layout(shape))

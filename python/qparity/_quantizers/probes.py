@@ -17,10 +17,10 @@ from qparity._arrays import Array, is_whole, largest, same
 from qparity._causes.modules import settings_of
 from qparity._keys import is_within, layer_of, name_of
 from qparity._native import Entry, Phase
+from qparity._outside import restoring_outside
 from qparity._pairing import class_name
 from qparity._quantizers.audit import Doubt, SideRun
 from qparity._quantizers.bench import VALUES, Bench, layouts
-from qparity._restore import restoring_closures
 from qparity._row import Row
 
 _LEAST_TIES = 120
@@ -223,7 +223,7 @@ class Prober:
             with np.errstate(all="ignore"), contextlib.ExitStack() as stack:
                 for each in side_runs:
                     inner = (m for path, m in each.modules.items() if is_within(path, layer))
-                    stack.enter_context(restoring_closures(each.side, inner))
+                    stack.enter_context(restoring_outside(each.side, inner))
                 # A half type has too few digits for a ramp.
                 for each in side_runs if half else ():
                     stack.enter_context(each.side.in_float32(each.module(layer)))

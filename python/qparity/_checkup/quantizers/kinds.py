@@ -7,7 +7,7 @@ import re
 from types import FunctionType
 from typing import Any
 
-from qparity._checkup.slots import is_users
+from qparity._reach import is_users
 
 _LIBRARIES = ("torch", "torchao", "brevitas", "paddle")
 _STOCK = re.compile(
