@@ -188,3 +188,20 @@ def test_nor_in_any_other_place_outside_the_module(quantize):
         model[2].quant.others = [model[0]]
     check(*models).assert_agree()
     assert 0 < PEAK == Book.shared == BOOK.own == TOP.item() < 4
+
+
+def by_thresholds(five_goes_down):
+    def cast(v):
+        size = v.abs()
+        passed = [size > 0.25, size >= 0.75, size > 1.25, size >= 1.75, size > 2.5, size >= 3.5]
+        passed.append(size > 5 if five_goes_down else size >= 5)
+        return v.sign() * torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[sum(passed)]
+
+    return cast
+
+
+@LAYERS
+def test_one_threshold_on_the_wrong_side_of_its_tie(layer):
+    between(layer, made.mx(4), made.mx(4, cast=by_thresholds(True))).assert_agree()
+    result = between(layer, made.mx(4), made.mx(4, cast=by_thresholds(False)))
+    assert_named(result, "tie-rounding", "5 times the scale", place_of(layer))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import itertools
 import math
@@ -27,6 +28,7 @@ from qparity._trace import Run
 
 # It lifts any scale so far that an epsilon which is added to it is rounded away.
 _LARGE = 2.0**24
+_LEAST_TIES = 6
 
 
 @dataclasses.dataclass
@@ -54,6 +56,33 @@ def apart(own: Array, theirs: Array, epsilon: float) -> Array:
     """The elements that differ by more than the rounding of a result."""
     near = np.isclose(own.ravel(), theirs.ravel(), rtol=8 * epsilon, atol=0, equal_nan=True)
     return np.asarray(~near)
+
+
+def _at_one_tie(subjects: list[Subject], calls: list[Calls], reading: Reading) -> Fault | None:
+    """As in a table of thresholds with one `<` for `<=`. Under a scale that is a power of two, no
+    spelling moves a tie."""
+    format = reading.format
+    if format["history"] or format["zero_point"] != "none" or any(s.draws for s in subjects):
+        return None
+    seen, parted = collections.Counter[float](), collections.Counter[float]()
+    shown = {}
+    for (x, own), (_, theirs) in zip(*calls, strict=True):
+        if not apart(own, theirs, max(each.site.epsilon for each in subjects)).any():
+            continue
+        scale, scaled, *_ = map(
+            np.ravel, _native.inside_format(format, x.reshape(reading.shape), 0)
+        )
+        a, b = own.ravel(), theirs.ravel()
+        exact = np.frexp(scale)[0] == 0.5
+        ties = scaled[exact & (a != b) & (a + b == 2 * x.ravel())].tolist()
+        parted.update(ties)
+        seen.update(scaled[exact].tolist())
+        shown |= dict.fromkeys(ties, (x.reshape(own.shape), own, theirs.reshape(own.shape)))
+    for tie, count in parted.most_common():
+        if count == seen[tie] >= _LEAST_TIES:
+            text = f"the sides round the tie at {tie:g} times the scale to different codes"
+            return Fault("tie-rounding", text, shown=shown[tie])
+    return None
 
 
 class Survey:
@@ -200,7 +229,7 @@ class Survey:
         own, theirs = (s.answers(c, reading.shape) for s, c in zip(subjects, calls, strict=True))
         found = own.contrast(theirs, [each.name for each in subjects], [reading.format])
         if found is None:
-            return None
+            return _at_one_tie(subjects, calls, reading)
         epsilon = max(each.site.epsilon for each in subjects)
         triples = [(x, a, b) for (x, a), (_, b) in zip(*calls, strict=True)]
         x, a, b = max(triples, key=lambda each: int(apart(each[1], each[2], epsilon).sum()))
