@@ -205,3 +205,27 @@ def test_one_threshold_on_the_wrong_side_of_its_tie(layer):
     between(layer, made.mx(4), made.mx(4, cast=by_thresholds(True))).assert_agree()
     result = between(layer, made.mx(4), made.mx(4, cast=by_thresholds(False)))
     assert_named(result, "tie-rounding", "5 times the scale", place_of(layer))
+
+
+class Adapted(Inline):
+    def forward(self, x):
+        weight = made.straight_through(self.quantize, self.weight)
+        return F.linear(x, weight + self.bias[:, None] @ self.bias[None])
+
+
+class Residual(Inline):
+    def forward(self, x):
+        return x + made.straight_through(self.quantize, F.linear(x, self.weight))
+
+
+class Experts(Inline):
+    def forward(self, x):
+        first, second = made.straight_through(self.quantize, self.weight).view(2, 32, 64)
+        return torch.cat([F.linear(x, first), F.linear(x, second)], 1)
+
+
+@pytest.mark.parametrize("layer", [Adapted, Residual, Experts])
+def test_a_result_that_no_product_takes_as_it_is(layer):
+    assert len(formats(between(layer, made.mx(), made.mx(cast=by_exponents)))) == 1
+    result = between(layer, made.mx(4), made.mx(4, rounding="away"))
+    assert_named(result, "tie-rounding", "away", "2")

@@ -12,7 +12,7 @@ import numpy as np
 
 from qparity._arrays import Array
 from qparity._evidence.values import Values
-from qparity._formats.site import Site, chooses, elements_of, factor_of, lined_up, replayed
+from qparity._formats.site import Site, chooses, elements_of, factor_of, lined_up, replayed, rounds
 from qparity._keys import is_within
 from qparity._native import Phase
 from qparity._trace import Call, Origin, Point, Ref, Run, Version
@@ -114,16 +114,34 @@ class Finder:
         products = (call for call in self._calls if _PRODUCT.search(call.name))
         ends += [(call.time, ref) for call in products for ref in _refs(call)]
         done: set[Version] = set()
-        for _, ref in sorted(ends, key=lambda each: each[0]):
-            # One quantizer may hand on to another.
-            while ref.version not in done and _holds_values(ref):
-                done.add(ref.version)
-                if ref.version.call is not None and not wanted(ref.version.call.place.layer):
-                    break
-                if (site := self._ending_in(ref) or self._unseen_module(ref)) is None:
-                    break
+        waiting = [ref for _, ref in sorted(ends, key=lambda each: each[0])][::-1]
+        while waiting:
+            if (ref := waiting.pop()).version in done or not _holds_values(ref):
+                continue
+            done.add(ref.version)
+            maker = ref.version.call
+            if maker is not None and not wanted(maker.place.layer):
+                continue
+            site = self._ending_in(ref) or self._unseen_module(ref) or self._around(ref)
+            if site is not None:
                 yield site
-                ref = site.input
+                # One quantizer may hand on to another.
+                waiting.append(site.input)
+            elif maker is not None and self._adds_other_data(maker, ref):
+                waiting += _refs(maker)
+
+    def _around(self, part: Ref) -> Site | None:
+        """One of whose result a product takes a part, as of the weights of all experts."""
+        results = part.version.call.results() if part.version.call else []
+        wholes = (each for each in results if each.version is part.version)
+        whole = next((each for each in wholes if elements_of(each) > elements_of(part)), None)
+        return self._ending_in(whole) if whole is not None and _holds_values(whole) else None
+
+    def _adds_other_data(self, call: Call, end: Ref) -> bool:
+        """Such as an adapter's weight or a residual path, to what may be a quantizer's result."""
+        if not call.dialect.adds(call) or not any(map(rounds, cone := self._cone(end))):
+            return False
+        return next(self._cuts(end, cone), None) is None
 
     def _cone(self, end: Ref) -> list[Call]:
         """The calls that lead to it from products, and from other modules' tensors as large."""

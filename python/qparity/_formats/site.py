@@ -81,11 +81,7 @@ class Site:
     def choice(self) -> Call | None:
         """The call that rounds, as far as that can be told."""
         choosing = [each for each in self.calls if chooses(each, self.x.size)]
-        rounding = [
-            each
-            for each in choosing
-            if each.dialect.rounds(each) or each.outputs[0].dtype.name.startswith("float8")
-        ]
+        rounding = list(filter(rounds, choosing))
         return next(iter(rounding[-1:] or choosing[:1]), None)
 
     def answer(self, x: Array) -> Array | None:
@@ -149,13 +145,21 @@ def elements_of(ref: Ref) -> int:
     return math.prod(ref.geometry.shape) if ref.geometry else 0
 
 
+def casts_to_float8(call: Call) -> bool:
+    return any(each.dtype.name.startswith("float8") for each in call.outputs[:1])
+
+
+def rounds(call: Call) -> bool:
+    return call.dialect.rounds(call) or casts_to_float8(call)
+
+
 def chooses(call: Call, size: int) -> bool:
     """Whether it may put that many elements on levels."""
     made = [each.dtype for each in call.outputs if 2 * each.size >= size]
     narrow = any(each.itemsize == 1 or not each.is_float for each in made)
     custom = not call.name.startswith(("aten.", "pd_op."))
-    rounds = call.quantizes or call.dialect.rounds(call) or "sign" in call.name
-    return bool(made) and (narrow or custom or rounds)
+    levels = call.quantizes or call.dialect.rounds(call) or "sign" in call.name
+    return bool(made) and (narrow or custom or levels)
 
 
 def factor_of(call: Call) -> Ref | None:
