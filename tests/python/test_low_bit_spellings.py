@@ -229,3 +229,15 @@ def test_a_result_that_no_product_takes_as_it_is(layer):
     assert len(formats(between(layer, made.mx(), made.mx(cast=by_exponents)))) == 1
     result = between(layer, made.mx(4), made.mx(4, rounding="away"))
     assert_named(result, "tie-rounding", "away", "2")
+
+
+def test_a_limit_that_a_schedule_changes():
+    def model(late):
+        limits = [448]
+        quantize = lambda x: bare_cast((x * 8).clamp(-limits[0], limits[0])) / 8  # noqa: E731
+        built = net(WithModules, quantize)
+        built.tighten = lambda: limits.insert(0, late)
+        return built
+
+    schedule = lambda model, step: step == 2 and model.tighten()  # noqa: E731
+    assert check(model(448), model(240), data=batches(3), before_step=schedule).first.step == 2

@@ -139,9 +139,8 @@ class Finder:
 
     def _adds_other_data(self, call: Call, end: Ref) -> bool:
         """Such as an adapter's weight or a residual path, to what may be a quantizer's result."""
-        if not call.dialect.adds(call) or not any(map(rounds, cone := self._cone(end))):
-            return False
-        return next(self._cuts(end, cone), None) is None
+        cone = self._cone(end) if call.dialect.short_name(call) in ("add", "add_") else []
+        return any(map(rounds, cone)) and next(self._cuts(end, cone), None) is None
 
     def _cone(self, end: Ref) -> list[Call]:
         """The calls that lead to it from products, and from other modules' tensors as large."""

@@ -29,6 +29,8 @@ from qparity._trace import Run
 # It lifts any scale so far that an epsilon which is added to it is rounded away.
 _LARGE = 2.0**24
 _LEAST_TIES = 6
+# A limit that comes from the data is another in every step.
+_MOST_SETTINGS = 4
 
 
 @dataclasses.dataclass
@@ -64,11 +66,11 @@ def _at_one_tie(subjects: list[Subject], calls: list[Calls], reading: Reading) -
     format = reading.format
     if format["history"] or format["zero_point"] != "none" or any(s.draws for s in subjects):
         return None
+    if all(np.array_equal(a, b, equal_nan=True) for (_, a), (_, b) in zip(*calls, strict=True)):
+        return None
     seen, parted = collections.Counter[float](), collections.Counter[float]()
-    shown = {}
+    shown: dict[float, tuple[Array, Array, Array]] = {}
     for (x, own), (_, theirs) in zip(*calls, strict=True):
-        if not apart(own, theirs, max(each.site.epsilon for each in subjects)).any():
-            continue
         scale, scaled, *_ = map(
             np.ravel, _native.inside_format(format, x.reshape(reading.shape), 0)
         )
@@ -93,13 +95,17 @@ class Survey:
         self._histories: dict[Any, History | None] = {}
         self._harmless: set[Any] = set()
         self._likely: list[Format] = []
-        self._passes: set[int] = set()
+        # By the ops of a forward pass, the limits and types that they were seen with.
+        self._passes: dict[int, set[int]] = {}
 
     def is_due(self, runs: list[Run]) -> bool:
         """Whether their forward passes make calls as none has before."""
-        ops = hash(tuple(call.op for run in filter(is_open, runs) for call in run.forward_calls()))
-        is_new = ops not in self._passes
-        self._passes.add(ops)
+        calls = [call for run in filter(is_open, runs) for call in run.forward_calls()]
+        known = self._passes.setdefault(hash(tuple(each.op for each in calls)), set())
+        limits = (repr(each.dialect.limits(each)) for each in calls if each.dialect.clamps(each))
+        settings = hash((*limits, *(each.dtype.name for call in calls for each in call.outputs)))
+        is_new = settings not in known and len(known) < _MOST_SETTINGS
+        known.update([settings] * is_new)
         return is_new
 
     def reading(self, subject: Subject) -> Reading | None:
