@@ -241,3 +241,20 @@ def test_a_limit_that_a_schedule_changes():
 
     schedule = lambda model, step: step == 2 and model.tighten()  # noqa: E731
     assert check(model(448), model(240), data=batches(3), before_step=schedule).first.step == 2
+
+
+@LAYERS
+def test_a_blow_up_under_a_scale_of_no_known_format(layer):
+    def for_each_channel(cast):
+        scale = torch.linspace(0.02, 0.05, 64)
+        return lambda x: cast(x / scale) * scale
+
+    def by_mean(least):
+        return lambda x: to_float8(x / (s := x.abs().mean().clamp(min=least) / 8)) * s
+
+    between(layer, for_each_channel(to_float8), for_each_channel(by_exponents)).assert_agree()
+    pair = for_each_channel(to_float8), for_each_channel(bare_cast)
+    assert_named(between(layer, *pair), "overflow-rule", "candidate turns", place_of(layer))
+    between(layer, *pair, accept={"*[overflow-rule]": "known"}).assert_agree()
+    result = between(layer, by_mean(1e-12), by_mean(0))
+    assert_named(result, "zero-block", "candidate turns", place_of(layer))

@@ -81,6 +81,10 @@ def _are_twins(own: Subject, theirs: Subject) -> bool:
     )
 
 
+def _output_of(subject: Subject) -> Entry:
+    return Entry(f"{subject.layer}/output", subject.layer, Phase.FORWARD)
+
+
 class StepFormats:
     def __init__(
         self, survey: Survey, runs: list[Run], names: Names, step: Step, rows: list[Row]
@@ -93,6 +97,9 @@ class StepFormats:
 
     def twins(self, wanted: Callable[[str], bool] = lambda layer: True) -> Iterator[Twins]:
         """In the layers that are wanted, where a side follows a low-bit format."""
+        return (each for each in self._coarse(wanted) if any(each.readings))
+
+    def _coarse(self, wanted: Callable[[str], bool] = lambda layer: True) -> Iterator[Twins]:
         own, theirs = (self._subjects(role, wanted) for role in _ROLES)
         waiting: list[Subject] = []
         for subject in own:
@@ -104,10 +111,10 @@ class StepFormats:
             if twin is not None:
                 waiting.remove(twin)
             elif len(waiting) == 16:
-                yield from self._read([None, waiting.pop(0)])
-            yield from self._read([subject, twin])
+                yield self._read([None, waiting.pop(0)])
+            yield self._read([subject, twin])
         for subject in (*waiting, *theirs):
-            yield from self._read([None, subject])
+            yield self._read([None, subject])
 
     def _subjects(self, role: int, wanted: Callable[[str], bool]) -> Iterator[Subject]:
         run = self._runs[role]
@@ -117,10 +124,8 @@ class StepFormats:
             side_runs, layer = self._step.side_runs, self._names.layer(role, site.layer)
             yield Subject(site, side_runs[role], side_runs[FOLLOWER], layer)
 
-    def _read(self, subjects: list[Subject | None]) -> Iterator[Twins]:
-        readings = [self._survey.reading(each) if each else None for each in subjects]
-        if any(readings):
-            yield Twins(subjects, readings)
+    def _read(self, subjects: list[Subject | None]) -> Twins:
+        return Twins(subjects, [self._survey.reading(each) if each else None for each in subjects])
 
     def insides(self, twins: Twins) -> list[dict[str, Array]]:
         """For each side whose format is known, by name: what lies between input and output."""
@@ -192,7 +197,12 @@ class StepFormats:
         """Those that real data has not shown as such. Counts the values too."""
         counts: collections.Counter[str] = collections.Counter()
         known: set[Call] = set()
-        for twins in self.twins():
+        for twins in self._coarse():
+            if not any(twins.readings):
+                if (subjects := twins.both()) and not self._is_excused(subjects[0], findings):
+                    if (fault := self._survey.blow_up(subjects)) is not None:
+                        yield self._difference(twins, fault)
+                continue
             known.update(call for each in twins.subjects if each for call in each.site.calls)
             subject, reading = twins.known
             name, layer = subject.site.name, subject.layer
@@ -211,14 +221,17 @@ class StepFormats:
             for path, *figures in integer_shares(self._runs[role], known):
                 findings.verdict.count(self._names.layer(role, path), "", *figures)
 
+    def _is_excused(self, subject: Subject, findings: Findings) -> bool:
+        """A rule for the layer's output holds for its answers to probes too."""
+        output = _output_of(subject)
+        return findings.tolerance(output) is None and findings.rules.covers(output)
+
     def _beyond_rules(
         self, subjects: list[Subject], reading: Reading, findings: Findings
     ) -> Fault | None:
-        """A rule for the layer's output holds for its answers to probes too."""
-        output = Entry(f"{subjects[0].layer}/output", subjects[0].layer, Phase.FORWARD)
-        tolerance = findings.tolerance(output)
-        if tolerance is None and findings.rules.covers(output):
+        if self._is_excused(subjects[0], findings):
             return None
+        tolerance = findings.tolerance(_output_of(subjects[0]))
         fault = self._survey.contrast(subjects, reading)
         if fault is None or fault.shown is None or tolerance is None:
             return fault
@@ -244,7 +257,7 @@ class StepFormats:
         return Fault(cause, f"{SIDES[wrong[0]] if len(wrong) == 1 else 'each side'} {words}", wrong)
 
     def _difference(self, twins: Twins, fault: Fault) -> Difference:
-        subject = twins.known[0]
+        subject = twins.known[0] if any(twins.readings) else twins.both()[FOLLOWER]
         self._keys[layer := subject.layer] += 1
 
         def entry(name: str) -> Entry:

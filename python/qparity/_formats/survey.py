@@ -14,7 +14,7 @@ import numpy as np
 from qparity import _native
 from qparity._arrays import Array
 from qparity._formats.history import History
-from qparity._formats.site import is_open
+from qparity._formats.site import casts_to_float8, is_open, rounds
 from qparity._formats.subject import (
     Calls,
     Format,
@@ -29,6 +29,9 @@ from qparity._trace import Run
 # It lifts any scale so far that an epsilon which is added to it is rounded away.
 _LARGE = 2.0**24
 _LEAST_TIES = 6
+# A prime, so that they come to lie in every row and column.
+_BETWEEN_OUTLIERS = 131
+_MOST_IN_FLOAT16 = 2.0**15
 # A limit that comes from the data is another in every step.
 _MOST_SETTINGS = 4
 
@@ -228,6 +231,30 @@ class Survey:
         if fault is None:
             self._harmless.add(key)
         return fault
+
+    def blow_up(self, subjects: list[Subject]) -> Fault | None:
+        """For two that follow no known format, as with a scale that is learnt for each channel:
+        zeros or outliers that only one of them turns into NaN or infinity."""
+        own, theirs = sites = [each.site for each in subjects]
+        key = "blow-up", *((each.formula, each.constants) for each in sites)
+        if key[1] == key[2] or key in self._harmless or any(each.leaks for each in sites):
+            return None
+        if not all(any(map(rounds, each.calls)) and np.isfinite(each.y).all() for each in sites):
+            return None
+        outliers = own.x.copy()
+        outliers.flat[::_BETWEEN_OUTLIERS] = min(1024 * np.abs(own.x).max(), _MOST_IN_FLOAT16)
+        trials = [("zero-block", "zeros", np.zeros_like(own.x))]
+        if any(map(casts_to_float8, own.calls + theirs.calls)):
+            outliers = as_held(outliers, max(own.epsilon, theirs.epsilon))
+            trials.append(("overflow-rule", "what overflows", outliers))
+        for cause, words, x in trials:
+            a, b = (each.answer(x.reshape(each.x.shape)) for each in sites)
+            if a is not None and b is not None and np.isfinite(a).all() != np.isfinite(b).all():
+                bad, good = subjects[::-1] if np.isfinite(a).all() else subjects
+                text = f"{bad.name} turns {words} into NaN or infinity, and {good.name} does not"
+                return Fault(cause, text, shown=(x, a, b.reshape(a.shape)))
+        self._harmless.add(key)
+        return None
 
     def _contrast(
         self, subjects: list[Subject], calls: list[Calls], reading: Reading
