@@ -363,3 +363,12 @@ def test_the_rest_of_a_constant_of_which_a_batch_reads_a_part(looked_up):
     integers[0].table = nn.Embedding.from_pretrained(integers[0].table.weight[:8].clone())
     result = qparity.check(model, integers, ROWS)
     assert result and "only in part" in " ".join(str(result).split())
+
+
+def test_rows_that_are_read_many_times_count_once():
+    positions = Positions(looked_up=True)
+    model = nn.Sequential(*[positions] * 7, Trained())
+    integers = stored(model)
+    qparity.check(model, integers, ROWS).assert_agree()
+    integers[0].table.weight.data[40:] = 0
+    assert qparity.check(model, integers, ROWS).verdict == "inconclusive"

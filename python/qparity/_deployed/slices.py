@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import re
+import zlib
 
 import numpy as np
 
@@ -35,7 +36,9 @@ def compare_rests(own: Trace, theirs: Trace) -> Rests:
     rests, mine, others = Rests(), _slices(own), _slices(theirs)
     # Several parts may make the whole, as of a joined weight for queries, keys and values.
     read = collections.Counter[Value]()
-    for each in mine:
+    # Many layers may look up the same rows.
+    distinct = {(x.whole, zlib.crc32(x.part.array.tobytes())): x for x in mine}
+    for each in distinct.values():
         read[each.whole] += each.part.size
     for each in (each for each in mine if read[each.whole] < each.whole.size):
         alike = (x for x in others if x.whole.shape == each.whole.shape)
