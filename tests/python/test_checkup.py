@@ -379,6 +379,7 @@ UNREPEATABLE = {
     "datetime in a function": seeded_by(imported_late),
     "strftime": seeded_by(lambda: time.strftime("%Y%m%d")),
     "localtime": seeded_by(lambda: time.localtime().tm_yday),
+    "hour": seeded_by(lambda: time.time() // 3600),
     "imported clock": seeded_by(lambda: now()),
     "datetime": seeded_by(lambda: datetime.datetime.now().timestamp()),
     "pid": seeded_by(os.getpid),
@@ -403,7 +404,7 @@ UNREPEATABLE = {
         "mid/Stateful.seen",
     ),
     "closure": (with_a_closure(), "mid/calls"),
-    "clock": (having(setting(), None, lambda _: 1 + int(time.time()) // 3600 % 7), "mid/output"),
+    "clock": (having(setting(), None, lambda _: 1 + int(time.time()) % 1000), "mid/output"),
     "hash": (having(setting(), None, lambda _: 1 + hash("mid") % 10**6 / 10**6), "mid/output"),
 }
 
@@ -451,6 +452,22 @@ def test_a_clock_and_a_pid_for_a_log_pass_and_are_put_back():
     before = now, datetime, os.getpid
     result(having(setting(), log), "repeat", batches=rows(2)).assert_agree()
     assert (now, datetime, os.getpid) == before
+
+
+@pytest.mark.parametrize(
+    "clock", [lambda: time.time(), lambda: datetime.datetime.now().timestamp()]
+)
+def test_the_later_clock_sets_off_no_timer_and_is_not_that_of_other_threads(clock):
+    start, ages, leads = clock(), [], []
+    real = functools.partial(time.time)
+
+    def look(*_):
+        ages.append(clock() - start)
+        leads.append(pool.submit(lambda: clock() - real()).result())
+
+    with ThreadPoolExecutor(1) as pool:
+        result(Net, "repeat", batches=rows(1), before_step=look).assert_agree()
+    assert 7 < max(ages) < 600 and max(leads) < 1
 
 
 def test_a_given_time_is_formatted_as_it_is():

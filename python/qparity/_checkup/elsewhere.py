@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import contextvars
 import datetime
 import functools
 import os
@@ -20,8 +21,12 @@ from qparity._checkup.slots import Slot
 from qparity._checkup.surroundings import Surroundings
 from qparity._reach import is_users
 
-# In seconds: more than a day, and no whole number of any unit.
-_LATER = 90_127.3
+# In seconds, for a step: enough for another seed, and too little for a timer that saves or deletes.
+_LATER = 7.3
+# While a model is built: more than a day, and no whole number of any unit.
+_ANOTHER_DAY = 90_127.3
+# By how much it is later: by 0 in other threads, and for whoever keeps a stand-in.
+_lead = contextvars.ContextVar("lead", default=0.0)
 _CLOCKS = "time", "monotonic", "perf_counter", "clock_gettime"
 # These read the clock unless they are given a time.
 _CALENDARS = "localtime", "gmtime", "ctime", "asctime", "strftime"
@@ -30,15 +35,21 @@ _CALENDARS = "localtime", "gmtime", "ctime", "asctime", "strftime"
 def _user_asks() -> bool:
     """An object's own hash has to stay, or it would be lost to every dict that it is in."""
     frame = sys._getframe(2)
-    return frame.f_code.co_name != "__hash__" and is_users(str(frame.f_globals.get("__name__")))
+    if not _lead.get() or frame.f_code.co_name == "__hash__":
+        return False
+    return is_users(str(frame.f_globals.get("__name__")))
 
 
-def _shifted(real: Callable[..., Any], by: float) -> Callable[..., Any]:
+def _shifted(real: Callable[..., Any], by: Callable[[], float]) -> Callable[..., Any]:
     @functools.wraps(real)
     def other(*args: Any) -> Any:
-        return real(*args) + (by if _user_asks() else 0)
+        return real(*args) + (by() if _user_asks() else 0)
 
     return other
+
+
+def _lead_in_nanoseconds() -> int:
+    return int(_lead.get() * 1e9) + 1
 
 
 def _dated_later(real: Callable[..., Any]) -> Callable[..., Any]:
@@ -48,7 +59,7 @@ def _dated_later(real: Callable[..., Any]) -> Callable[..., Any]:
     def other(*args: Any) -> Any:
         if args[formats:] not in ((), (None,)) or not _user_asks():
             return real(*args)
-        later = clock() + _LATER
+        later = clock() + _lead.get()
         in_parts = real.__name__ in ("asctime", "strftime")
         return real(*args[:formats], local(later) if in_parts else later)
 
@@ -77,7 +88,7 @@ class _Later(datetime.datetime, metaclass=_AnyDatetime):
 
     @classmethod
     def now(cls, tz: Any = None) -> Any:
-        return datetime.datetime.now(tz) + datetime.timedelta(seconds=_LATER)
+        return datetime.datetime.now(tz) + datetime.timedelta(seconds=_lead.get())
 
     @classmethod
     def utcnow(cls) -> Any:
@@ -96,7 +107,7 @@ class Elsewhere:
 
         self._others: dict[tuple[Any, str], Any] = {(builtins, "hash"): other_hash}
         for clock in _CLOCKS:
-            for name, by in ((clock, _LATER), (f"{clock}_ns", int(_LATER * 1e9) + 1)):
+            for name, by in ((clock, _lead.get), (f"{clock}_ns", _lead_in_nanoseconds)):
                 self._others[time, name] = _shifted(getattr(time, name), by)
         for name in _CALENDARS:
             self._others[time, name] = _dated_later(getattr(time, name))
@@ -107,7 +118,8 @@ class Elsewhere:
             stack.callback(thread.join)
             stack.callback(done.set)
             assert thread.native_id is not None
-            self._others[os, "getpid"] = _shifted(os.getpid, thread.native_id - os.getpid())
+            apart = thread.native_id - os.getpid()
+            self._others[os, "getpid"] = _shifted(os.getpid, lambda: apart)
         module = types.ModuleType("datetime")
         vars(module).update(vars(datetime), datetime=_Later)
         self._others[builtins, "__import__"] = _importing(module)
@@ -122,8 +134,9 @@ class Elsewhere:
                 self._places.append((Slot(space, "set", "", "global"), OtherOrder))
 
     @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
+    def applied(self, building: bool = False) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            stack.callback(_lead.reset, _lead.set(_ANOTHER_DAY if building else _LATER))
             for (owner, name), other in self._others.items():
                 stack.enter_context(mock.patch.object(owner, name, other))
             for place, other in self._places:

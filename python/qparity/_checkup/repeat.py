@@ -48,7 +48,7 @@ def run(subject: Subject, outcome: Outcome) -> None:
     # The second model finds the process as the first one's training has left it.
     for number in range(count):
         first.trainee.step(number)
-    with subject.elsewhere.applied():
+    with subject.elsewhere.applied(building=True):
         second = _built(subject)
     _reorder_sets(second)
     causes = Cause("not-repeatable", _UNEXPLAINED), Cause("not-repeatable", _UNSTEADY)
@@ -82,8 +82,9 @@ def _try_new_models(subject: Subject, outcome: Outcome, count: int) -> None:
     subject.restore()
     records = []
     for around in (contextlib.nullcontext, subject.elsewhere.applied):
-        with around():
+        with around(True):
             records.append(Record(trainee := _built(subject), outcome.rules.has_tolerances()))
+        with around(False):
             for number in range(count):
                 records[-1].train(number)
     if records[0].parting(records[1], outcome.rules, _native.Verdict()) is None:

@@ -74,7 +74,7 @@ class Subject:
         self._seeds.keep_only(recipe.generators)
         for step in _restore.save([first.side], _trained_along(first, Surroundings(training))):
             stack.callback(step)
-        with self.elsewhere.applied():
+        with self.elsewhere.applied(building=True):
             second = self.build(self._seeds)
         _require_apart(first.side, second.side)
         self._start = _drawn_apart(first, second)
