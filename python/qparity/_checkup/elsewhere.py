@@ -129,7 +129,8 @@ class Elsewhere:
         }
         by_id |= {id(datetime): module, id(datetime.datetime): _Later}
         self._places = [(at, by_id[id(at.get())]) for at in code.places if id(at.get()) in by_id]
-        for space in code.spaces.values() if "set" in code.names else ():
+        self.reorders_sets = not code.tests_for_a_set
+        for space in code.spaces.values() if self.reorders_sets and "set" in code.names else ():
             if "set" not in space:
                 self._places.append((Slot(space, "set", "", "global"), OtherOrder))
 

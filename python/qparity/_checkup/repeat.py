@@ -50,7 +50,10 @@ def run(subject: Subject, outcome: Outcome) -> None:
         first.trainee.step(number)
     with subject.elsewhere.applied(building=True):
         second = _built(subject)
-    _reorder_sets(second)
+    if subject.elsewhere.reorders_sets:
+        _reorder_sets(second)
+    else:
+        outcome.gaps.append("another order of sets, since your code asks for their type()")
     causes = Cause("not-repeatable", _UNEXPLAINED), Cause("not-repeatable", _UNSTEADY)
     Trial(subject, outcome, _blame, *causes, subject.elsewhere.applied).hold(
         first, Moment(second), 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 
@@ -22,6 +22,9 @@ class _AnySet(type):
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, set) if cls is OtherOrder else super().__instancecheck__(value)
 
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return issubclass(kind, set) if cls is OtherOrder else super().__subclasscheck__(kind)
+
 
 class OtherOrder(set[Any], metaclass=_AnySet):
     """It stands in for `set`."""
@@ -29,10 +32,34 @@ class OtherOrder(set[Any], metaclass=_AnySet):
     def __iter__(self) -> Iterator[Any]:
         return _backwards(super().__iter__())
 
+    def __reduce__(self) -> Any:
+        """A file that the model saves must load without us."""
+        return set, (list(self),)
+
 
 class _FrozenOtherOrder(frozenset[Any]):
     def __iter__(self) -> Iterator[Any]:
         return _backwards(super().__iter__())
+
+    def __reduce__(self) -> Any:
+        return frozenset, (list(self),)
+
+
+def _keeping_the_order(method: Callable[..., Any]) -> Callable[..., Any]:
+    def other(*args: Any) -> Any:
+        result = method(*args)
+        return result if result is NotImplemented else in_other_order(result)
+
+    return other
+
+
+# Python's own give a plain set.
+for _kind in (OtherOrder, _FrozenOtherOrder):
+    for _name in (
+        *(f"__{side}{each}__" for side in ("", "r") for each in ("or", "and", "sub", "xor")),
+        *("union", "intersection", "difference", "symmetric_difference", "copy"),
+    ):
+        setattr(_kind, _name, _keeping_the_order(getattr(_kind, _name)))
 
 
 def in_other_order(items: set[Any] | frozenset[Any]) -> set[Any] | frozenset[Any]:

@@ -9,6 +9,7 @@ import dataclasses
 import enum
 import functools
 import gc
+import inspect
 import itertools
 import numbers
 import operator
@@ -99,6 +100,11 @@ class Slot:
         keyed = isinstance(self.holder, dict)
         if value is ABSENT:
             (operator.delitem if keyed else delattr)(self.holder, self.name)
+        elif not keyed and inspect.ismemberdescriptor(
+            field := getattr(type(self.holder), self.name, None)
+        ):
+            # A frozen dataclass with slots refuses setattr.
+            field.__set__(self.holder, value)
         else:
             (operator.setitem if keyed else setattr)(self.holder, self.name, value)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from qparity._checkup.randomness import GENERATORS
 from qparity._checkup.slots import CACHE, MOST_ITEMS, Slot
-from qparity._reach import is_users, nested
+from qparity._reach import globals_of, is_users, nested
 
 
 class Surroundings:
@@ -21,6 +21,8 @@ class Surroundings:
         # The globals and closure variables, and all names that the code uses.
         self.places: list[Slot] = []
         self.names: set[str] = set()
+        # As by `type(x) is set`, which no stand-in for a set would pass.
+        self.tests_for_a_set = False
         # The globals of the user's modules, by address.
         self.spaces: dict[int, dict[str, Any]] = {}
         self._variables: list[tuple[Slot, str]] = []
@@ -67,6 +69,7 @@ class Surroundings:
         codes = list(nested(function.__code__))
         names = {name for code in codes for name in code.co_names}
         self.names |= names
+        self.tests_for_a_set |= any({"type", "set"} <= {*globals_of(each)} for each in codes)
         cells = zip(function.__closure__ or (), function.__code__.co_freevars, strict=True)
         places = [(Slot(cell, "cell_contents", "", "closure"), name) for cell, name in cells]
         spaces = [function.__globals__]
