@@ -652,6 +652,25 @@ def test_resume_finds_state_in_a_methods_cache(kind):
     assert vars(Caching)["table"] is before
 
 
+@pytest.mark.parametrize("cache", [functools.cache, functools.lru_cache])
+def test_a_module_that_the_loss_takes_from_a_cache_is_put_back(cache):
+    teacher = cache(lambda: nn.BatchNorm1d(1))
+    norm = teacher()
+    loss = lambda output, _: teacher()(output[:, :1]).pow(3).mean()  # noqa: E731
+    result(Net, "repeat", batches=rows(1), loss=loss)
+    assert norm.num_batches_tracked == 0 and norm.weight.grad is None
+
+
+def test_a_cached_result_goes_by_the_name_of_its_tensor():
+    top = functools.lru_cache(lambda weight: weight.detach().abs().max())
+
+    class Stale(Net):
+        def forward(self, x):
+            return super().forward(x) * top(self.fc1.weight)
+
+    assert found(Stale, "resume", batches=rows(2))[0].endswith("(fc1.weight)")
+
+
 def test_a_cache_keeps_what_the_user_has_put_there():
     before = config = functools.lru_cache(lambda name: {"gain": None})
     config("mid")["gain"] = config(name="mid")["gain"] = 2

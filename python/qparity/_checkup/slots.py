@@ -259,6 +259,9 @@ class Slots:
         known = self._names.get(id(name))
         if known is not None:
             return known.removeprefix(f"{ROOT}/").replace("/", ".")
+        if type(name) is tuple and not all(issubclass(type(each), _SCALARS) for each in name):
+            # As a cache's key, whose text would spell out a tensor or an address.
+            return f"({', '.join(map(self._label, name))})"
         plain = issubclass(type(name), (*_SCALARS, tuple))
         return escaped(name if plain else type(name).__name__).replace("/", ".")
 

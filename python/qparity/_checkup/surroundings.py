@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import random
 import sys
 import types
@@ -51,7 +52,8 @@ class Surroundings:
         if issubclass(kind, (types.MethodType, staticmethod, classmethod)):
             return value.__func__, getattr(value, "__self__", None)
         if kind is CACHE:
-            return [value.__wrapped__]
+            # Its results too, such as a teacher that is loaded once.
+            return gc.get_referents(value) if is_users(str(value.__module__)) else ()
         if issubclass(kind, functools.partial):
             return value.func, value.args, value.keywords
         if issubclass(kind, (dict, list, tuple)) and len(value) <= MOST_ITEMS:
