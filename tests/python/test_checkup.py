@@ -19,6 +19,7 @@ import sys
 import threading
 import time
 import types
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from time import time as now
 
@@ -307,6 +308,13 @@ def test_nor_does_it_write_through_what_is_already_open(prepare, verdict, tmp_pa
         assert result(lossy, "resume", batches=rows(1)).verdict == expected
         result(Net, "resume", batches=rows(1)).assert_agree()
     assert not path.read_bytes()
+
+
+def test_nor_into_an_open_archive(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        make = every_thousandth(lambda: archive.writestr("new", "new"))
+        assert "ZipFile" in result(make, "resume", batches=rows(1)).reason
+        assert not archive.namelist()
 
 
 @pytest.mark.parametrize("way", [open, gzip.open])

@@ -5,7 +5,9 @@ from __future__ import annotations
 import collections
 import mmap
 import queue
+import tarfile
 import threading
+import zipfile
 from typing import Any
 
 import numpy as np
@@ -54,6 +56,11 @@ def _is_a_store(value: Any) -> bool:
         return bool(value.flags.writeable) and value.mode != "c"
     if issubclass(kind, mmap.mmap):
         return not value.closed and not memoryview(value).readonly
+    # An archive would list what it was given, though the bytes went nowhere.
+    if issubclass(kind, zipfile.ZipFile):
+        return value.fp is not None and value.mode != "r"
+    if issubclass(kind, tarfile.TarFile):
+        return not value.closed and value.mode != "r"
     if str(kind.__module__).startswith("h5py._hl"):
         return bool(getattr(value, "id", None)) and value.file.mode != "r"
     return kind.__module__ == "sqlite3" and kind.__name__ in ("Connection", "Cursor")
