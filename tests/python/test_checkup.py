@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import csv
+import dataclasses
 import datetime
 import functools
 import gzip
@@ -11,6 +12,7 @@ import itertools
 import json
 import logging
 import os
+import pickle
 import queue
 import random
 import sqlite3
@@ -498,12 +500,32 @@ def test_repeat_finds_the_order_of_a_set_of_strings(order):
         having(setting(n=NAMES), None, lambda self: in_turn(order(self.n))),
         having(setting(), None, lambda _: in_turn(order(NAMES))),
         having(lambda s: setattr(s, "n", order(set(given))), None, lambda s: in_turn(s.n)),
+        having(setting(), None, lambda _: in_turn(order(set(given) - {"d"}))),
     ):
         verdict = result(make, "repeat", batches=rows(1)).verdict
         assert verdict == ("agree" if order is sorted else "diverge")
     assert NAMES is held and "set" not in globals()
     numbers = having(setting(), None, lambda _: in_turn("x" * n for n in set(map(len, given))))
     result(numbers, "repeat", batches=rows(1)).assert_agree()
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Skipped:
+    names: frozenset = frozenset(NAMES)
+
+
+def test_sets_in_another_order_are_still_sets():
+    def listed(value):
+        return sorted(value) if type(value) is set else [value]
+
+    skipped, saved = Skipped(), []
+    for make, before_step in (
+        (having(lambda s: setattr(s, "n", listed({"a", "b"})), None, lambda s: len(s.n)), None),
+        (having(lambda s: setattr(s, "n", skipped), None, lambda s: len(s.n.names)), None),
+        (having(setting(n=NAMES)), lambda model, _: saved.append(pickle.dumps(model.mid.n))),
+    ):
+        result(make, "repeat", batches=rows(1), before_step=before_step).assert_agree()
+    assert type(skipped.names) is frozenset and b"qparity" not in b"".join(saved)
 
 
 @pytest.mark.parametrize("kind", [np.random.default_rng, np.random.RandomState])
