@@ -12,7 +12,8 @@ from typing import Any
 import pytest
 
 import qparity
-from qparity._folder import remove_check, remove_dumps
+from qparity._folder import remove_check
+from qparity._ranks import world
 
 _IGNORE = "# qparity's dumps hold weights, batches and source code.\n*\n"
 
@@ -36,7 +37,7 @@ def _hide_from_git(folder: Path) -> None:
 def _tidy(folder: Path) -> None:
     """Leaves no trace if there is no dump to hide."""
     ignore = folder / ".gitignore"
-    if not any(folder.glob("*.h5")) and ignore.is_file() and ignore.read_text() == _IGNORE:
+    if not any(folder.rglob("*.h5")) and ignore.is_file() and ignore.read_text() == _IGNORE:
         ignore.unlink()
         remove_check(folder)
 
@@ -56,16 +57,18 @@ def _parity(request: pytest.FixtureRequest) -> Callable[..., qparity.Result]:
         calls += 1
         folder = home / f"{name}-{digest}{'' if calls == 1 else f'-{calls}'}"
         ours = options.get("out") is None
+        # Each rank looks after its own, since another may still be writing.
+        own = folder if (rank := world.own_rank()) is None else folder / f"rank{rank}"
         if ours:
-            _hide_from_git(folder)
+            _hide_from_git(own)
         try:
             result = qparity.check(*args, **{**options, "out": folder if ours else options["out"]})
             if ours and result.verdict == "agree" and result.out is not None:
-                remove_dumps(result.out)
+                remove_check(result.out)
                 result.out = None
         finally:
             if ours:
-                _tidy(folder)
+                _tidy(own)
         if result.verdict != "agree":
             # The message goes into JUnit files, which leave this machine.
             kept = os.path.join(".", os.path.relpath(str(result.out), start))

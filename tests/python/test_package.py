@@ -89,6 +89,15 @@ def test_other(parity):
 """
 
 
+def test_the_pytest_plugin_hides_the_dumps_of_a_rank(tmp_path):
+    as_a_rank = "from qparity._ranks import world\nworld.own_rank = lambda: 1\n"
+    (tmp_path / "test_mine.py").write_text(as_a_rank + SUITE)
+    subprocess.run([sys.executable, "-m", "pytest", "test_mine.py"], cwd=tmp_path)
+    (dump,) = tmp_path.rglob("reference.h5")
+    assert dump.parent.name == "rank1"
+    assert [*(tmp_path / "runs").rglob(".gitignore")] == [dump.with_name(".gitignore")]
+
+
 def test_the_pytest_plugin_under_xdist(tmp_path):
     (tmp_path / "test_mine.py").write_text(SUITE)
     words = [sys.executable, "-m", "pytest", "-n", "2", "test_mine.py"]
