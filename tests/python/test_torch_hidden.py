@@ -120,3 +120,11 @@ def test_a_percent_in_an_opaque_stretch_does_not_pass(dtype):
 
     run(1.0).assert_agree()
     assert run(1.01).verdict == ("diverge" if dtype == torch.float32 else "inconclusive")
+
+
+def test_floats_that_were_made_from_bits_are_replayed_in_float64_too():
+    def cut(x):
+        return (x.view(torch.int32) & ~0xFF).view(torch.float32)
+
+    check(*behind(lambda x: cut(x) / 3, lambda x: cut(x) * (1 / 3)), DATA).assert_agree()
+    assert check(*behind(lambda x: cut(x) / 3, lambda x: cut(x) * 0.3333), DATA).first

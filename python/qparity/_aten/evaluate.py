@@ -188,7 +188,12 @@ def _evaluate(
         if isinstance(value, Ref):
             if id(value) in resized:
                 return resized[id(value)]
-            return tensors.view(row(value.version), value, types.get(value.version))
+            found = tensors.view(row(value.version), value, types.get(value.version))
+            # Floats that were put together from bits, whose row is one of integers.
+            if value.dtype.is_float and not value.version.dtype.is_float:
+                if value.dtype.itemsize > 1 and not call.written:
+                    return found.to(cast(value.dtype))
+            return found
         if isinstance(value, Device):
             return torch.device(value)
         if isinstance(value, tensors.Handle):
