@@ -294,7 +294,9 @@ def asynchronous(early, wrapped=True):
         tops = output.detach().amax().repeat(2)
         work = dist.all_reduce(tops[0], dist.ReduceOp.MAX, async_op=True)
         tops[1].zero_()
-        if not early:
+        if early == "sends":
+            dist.broadcast(tops[0], 0)
+        if early is not True:
             work.wait()
         module.top.copy_(tops[0])
         work.wait()
@@ -351,6 +353,7 @@ CASES |= {
     "each alone": lambda: unwrapped(unsynchronized_all),
     "ddp on both sides": lambda: arguments("ddp", reference=DDP(twins()[1])),
     "ddp races": lambda: asynchronous(early=True),
+    "ddp sends too soon": lambda: asynchronous(early="sends"),
     "ddp waits": lambda: asynchronous(early=False),
     "ddp overwrites": lambda: overwriting(both=False),
     "ddp overwrites on both sides": lambda: overwriting(both=True),

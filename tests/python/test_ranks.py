@@ -114,7 +114,8 @@ def test_what_a_check_on_ranks_cannot_see_does_not_pass_in_silence(tmp_path):
     alone = "by hand on both sides", "each alone", "ddp on both sides"
     expected = dict.fromkeys((*alone, "ddp waits", "ddp overwrites on both sides"), "agree")
     expected |= dict.fromkeys(("by hand", "by hand races", "ddp races"), "inconclusive")
-    expected["ddp overwrites"] = "(batch)", 0, None
+    expected["ddp sends too soon"] = "inconclusive"
+    expected["ddp overwrites"] = "(batch)", 0, "operand-scaled"
     for results in outcomes(tmp_path, 2, expected):
         assert places(results) == expected
         assert all("each rank was checked alone" in results[case]["text"] for case in alone)

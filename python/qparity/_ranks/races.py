@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 from unittest import mock
 
@@ -83,22 +83,31 @@ class _Races(TorchDispatchMode):  # type: ignore[misc]
     def _begin(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if "barrier" in op._opname:
             self._pending.clear()
-        elif op.namespace == "c10d" and _was_asked_not_to_wait():
-            work = dist.Work.unbox(results_in(result)[-1])
+        elif op.namespace == "c10d":
+            name = facts_of(op).name
             sent, written = collectives.sent(op, args), collectives.written(op, args, kwargs)
-            self._pending.append(_Pending(work, facts_of(op).name, sent, written))
+            for tensors, writes in ((sent, False), (written, True)):
+                # On a GPU, collectives run in their order.
+                self._touch(name, [each for each in tensors if each.is_cpu], writes)
+            if _was_asked_not_to_wait():
+                work = dist.Work.unbox(results_in(result)[-1])
+                self._pending.append(_Pending(work, name, sent, written))
 
     def _use(self, op: Any, args: Any, kwargs: dict[str, Any]) -> None:
         facts = facts_of(op)
         for name, value in facts.named(args, kwargs).items():
             writes = name in facts.writes
-            for tensor in tensors_in(value) if writes or name not in facts.ignores else ():
-                for each in self._pending:
-                    if any(_overlap(tensor, busy) for busy in each.written + each.sent * writes):
-                        self.found = self.found or (
-                            f"{facts.name} uses a tensor on which an asynchronous {each.name} is "
-                            "still at work, so its result is down to timing; call wait() first"
-                        )
+            if writes or name not in facts.ignores:
+                self._touch(facts.name, tensors_in(value), writes)
+
+    def _touch(self, name: str, tensors: Iterable[Any], writes: bool) -> None:
+        for tensor in tensors:
+            for each in self._pending:
+                if any(_overlap(tensor, busy) for busy in each.written + each.sent * writes):
+                    self.found = self.found or (
+                        f"{name} uses a tensor on which an asynchronous {each.name} is still at "
+                        "work, so its result is down to timing; call wait() first"
+                    )
 
 
 def _was_asked_not_to_wait() -> bool:
