@@ -256,5 +256,7 @@ def test_a_blow_up_under_a_scale_of_no_known_format(layer):
     pair = for_each_channel(to_float8), for_each_channel(bare_cast)
     assert_named(between(layer, *pair), "overflow-rule", "candidate turns", place_of(layer))
     between(layer, *pair, accept={"*[overflow-rule]": "known"}).assert_agree()
+    narrower = for_each_channel(lambda v: to_float8(v.clamp(-240, 240)))
+    assert_named(between(layer, pair[0], narrower), "level-range", "outlier", place_of(layer))
     result = between(layer, by_mean(1e-12), by_mean(0))
     assert_named(result, "zero-block", "candidate turns", place_of(layer))

@@ -200,7 +200,7 @@ class StepFormats:
         for twins in self._coarse():
             if not any(twins.readings):
                 if (subjects := twins.both()) and not self._is_excused(subjects[0], findings):
-                    if (fault := self._survey.blow_up(subjects)) is not None:
+                    if (fault := self._survey.at_extremes(subjects)) is not None:
                         yield self._difference(twins, fault)
                 continue
             known.update(call for each in twins.subjects if each for call in each.site.calls)

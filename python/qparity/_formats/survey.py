@@ -90,6 +90,13 @@ def _at_one_tie(subjects: list[Subject], calls: list[Calls], reading: Reading) -
     return None
 
 
+def _clip_apart(outliers: Array, own: Array, theirs: Array) -> bool:
+    """Whether one cuts every outlier, and the other puts each elsewhere. A tie moves only some."""
+    x, a, b = (np.abs(each.flat[::_BETWEEN_OUTLIERS]) for each in (outliers, own, theirs))
+    lower, higher = np.minimum(a, b), np.maximum(a, b)
+    return bool(((lower < x / 2) & (higher > lower * (1 + 1 / 16))).all())
+
+
 class Survey:
     """It remembers what it has found out, for the sites that make the same calls."""
 
@@ -228,15 +235,17 @@ class Survey:
         if reading.fits_data or not asked[0]:
             asked = [each.real + calls for each, calls in zip(subjects, asked, strict=True)]
         fault = self._contrast(subjects, asked, reading)
+        if fault is None and reading.gain is None:
+            fault = self.at_extremes(subjects)
         if fault is None:
             self._harmless.add(key)
         return fault
 
-    def blow_up(self, subjects: list[Subject]) -> Fault | None:
+    def at_extremes(self, subjects: list[Subject]) -> Fault | None:
         """For two that follow no known format, as with a scale that is learnt for each channel:
-        zeros or outliers that only one of them turns into NaN or infinity."""
+        what they make of zeros and of outliers."""
         own, theirs = sites = [each.site for each in subjects]
-        key = "blow-up", *((each.formula, each.constants) for each in sites)
+        key = "extremes", *((each.formula, each.constants) for each in sites)
         if key[1] == key[2] or key in self._harmless or any(each.leaks for each in sites):
             return None
         if not all(any(map(rounds, each.calls)) and np.isfinite(each.y).all() for each in sites):
@@ -249,10 +258,16 @@ class Survey:
             trials.append(("overflow-rule", "what overflows", outliers))
         for cause, words, x in trials:
             a, b = (each.answer(x.reshape(each.x.shape)) for each in sites)
-            if a is not None and b is not None and np.isfinite(a).all() != np.isfinite(b).all():
+            if a is None or b is None:
+                continue
+            shown = x, a, b.reshape(a.shape)
+            if np.isfinite(a).all() != np.isfinite(b).all():
                 bad, good = subjects[::-1] if np.isfinite(a).all() else subjects
                 text = f"{bad.name} turns {words} into NaN or infinity, and {good.name} does not"
-                return Fault(cause, text, shown=(x, a, b.reshape(a.shape)))
+                return Fault(cause, text, shown=shown)
+            if cause == "overflow-rule" and _clip_apart(*shown):
+                text = "the sides clip an outlier at different values"
+                return Fault("level-range", text, shown=shown)
         self._harmless.add(key)
         return None
 
