@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import csv
+import dataclasses
 import datetime
 import functools
 import gzip
@@ -11,6 +12,7 @@ import itertools
 import json
 import logging
 import os
+import pickle
 import queue
 import random
 import sqlite3
@@ -19,6 +21,7 @@ import sys
 import threading
 import time
 import types
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from time import time as now
 
@@ -309,6 +312,13 @@ def test_nor_does_it_write_through_what_is_already_open(prepare, verdict, tmp_pa
     assert not path.read_bytes()
 
 
+def test_nor_into_an_open_archive(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        make = every_thousandth(lambda: archive.writestr("new", "new"))
+        assert "ZipFile" in result(make, "resume", batches=rows(1)).reason
+        assert not archive.namelist()
+
+
 @pytest.mark.parametrize("way", [open, gzip.open])
 def test_an_open_file_keeps_what_comes_before_and_after_and_from_other_threads(way, tmp_path):
     with way(tmp_path / "log", "wt") as file, ThreadPoolExecutor(1) as pool:
@@ -379,6 +389,7 @@ UNREPEATABLE = {
     "datetime in a function": seeded_by(imported_late),
     "strftime": seeded_by(lambda: time.strftime("%Y%m%d")),
     "localtime": seeded_by(lambda: time.localtime().tm_yday),
+    "hour": seeded_by(lambda: time.time() // 3600),
     "imported clock": seeded_by(lambda: now()),
     "datetime": seeded_by(lambda: datetime.datetime.now().timestamp()),
     "pid": seeded_by(os.getpid),
@@ -403,7 +414,7 @@ UNREPEATABLE = {
         "mid/Stateful.seen",
     ),
     "closure": (with_a_closure(), "mid/calls"),
-    "clock": (having(setting(), None, lambda _: 1 + int(time.time()) // 3600 % 7), "mid/output"),
+    "clock": (having(setting(), None, lambda _: 1 + int(time.time()) % 1000), "mid/output"),
     "hash": (having(setting(), None, lambda _: 1 + hash("mid") % 10**6 / 10**6), "mid/output"),
 }
 
@@ -453,6 +464,22 @@ def test_a_clock_and_a_pid_for_a_log_pass_and_are_put_back():
     assert (now, datetime, os.getpid) == before
 
 
+@pytest.mark.parametrize(
+    "clock", [lambda: time.time(), lambda: datetime.datetime.now().timestamp()]
+)
+def test_the_later_clock_sets_off_no_timer_and_is_not_that_of_other_threads(clock):
+    start, ages, leads = clock(), [], []
+    real = functools.partial(time.time)
+
+    def look(*_):
+        ages.append(clock() - start)
+        leads.append(pool.submit(lambda: clock() - real()).result())
+
+    with ThreadPoolExecutor(1) as pool:
+        result(Net, "repeat", batches=rows(1), before_step=look).assert_agree()
+    assert 7 < max(ages) < 600 and max(leads) < 1
+
+
 def test_a_given_time_is_formatted_as_it_is():
     make, _ = seeded_by(lambda: time.strftime("%Y%m%d", time.gmtime(0)))
     result(make, "repeat", batches=rows(1)).assert_agree()
@@ -473,12 +500,32 @@ def test_repeat_finds_the_order_of_a_set_of_strings(order):
         having(setting(n=NAMES), None, lambda self: in_turn(order(self.n))),
         having(setting(), None, lambda _: in_turn(order(NAMES))),
         having(lambda s: setattr(s, "n", order(set(given))), None, lambda s: in_turn(s.n)),
+        having(setting(), None, lambda _: in_turn(order(set(given) - {"d"}))),
     ):
         verdict = result(make, "repeat", batches=rows(1)).verdict
         assert verdict == ("agree" if order is sorted else "diverge")
     assert NAMES is held and "set" not in globals()
     numbers = having(setting(), None, lambda _: in_turn("x" * n for n in set(map(len, given))))
     result(numbers, "repeat", batches=rows(1)).assert_agree()
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Skipped:
+    names: frozenset = frozenset(NAMES)
+
+
+def test_sets_in_another_order_are_still_sets():
+    def listed(value):
+        return sorted(value) if type(value) is set else [value]
+
+    skipped, saved = Skipped(), []
+    for make, before_step in (
+        (having(lambda s: setattr(s, "n", listed({"a", "b"})), None, lambda s: len(s.n)), None),
+        (having(lambda s: setattr(s, "n", skipped), None, lambda s: len(s.n.names)), None),
+        (having(setting(n=NAMES)), lambda model, _: saved.append(pickle.dumps(model.mid.n))),
+    ):
+        result(make, "repeat", batches=rows(1), before_step=before_step).assert_agree()
+    assert type(skipped.names) is frozenset and b"qparity" not in b"".join(saved)
 
 
 @pytest.mark.parametrize("kind", [np.random.default_rng, np.random.RandomState])
@@ -633,6 +680,25 @@ def test_resume_finds_state_in_a_methods_cache(kind):
     before = vars(Caching)["table"]
     assert result(lambda: Net(Caching), "resume", batches=rows(2)).verdict == "diverge"
     assert vars(Caching)["table"] is before
+
+
+@pytest.mark.parametrize("cache", [functools.cache, functools.lru_cache])
+def test_a_module_that_the_loss_takes_from_a_cache_is_put_back(cache):
+    teacher = cache(lambda: nn.BatchNorm1d(1))
+    norm = teacher()
+    loss = lambda output, _: teacher()(output[:, :1]).pow(3).mean()  # noqa: E731
+    result(Net, "repeat", batches=rows(1), loss=loss)
+    assert norm.num_batches_tracked == 0 and norm.weight.grad is None
+
+
+def test_a_cached_result_goes_by_the_name_of_its_tensor():
+    top = functools.lru_cache(lambda weight: weight.detach().abs().max())
+
+    class Stale(Net):
+        def forward(self, x):
+            return super().forward(x) * top(self.fc1.weight)
+
+    assert found(Stale, "resume", batches=rows(2))[0].endswith("(fc1.weight)")
 
 
 def test_a_cache_keeps_what_the_user_has_put_there():

@@ -152,3 +152,111 @@ def test_a_margin_hides_no_missing_clamp():
         WithModules, ScaleInABuffer(margin=3), ScaleInABuffer(cast=bare_cast, margin=3)
     )
     assert result.first.cause == "overflow-rule"
+
+
+PEAK, TOP = 0.0, torch.zeros(())
+
+
+class Book:
+    shared = 0.0
+
+    def __init__(self):
+        self.own = 0.0
+
+
+BOOK = Book()
+
+
+def note(peak):
+    global PEAK
+    PEAK = max(PEAK, peak)
+    Book.shared, BOOK.own = max(Book.shared, peak), max(BOOK.own, peak)
+    TOP.clamp_(min=peak)
+
+
+@pytest.mark.parametrize("quantize", [per_tensor(to_float8), made.int4(size=64)])
+def test_nor_in_any_other_place_outside_the_module(quantize):
+    class Noting(made.Quantizer):
+        def forward(self, x):
+            note(peak := x.detach().abs().max().item())
+            self.others[0].peak.clamp_(min=peak)
+            return super().forward(x)
+
+    models = [net(WithModules, Noting(quantize)) for _ in range(2)]
+    for model in models:
+        model[0].register_buffer("peak", torch.zeros(()))
+        model[2].quant.others = [model[0]]
+    check(*models).assert_agree()
+    assert 0 < PEAK == Book.shared == BOOK.own == TOP.item() < 4
+
+
+def by_thresholds(five_goes_down):
+    def cast(v):
+        size = v.abs()
+        passed = [size > 0.25, size >= 0.75, size > 1.25, size >= 1.75, size > 2.5, size >= 3.5]
+        passed.append(size > 5 if five_goes_down else size >= 5)
+        return v.sign() * torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[sum(passed)]
+
+    return cast
+
+
+@LAYERS
+def test_one_threshold_on_the_wrong_side_of_its_tie(layer):
+    between(layer, made.mx(4), made.mx(4, cast=by_thresholds(True))).assert_agree()
+    result = between(layer, made.mx(4), made.mx(4, cast=by_thresholds(False)))
+    assert_named(result, "tie-rounding", "5 times the scale", place_of(layer))
+
+
+class Adapted(Inline):
+    def forward(self, x):
+        weight = made.straight_through(self.quantize, self.weight)
+        return F.linear(x, weight + self.bias[:, None] @ self.bias[None])
+
+
+class Residual(Inline):
+    def forward(self, x):
+        return x + made.straight_through(self.quantize, F.linear(x, self.weight))
+
+
+class Experts(Inline):
+    def forward(self, x):
+        first, second = made.straight_through(self.quantize, self.weight).view(2, 32, 64)
+        return torch.cat([F.linear(x, first), F.linear(x, second)], 1)
+
+
+@pytest.mark.parametrize("layer", [Adapted, Residual, Experts])
+def test_a_result_that_no_product_takes_as_it_is(layer):
+    assert len(formats(between(layer, made.mx(), made.mx(cast=by_exponents)))) == 1
+    result = between(layer, made.mx(4), made.mx(4, rounding="away"))
+    assert_named(result, "tie-rounding", "away", "2")
+
+
+def test_a_limit_that_a_schedule_changes():
+    def model(late):
+        limits = [448]
+        quantize = lambda x: bare_cast((x * 8).clamp(-limits[0], limits[0])) / 8  # noqa: E731
+        built = net(WithModules, quantize)
+        built.tighten = lambda: limits.insert(0, late)
+        return built
+
+    schedule = lambda model, step: step == 2 and model.tighten()  # noqa: E731
+    assert check(model(448), model(240), data=batches(3), before_step=schedule).first.step == 2
+
+
+@LAYERS
+def test_a_blow_up_under_a_scale_of_no_known_format(layer):
+    def for_each_channel(cast):
+        scale = torch.linspace(0.02, 0.05, 64)
+        return lambda x: cast(x / scale) * scale
+
+    def by_mean(least):
+        return lambda x: to_float8(x / (s := x.abs().mean().clamp(min=least) / 8)) * s
+
+    between(layer, for_each_channel(to_float8), for_each_channel(by_exponents)).assert_agree()
+    pair = for_each_channel(to_float8), for_each_channel(bare_cast)
+    assert_named(between(layer, *pair), "overflow-rule", "candidate turns", place_of(layer))
+    between(layer, *pair, accept={"*[overflow-rule]": "known"}).assert_agree()
+    narrower = for_each_channel(lambda v: to_float8(v.clamp(-240, 240)))
+    assert_named(between(layer, pair[0], narrower), "level-range", "outlier", place_of(layer))
+    result = between(layer, by_mean(1e-12), by_mean(0))
+    assert_named(result, "zero-block", "candidate turns", place_of(layer))

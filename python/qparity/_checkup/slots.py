@@ -6,20 +6,18 @@ import ast
 import contextlib
 import copy
 import dataclasses
-import dis
 import enum
 import functools
 import gc
+import inspect
 import itertools
 import numbers
 import operator
 import pickle
 import random
-import sys
 import types
 import zlib
 from collections import deque
-from collections.abc import Iterator
 from typing import Any, cast
 
 import numpy as np
@@ -28,6 +26,7 @@ from qparity._checkup.randomness import GENERATORS
 from qparity._checkup.salt import OtherOrder
 from qparity._checkup.trainee import Trainee, digest
 from qparity._keys import ROOT, escaped
+from qparity._reach import FRAMEWORKS, globals_of, is_users, nested
 from qparity._trace import OPTIMIZER
 
 ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "nothing"})()
@@ -36,20 +35,9 @@ _SEQUENCES = (list, tuple, deque)
 _TABLES = ("_parameters", "_buffers")
 # A GraphModule's program.
 _GRAPH = ("meta", "_graph", "_code", "_lineno_map", "_in_spec", "_out_spec")
-_FRAMEWORKS = ("torch", "paddle", "numpy", "qparity")
 # A larger dict of plain values, such as a vocabulary, is one value.
 MOST_ITEMS = 256
 CACHE = type(functools.cache(int))
-
-
-@functools.cache
-def is_users(module: str) -> bool:
-    """Whether the Python module of this name is no installed library's."""
-    package = module.partition(".")[0]
-    if package in sys.stdlib_module_names or package in _FRAMEWORKS:
-        return False
-    file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return not ("/site-packages/" in file or "/dist-packages/" in file)
 
 
 def _is_boxed(value: Any) -> bool:
@@ -112,6 +100,11 @@ class Slot:
         keyed = isinstance(self.holder, dict)
         if value is ABSENT:
             (operator.delitem if keyed else delattr)(self.holder, self.name)
+        elif not keyed and inspect.ismemberdescriptor(
+            field := getattr(type(self.holder), self.name, None)
+        ):
+            # A frozen dataclass with slots refuses setattr.
+            field.__set__(self.holder, value)
         else:
             (operator.setitem if keyed else setattr)(self.holder, self.name, value)
 
@@ -260,12 +253,15 @@ class Slots:
         package = str(kind.__module__).partition(".")[0]
         if kind is types.SimpleNamespace or hasattr(kind, "state_dict"):
             return True
-        return is_users(package) or (package in self._packages and package not in _FRAMEWORKS)
+        return is_users(package) or (package in self._packages and package not in FRAMEWORKS)
 
     def _label(self, name: Any) -> str:
         known = self._names.get(id(name))
         if known is not None:
             return known.removeprefix(f"{ROOT}/").replace("/", ".")
+        if type(name) is tuple and not all(issubclass(type(each), _SCALARS) for each in name):
+            # As a cache's key, whose text would spell out a tensor or an address.
+            return f"({', '.join(map(self._label, name))})"
         plain = issubclass(type(name), (*_SCALARS, tuple))
         return escaped(name if plain else type(name).__name__).replace("/", ".")
 
@@ -324,7 +320,7 @@ class Slots:
         spaces = [function.__globals__]
         for space in spaces:
             # In another module of the user's, a global is an attribute.
-            names = (_globals_of(x) if space is spaces[0] else x.co_names for x in codes)
+            names = (globals_of(x) if space is spaces[0] else x.co_names for x in codes)
             for name in [each for each in itertools.chain(*names) if each in space]:
                 value = space[name]
                 if type(value) is types.ModuleType:
@@ -399,15 +395,3 @@ def _within(key: str, part: object) -> str:
 
 def _layer_prefix(key: str) -> str:
     return key.rpartition("/")[0] + "/"
-
-
-@functools.lru_cache(maxsize=4096)
-def _globals_of(code: types.CodeType) -> list[str]:
-    return [each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")]
-
-
-def nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for each in code.co_consts:
-        if isinstance(each, types.CodeType):
-            yield from nested(each)

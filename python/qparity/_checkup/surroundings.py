@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import random
 import sys
 import types
@@ -11,7 +12,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from qparity._checkup.randomness import GENERATORS
-from qparity._checkup.slots import CACHE, MOST_ITEMS, Slot, is_users, nested
+from qparity._checkup.slots import CACHE, MOST_ITEMS, Slot
+from qparity._reach import globals_of, is_users, nested
 
 
 class Surroundings:
@@ -20,6 +22,8 @@ class Surroundings:
         # The globals and closure variables, and all names that the code uses.
         self.places: list[Slot] = []
         self.names: set[str] = set()
+        # As by `type(x) is set`, which no stand-in for a set would pass.
+        self.tests_for_a_set = False
         # The globals of the user's modules, by address.
         self.spaces: dict[int, dict[str, Any]] = {}
         self._variables: list[tuple[Slot, str]] = []
@@ -48,7 +52,8 @@ class Surroundings:
         if issubclass(kind, (types.MethodType, staticmethod, classmethod)):
             return value.__func__, getattr(value, "__self__", None)
         if kind is CACHE:
-            return [value.__wrapped__]
+            # Its results too, such as a teacher that is loaded once.
+            return gc.get_referents(value) if is_users(str(value.__module__)) else ()
         if issubclass(kind, functools.partial):
             return value.func, value.args, value.keywords
         if issubclass(kind, (dict, list, tuple)) and len(value) <= MOST_ITEMS:
@@ -66,6 +71,7 @@ class Surroundings:
         codes = list(nested(function.__code__))
         names = {name for code in codes for name in code.co_names}
         self.names |= names
+        self.tests_for_a_set |= any({"type", "set"} <= {*globals_of(each)} for each in codes)
         cells = zip(function.__closure__ or (), function.__code__.co_freevars, strict=True)
         places = [(Slot(cell, "cell_contents", "", "closure"), name) for cell, name in cells]
         spaces = [function.__globals__]

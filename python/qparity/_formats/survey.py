@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import itertools
 import math
@@ -13,7 +14,7 @@ import numpy as np
 from qparity import _native
 from qparity._arrays import Array
 from qparity._formats.history import History
-from qparity._formats.site import is_open
+from qparity._formats.site import casts_to_float8, is_open, rounds
 from qparity._formats.subject import (
     Calls,
     Format,
@@ -27,6 +28,12 @@ from qparity._trace import Run
 
 # It lifts any scale so far that an epsilon which is added to it is rounded away.
 _LARGE = 2.0**24
+_LEAST_TIES = 6
+# A prime, so that they come to lie in every row and column.
+_BETWEEN_OUTLIERS = 131
+_MOST_IN_FLOAT16 = 2.0**15
+# A limit that comes from the data is another in every step.
+_MOST_SETTINGS = 4
 
 
 @dataclasses.dataclass
@@ -56,6 +63,40 @@ def apart(own: Array, theirs: Array, epsilon: float) -> Array:
     return np.asarray(~near)
 
 
+def _at_one_tie(subjects: list[Subject], calls: list[Calls], reading: Reading) -> Fault | None:
+    """As in a table of thresholds with one `<` for `<=`. Under a scale that is a power of two, no
+    spelling moves a tie."""
+    format = reading.format
+    if format["history"] or format["zero_point"] != "none" or any(s.draws for s in subjects):
+        return None
+    if all(np.array_equal(a, b, equal_nan=True) for (_, a), (_, b) in zip(*calls, strict=True)):
+        return None
+    seen, parted = collections.Counter[float](), collections.Counter[float]()
+    shown: dict[float, tuple[Array, Array, Array]] = {}
+    for (x, own), (_, theirs) in zip(*calls, strict=True):
+        scale, scaled, *_ = map(
+            np.ravel, _native.inside_format(format, x.reshape(reading.shape), 0)
+        )
+        a, b = own.ravel(), theirs.ravel()
+        exact = np.frexp(scale)[0] == 0.5
+        ties = scaled[exact & (a != b) & (a + b == 2 * x.ravel())].tolist()
+        parted.update(ties)
+        seen.update(scaled[exact].tolist())
+        shown |= dict.fromkeys(ties, (x.reshape(own.shape), own, theirs.reshape(own.shape)))
+    for tie, count in parted.most_common():
+        if count == seen[tie] >= _LEAST_TIES:
+            text = f"the sides round the tie at {tie:g} times the scale to different codes"
+            return Fault("tie-rounding", text, shown=shown[tie])
+    return None
+
+
+def _clip_apart(outliers: Array, own: Array, theirs: Array) -> bool:
+    """Whether one cuts every outlier, and the other puts each elsewhere. A tie moves only some."""
+    x, a, b = (np.abs(each.flat[::_BETWEEN_OUTLIERS]) for each in (outliers, own, theirs))
+    lower, higher = np.minimum(a, b), np.maximum(a, b)
+    return bool(((lower < x / 2) & (higher > lower * (1 + 1 / 16))).all())
+
+
 class Survey:
     """It remembers what it has found out, for the sites that make the same calls."""
 
@@ -64,13 +105,17 @@ class Survey:
         self._histories: dict[Any, History | None] = {}
         self._harmless: set[Any] = set()
         self._likely: list[Format] = []
-        self._passes: set[int] = set()
+        # By the ops of a forward pass, the limits and types that they were seen with.
+        self._passes: dict[int, set[int]] = {}
 
     def is_due(self, runs: list[Run]) -> bool:
         """Whether their forward passes make calls as none has before."""
-        ops = hash(tuple(call.op for run in filter(is_open, runs) for call in run.forward_calls()))
-        is_new = ops not in self._passes
-        self._passes.add(ops)
+        calls = [call for run in filter(is_open, runs) for call in run.forward_calls()]
+        known = self._passes.setdefault(hash(tuple(each.op for each in calls)), set())
+        limits = (repr(each.dialect.limits(each)) for each in calls if each.dialect.clamps(each))
+        settings = hash((*limits, *(each.dtype.name for call in calls for each in call.outputs)))
+        is_new = settings not in known and len(known) < _MOST_SETTINGS
+        known.update([settings] * is_new)
         return is_new
 
     def reading(self, subject: Subject) -> Reading | None:
@@ -190,9 +235,41 @@ class Survey:
         if reading.fits_data or not asked[0]:
             asked = [each.real + calls for each, calls in zip(subjects, asked, strict=True)]
         fault = self._contrast(subjects, asked, reading)
+        if fault is None and reading.gain is None:
+            fault = self.at_extremes(subjects)
         if fault is None:
             self._harmless.add(key)
         return fault
+
+    def at_extremes(self, subjects: list[Subject]) -> Fault | None:
+        """For two that follow no known format, as with a scale that is learnt for each channel:
+        what they make of zeros and of outliers."""
+        own, theirs = sites = [each.site for each in subjects]
+        key = "extremes", *((each.formula, each.constants) for each in sites)
+        if key[1] == key[2] or key in self._harmless or any(each.leaks for each in sites):
+            return None
+        if not all(any(map(rounds, each.calls)) and np.isfinite(each.y).all() for each in sites):
+            return None
+        outliers = own.x.copy()
+        outliers.flat[::_BETWEEN_OUTLIERS] = min(1024 * np.abs(own.x).max(), _MOST_IN_FLOAT16)
+        trials = [("zero-block", "zeros", np.zeros_like(own.x))]
+        if any(map(casts_to_float8, own.calls + theirs.calls)):
+            outliers = as_held(outliers, max(own.epsilon, theirs.epsilon))
+            trials.append(("overflow-rule", "what overflows", outliers))
+        for cause, words, x in trials:
+            a, b = (each.answer(x.reshape(each.x.shape)) for each in sites)
+            if a is None or b is None:
+                continue
+            shown = x, a, b.reshape(a.shape)
+            if np.isfinite(a).all() != np.isfinite(b).all():
+                bad, good = subjects[::-1] if np.isfinite(a).all() else subjects
+                text = f"{bad.name} turns {words} into NaN or infinity, and {good.name} does not"
+                return Fault(cause, text, shown=shown)
+            if cause == "overflow-rule" and _clip_apart(*shown):
+                text = "the sides clip an outlier at different values"
+                return Fault("level-range", text, shown=shown)
+        self._harmless.add(key)
+        return None
 
     def _contrast(
         self, subjects: list[Subject], calls: list[Calls], reading: Reading
@@ -200,7 +277,7 @@ class Survey:
         own, theirs = (s.answers(c, reading.shape) for s, c in zip(subjects, calls, strict=True))
         found = own.contrast(theirs, [each.name for each in subjects], [reading.format])
         if found is None:
-            return None
+            return _at_one_tie(subjects, calls, reading)
         epsilon = max(each.site.epsilon for each in subjects)
         triples = [(x, a, b) for (x, a), (_, b) in zip(*calls, strict=True)]
         x, a, b = max(triples, key=lambda each: int(apart(each[1], each[2], epsilon).sum()))
