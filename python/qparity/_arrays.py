@@ -11,6 +11,8 @@ Array: TypeAlias = "npt.NDArray[Any]"
 
 FLOAT32_EPSILON = 2.0**-23
 TF32_EPSILON = 2.0**-10
+# A float64 replay tilts a maximum's operand by this share, so that the first of equal values wins.
+TILT = 2.0**-28
 _BLOCK = 1 << 17
 
 

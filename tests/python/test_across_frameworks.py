@@ -282,3 +282,38 @@ def test_dropout_in_a_raw_program_is_inconclusive(order, tmp_path):
 def test_paddle_on_a_gpu_is_inconclusive(monkeypatch):
     monkeypatch.setattr(PaddleSide, "device", lambda side: "Place(gpu:0)")
     assert "the candidate is on Place(gpu:0)" in check(*pair()).reason
+
+
+@ORDERS
+@GRAPHS
+@pytest.mark.parametrize("way", ["plain", "mask", "channels last"])
+def test_a_maximum_among_equal_sums_agrees_and_a_small_factor_shows(order, static, way):
+    """Each window of the pool holds one sum, in four orders."""
+    F = paddle.nn.functional
+
+    def pooled(x):
+        if way == "channels last":
+            x = F.max_pool2d(x.transpose([0, 2, 3, 1]), 2, data_format="NHWC")
+            return x.transpose([0, 3, 1, 2])
+        return F.max_pool2d(x, 2, return_mask=True)[0] if way == "mask" else F.max_pool2d(x, 2)
+
+    def checked(factor):
+        def pool_ours(x):
+            return torch.max_pool2d(x[:, :1] / 7 + x[:, 1:2] / 7 + x[:, 2:] / 7, 2).flatten(1)
+
+        def pool_theirs(x):
+            return pooled((x[:, 2:] + x[:, 1:2] + x[:, :1]) / 7).flatten(1) * factor
+
+        ours = torch.nn.Sequential(torch.nn.Conv2d(3, 3, 1, groups=3), TorchCall(pool_ours))
+        theirs = paddle.nn.Sequential(paddle.nn.Conv2D(3, 3, 1, groups=3), PaddleCall(pool_theirs))
+        for name, value in (("weight", 1.0), ("bias", 0.0)):
+            getattr(ours[0], name).data.fill_(value)
+            getattr(theirs[0], name).set_value(getattr(ours[0], name).detach().numpy())
+        terms = np.random.RandomState(0).randint(-50, 50, (16, 3, 2, 2)).astype("float32")
+        x = np.empty((16, 3, 4, 4), "float32")
+        for at, turn in enumerate(itertools.islice(itertools.permutations(range(3)), 4)):
+            x[:, :, at // 2 :: 2, at % 2 :: 2] = terms[:, turn]
+        return check(ours, theirs, order, static, MOMENTUM, [(x, np.arange(16) % 4)])
+
+    checked(1.0).assert_agree()
+    assert found(checked(1.0001)) == (0, "1", "operand-scaled")

@@ -313,3 +313,10 @@ def test_models_that_refer_to_each_others_state():
     for model in models:
         model.trainer = types.SimpleNamespace(models=models, states=states)
     check(models[0], reorder_sums(models[1])).assert_agree()
+
+
+def test_four_bits_whose_exact_grid_has_few_levels_are_probed_and_are_no_float():
+    reference, candidate = twins(Net, lambda: HomeMade(4), seed=7)
+    result = check(reference, reorder_sums(candidate), batches(5, (8, 1, 8, 8), 7))
+    result.assert_agree()
+    assert "6 quantizers probed" in str(result) and "e4m3" not in str(result)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from qparity._arrays import TILT
 from qparity._aten.levels import fake_quantize, observe_and_quantize, on_grid
 from qparity._aten.ops import facts_of
 from qparity._aten.tensors import is_dense, is_float, largest
@@ -56,7 +57,7 @@ def _on_edge(x: Any, edge: Any) -> Any:
 def _tilted(x: Any, axes: list[int], sign: int) -> Any:
     """The first of equal values wins."""
     shape = [x.shape[axis] if axis in axes else 1 for axis in range(x.ndim)]
-    top = sign * 2.0**-28 * largest(x)
+    top = sign * TILT * largest(x)
     ramp = torch.linspace(0, top, math.prod(shape), dtype=torch.float64, device=x.device)
     return x - ramp.view(shape)
 

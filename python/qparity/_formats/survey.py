@@ -29,6 +29,8 @@ from qparity._trace import Run
 # It lifts any scale so far that an epsilon which is added to it is rounded away.
 _LARGE = 2.0**24
 _LEAST_TIES = 6
+# E4M3's subnormals and its first binade.
+_EVEN_CODES = 16
 # A prime, so that they come to lie in every row and column.
 _BETWEEN_OUTLIERS = 131
 _MOST_IN_FLOAT16 = 2.0**15
@@ -97,6 +99,12 @@ def _clip_apart(outliers: Array, own: Array, theirs: Array) -> bool:
     return bool(((lower < x / 2) & (higher > lower * (1 + 1 / 16))).all())
 
 
+def _evenly_spaced(y: Array) -> bool:
+    levels = np.abs(y[y != 0])
+    codes = levels / levels.min(initial=np.inf)
+    return bool((codes < _EVEN_CODES + 0.5).all() and np.allclose(codes, np.rint(codes), atol=0.1))
+
+
 class Survey:
     """It remembers what it has found out, for the sites that make the same calls."""
 
@@ -139,6 +147,10 @@ class Survey:
         readings = self._guesses(subject)
         if (first := next(readings, None)) is None:
             return None
+        # Under a scale that is free, a float's lowest codes are a few integers too.
+        may_be_integers = bool(first.format["history"]) and _evenly_spaced(subject.site.y)
+        if may_be_integers and not subject.can_be_asked:
+            return None
         for guess in itertools.chain([first], readings):
             if (found := self._confirmed(subject, guess)) is not None:
                 if found.format not in self._likely:
@@ -146,7 +158,7 @@ class Survey:
                 return found
         # Its real outputs may have fitted by chance, if they were few or all zeros.
         plenty = first.fits_data and np.count_nonzero(subject.site.x) >= 128
-        return dataclasses.replace(first, gain=None) if plenty else None
+        return dataclasses.replace(first, gain=None) if plenty and not may_be_integers else None
 
     def _guesses(self, subject: Subject) -> Iterator[Reading]:
         """The likeliest first."""

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from qparity._arrays import Array
+from qparity._arrays import TILT, Array, largest
 from qparity._paddle import ops, tensors
 from qparity._paddle.quantizers import FORMULAS, on_grid
 from qparity._trace import Call, Ref, Unreplayable, Version
@@ -18,6 +20,7 @@ from qparity._types import DType, dtype_named, wide_type
 ROUNDINGS = ("round", "floor", "ceil", "trunc")
 # What Paddle raises for operands that an op does not take.
 REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, AssertionError, OSError)
+_CHOOSING_POOLS = re.compile(r"pool[23]d_grad|max_pool[23]d_with_index(_grad)?")
 _FLOAT32, _FLOAT64 = map(dtype_named, ("float32", "float64"))
 
 
@@ -56,12 +59,37 @@ def by_formula(call: Call, arrays: Callable[[Ref], Array], nudge: float = 1.0) -
     return ops.outputs_of(call, FORMULAS[call.op.name](*args, **kwargs, nudge=nudge), [])
 
 
+def _pool_steadily(call: Call, arrays: Callable[[Ref], Array]) -> list[Array]:
+    """Quantized data is full of ties, which two orders of arithmetic miss in different directions."""
+    named = ops.named(call)
+    x, swapped = arrays(named["x"]), dict[Ref, Array]()
+    channels = x.ndim - 1 if named.get("data_format", "").endswith("C") else 1
+    shape = [1 if axis in (0, channels) else size for axis, size in enumerate(x.shape)]
+    swapped[named["x"]] = x - np.linspace(0, TILT * largest(x), math.prod(shape)).reshape(shape)
+
+    def tilted(ref: Ref) -> Array:
+        return swapped[ref] if ref in swapped else arrays(ref)
+
+    # A program's kernel looks for the element that equals the forward result.
+    if "out" in named:
+        op = ops.op_named(call.op.name.removesuffix("_grad"))
+        forward = dataclasses.replace(call, op=op, args=(named["x"], *call.args[3:]))
+        made, _ = ops.apply(forward, lambda r: tensors.to_tensor(tilted(r), wide_type(r.dtype)))
+        swapped[named["out"]] = tensors.to_array(made[0])
+    results = _evaluate(call, tilted, wide_type)
+    if not call.op.name.endswith("_grad"):
+        results[0] = _evaluate(call, arrays, wide_type)[0]
+    return results
+
+
 def _widely(call: Call, arrays: Callable[[Ref], Array]) -> list[Array]:
     name = call.op.name
     if call.op == ops.MOVE:
         return [arrays(call.args[0])]
     if name in FORMULAS:
         return by_formula(call, arrays)
+    if _CHOOSING_POOLS.fullmatch(name) and ops.named(call).get("pooling_type", "max") == "max":
+        return _pool_steadily(call, arrays)
     to_integers = name == "cast" and not (
         call.outputs[0].dtype.eps or call.outputs[0].dtype.name == "bool"
     )

@@ -89,7 +89,6 @@ def _exact_grids(
         if own := _knobs_for(benches[0], target, state):
             if theirs := _knobs_for(benches[1], target, state):
                 yield [own, theirs], target
-                return
 
 
 def _rows(layer: str, x: Array, outputs: list[Array], bound: float) -> list[Row]:
@@ -121,6 +120,9 @@ def _probe_ties(benches: list[Bench], layer: str, spacing: float) -> Probe | Non
         return None
     for knobs, exact in _exact_grids(benches, spacing):
         ties = _ties(benches[0].run(benches[0].ramp() * knobs[0][0], *knobs[0]))
+        # On a coarse grid the ramp may reach too few levels.
+        if len(ties) < 2:
+            continue
         outputs = [each.run(ties, *own) for each, own in zip(benches, knobs, strict=True)]
         rules = [
             [name for name, rule in _TIE_RULES.items() if _follows(rule, ties / exact, y / exact)]
@@ -128,7 +130,7 @@ def _probe_ties(benches: list[Bench], layer: str, spacing: float) -> Probe | Non
         ]
         # A side whose scale is a rounding error away leans one way at every tie.
         exact_on_both = all(is_whole(y / exact) for y in outputs)
-        if exact_on_both and len(ties) >= 2 and all(rules) and not set(rules[0]) & set(rules[1]):
+        if exact_on_both and all(rules) and not set(rules[0]) & set(rules[1]):
             said = [
                 f"{each.side.name} rounds ties {rule[0]}"
                 for each, rule in zip(benches, rules, strict=True)
@@ -136,6 +138,7 @@ def _probe_ties(benches: list[Bench], layer: str, spacing: float) -> Probe | Non
             return Probe(
                 _rows(layer, ties, outputs, exact / 4), "tie-rounding", ", and ".join(said)
             )
+        break
     return None
 
 
