@@ -299,10 +299,10 @@ def test_a_maximum_among_equal_sums_agrees_and_a_small_factor_shows(order, stati
 
     def checked(factor):
         def pool_ours(x):
-            return torch.max_pool2d(x[:, :1] / 7 + x[:, 1:2] / 7 + x[:, 2:] / 7, 2).flatten(1)
+            return torch.max_pool2d((x[:, 2:] + x[:, 1:2] + x[:, :1]) / 7, 2).flatten(1)
 
         def pool_theirs(x):
-            return pooled((x[:, 2:] + x[:, 1:2] + x[:, :1]) / 7).flatten(1) * factor
+            return pooled(x[:, :1] / 7 + x[:, 1:2] / 7 + x[:, 2:] / 7).flatten(1) * factor
 
         ours = torch.nn.Sequential(torch.nn.Conv2d(3, 3, 1, groups=3), TorchCall(pool_ours))
         theirs = paddle.nn.Sequential(paddle.nn.Conv2D(3, 3, 1, groups=3), PaddleCall(pool_theirs))
