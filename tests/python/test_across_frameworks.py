@@ -287,9 +287,10 @@ def test_paddle_on_a_gpu_is_inconclusive(monkeypatch):
 @ORDERS
 @GRAPHS
 @pytest.mark.parametrize("way", ["plain", "mask", "channels last"])
-def test_a_maximum_among_equal_sums_agrees_and_a_small_factor_shows(order, static, way):
-    """Each window of the pool holds one sum, in four orders."""
+def test_a_maximum_among_near_ties_agrees_and_a_small_factor_shows(order, static, way):
+    """The values of each window are equal in float32, and not quite in float64."""
     F = paddle.nn.functional
+    rest = np.arange(16, dtype="float32").reshape(4, 4) * 2.0**-40
 
     def pooled(x):
         if way == "channels last":
@@ -298,22 +299,20 @@ def test_a_maximum_among_equal_sums_agrees_and_a_small_factor_shows(order, stati
         return F.max_pool2d(x, 2, return_mask=True)[0] if way == "mask" else F.max_pool2d(x, 2)
 
     def checked(factor):
-        def pool_ours(x):
-            return torch.max_pool2d((x[:, 2:] + x[:, 1:2] + x[:, :1]) / 7, 2).flatten(1)
-
-        def pool_theirs(x):
-            return pooled(x[:, :1] / 7 + x[:, 1:2] / 7 + x[:, 2:] / 7).flatten(1) * factor
-
-        ours = torch.nn.Sequential(torch.nn.Conv2d(3, 3, 1, groups=3), TorchCall(pool_ours))
-        theirs = paddle.nn.Sequential(paddle.nn.Conv2D(3, 3, 1, groups=3), PaddleCall(pool_theirs))
+        ours = torch.nn.Sequential(
+            torch.nn.Conv2d(1, 1, 1),
+            TorchCall(lambda x: torch.max_pool2d(x + torch.tensor(rest), 2).flatten(1)),
+        )
+        theirs = paddle.nn.Sequential(
+            paddle.nn.Conv2D(1, 1, 1),
+            PaddleCall(lambda x: pooled(x + paddle.assign(rest)).flatten(1) * factor),
+        )
         for name, value in (("weight", 1.0), ("bias", 0.0)):
             getattr(ours[0], name).data.fill_(value)
             getattr(theirs[0], name).set_value(getattr(ours[0], name).detach().numpy())
-        terms = np.random.RandomState(0).randint(-50, 50, (16, 3, 2, 2)).astype("float32")
-        x = np.empty((16, 3, 4, 4), "float32")
-        for at, turn in enumerate(itertools.islice(itertools.permutations(range(3)), 4)):
-            x[:, :, at // 2 :: 2, at % 2 :: 2] = terms[:, turn]
-        return check(ours, theirs, order, static, MOMENTUM, [(x, np.arange(16) % 4)])
+        x = np.random.RandomState(0).uniform(1, 2, (16, 1, 2, 2)).astype("float32")
+        data = [(x.repeat(2, 2).repeat(2, 3), np.arange(16) % 4)]
+        return check(ours, theirs, order, static, MOMENTUM, data)
 
     checked(1.0).assert_agree()
     assert found(checked(1.0001)) == (0, "1", "operand-scaled")
