@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import types
 from pathlib import Path
 
 import pytest
@@ -75,7 +76,9 @@ def test_the_examples_print_what_the_page_shows(page, tmp_path, monkeypatch):
     monkeypatch.setenv("COLUMNS", "100")
     monkeypatch.setenv("GITHUB_ACTIONS", "")
     torch.compiler.reset()
-    names, printed = {"__name__": "__main__"}, None
+    # torch.compile looks a function's globals up by its module's name.
+    monkeypatch.setitem(sys.modules, "__main__", main := types.ModuleType("__main__"))
+    names, printed = vars(main), None
     for index, (kind, option, text) in enumerate(examples(page)):
         if option.startswith("file="):
             Path(option.removeprefix("file=")).write_text(text)

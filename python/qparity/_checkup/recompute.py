@@ -103,16 +103,16 @@ class Recomputation:
         def forward(own: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
             runs = 0
 
-            def block(*args: Any, **kwargs: Any) -> Any:
+            def block(*kept: Any, **named: Any) -> Any:
                 nonlocal runs
                 runs += 1
                 self._ran_again |= runs > 1
                 # The model may write into its input, which the second run needs as it was.
-                args, kwargs = map_inputs(copied, args, kwargs)
-                output = own(*args, **kwargs)
+                kept, named = (args, kwargs) if runs == 1 else map_inputs(copied, kept, named)
+                output = own(*kept, **named)
                 return map_outputs(saving, output) if forced else output
 
-            return self._framework.checkpoint(block, args, kwargs)
+            return self._framework.checkpoint(block, *map_inputs(copied, args, kwargs))
 
         return around_method(module, "forward", forward)
 
