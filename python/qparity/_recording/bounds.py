@@ -92,11 +92,12 @@ class Stretch(Rounding):
         return self._distance(*self.pair.values())
 
     def _distance(self, a: Any, b: Any) -> float:
-        """Relative to the first one's norm. A flip is rare and large, and so no measure."""
-        apart, sizes = arrays.gap(a, b).reshape(-1), arrays.magnitudes(a)
+        """Relative to the larger norm, since one may be all rounding, as a bias's gradient before a
+        batch norm is. A flip is rare and large, and so no measure."""
+        apart = arrays.gap(a, b).reshape(-1)
         if any(call.dialect.rounds(call) for call in self.calls[LIVE]):
             apart = np.sort(apart)[: -2 - apart.size // 8]
-        norm = np.square(sizes[sizes < arrays.HUGE]).sum()
+        norm = max(np.square(x[x < arrays.HUGE]).sum() for x in map(arrays.magnitudes, (a, b)))
         return float(np.sqrt(np.square(apart).sum() / max(norm, 1e-300)))
 
     def usual_distance(self) -> float:
