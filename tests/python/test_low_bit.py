@@ -237,3 +237,19 @@ def test_the_debugger_stops_at_the_scale_the_scaled_value_and_the_code(tmp_path,
     for name, values in due.items():
         np.testing.assert_array_equal(np.load(f"{name}.reference.npy")[0], values)
     assert np.load("code.candidate.npy")[0, :4].tolist() == [6, 0, 3, -4]
+
+
+@pytest.mark.parametrize("scheme", [torch.per_tensor_affine, torch.per_channel_symmetric], ids=str)
+def test_no_format_is_sought_for_four_bits_with_a_moving_average(scheme, monkeypatch):
+    ao = torch.ao.quantization
+    by_channel = scheme == torch.per_channel_symmetric
+    observer = (
+        ao.MovingAveragePerChannelMinMaxObserver if by_channel else ao.MovingAverageMinMaxObserver
+    )
+    quantizer = ao.FakeQuantize(observer, -8, 7, dtype=torch.qint8, qscheme=scheme)
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 64), quantizer, nn.Linear(64, 10))
+    data = [(torch.randn(8, 64), torch.randint(10, [8]))]
+    model(data[0][0])
+    monkeypatch.setattr("qparity._formats.survey.Survey._read", lambda *_: pytest.fail("sought"))
+    assert formats(check(model, copy.deepcopy(model), data=data)) == {"1": None}

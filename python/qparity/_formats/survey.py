@@ -14,6 +14,7 @@ import numpy as np
 from qparity import _native
 from qparity._arrays import Array
 from qparity._formats.history import History
+from qparity._formats.ordinary import has_even_levels, is_ordinary
 from qparity._formats.site import casts_to_float8, is_open, rounds
 from qparity._formats.subject import (
     Calls,
@@ -29,8 +30,6 @@ from qparity._trace import Run
 # It lifts any scale so far that an epsilon which is added to it is rounded away.
 _LARGE = 2.0**24
 _LEAST_TIES = 6
-# E4M3's subnormals and its first binade.
-_EVEN_CODES = 16
 # A prime, so that they come to lie in every row and column.
 _BETWEEN_OUTLIERS = 131
 _MOST_IN_FLOAT16 = 2.0**15
@@ -99,12 +98,6 @@ def _clip_apart(outliers: Array, own: Array, theirs: Array) -> bool:
     return bool(((lower < x / 2) & (higher > lower * (1 + 1 / 16))).all())
 
 
-def _evenly_spaced(y: Array) -> bool:
-    levels = np.abs(y[y != 0])
-    codes = levels / levels.min(initial=np.inf)
-    return bool((codes < _EVEN_CODES + 0.5).all() and np.allclose(codes, np.rint(codes), atol=0.1))
-
-
 class Survey:
     """It remembers what it has found out, for the sites that make the same calls."""
 
@@ -134,6 +127,9 @@ class Survey:
             known = self._readings[key]
             if known is None or not (known.fits_data and self.tally(subject, known).misfits):
                 return known
+        # The search for a format takes a second if there is none.
+        elif is_ordinary(subject):
+            return None
         found = self._read(subject)
         # Zeros say little, and the next input may say more.
         if found is not None or (site.x.any() and key not in self._readings):
@@ -148,7 +144,7 @@ class Survey:
         if (first := next(readings, None)) is None:
             return None
         # Under a scale that is free, a float's lowest codes are a few integers too.
-        may_be_integers = bool(first.format["history"]) and _evenly_spaced(subject.site.y)
+        may_be_integers = bool(first.format["history"]) and has_even_levels(subject.site)
         if may_be_integers and not subject.can_be_asked:
             return None
         for guess in itertools.chain([first], readings):
