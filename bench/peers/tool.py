@@ -89,7 +89,7 @@ def steps(
     side: Side,
     around: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
 ) -> Iterator[tuple[Any, Any]]:
-    """Takes one side through the batches. Yields each output and loss, with the gradients intact."""
+    """Takes one side through the batches. Yields each output and loss, with gradients intact."""
     model, reference = arguments[side], arguments["reference"]
     in_paddle = not isinstance(model, torch.nn.Module) and isinstance(reference, paddle.nn.Layer)
     criterion, make = of_side(arguments, "loss", side), of_side(arguments, "optimizer", side)

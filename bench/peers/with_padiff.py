@@ -70,8 +70,12 @@ def run(build: Build, options: dict[str, Any]) -> Answer:
     if is_closed(models[1]):
         for proxy in proxies:
             proxy.update_black_list(proxy.model.model, "sublayers")
-    losses, makers = ([of_side(arguments, n, side) for side in SIDES] for n in ("loss", "optimizer"))
-    optimizers = [make(list(m.parameters())) for make, m in zip(makers, models, strict=True) if make]
+    losses, makers = (
+        [of_side(arguments, n, side) for side in SIDES] for n in ("loss", "optimizer")
+    )
+    optimizers = [
+        make(list(m.parameters())) for make, m in zip(makers, models, strict=True) if make
+    ]
     torch._inductor.config.fallback_random = True
     for now[0], (x, target) in enumerate(arguments["batches"]):
         for model in models if arguments.get("before_step") else []:

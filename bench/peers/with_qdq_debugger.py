@@ -28,7 +28,9 @@ def activations(path: str | Path, feeds: list[dict[str, Any]], options: Any = No
 
 def layer_of(node: Any, makers: dict[str, Any]) -> str:
     # The exporter names a dequantizer after the layer that reads it, not the one that it serves.
-    while (node.op_type in ("DequantizeLinear", "Cast") or not node.name) and node.input[0] in makers:
+    while (node.op_type in ("DequantizeLinear", "Cast") or not node.name) and node.input[
+        0
+    ] in makers:
         node = makers[node.input[0]]
     return ".".join(node.name.split("/")[1:-1])
 

@@ -29,7 +29,7 @@ def _is_even(y: Array) -> bool:
 
 
 def has_even_levels(site: Site) -> bool:
-    """Whether it rounded its real input to a few even levels, for the tensor or for each channel."""
+    """Whether it rounded its real input to a few even levels, by tensor or by channel."""
     x, y = site.x, site.y.reshape(site.x.shape)
     if not np.isfinite(y).all():
         return False

@@ -60,7 +60,7 @@ def by_formula(call: Call, arrays: Callable[[Ref], Array], nudge: float = 1.0) -
 
 
 def _pool_steadily(call: Call, arrays: Callable[[Ref], Array]) -> list[Array]:
-    """Quantized data is full of ties, which two orders of arithmetic miss in different directions."""
+    """Quantized data is full of ties, which two orders of arithmetic miss in different ways."""
     named = ops.named(call)
     x, swapped = arrays(named["x"]), dict[Ref, Array]()
     channels = x.ndim - 1 if named.get("data_format", "").endswith("C") else 1
