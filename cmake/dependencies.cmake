@@ -2,6 +2,14 @@
 cmake_path(SET compiler_prefix NORMALIZE ${CMAKE_CXX_COMPILER}/../..)
 if(IS_DIRECTORY ${compiler_prefix}/conda-meta)
   list(APPEND CMAKE_PREFIX_PATH ${compiler_prefix})
+else()
+  # Any other must not mix the system's libraries with those beside conda's PyTorch.
+  cmake_path(CONVERT "$ENV{PATH}" TO_CMAKE_PATH_LIST folders)
+  foreach(folder IN LISTS folders)
+    if(IS_DIRECTORY ${folder}/../conda-meta)
+      set(CMAKE_FIND_USE_SYSTEM_ENVIRONMENT_PATH OFF)
+    endif()
+  endforeach()
 endif()
 
 find_package(Threads REQUIRED)
@@ -44,3 +52,5 @@ endif()
 add_library(qparity_onnx INTERFACE IMPORTED)
 target_include_directories(qparity_onnx INTERFACE ${ONNX_INCLUDE_DIR})
 target_link_libraries(qparity_onnx INTERFACE ${ONNX_PROTO_LIBRARY} ${PROTOBUF_LIBRARY})
+
+unset(CMAKE_FIND_USE_SYSTEM_ENVIRONMENT_PATH)

@@ -1,6 +1,7 @@
 """The installed wheel: its command, its plugin, and its libraries beside other people's."""
 
 import itertools
+import os
 import re
 import subprocess
 import sys
@@ -111,3 +112,11 @@ def test_the_pytest_plugin_under_xdist(tmp_path):
     listed = subprocess.check_output(words, cwd=tmp_path, text=True)
     assert "test_mine.py" in listed and "runs/" not in listed
     assert qparity.diff(kept / "reference.h5", kept / "candidate.h5").first.layer == "0"
+
+
+def test_a_build_beside_condas_pytorch_takes_none_of_its_libraries(tmp_path):
+    assert (Path(sys.prefix) / "conda-meta").is_dir(), "scripts/test-peers makes the environment"
+    path = f"{sys.prefix}/bin:{os.environ['PATH']}"
+    words = ["cmake", "-S", ROOT, "-B", tmp_path, "-DQPARITY_BUILD_TESTS=OFF"]
+    subprocess.run(words, env=os.environ | {"PATH": path}, check=True, capture_output=True)
+    assert f"{sys.prefix}/lib" not in (tmp_path / "CMakeCache.txt").read_text()
