@@ -38,7 +38,9 @@ def has_even_levels(site: Site) -> bool:
     for given, made in layouts:
         # A few values lie on any grid.
         if len(np.unique(given[0])) > 2 * len(np.unique(made[0])):
-            if all(map(_is_even, made[:_CHANNELS])):
+            # Under one scale for all, a float's small channels are even too.
+            largest = np.abs(made).reshape(len(made), -1).max(1).argsort()[-_CHANNELS:]
+            if all(map(_is_even, made[largest])):
                 return True
     return False
 
