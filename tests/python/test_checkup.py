@@ -414,7 +414,7 @@ UNREPEATABLE = {
         "mid/Stateful.seen",
     ),
     "closure": (with_a_closure(), "mid/calls"),
-    "clock": (having(setting(), None, lambda _: 1 + int(time.time()) % 1000), "mid/output"),
+    "clock": (having(setting(), None, lambda _: 1 + int(time.time()) % 100 / 100), "mid/output"),
     "hash": (having(setting(), None, lambda _: 1 + hash("mid") % 10**6 / 10**6), "mid/output"),
 }
 
