@@ -195,6 +195,7 @@ TEST(Scenario, PointsAtMistakesInTheText) {
                  {"1.0", "2020-01-01", 14, "date"},
                  {"\"adam\"", "adam", 13, "straight quotes"},
                  {"\"adam\"", "\"\xff\"", 13, "UTF-8"},
+                 {"\"adam\"", "été", 13, "straight quotes"},
                  {"\"relu\" }", "\"relu\",\n}", 4, "on one line"},
                  {"", "batch_size = 3", 17, "once"},
                  {"", "# a\rb", 17, "line endings"},
