@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from qparity._arrays import Array
 from qparity._aten import batches, tensors
+from qparity._aten.ops import facts_of
 from qparity._aten.stepper import TorchStepper, needs_closure
 from qparity._calls.stepper import Stepper
 from qparity._checkup.framework import Framework, around_method
@@ -171,8 +172,7 @@ class _Dropouts(TorchDispatchMode):  # type: ignore[misc]
 
 def _drops(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """With a tensor of probabilities it is sampling."""
-    named = {each.name: each.default_value for each in op._schema.arguments}
-    named |= dict(zip(named, args, strict=False)) | kwargs
+    named = facts_of(op).named(args, kwargs)
     masks = "bernoulli" in op.__name__ or "dropout" in op.__name__
     rate = named.get("p" if masks else "dropout_p")
     return isinstance(rate, float) and 0 < rate < 1 and named.get("train") is not False
